@@ -1,0 +1,1 @@
+"""Benchmarks. Each module is one command that prints a table and writes it as JSON."""

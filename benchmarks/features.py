@@ -1,0 +1,56 @@
+"""Frozen all-MiniLM-L6-v2 features of a text data set, computed once."""
+
+import gzip
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModel, AutoTokenizer
+
+from hf_mixradix.codes.placement import rank_among_equals
+
+from .common import MINILM
+
+Splits = dict[str, tuple[Tensor, Tensor]]
+ROWS_PER_LABEL = {"geonames": 3}
+"""Training rows kept for each label, so that a flat head can be tuned on a CPU."""
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    with gzip.open(path, "rt", encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+@torch.no_grad()
+def embed(texts: list[str], device: torch.device) -> Tensor:
+    """Return `[texts, 384]` mean-pooled features."""
+    tokenizer, model = AutoTokenizer.from_pretrained(MINILM), AutoModel.from_pretrained(MINILM).to(device)
+    ids = tokenizer(texts, truncation=True, max_length=128)["input_ids"]
+    features = torch.empty(len(ids), model.config.hidden_size)
+    for rows in torch.tensor([len(row) for row in ids]).argsort(stable=True).split(128):
+        batch = tokenizer.pad({"input_ids": [ids[row] for row in rows]}, return_tensors="pt").to(device)
+        mask = batch["attention_mask"].unsqueeze(-1)
+        features[rows] = ((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)).cpu()
+    return features
+
+
+def load_features(name: str, data: Path, cache: Path, device: torch.device) -> Splits:
+    """Return the features and label ids of the splits `train`, `validation` and `test`."""
+    path = cache / f"{name}.pt"
+    if not path.exists():
+        rows = {split: read_rows(data / name / f"{split}.jsonl.gz") for split in ("train", "validation", "test")}
+        ids = {label: index for index, label in enumerate(sorted({row["label"] for row in rows["train"]}))}
+        made = {
+            split: (embed([row["text"] for row in part], device), torch.tensor([ids[row["label"]] for row in part]))
+            for split, part in rows.items()
+        }
+        cache.mkdir(parents=True, exist_ok=True)
+        torch.save(made, path)
+    splits: Splits = torch.load(path, mmap=True, map_location=device)
+    if name in ROWS_PER_LABEL:
+        features, labels = splits["train"]
+        kept = rank_among_equals(labels) < ROWS_PER_LABEL[name]
+        splits["train"] = features[kept], labels[kept]
+    return splits

@@ -1,0 +1,66 @@
+"""Mixed-radix heads for Hugging Face Transformers. Importing this package registers them with the Auto classes."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import models as models
+
+if TYPE_CHECKING:
+    from .codes.binning import Binning as Binning
+    from .codes.planner import plan_radices as plan_radices
+    from .codes.radix import MixedRadix as MixedRadix
+    from .conversion import from_flat as from_flat
+    from .conversion import to_flat as to_flat
+    from .export import export_onnx as export_onnx
+    from .export import export_program as export_program
+    from .heads.embedding import MixedRadixEmbedding as MixedRadixEmbedding
+    from .heads.head import MixedRadixClassificationHead as MixedRadixClassificationHead
+    from .heads.optimizer import RowAdamW as RowAdamW
+    from .heads.optimizer import head_learning_rate as head_learning_rate
+    from .heads.optimizer import set_sparse_gradients as set_sparse_gradients
+    from .models import MixedRadixConfig as MixedRadixConfig
+    from .models import MixedRadixForAudioClassification as MixedRadixForAudioClassification
+    from .models import MixedRadixForCausalLM as MixedRadixForCausalLM
+    from .models import MixedRadixForImageClassification as MixedRadixForImageClassification
+    from .models import MixedRadixForSequenceClassification as MixedRadixForSequenceClassification
+    from .models import MixedRadixForTokenClassification as MixedRadixForTokenClassification
+    from .pipelines import pipeline as pipeline
+    from .training.arguments import MixedRadixTrainingArguments as MixedRadixTrainingArguments
+    from .training.trainer import MixedRadixTrainer as MixedRadixTrainer
+
+__version__ = "0.1.0"
+
+# Names load on first use, since the Trainer and the pipelines import `datasets`.
+_MODULES = {
+    "codes.binning": ("Binning",),
+    "codes.planner": ("plan_radices",),
+    "codes.radix": ("MixedRadix",),
+    "conversion": ("from_flat", "to_flat"),
+    "export": ("export_onnx", "export_program"),
+    "heads.embedding": ("MixedRadixEmbedding",),
+    "heads.head": ("MixedRadixClassificationHead",),
+    "heads.optimizer": ("RowAdamW", "head_learning_rate", "set_sparse_gradients"),
+    "models": (
+        "MixedRadixConfig",
+        "MixedRadixForAudioClassification",
+        "MixedRadixForCausalLM",
+        "MixedRadixForImageClassification",
+        "MixedRadixForSequenceClassification",
+        "MixedRadixForTokenClassification",
+    ),
+    "pipelines": ("pipeline",),
+    "training.arguments": ("MixedRadixTrainingArguments",),
+    "training.trainer": ("MixedRadixTrainer",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

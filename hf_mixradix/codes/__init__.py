@@ -1,0 +1,1 @@
+"""Arithmetic on label codes: the codec, the planner and placement. Nothing here knows Transformers."""

@@ -1,0 +1,59 @@
+"""Exporting a backbone and its top-k search as one graph, with dynamic batch and length."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .heads.head import MixedRadixClassificationHead
+from .models.base import MixedRadixModel
+
+OUTPUT_NAMES = ("top_log_probs", "top_labels")
+FIXED_SIZE_INPUTS = ("pixel_values", "input_features", "features")
+
+
+class _TopK(nn.Module):
+    def __init__(self, model: Any, k: int, extra: dict[str, Any]) -> None:
+        super().__init__()
+        self.model, self.k, self.extra = model, k, extra
+
+    def forward(self, **inputs: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.model(**inputs, **self.extra, top_k=self.k)
+        return output.top_log_probs, output.top_labels
+
+
+def export_program(
+    model: MixedRadixModel | MixedRadixClassificationHead, example: Mapping[str, Tensor], top_k: int = 5
+) -> torch.export.ExportedProgram:
+    """Return a program that takes `example`'s keywords and gives `(top_log_probs, top_labels)`.
+
+    Args:
+        model: A model, or a bare head, whose one input is `features`.
+        example: A batch of inputs. Its batch size, and a text's or a waveform's length, stay free.
+    """
+    if model.training:
+        raise ValueError("the model is in training mode, and its dropout would be exported; call model.eval() first")
+    # The exporter would fix a dimension of size 1.
+    inputs = {name: torch.cat([tensor, tensor]) for name, tensor in example.items() if name != "labels"}
+    free = torch.export.Dim.AUTO
+    shapes = {name: {0: free} if name in FIXED_SIZE_INPUTS else {0: free, 1: free} for name in inputs}
+    extra = {"use_cache": False} if "use_cache" in getattr(model, "input_names", ()) else {}
+    with torch.no_grad():
+        return torch.export.export(_TopK(model, top_k, extra).eval(), (), inputs, dynamic_shapes=shapes)
+
+
+def export_onnx(
+    model: MixedRadixModel | MixedRadixClassificationHead,
+    path: str | os.PathLike[str],
+    example: Mapping[str, Tensor],
+    top_k: int = 5,
+) -> None:
+    """Write `export_program`'s graph as ONNX. Weights past 2 GB go into a second file, `path` + ".data"."""
+    if importlib.util.find_spec("onnxscript") is None:
+        raise ImportError("ONNX export needs an extra: in the hf_mixradix source folder, run pip install '.[onnx]'")
+    program = torch.onnx.export(export_program(model, example, top_k), output_names=OUTPUT_NAMES, verbose=False)
+    assert program is not None
+    program.save(path)

@@ -1,0 +1,1 @@
+"""The heads, as plain `nn.Module`s. Nothing here knows Transformers."""

@@ -1,0 +1,96 @@
+"""Adding labels to a tree. Old ids, rows and leading digits stay; each new label joins a group that search will visit."""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..codes.placement import assign_with_room, rank_among_equals
+from .head import MixedRadixClassificationHead
+from .layout import TableLayout
+from .routing import start_routing
+from .starting import class_sums, row_length
+from .tree import Tree
+
+NEAR_GROUPS = 4
+"""A new label must sit in one of the groups that its examples are routed to first."""
+NEAR_SHARE = 0.95
+
+
+@torch.no_grad()
+def with_more_labels(
+    head: MixedRadixClassificationHead, features: Tensor, labels: Tensor, count: int
+) -> MixedRadixClassificationHead:
+    """Return a head with `count` more labels, made from `[n, hidden]` features and their `[n]` new ids."""
+    plan, old = head.plan, head.num_labels
+    if not isinstance(head.scorer, Tree) or plan.options.label_shape or any(plan.orders):
+        raise ValueError("labels can be added only to a tree of unordered labels, since only it has a row for each")
+    head.check_not_quantized()
+    tree, rows = head.scorer, head.scorer.rows.weight
+    sums = class_sums(features, labels - old, lambda x: tree.begin(x.to(rows.dtype)), count, plan.width, rows.device)
+    means = sums / (labels - old).bincount(minlength=count).to(sums)[:, None]
+    radix, codes = _new_codes(head, tree, means)
+
+    radices = (radix, *head.radices[1:])
+    options = replace(plan.options, radices=radices, beam_width=head.chosen_beam, label_smoothing=head.label_smoothing)
+    if plan.options.placement == "taxonomy":
+        options = replace(options, prefix_counts=(*plan.counts[:-1], old + count))
+    else:
+        options = replace(options, placement="learned")
+    grown = MixedRadixClassificationHead(head.hidden_size, old + count, axis_weights=head.axis_weights, **vars(options))
+    grown.to(rows.device, rows.dtype).train(head.training)
+    if head.class_weights is not None:
+        grown.class_weights = F.pad(head.class_weights, (0, count), value=float(head.class_weights.mean()))
+    new = cast(Tree, grown.scorer)
+    tensors = new.state_dict()
+    for name, tensor in tree.state_dict().items():
+        if not name.startswith("layout."):
+            tensors[name][: len(tensor)] = tensor
+    new.rows.weight[old:], new.rows.bias[old:] = _new_rows(tree, means)
+    cast(TableLayout, new.layout).place(codes)
+
+    beam = head.settled_beam
+    if grown.plan.routed and not plan.routed:
+        everyone = new.layout.prefixes(torch.arange(old + count, device=rows.device))
+        start_routing(new.levels[:-1], new.rows, everyone, unit=plan.options.normalize)
+        beam = old  # Until this routing is trained, every label is scored.
+    grown.write_status(head.is_placed, beam)
+    return grown
+
+
+def _new_rows(tree: Tree, means: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `[count, width]` rows and `[count]` biases for labels whose mean states are `means`."""
+    weight, bias = tree.rows.weight.float(), tree.rows.bias.float()
+    if tree.plan.options.normalize:
+        return F.normalize(means) * row_length(len(weight)), bias.median().expand(len(means))
+    # Plain rows have no set scale, so a label starts from its closest rival's row, tilted towards its own examples.
+    rivals = torch.cat([tree.rows(block.to(tree.dtype)).argmax(1) for block in means.split(64)])
+    away = means - tree.centre.float()
+    tilt = 2 * away / away.square().sum(1, keepdim=True).clamp_min(1e-12)
+    return weight[rivals] + tilt, (bias[rivals] - tilt @ tree.centre.float() - 1) * tree.plan.options.bias
+
+
+def _new_codes(head: MixedRadixClassificationHead, tree: Tree, means: Tensor) -> tuple[int, Tensor]:
+    """Return the last level's radix, and the codes of old and new labels."""
+    everyone = torch.arange(head.num_labels, device=means.device)
+    old_codes, radix = head.code.from_digits(head.digits(everyone)), head.radices[0]
+    prefixes, members, sizes = (old_codes // radix).unique(return_inverse=True, return_counts=True)
+    if tree.plan.routed:
+        centres = torch.zeros(len(prefixes), means.shape[1], device=means.device)
+        centres[members] = tree.levels[-2].weight[tree.layout.prefixes(everyone)[-2]].float()
+    else:
+        centres = means.new_zeros(len(prefixes), means.shape[1]).index_add_(0, members, tree.rows.weight.float())
+    vectors = means if tree.plan.options.normalize else means - tree.centre.float()
+    near = torch.cat([(block @ centres.T).topk(min(NEAR_GROUPS, len(centres))).indices for block in vectors.split(256)])
+
+    wider = max(radix, math.ceil((head.num_labels + len(means)) / len(prefixes)))
+    while True:
+        groups = assign_with_room(vectors, centres, wider - sizes)
+        if not tree.plan.routed or (near == groups[:, None]).any(1).float().mean() >= NEAR_SHARE:
+            break
+        wider += max(1, wider // 8)
+    digits = torch.cat([rank_among_equals(members), sizes[groups] + rank_among_equals(groups)])
+    return wider, prefixes[torch.cat([members, groups])] * wider + digits

@@ -1,0 +1,17 @@
+"""Size limits, checked before anything is allocated."""
+
+MAX_PARAMETERS = 2**32
+"""Weights in one head: 16 GiB in fp32."""
+MAX_TABLE_LABELS = 2**26
+"""Labels with a placement table, and labels that may be listed one by one."""
+MAX_TABLE_ENTRIES = 2**28
+MAX_SCORES = 2**30
+"""Entries of a dense `[examples, labels]` matrix: 4 GiB."""
+BLOCK = 2**22
+"""Scores held at once where a job can be done in pieces."""
+
+
+def check_size(what: str, size: int, limit: int, way_out: str) -> None:
+    """Raise a ValueError if `size` is past `limit`."""
+    if size > limit:
+        raise ValueError(f"{what} would be {size:,}, past the limit of {limit:,}; {way_out}")

@@ -1,0 +1,239 @@
+"""A head's options. They are declared here once; the head, the config and the command read them here."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ..codes.planner import MAX_AXES, plan_radices, plan_tree, whole_number
+from .limits import MAX_PARAMETERS, MAX_TABLE_ENTRIES, MAX_TABLE_LABELS, check_size
+
+KINDS = ("tree", "chained", "independent")
+PLACEMENTS = ("learned", "positional", "gray", "taxonomy")
+ORDERS = ("linear", "circular", None)
+MAX_DENSE_LABELS = 2048
+"""Up to here a tree has no routing weights: scoring every label is as fast as a search."""
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class HeadOptions:
+    """What a head is built from, besides its two sizes. `None` lets the head choose."""
+
+    kind: str | None = None
+    """`tree`, `chained` or `independent`. The default is `chained` for ordered labels, and otherwise `tree`."""
+    radices: Sequence[int] | None = None
+    """The axes' sizes, least significant first."""
+    label_order: str | Sequence[str | None] | None = None
+    """`linear` or `circular`; with `label_shape`, one for all components or one each (None: unordered)."""
+    label_shape: Sequence[int] | None = None
+    """The sizes of a grid's components. Label ids are row-major."""
+    placement: Any = None
+    """`learned`, `positional`, `gray`, or a taxonomy: a list of categories for each label."""
+    rank: int | None = None
+    """The width that features are projected to: a tree's rows, or a chain's state."""
+    beam_width: int | None = None
+    """Prefixes that `topk` keeps on each level."""
+    normalize: bool = True
+    """Whether a tree centres, projects and normalises features. If not, its rows are a plain linear layer's."""
+    bias: bool = True
+    """Whether such plain rows have a bias to train."""
+    quantized: bool = False
+    """Whether a tree's rows are int8. Set by `quantize`."""
+    label_smoothing: float = 0.0
+    """The share of the target that is spread over all the labels scored."""
+    neighbour_smoothing: float = 0.0
+    """The share of the target that moves to the adjacent labels, if labels are ordered."""
+    prefix_counts: Sequence[int] | None = None
+    """For a saved taxonomy, the prefixes on each level. Never given by hand."""
+
+
+OPTION_NAMES = tuple(field.name for field in fields(HeadOptions))
+
+
+@dataclass(frozen=True)
+class HeadPlan:
+    """Checked options with every choice made, and the shapes that follow from them."""
+
+    options: HeadOptions
+    hidden_size: int
+    width: int
+    """The width that the axes read."""
+    projected: bool
+    shape: tuple[int, ...]
+    orders: tuple[str | None, ...]
+    runs: tuple[tuple[int, ...], ...]
+    """For each component, its radices from the most significant down."""
+    counts: tuple[int, ...]
+    """For each level, the most prefixes that can have a label below them."""
+
+    @property
+    def radices(self) -> tuple[int, ...]:
+        return tuple(self.options.radices or ())
+
+    @property
+    def num_labels(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def has_table(self) -> bool:
+        return self.options.placement in ("learned", "taxonomy")
+
+    @property
+    def routed(self) -> bool:
+        """Whether this is a tree with routing weights."""
+        return self.options.kind == "tree" and self.num_labels > MAX_DENSE_LABELS and len(self.radices) > 1
+
+    @property
+    def signature(self) -> list[int]:
+        """What gives the weights their meaning, as integers that are saved with them."""
+        kind, placement = KINDS.index(str(self.options.kind)), PLACEMENTS.index(self.options.placement)
+        return [kind, placement, len(self.shape), *self.shape, *self.radices]
+
+    def check_signature(self, saved: list[int], source: str) -> None:
+        if saved != self.signature:
+            radices = tuple(saved[3 + saved[2] :]) if len(saved) > 3 else ()
+            raise ValueError(
+                f"this {self.options.kind} head has radices {self.radices} and {self.num_labels} labels, but {source} "
+                f"came from one with radices {radices}, or with another kind, placement or label count"
+            )
+
+    @property
+    def num_parameters(self) -> int:
+        front = self.hidden_size * self.width * self.projected
+        if self.options.kind == "tree":
+            return front + (sum(self.counts) if self.routed else self.num_labels) * (self.width + 1)
+        moves = (1 + 2 * sum(self.radices[1:])) * self.width if self.options.kind == "chained" else 0
+        return front + moves + sum(self.radices) * (self.width + 1)
+
+
+def plan_head(hidden_size: int, num_labels: int | None, options: HeadOptions) -> HeadPlan:
+    """Check the options and make every open choice, allocating nothing."""
+    hidden_size = whole_number("hidden_size", hidden_size, 1, 2**20)
+    shape = _shape(num_labels, options.label_shape)
+    num_labels = math.prod(shape)
+    ordered = options.label_order is not None or options.label_shape is not None
+    orders = _orders(options.label_order, len(shape))
+
+    kind = _choice("kind", options.kind or ("chained" if ordered else "tree"), KINDS)
+    if ordered:
+        default = "gray" if kind == "independent" else "positional"
+    else:
+        default = "learned" if kind == "tree" or num_labels <= MAX_TABLE_LABELS else "positional"
+    placement = _choice("placement", options.placement or default, PLACEMENTS)
+    has_table = placement in ("learned", "taxonomy")
+
+    parts = (num_labels,) if has_table else shape
+    if options.radices is None:
+        runs = tuple((plan_tree if kind == "tree" else plan_radices)(size)[::-1] for size in parts)
+    else:
+        runs = _runs(_sizes("radices", options.radices), parts)
+    levels = [radix for run in runs for radix in run]
+    whole_number("the product of the radices", math.prod(levels), 2)
+    counts = _counts(parts, runs, placement, options.prefix_counts)
+
+    for name in ("label_smoothing", "neighbour_smoothing"):
+        share = getattr(options, name)
+        if not isinstance(share, int | float) or not 0 <= share < 1:
+            raise ValueError(f"{name} is {share!r}, but must be at least 0 and less than 1")
+    if options.neighbour_smoothing and not any(orders):
+        raise ValueError("neighbour_smoothing needs ordered labels; give label_order")
+    if options.beam_width is not None:
+        whole_number("beam_width", options.beam_width, 1)
+
+    rank = None if options.rank is None else whole_number("rank", options.rank, 1, 2**20)
+    if not (options.normalize or (kind == "tree" and rank is None)) or (options.normalize and not options.bias):
+        raise ValueError(
+            "a head that takes over an output layer (normalize=False) must be a tree with no rank, "
+            "and only such a head can have bias=False"
+        )
+    if rank is None and kind == "chained":
+        rank = 32 if num_labels <= 1024 else 96
+    if rank is None and kind == "tree" and options.normalize:
+        rank = min(hidden_size, max(64, num_labels))
+    if kind == "tree" and (rank or 0) > hidden_size:
+        raise ValueError(f"rank is {rank}, but a tree's rank is at most the hidden size, {hidden_size}")
+
+    options = replace(
+        options,
+        kind=kind,
+        placement=placement,
+        radices=tuple(levels[::-1]),
+        label_shape=None if options.label_shape is None else shape,
+        rank=rank,
+    )
+    plan = HeadPlan(options, hidden_size, rank or hidden_size, rank is not None, shape, orders, runs, counts)
+    way_out = "set a lower rank, or kind='chained'" if kind == "tree" else "use smaller radices or a lower rank"
+    check_size("The head's parameter count", plan.num_parameters, MAX_PARAMETERS, way_out)
+    if has_table or kind == "tree":
+        way_out = "use kind='chained' with placement='positional'"
+        check_size("The label count of a tree or a placement table", num_labels, MAX_TABLE_LABELS, way_out)
+        entries = sum(parents * radix for parents, radix in zip((1, *counts), levels, strict=False))
+        check_size("The size of the placement table", entries, MAX_TABLE_ENTRIES, "use smaller radices")
+    return plan
+
+
+def _choice(name: str, value: Any, allowed: Sequence[str | None]) -> Any:
+    if value not in allowed:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, allowed))}")
+    return value
+
+
+def _sizes(name: str, values: Any, least: int = 2) -> tuple[int, ...]:
+    if not hasattr(values, "__len__") or not 1 <= len(values) <= MAX_AXES:
+        raise ValueError(f"{name} is {values!r:.80}, but must be a list of 1 to {MAX_AXES} whole numbers")
+    return tuple(whole_number(f"an entry of {name}", value, least) for value in values)
+
+
+def _shape(num_labels: int | None, label_shape: Sequence[int] | None) -> tuple[int, ...]:
+    if label_shape is None:
+        return (whole_number("num_labels", num_labels, 2),)
+    shape = _sizes("label_shape", label_shape)
+    if num_labels not in (None, math.prod(shape)):
+        raise ValueError(f"label_shape {shape} holds {math.prod(shape)} labels, but num_labels is {num_labels}")
+    return shape
+
+
+def _orders(label_order: Any, components: int) -> tuple[str | None, ...]:
+    orders = label_order if isinstance(label_order, list | tuple) else (label_order,) * components
+    if len(orders) != components:
+        raise ValueError(f"label_order has {len(orders)} entries, but the labels have {components} component(s)")
+    return tuple(_choice("label_order", order, ORDERS) for order in orders)
+
+
+def _runs(radices: tuple[int, ...], shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    """Deal the axes, most significant first, to the components; the last one takes what is left."""
+    left, runs = list(radices), []
+    for component, size in enumerate(shape, 1):
+        run: list[int] = []
+        while left and (math.prod(run) < size or component == len(shape)):
+            run.append(left.pop())
+        if math.prod(run) < size:
+            need = (
+                f"{size} labels"
+                if len(shape) == 1
+                else f"label_shape {shape}, whose first component is on the last axes"
+            )
+            raise ValueError(
+                f"radices {radices} have a product of {math.prod(radices)}, too small for {need}; "
+                "raise a radix, or leave radices out to have them planned"
+            )
+        runs.append(tuple(run))
+    return tuple(runs)
+
+
+def _counts(
+    shape: tuple[int, ...], runs: tuple[tuple[int, ...], ...], placement: str, saved: Sequence[int] | None
+) -> tuple[int, ...]:
+    if placement == "taxonomy":
+        if saved is None or len(saved) != len(runs[0]) or saved[-1] != shape[0] or saved[0] != runs[0][0]:
+            raise ValueError("a taxonomy is given as placement=[a list of categories for each label]")
+        return _sizes("prefix_counts", saved)
+    if placement == "learned":
+        # The first level's prefixes are its digits, used or not.
+        most = (min(math.prod(runs[0][: depth + 1]), shape[0]) for depth in range(1, len(runs[0])))
+        return (runs[0][0], *most) if len(runs[0]) > 1 else shape
+    return tuple(
+        math.prod(shape[:component]) * -(-size // math.prod(run[depth + 1 :]))
+        for component, (size, run) in enumerate(zip(shape, runs, strict=True))
+        for depth in range(len(run))
+    )

@@ -1,0 +1,59 @@
+"""Fitting a tree's routing levels to its label rows, which stay as they are."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .level import Level
+
+BATCH = 256
+EPOCHS = 4
+LEAST_STEPS = 100
+RATE = 0.05
+"""A step's size, as a share of the typical routing weight."""
+
+
+def start_routing(routing: Sequence[Level], rows: Level, prefixes: Sequence[Tensor], unit: bool) -> None:
+    """Set each prefix's weights to the mean of the label rows below it.
+
+    Args:
+        prefixes: For each level, the `[labels]` prefix of each label.
+        unit: Scale the means to length 1, for normalised features.
+    """
+    for level, above in zip(routing, prefixes, strict=False):
+        sizes = torch.bincount(above, minlength=len(level.weight)).clamp_min(1)
+        means = torch.zeros_like(level.weight).index_add_(0, above, rows.weight) / sizes[:, None]
+        level.weight.copy_(F.normalize(means, dim=1) if unit else means)
+        level.bias.copy_(torch.zeros_like(level.bias).index_add_(0, above, rows.bias) / sizes)
+
+
+def distil_routing(level: Level, states: Tensor, targets: Tensor, probabilities: Tensor) -> None:
+    """Teach a level how much probability lies below each of its prefixes.
+
+    Args:
+        states: `[n, width]` inputs to the level.
+        targets: `[n, k]` prefixes of each input's likeliest labels.
+        probabilities: `[n, k]`, of those labels.
+    """
+    # Training a change, on centred inputs, makes one rate suit features and rows of any scale.
+    states = states.float()
+    centre = states.mean(0)
+    spread = (states - centre).square().sum(1).mean().sqrt().clamp_min(1e-6)
+    weight = (level.weight.float() * spread).requires_grad_()
+    bias = (level.bias.float() + level.weight.float() @ centre).requires_grad_()
+    steps = max(LEAST_STEPS, EPOCHS * len(states) // BATCH)
+    optimizer = torch.optim.Adam([weight, bias], lr=RATE * 20 / states.shape[1] ** 0.5, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    generator = torch.Generator().manual_seed(0)
+    with torch.enable_grad():
+        for _ in range(steps):
+            batch = torch.randint(len(states), (BATCH,), generator=generator).to(states.device)
+            log_probs = F.linear((states[batch] - centre) / spread, weight, bias).log_softmax(1)
+            optimizer.zero_grad()
+            (-log_probs.gather(1, targets[batch]) * probabilities[batch]).sum(1).mean().backward()
+            optimizer.step()
+            schedule.step()
+    level.weight.copy_(weight / spread)
+    level.bias.copy_(bias - weight @ centre / spread)

@@ -1,0 +1,289 @@
+"""The `tree` kind. A label's score is its own row's logit, as in a flat softmax; the levels above only route."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..codes.placement import cluster_codes
+from .kind import HeadKind, smoothed_loss
+from .layout import TableLayout
+from .level import Level, PackedLevel, QuantizedLevel
+from .limits import BLOCK, MAX_SCORES, check_size
+from .options import HeadPlan
+from .routing import distil_routing, start_routing
+from .starting import class_sums, discriminant, mean_feature, prior, row_length
+from .walk import NO_LABEL, follow, root, search
+
+SCALE = 20.0
+"""The length of normalised features."""
+PROJECTION_SCALE = 1.5
+"""Normalising cancels the projection's size, so this only makes it learn more slowly than the rows."""
+ROUTING_WEIGHT = 0.3
+TRAINING_BEAM = 16
+SEARCH_COST = 8
+"""Scoring a row through the search costs about this many rows of a dense product."""
+BACKGROUND_LABELS = 512
+BACKGROUND_CAP = 3.5
+TEACHER_LABELS = 16
+TEACHER_SCORES = 2**34
+"""Scores computed to distil the routing, at most."""
+
+
+class Tree(HeadKind):
+    """The state is the `[n, width]` features that every level reads."""
+
+    centre: Tensor
+
+    def __init__(self, plan: HeadPlan) -> None:
+        super().__init__(plan)
+        if plan.options.normalize:
+            self.projection = nn.Parameter(torch.empty(plan.width, plan.hidden_size))
+        self.register_buffer("centre", torch.empty(plan.hidden_size))
+        level = QuantizedLevel if plan.options.quantized else Level
+        self.routing = nn.ModuleList(level(count, plan.width) for count in plan.counts[:-1] if plan.routed)
+        self.default_beam = 24
+        self.rows = level(plan.num_labels, plan.width, plan.options.bias)
+        self._packed: tuple[list[Any], Tensor, list[PackedLevel | None]] | None = None
+
+    @property
+    def levels(self) -> list[Level]:
+        return cast(list[Level], [*self.routing, self.rows])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.rows.bias.dtype
+
+    @property
+    def is_trained(self) -> bool:
+        return not self.plan.options.normalize or bool(self.rows.bias.any())
+
+    def reset_parameters(self) -> None:
+        for level in self.levels:
+            level.reset_parameters(std=0.02 / SCALE)
+        if self.plan.options.normalize:
+            rows, columns = self.projection.shape
+            basis = torch.eye(rows) if rows == columns else torch.linalg.qr(torch.randn(columns, rows).float())[0].T
+            self.projection.copy_(basis * PROJECTION_SCALE)
+        self.centre.zero_()
+
+    def adopt(self, layer: nn.Linear) -> None:
+        """Make a linear layer's own weights the label rows."""
+        self.rows.weight = cast(nn.Parameter, layer.weight)
+        if layer.bias is not None:
+            self.rows.bias = layer.bias
+
+    def quantize(self) -> None:
+        self.routing = nn.ModuleList(map(QuantizedLevel.of, self.levels[:-1]))
+        self.rows = QuantizedLevel.of(self.rows)
+
+    def begin(self, features: Tensor) -> Tensor:
+        if not self.plan.options.normalize:
+            return features
+        projected = F.linear(features - self.centre, self.projection)
+        length = torch.linalg.vector_norm(projected, dim=-1, keepdim=True)
+        return projected / (length / SCALE + 1e-6)
+
+    def digit_scores(
+        self,
+        level: int,
+        state: Tensor,
+        prefixes: Tensor,
+        children: Tensor,
+        pack: PackedLevel | None = None,
+        normalised: bool = True,
+    ) -> Tensor:
+        """Return logits on a routing level, and log-probabilities on the last."""
+        weights = self.levels[level]
+        if pack is not None:
+            logits = pack(state, prefixes)
+        elif level > 0:
+            logits = weights.chosen(state, children.flatten(1))
+        else:
+            logits = weights(state)
+            if not self.layout.gapless[0]:
+                logits = F.pad(logits, (0, children.shape[2] - logits.shape[1])).masked_fill(
+                    children[:, 0] < 0, NO_LABEL
+                )
+        if normalised and level == len(self.layout.radices) - 1:
+            logits = logits - self._normaliser(state, logits, prefixes.shape[1])
+        return logits.view(children.shape)
+
+    def _normaliser(self, state: Tensor, searched: Tensor, beam: int) -> Tensor:
+        """Estimate the log of the softmax's sum over all labels, from those searched and an even sample of all."""
+        rows, count = self.rows, self.plan.num_labels
+        every = slice(None, None, count // BACKGROUND_LABELS)
+        unsearched = count * (1 - beam / self.plan.counts[-2])
+        if unsearched <= 0:
+            return searched.logsumexp(1, keepdim=True)
+        sample = F.linear(state, rows.read(every).detach(), rows.bias[every].detach()).float()
+        # A sampled label that scores far above the rest is one that the search found, and counts only once.
+        spread, mean = torch.std_mean(sample.detach(), dim=1, keepdim=True)
+        sample = sample.clamp_max(mean.add(spread, alpha=BACKGROUND_CAP)) + math.log(unsearched / sample.shape[1])
+        return torch.cat([searched, sample], dim=1).logsumexp(1, keepdim=True)
+
+    def combine(self, above: Tensor, scores: Tensor) -> Tensor:
+        return scores
+
+    def losses(self, features: Tensor, labels: Tensor, smoothing: float, known: Tensor | None) -> Tensor:
+        if not (self.training and self.placed and self.plan.routed):
+            return self._exact_losses(features, labels, smoothing, known)
+        digits = self.layout.digits(labels)
+        *routing, last = follow(self, self.begin(features), digits, TRAINING_BEAM)
+        losses = [
+            ROUTING_WEIGHT * F.cross_entropy(logits, own, reduction="none") for logits, own in zip(routing, digits.T)
+        ]
+        return torch.stack([*losses, smoothed_loss(last, digits[:, -1], smoothing)], dim=1)
+
+    def _exact_losses(self, features: Tensor, labels: Tensor, smoothing: float, known: Tensor | None) -> Tensor:
+        """Split the softmax's loss by the chain rule: each level's is its digit's, given the prefix above."""
+        layout, count = self.layout, self.plan.num_labels
+        step = max(16, 4 * BLOCK // count)
+        if torch.is_grad_enabled():
+            check_size("The number of scores", len(labels) * count, MAX_SCORES, "call place_labels, and train()")
+        everyone = layout.prefixes(torch.arange(count, device=labels.device))[:-1]
+        pieces = []
+        blocks = map(self.log_probs, features.split(step)) if known is None else known.split(step)
+        for log_probs, own in zip(blocks, labels.split(step), strict=True):
+            floor, probabilities = log_probs.gather(1, own[:, None]), log_probs.exp()
+            masses = [torch.zeros_like(floor)]
+            for prefixes in everyone:
+                mass = probabilities.where(prefixes == prefixes[own, None], 0).sum(1, keepdim=True)
+                masses.append(mass.clamp_min(1e-30).log().where(mass > 1e-30, floor))
+            masses.append(-smoothed_loss(log_probs, own, smoothing)[:, None])
+            pieces.append(-torch.cat(masses, dim=1).diff(dim=1))
+        losses = torch.cat(pieces)
+        if self.plan.routed and torch.is_grad_enabled():
+            # DDP waits for a gradient of every parameter.
+            losses = losses + 0 * sum(parameter.flatten()[0] for parameter in self.routing.parameters())
+        return losses
+
+    def log_probs(self, features: Tensor) -> Tensor:
+        return self.rows(self.begin(features)).log_softmax(1)  # type: ignore[no-any-return]
+
+    def exact_topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        if not self.plan.routed or torch.compiler.is_compiling():
+            return self.log_probs(features).topk(k)
+        found = [self._exact_piece(state, k) for state in self.begin(features).split(512)]
+        return torch.cat([scores for scores, _ in found]), torch.cat([labels for _, labels in found])
+
+    def _exact_piece(self, state: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        step = max(k, (BLOCK // 4 if state.is_cpu else BLOCK * 4) // max(16, len(state)))
+        scores, labels, totals = [], [], []
+        for first in range(0, self.plan.num_labels, step):
+            logits = self.rows(state, slice(first, first + step))
+            best = logits.topk(min(k, logits.shape[1]))
+            scores.append(best.values)
+            labels.append(best.indices + first)
+            totals.append(best.values[:, :1] + logits.sub_(best.values[:, :1]).exp_().sum(1, keepdim=True).log())
+        best = torch.cat(scores, dim=1).topk(k)
+        total = torch.cat(totals, dim=1).logsumexp(1, keepdim=True)
+        return best.values - total, torch.cat(labels, dim=1).gather(1, best.indices)
+
+    def searches(self, beam: int) -> bool:
+        cost = SEARCH_COST * beam * self.plan.num_labels / self.plan.counts[-2] if self.plan.routed else None
+        return self.placed and cost is not None and cost <= self.plan.num_labels
+
+    def search(self, features: Tensor, beam: int, k: int | None) -> tuple[Tensor, Tensor]:
+        state = self.begin(features)
+        if torch.compiler.is_compiling():
+            return search(self, state, root(state), beam, k)
+        kind = self._searcher(state)
+        step = max(1, (BLOCK if state.is_cpu else 64 * BLOCK) // max(beam * state.shape[1], self.plan.counts[0]))
+        if len(state) <= step:
+            return search(kind, state, root(state), beam, k)
+        found = [search(kind, piece, root(piece), beam, k) for piece in state.split(step)]
+        return torch.cat([scores for scores, _ in found]), torch.cat([labels for _, labels in found])
+
+    def raw_logits(self, features: Tensor, beam: int | None) -> Tensor:
+        """Return the rows' own `[..., labels]` logits; with a beam, -inf for the labels that search leaves out."""
+        flat, count = features.reshape(-1, features.shape[-1]).to(self.dtype), self.plan.num_labels
+        if beam is None or not self.searches(beam):
+            logits = self.rows(self.begin(flat))
+        else:
+            state = self.begin(flat)
+            scores, labels = search(self._searcher(state, normalised=False), state, root(state), beam, None)
+            logits = scores.new_full((len(flat), count + 1), -torch.inf).scatter_(1, labels + 1, scores)[:, 1:]
+        return logits.view(*features.shape[:-1], count)  # type: ignore[no-any-return]
+
+    def _searcher(self, state: Tensor, normalised: bool = True) -> "_Searcher":
+        packs: Sequence[PackedLevel | None] = (
+            self._packs() if state.is_cpu and not self.training else [None] * len(self.plan.radices)
+        )
+        return _Searcher(self, packs, normalised)
+
+    def _packs(self) -> list[PackedLevel | None]:
+        """Return the packed copy of each level, made again if the weights have changed."""
+        layout, levels = cast(TableLayout, self.layout), self.levels
+        sources = (layout.codes, *(tensor for level in levels[1:] for tensor in (level.weight, level.bias)))
+        stamp = [(source.data_ptr(), source.is_inference() or source._version) for source in sources]
+        # Fused optimizers and writes to `.data` leave versions as they are, but they move these biases too.
+        probe = torch.cat([levels[0].bias[:64], levels[-1].bias[:64]])
+        if self._packed is None or self._packed[0] != stamp or not torch.equal(self._packed[1], probe):
+            self._packed = None
+            packs: list[PackedLevel | None] = [None]
+            for depth, level in enumerate(levels[1:], 1):
+                children = layout.table(depth)[:-1]
+                fits = children.numel() <= 2 * len(level.weight) and len(children) * self.plan.width < 2**30
+                packs.append(PackedLevel(level, children) if fits else None)
+            self._packed = stamp, probe, packs
+        return self._packed[2]
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            self._packed = None
+        return super().train(mode)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_packed": None}  # type: ignore[no-untyped-call]
+
+    def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
+        self._packed = None
+        rows, plan = self.rows, self.plan
+        restart = restart and plan.options.normalize
+        if restart:
+            self._start_rows(features, labels, counts)
+        elif not plan.options.normalize:
+            self.centre.copy_(mean_feature(features))  # Only adding labels reads it.
+        if plan.options.placement == "learned":
+            vectors = rows.weight if restart else rows.weight - rows.weight.mean(0)
+            cast(TableLayout, self.layout).place(cluster_codes(vectors, self.layout.code))
+        if plan.routed:
+            prefixes = self.layout.prefixes(torch.arange(plan.num_labels, device=rows.weight.device))
+            start_routing(self.levels[:-1], rows, prefixes, unit=restart)
+            if not restart:
+                self.fit_routing(features)
+
+    def _start_rows(self, features: Tensor, labels: Tensor, counts: Tensor | None) -> None:
+        rows = self.rows.weight
+        self.centre.copy_(mean_feature(features))
+        projection = discriminant(features, labels, self.centre.float(), self.plan.width)
+        self.projection.copy_(projection * PROJECTION_SCALE * self.plan.width**0.5 / projection.norm())
+        sums = class_sums(
+            features, labels, lambda x: self.begin(x.to(rows.dtype)), len(rows), rows.shape[1], rows.device
+        )
+        rows.copy_(F.normalize(sums, out=sums).mul_(row_length(len(rows))))
+        self.rows.bias.copy_(prior(labels.bincount(minlength=len(rows)) if counts is None else counts))
+
+    def fit_routing(self, features: Tensor) -> None:
+        """Distil the routing levels from the label rows' own predictions for `[n, hidden]` features."""
+        rows, count = self.rows.weight, self.plan.num_labels
+        sample = features[:: -(-len(features) * count // TEACHER_SCORES)].to(rows)
+        log_probs, labels = self.exact_topk(sample, TEACHER_LABELS)
+        state = self.begin(sample)
+        for level, prefixes in zip(self.levels[:-1], self.layout.prefixes(labels.flatten()), strict=False):
+            distil_routing(level, state, prefixes.view_as(labels), log_probs.softmax(1))
+
+
+class _Searcher:
+    """A tree as one search sees it: through its packed levels, if it has some."""
+
+    def __init__(self, tree: Tree, packs: Sequence[PackedLevel | None], normalised: bool) -> None:
+        self.tree, self.packs, self.normalised = tree, packs, normalised
+        self.layout, self.advance, self.combine = tree.layout, tree.advance, tree.combine
+
+    def digit_scores(self, level: int, state: Tensor, prefixes: Tensor, children: Tensor) -> Tensor:
+        return self.tree.digit_scores(level, state, prefixes, children, self.packs[level], self.normalised)

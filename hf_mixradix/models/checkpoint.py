@@ -1,0 +1,81 @@
+"""Checking a checkpoint against the model it is loaded into, so that a wrong or damaged one is named and refused."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from ..heads.options import OPTION_NAMES
+from .config import MixedRadixConfig
+from .names import LabelNames
+
+logger = logging.getLogger(__name__)
+
+ADJUSTABLE = ("beam_width", "label_smoothing", "neighbour_smoothing")
+"""Head options that may differ from a checkpoint's."""
+TRAINING_ONLY = ("masked_spec_embed", "mask_token")
+"""Backbone weights that checkpoints often lack, and that predictions never use."""
+
+
+def differences(config: MixedRadixConfig, saved: Mapping[str, Any]) -> list[str]:
+    """Describe each way in which `config` asks for another head than the `saved` config.json holds."""
+    found = []
+    for name in ("num_classes", "hidden_size", *(name for name in OPTION_NAMES if name not in ADJUSTABLE)):
+        value = getattr(config, name)
+        value = list(value) if isinstance(value, tuple) else value
+        if value is not None and value != saved.get(name):
+            shown = "num_labels" if name == "num_classes" else name
+            found.append(f"{shown} is {value!r:.60}, but the checkpoint has {saved.get(name)!r}")
+    return found
+
+
+def check_renaming(new: LabelNames, old: LabelNames) -> None:
+    """Labels may be renamed, but a name that moves to another id would mislabel every prediction of it."""
+    for index, name in enumerate(new.names):
+        if old.ids.get(name, index) != index:
+            raise ValueError(
+                f"label_names gives {name!r} the id {index}, but the checkpoint was trained with it as {old.ids[name]}; "
+                "leave label_names out to use the saved ones"
+            )
+
+
+def check_weight_files(model: nn.Module, files: Sequence[str], optional: Iterable[str] = ()) -> None:
+    """Compare the files' headers with the model's tensors, before any is read or allocated."""
+    shapes: dict[str, tuple[str, list[int]]] = {}
+    for file in files:
+        try:
+            with safe_open(file, "pt") as weights:
+                shapes |= {name: (file, weights.get_slice(name).get_shape()) for name in weights.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise ValueError(f"{file} is missing, truncated or damaged: {error}") from error
+    where, optional = files[0] if len(files) == 1 else Path(files[0]).parent, set(optional)
+    expected = model.state_dict(keep_vars=True)
+    present = {id(tensor) for name, tensor in expected.items() if name in shapes}
+    for name, tensor in sorted(expected.items(), key=lambda item: ".layout." not in item[0]):
+        if name in shapes and shapes[name][1] != list(tensor.shape):
+            raise ValueError(
+                f"{shapes[name][0]} does not match config.json (its radices, labels or sizes): {name} has shape "
+                f"{shapes[name][1]}, where the config needs {list(tensor.shape)}"
+            )
+        if id(tensor) not in present and name not in optional and math.prod(tensor.shape):
+            what = "its placement table" if ".layout." in name else "a weight"
+            raise ValueError(f"{where} lacks {what}, {name}; without it the model would predict wrong labels")
+
+
+def check_backbone_loaded(model: nn.Module, used: Iterable[nn.Parameter], info: Mapping[str, Any], source: str) -> None:
+    """Refuse a backbone of which a weight in use was not in its checkpoint."""
+    absent = {*info["missing_keys"], *(key[0] for key in info["mismatched_keys"])}
+    used = set(used)
+    random = [name for name, parameter in model.named_parameters() if name in absent and parameter in used]
+    needed = [name for name in random if not name.endswith(TRAINING_ONLY)]
+    if needed:
+        raise ValueError(
+            f"{source} lacks {len(needed)} backbone weight(s), such as {needed[0]}, which would be left random. "
+            "If you want that, load the backbone yourself and use from_backbone"
+        )
+    if random:
+        logger.warning("%s lacks %s, which only training uses; it starts random.", source, ", ".join(random))

@@ -1,0 +1,93 @@
+"""The classification tasks. Each names its inputs, since the Trainer keeps only the columns that `forward` names."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import (
+    AutoModelForAudioClassification,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
+
+from .base import MixedRadixModel
+
+
+class _TextModel(MixedRadixModel):
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Any = None,
+        top_k: int | None = None,
+        bbox: Tensor | None = None,
+        global_attention_mask: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
+        inputs = {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            # Tokenizers give these to models that have no use for them.
+            "token_type_ids": token_type_ids if "token_type_ids" in self.input_names else None,
+            "position_ids": position_ids,
+            "inputs_embeds": inputs_embeds,
+            "bbox": bbox,
+            "global_attention_mask": global_attention_mask,
+            "pixel_values": pixel_values,
+        }
+        return self.run(inputs | kwargs, labels, top_k)
+
+
+class MixedRadixForSequenceClassification(_TextModel):
+    """One label for each sequence, or with `pooling="none"` for each position."""
+
+    auto_model = AutoModelForSequenceClassification
+    task = "text-classification"
+
+
+class MixedRadixForTokenClassification(_TextModel):
+    """One label for each token."""
+
+    auto_model = AutoModelForTokenClassification
+    task = "token-classification"
+    fixed_pooling = "none"
+
+
+class MixedRadixForImageClassification(MixedRadixModel):
+    """One label for each image."""
+
+    auto_model = AutoModelForImageClassification
+    task = "image-classification"
+    modality = "image"
+    main_input_name = "pixel_values"
+
+    def forward(self, pixel_values: Tensor, labels: Any = None, top_k: int | None = None, **kwargs: Any) -> Any:
+        """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
+        return self.run({"pixel_values": pixel_values, **kwargs}, labels, top_k)
+
+
+class MixedRadixForAudioClassification(MixedRadixModel):
+    """One label for each recording."""
+
+    auto_model = AutoModelForAudioClassification
+    task = "audio-classification"
+    modality = "audio"
+    main_input_name = "input_values"
+
+    def forward(
+        self,
+        input_values: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        input_features: Tensor | None = None,
+        labels: Any = None,
+        top_k: int | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
+        audio = input_features if input_values is None else input_values
+        return self.run({self.main_input_name: audio, "attention_mask": attention_mask, **kwargs}, labels, top_k)

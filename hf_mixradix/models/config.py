@@ -1,0 +1,210 @@
+"""The configuration: a backbone's config, the head's options, and label names kept in a file of their own."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+from ..codes.planner import whole_number
+from ..heads.head import resolve_taxonomy
+from ..heads.options import OPTION_NAMES, HeadOptions, plan_head
+from .names import NAMES_FILE, IdToLabel, LabelNames, LabelToId
+
+FORMAT_VERSION = 1
+POOLINGS = ("mean", "first", "last", "max", "pooler", "none")
+LABEL_KEYS = ("num_labels", "id2label", "label2id")
+MAX_REPEATS = 4096
+"""Layers, blocks or experts in a saved backbone. Building millions would hang before any weight is read."""
+_REPEATS = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks|experts|stages)$|^\w+coder_layers$|^depths?$")
+
+
+class MixedRadixConfig(PreTrainedConfig, HeadOptions):  # type: ignore[no-untyped-call]
+    """Takes `backbone_config`, the fields below and those of `HeadOptions`.
+
+    The labels are given by `label_names`, `id2label`, `num_labels` or `label_shape`.
+    """
+
+    model_type = "mixradix"
+    sub_configs: ClassVar[dict[str, Any]] = {"backbone_config": AutoConfig}  # type: ignore[assignment]
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["axis_losses", "label_losses", "cache"]
+
+    format_version: int = FORMAT_VERSION
+    backbone_config: Any = None
+    backbone_class: str | None = None
+    """The Transformers class that the backbone is built as. The default is `AutoModel`'s."""
+    base_model_name: str | None = None
+    output_layer: str | None = None
+    """For a converted model: the backbone's layer that the head replaces."""
+    tied_embedding: str | None = None
+    """The backbone's weight that is also the label rows."""
+    pooling: str | None = None
+    """`mean`, `first` (or `cls`), `last`, `max`, `pooler`, or `none` to predict at every position."""
+    hidden_size: int | None = None
+    """The width of the backbone's features. The default is measured."""
+    num_classes: int | None = None
+    label_names_sha256: str | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if whole_number("format_version", self.format_version, 1) > FORMAT_VERSION:
+            raise ValueError(
+                f"this model was saved in format {self.format_version}, but this hf_mixradix reads up to format "
+                f"{FORMAT_VERSION}; upgrade hf_mixradix"
+            )
+        if isinstance(self.backbone_config, Mapping):
+            self.backbone_config = _backbone_config(self.backbone_config)
+        self._take_given_labels()
+        if (names := kwargs.pop("label_names", None)) is not None:
+            self.label_names = names
+        if (count := kwargs.pop("num_labels", None)) is not None:
+            if self.label_names_sha256 and count != self.num_classes:
+                raise ValueError(f"num_labels is {count}, but there are {self.num_classes} label names")
+            self.num_labels = count
+        if self.num_classes is None and self.label_shape is not None:
+            self.num_labels = math.prod(self.label_shape)
+        # The base class would walk `id2label`, and would reset a live backbone's attention.
+        kwargs.setdefault("attn_implementation", getattr(self.backbone_config, "_attn_implementation", None))
+        count = self.num_classes
+        super().__post_init__(**kwargs)
+        self.num_classes = count
+        self.check()
+
+    def check(self) -> None:
+        """Raise a ValueError for a setting that no model can be built from."""
+        self.pooling = "first" if self.pooling == "cls" else self.pooling
+        if self.pooling not in (None, *POOLINGS):
+            raise ValueError(f"pooling is {self.pooling!r}, but must be one of {', '.join(POOLINGS)}")
+        if self.problem_type not in (None, "single_label_classification"):
+            raise ValueError(f"problem_type is {self.problem_type!r}, but a mixed-radix head predicts one label")
+        if self.num_classes is not None:
+            options = resolve_taxonomy(HeadOptions(**self.head_options()), self.num_classes)[0]
+            plan_head(self.hidden_size or self.rank or 1, self.num_classes, options)
+
+    def head_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in OPTION_NAMES}
+
+    def adopt(self, options: HeadOptions) -> None:
+        """Record the choices that a head made."""
+        for name in OPTION_NAMES:
+            value = getattr(options, name)
+            setattr(self, name, list(value) if isinstance(value, tuple) else value)
+
+    def adopt_structure(self, saved: "MixedRadixConfig") -> None:
+        """Take from a saved config the head's options that this one leaves open."""
+        for name in ("hidden_size", *OPTION_NAMES):
+            if getattr(self, name) is None:
+                setattr(self, name, getattr(saved, name))
+
+    @property
+    def num_labels(self) -> Any:
+        return self.num_classes
+
+    @num_labels.setter
+    def num_labels(self, count: int | None) -> None:
+        if count is not None and not (self.label_names_sha256 and count == self.num_classes):
+            self.num_classes = whole_number("num_labels", count, 2)
+            self._names, self.label_names_sha256 = None, None
+
+    @property
+    def names(self) -> LabelNames | None:
+        """The names, read on first use if only config.json has been loaded."""
+        if getattr(self, "_names", None) is None and self.label_names_sha256:
+            self.load_names(str(self.name_or_path))
+        return getattr(self, "_names", None)
+
+    @property
+    def names_check(self) -> int:
+        return int((self.label_names_sha256 or "0")[:15], 16)
+
+    def load_names(self, source: str, **hub_options: Any) -> None:
+        if getattr(self, "_names", None) is None and self.label_names_sha256:
+            names = LabelNames.load(source, self.label_names_sha256, **hub_options)
+            if len(names.names) != self.num_classes:
+                raise ValueError(f"{NAMES_FILE} has {len(names.names)} labels, but config.json has {self.num_classes}")
+            self._names = names
+
+    @property
+    def label_names(self) -> Sequence[str] | None:
+        return None if self.names is None else list(self.names.names)
+
+    @label_names.setter
+    def label_names(self, names: Any) -> None:
+        if names is not None:
+            names = names if isinstance(names, LabelNames) else LabelNames(names)
+            self.num_classes = whole_number("the number of label_names", len(names.names), 2)
+        self._names, self.label_names_sha256 = names, names and names.digest
+
+    @property  # type: ignore[override]
+    def id2label(self) -> Any:
+        ready = getattr(self, "_post_init_done", False) and self.num_classes is not None
+        return IdToLabel(self.num_labels, self.names) if ready else None
+
+    @id2label.setter
+    def id2label(self, mapping: Mapping[Any, str] | None) -> None:
+        if isinstance(mapping, IdToLabel) and mapping.names is None:
+            self.__dict__["_given"] = len(mapping)
+        elif mapping is not None:
+            self.__dict__["_given"] = LabelNames.from_mapping(mapping)
+        self._take_given_labels()
+
+    @property  # type: ignore[override]
+    def label2id(self) -> Any:
+        return None if self.id2label is None else LabelToId(self.id2label)
+
+    @label2id.setter
+    def label2id(self, mapping: Mapping[str, int] | None) -> None:
+        if mapping is not None and not isinstance(mapping, LabelToId):
+            self.id2label = {index: name for name, index in mapping.items()}
+
+    def _take_given_labels(self) -> None:
+        # `id2label` is assigned before this class's own fields, whose defaults would overwrite it.
+        if "label_names_sha256" in self.__dict__ and (given := self.__dict__.pop("_given", None)) is not None:
+            setattr(self, "num_labels" if isinstance(given, int) else "label_names", given)
+
+    def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
+        return self if self.backbone_config is None else self.backbone_config.get_text_config(decoder, encoder)  # type: ignore[no-any-return]
+
+    def to_dict(self) -> dict[str, Any]:
+        output = super().to_dict()
+        output.pop("_names", None)
+        for key in (*LABEL_KEYS, "_name_or_path", "auto_map") if output.get("backbone_config") else ():
+            output["backbone_config"].pop(key, None)
+        return output
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        # Defaults are written too, so that a later change of default cannot change a saved model.
+        return {key: value for key, value in self.to_dict().items() if key != "_name_or_path"}
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
+        directory = Path(save_directory)
+        directory.mkdir(parents=True, exist_ok=True)
+        if self.names is not None:
+            (directory / NAMES_FILE).write_bytes(self.names.to_bytes())
+        super().save_pretrained(save_directory, push_to_hub, **kwargs)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Do nothing: Transformers would copy this source file into every saved model."""
+
+
+def _backbone_config(saved: Mapping[str, Any]) -> PreTrainedConfig:
+    model_type = saved.get("model_type")
+    if model_type not in CONFIG_MAPPING:
+        raise ValueError(
+            f"the backbone's model_type is {model_type!r}, which Transformers does not know; upgrade Transformers, "
+            "or register a custom backbone with AutoConfig.register and AutoModel.register"
+        )
+    return CONFIG_MAPPING[model_type](**_bounded(saved))  # type: ignore[no-any-return]
+
+
+def _bounded(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a backbone's saved settings without its labels, refusing counts that no real model has."""
+    for key, value in settings.items():
+        for count in value if isinstance(value, list) else [value]:
+            if isinstance(count, int) and count > MAX_REPEATS and _REPEATS.search(str(key)):
+                raise ValueError(f"config.json gives the backbone {key}={count}, past the limit of {MAX_REPEATS}")
+    kept = {key: value for key, value in settings.items() if key not in LABEL_KEYS}
+    return {key: _bounded(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -1,0 +1,50 @@
+"""Adding labels to a model: their names, and the features that their rows are made from."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..heads.growing import with_more_labels
+from .hub import source_processor
+from .names import LabelNames
+from .sampling import MAX_SAMPLE_VALUES, Collator, NamedLabelCollator, Sampler
+
+if TYPE_CHECKING:
+    from .base import MixedRadixModel
+
+
+def add_labels(model: "MixedRadixModel", names: Sequence[str], dataset: Any, collator: Collator | None) -> None:
+    """Do `model.add_labels`. After an error the model is as it was."""
+    config, head = model.config, model.head
+    if model.can_generate() or model.classifier is not head:
+        raise ValueError("labels cannot be added to a language model, or under PEFT before merge_and_unload")
+    if not (added := LabelNames(names).names):
+        return
+    old, before = head.num_labels, config.names
+    config.label_names = LabelNames([*config.id2label.values(), *added])
+    try:
+        limit = MAX_SAMPLE_VALUES // head.hidden_size
+        features, labels = torch.zeros(0, head.hidden_size), torch.zeros(0, dtype=torch.long)
+        if dataset is not None:
+            sampler = Sampler(model, collator and NamedLabelCollator(collator, model.label_ids), progress=False)
+            features, found = sampler.features(dataset, limit, "Adding labels")
+            if found is None:
+                raise ValueError("the examples of new labels need a label column")
+            features, labels = features[found >= old], found[found >= old]
+        if absent := sorted(set(range(old, old + len(added))) - set(labels.tolist())):
+            tokenizer = source_processor(model) if model.task == "text-classification" else None
+            if tokenizer is None or model.is_per_position:
+                raise ValueError(
+                    f"the new label {config.id2label[absent[0]]!r} has no example, and its name cannot be read: "
+                    "give examples, or set model.processing_class to a text model's tokenizer"
+                )
+            rows = [{**tokenizer(config.id2label[label], truncation=True), "labels": label} for label in absent]
+            named, named_labels = Sampler(model, progress=False).features(rows, limit, "Reading names")
+            features, labels = torch.cat([features, named]), torch.cat([labels, torch.as_tensor(named_labels)])
+        model.classifier = with_more_labels(head, features, labels, len(added))
+    except BaseException:
+        config.label_names, config.num_classes = before, old
+        raise
+    config.adopt(model.head.plan.options)
+    model.head_is_stored = False

@@ -1,0 +1,144 @@
+"""`from_pretrained`: telling a plain backbone from a saved mixed-radix model, and loading either one safely."""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from transformers import AutoModel, PreTrainedConfig
+from transformers.utils import cached_file
+
+from .adapters import load_adapter
+from .checkpoint import check_backbone_loaded, check_renaming, differences
+from .config import LABEL_KEYS, MixedRadixConfig
+from .names import LabelNames
+
+if TYPE_CHECKING:
+    from .base import MixedRadixModel
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+LOSS_WEIGHTS = ("class_weights", "axis_weights")
+SETTINGS = {field.name for field in dataclasses.fields(MixedRadixConfig)}
+SETTINGS -= {field.name for field in dataclasses.fields(PreTrainedConfig)}
+SETTINGS |= {*LABEL_KEYS, "label_names", "problem_type"}
+SENTENCE_POOLINGS = {"cls_token": "first", "lasttoken": "last", "max_tokens": "max", "mean_tokens": "mean"}
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Return the config's settings, the head's loss weights, and the rest."""
+    settings = {name: value for name, value in options.items() if name in SETTINGS and value is not None}
+    weights = {name: value for name, value in options.items() if name in LOSS_WEIGHTS}
+    return settings, weights, {name: options[name] for name in options if name not in (*SETTINGS, *LOSS_WEIGHTS)}
+
+
+def load(cls: type["MixedRadixModel"], load_saved: Callable[..., Any], source: Any, *args: Any, **options: Any) -> Any:
+    """Load `source` as `cls`. `load_saved` is the stock `from_pretrained`."""
+    source, wants_info = str(source), options.pop("output_loading_info", False)
+    settings, weights, rest = split_options(options)
+    hub = {name: rest[name] for name in HUB_OPTIONS if name in rest}
+    saved, _ = PreTrainedConfig.get_config_dict(source, **hub)
+    if not saved and (adapted := load_adapter(cls, source, hub, **options)) is not None:
+        return adapted
+    if saved.get("model_type") == MixedRadixConfig.model_type:
+        model, info = _load_saved(cls, load_saved, source, saved, settings, hub, *args, **rest)
+    else:
+        model, info = _load_backbone(cls, source, settings, hub, *args, **rest)
+    model.set_loss_weights(**weights)
+    model.eval()
+    return (model, info) if wants_info else model
+
+
+def _load_backbone(
+    cls: type["MixedRadixModel"], source: str, settings: dict[str, Any], hub: dict[str, Any], *args: Any, **rest: Any
+) -> tuple[Any, Any]:
+    given = rest.get("config")
+    if isinstance(given, MixedRadixConfig):
+        settings = {**_settings_of(given), **settings}
+        rest["config"] = given.backbone_config
+    elif (
+        isinstance(given, PreTrainedConfig)
+        and cls.task != "text-generation"
+        and not settings.keys() & {*LABEL_KEYS, "label_names"}
+    ):
+        settings["id2label"] = given.id2label
+    MixedRadixConfig(**settings)  # Bad settings are refused before anything is downloaded.
+    loader = cls.auto_model if cls.task == "text-generation" else AutoModel
+    root, info = loader.from_pretrained(source, *args, output_loading_info=True, **rest)
+    if cls.task == "text-classification" and "pooling" not in settings:
+        settings["pooling"] = _sentence_pooling(source, hub)
+    model = cls.from_backbone(root, **settings)
+    check_backbone_loaded(root, (p for p in model.backbone.parameters() if p.requires_grad), info, source)
+    if hasattr(root, "hf_device_map"):
+        model.hf_device_map = root.hf_device_map
+    return model, info
+
+
+def _settings_of(config: MixedRadixConfig) -> dict[str, Any]:
+    names = SETTINGS - {*LABEL_KEYS, "backbone_config", "backbone_class", "label_names_sha256"}
+    return {name: value for name in sorted(names) if (value := getattr(config, name)) is not None}
+
+
+def _sentence_pooling(source: str, hub: dict[str, Any]) -> str | None:
+    """Return the pooling that a Sentence Transformers model was trained with."""
+    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    path = cached_file(source, "1_Pooling/config.json", _raise_exceptions_for_gated_repo=False, **quiet, **hub)
+    modes = json.loads(Path(path).read_bytes()) if path else {}
+    chosen = (pooling for mode, pooling in SENTENCE_POOLINGS.items() if modes.get(f"pooling_mode_{mode}"))
+    return next(chosen, {"cls": "first", "lasttoken": "last", "max": "max"}.get(str(modes.get("pooling_mode"))))
+
+
+def _load_saved(
+    cls: type["MixedRadixModel"],
+    load_saved: Callable[..., Any],
+    source: str,
+    saved: dict[str, Any],
+    settings: dict[str, Any],
+    hub: dict[str, Any],
+    *args: Any,
+    **rest: Any,
+) -> tuple[Any, Any]:
+    stored = MixedRadixConfig(**saved)
+    stored.load_names(source, **hub)
+    if cls.auto_model.__name__ not in saved.get("auto_map", [cls.auto_model.__name__]):
+        raise ValueError(f"{source} holds a {stored.architectures}, so it cannot be loaded as a {cls.__name__}")
+    # The Auto classes pass a config on which they have already set the user's keywords.
+    given = rest.pop("config", None)
+    config = copy.deepcopy(given if isinstance(given, MixedRadixConfig) else stored)
+    for name in sorted(settings, key=lambda name: name != "num_labels"):
+        setattr(config, name, settings[name])
+    for name in [name for name in rest if name in vars(config) and name != "dtype"]:
+        setattr(config, name, rest.pop(name))
+    for name in [name for name in rest if name in vars(config.backbone_config) and name != "dtype"]:
+        setattr(config.backbone_config, name, rest.pop(name))
+    config.load_names(source, **hub)
+
+    changes, replace_head = differences(config, saved), rest.pop("ignore_mismatched_sizes", False)
+    if changes and not (replace_head and not stored.output_layer):
+        raise ValueError(f"{'; '.join(changes)}. To keep only its backbone, pass ignore_mismatched_sizes=True")
+    if not changes:
+        if isinstance(config.names, LabelNames) and stored.names is not None and config.names is not stored.names:
+            check_renaming(config.names, stored.names)
+        config.adopt_structure(stored)
+    rest["use_safetensors"] = True
+    model, info = load_saved(source, *args, config=stored if changes else config, output_loading_info=True, **rest)
+    if info["missing_keys"]:
+        raise ValueError(f"{source} lacks weights, such as {min(info['missing_keys'])}, which would be left random")
+    model.head.check_loaded(f"model.safetensors in {source}")
+    if not model.names_check.is_meta and int(model.names_check) != stored.names_check:
+        raise ValueError(f"model.safetensors in {source} was saved with other label names than its config.json")
+    model.head_is_stored = not changes
+    if changes:
+        asked = {name: value for name, value in _settings_of(config).items() if value != _settings_of(stored).get(name)}
+        kept = {"pooling": stored.pooling, "base_model_name": source, "backbone_class": stored.backbone_class}
+        fresh = MixedRadixConfig(
+            backbone_config=model.config.backbone_config, **{"num_classes": stored.num_classes, **kept, **asked}
+        )
+        backbone, model = model.backbone, cls(fresh)
+        model.backbone = backbone
+        model.classifier.to(backbone.device, backbone.dtype)
+        model.name_or_path = source
+    model.freeze_unused()
+    model.sync_config()
+    return model, info

@@ -1,0 +1,126 @@
+"""Label names, which live in a file beside config.json and are never copied or walked unasked."""
+
+import hashlib
+import json
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from transformers.utils import cached_file
+
+from ..heads.labels import IGNORED
+
+NAMES_FILE = "label_names.json"
+
+
+class LabelNames:
+    """Distinct names in id order. It never changes, so copies of a config share it."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        if isinstance(names, str | Mapping | set | frozenset):
+            raise ValueError(f"label_names is a {type(names).__name__}, but must be a list of names in id order")
+        self.names = tuple(map(str, names))
+        if len(self.ids) < len(self.names):
+            repeated = Counter(self.names).most_common(1)[0][0]
+            raise ValueError(f"label_names holds {repeated!r} more than once; each label needs its own name")
+
+    @classmethod
+    def from_mapping(cls, id2label: Mapping[Any, str]) -> Self:
+        by_id = {int(key): name for key, name in id2label.items()}
+        if (absent := next((i for i in range(len(by_id)) if i not in by_id), None)) is not None:
+            raise ValueError(f"id2label has {len(by_id)} labels but no id {absent}; ids must run from 0 without a gap")
+        return cls([by_id[i] for i in range(len(by_id))])
+
+    @classmethod
+    def load(cls, source: str, digest: str, **hub_options: Any) -> Self:
+        """Read the names of the saved model `source`, which must have the SHA-256 `digest`."""
+        path = cached_file(source, NAMES_FILE, _raise_exceptions_for_missing_entries=False, **hub_options)
+        if path is None:
+            raise ValueError(f"{NAMES_FILE} is missing from {source}, so its labels cannot be named")
+        try:
+            names = cls(json.loads(Path(path).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{NAMES_FILE} in {source} is damaged: {error}") from error
+        if names.digest != digest:
+            raise ValueError(
+                f"{NAMES_FILE} in {source} is not the one saved with its config.json; restore it. "
+                "To rename labels, pass label_names= to from_pretrained"
+            )
+        return names
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return dict(zip(self.names, range(len(self.names)), strict=True))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.to_bytes()).hexdigest()
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.names, indent=0, ensure_ascii=False).encode()
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LabelNames) and self.names == other.names
+
+
+class IdToLabel(Mapping[int, str]):
+    """A read-only `id2label`. Without names, label i is `LABEL_i`."""
+
+    def __init__(self, count: int, names: LabelNames | None) -> None:
+        self.count, self.names = count, names
+
+    def __getitem__(self, key: Any) -> str:
+        if not hasattr(key, "__index__") or not 0 <= (index := operator.index(key)) < self.count:
+            raise KeyError(key)
+        return self.names.names[index] if self.names else f"LABEL_{index}"
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.count))
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __repr__(self) -> str:
+        return repr(dict(self)) if self.count <= 100 else f"<{self.count:,} labels: {self[0]!r}, {self[1]!r}, ...>"
+
+
+class LabelToId(Mapping[str, int]):
+    """A read-only `label2id`."""
+
+    def __init__(self, id2label: IdToLabel) -> None:
+        self.id2label = id2label
+
+    def __getitem__(self, name: str) -> int:
+        if self.id2label.names:
+            return self.id2label.names.ids[name]
+        digits = str(name).removeprefix("LABEL_")
+        if not digits.isdecimal() or self.id2label.get(int(digits)) != name:
+            raise KeyError(name)
+        return int(digits)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.id2label.values())
+
+    def __len__(self) -> int:
+        return len(self.id2label)
+
+
+def names_to_ids(labels: Any, label2id: LabelToId) -> Any:
+    """Replace names by ids, in a label or in nested lists of labels. Anything else is returned as it is."""
+    if isinstance(labels, str):
+        if labels not in label2id:
+            named = label2id.id2label.names is not None
+            cause = "is not one of the model's label_names" if named else "is a name, but the model has no label_names"
+            raise ValueError(f"the label {labels!r} {cause}")
+        return label2id[labels]
+    if labels is None:
+        raise ValueError(f"a label is missing (None); drop the row, or use {IGNORED} to skip it")
+    if isinstance(labels, list | tuple) or getattr(getattr(labels, "dtype", None), "kind", "") in ("U", "O"):
+        return [names_to_ids(label, label2id) for label in labels]
+    return labels

@@ -1,0 +1,125 @@
+"""The stock pipelines, on the top-k path: the same arguments and output, without a score for every label."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.pipelines import PIPELINE_REGISTRY, get_task
+from transformers.pipelines.token_classification import AggregationStrategy
+
+from .models.base import MixedRadixModel
+
+
+class _Ranked(transformers.Pipeline):
+    """What the pipelines that rank labels for a whole input share."""
+
+    default_k: int
+    model: Any
+
+    def _sanitize_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        before, during, after = super()._sanitize_parameters(*args, **kwargs)  # type: ignore[safe-super]
+        return before, during | {name: after[name] for name in ("top_k", "function_to_apply") if name in after}, after
+
+    def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        k, function = options.get("top_k", self.default_k), options.get("function_to_apply") or "softmax"
+        plain = getattr(function, "value", function) == "softmax"
+        if not (
+            isinstance(self.model, MixedRadixModel) and plain and k is not None and 0 < k < self.model.config.num_labels
+        ):
+            return super()._forward(model_inputs)  # type: ignore[safe-super]
+        output = self.model(**model_inputs, top_k=k)
+        return {"top_labels": output.top_labels, "top_log_probs": output.top_log_probs}
+
+    def postprocess(self, model_outputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        if "top_labels" not in model_outputs:
+            return super().postprocess(model_outputs, **options)  # type: ignore[safe-super]
+        names = self.model.config.id2label
+        best = zip(
+            model_outputs["top_labels"][0].tolist(), model_outputs["top_log_probs"][0].exp().tolist(), strict=True
+        )
+        ranked = [{"label": names[label], "score": score} for label, score in best]
+        return ranked[0] if self.default_k == 1 and options.get("_legacy", True) else ranked
+
+
+class TextPipeline(_Ranked, transformers.TextClassificationPipeline):  # type: ignore[misc]
+    default_k = 1
+
+
+class ImagePipeline(_Ranked, transformers.ImageClassificationPipeline):  # type: ignore[misc]
+    default_k = 5
+
+
+class AudioPipeline(_Ranked, transformers.AudioClassificationPipeline):  # type: ignore[misc]
+    default_k = 5
+
+
+class _Best(NamedTuple):
+    """A token's best label, which answers the questions that the stock aggregation asks of its scores."""
+
+    label: int
+    score: Any
+
+    def argmax(self) -> int:
+        return self.label
+
+    def max(self) -> Any:
+        return self[self.label]
+
+    def __getitem__(self, label: Any) -> Any:  # type: ignore[override]
+        return self.score
+
+
+class TokenPipeline(transformers.TokenClassificationPipeline):
+    model: Any
+
+    def _sanitize_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        before, during, after = super()._sanitize_parameters(*args, **kwargs)
+        return before, during | {name: after[name] for name in after.keys() & {"aggregation_strategy"}}, after
+
+    def _forward(self, model_inputs: Any, aggregation_strategy: Any = None) -> Any:
+        # Averaging over a word's tokens needs all their scores.
+        if aggregation_strategy == AggregationStrategy.AVERAGE or not isinstance(self.model, MixedRadixModel):
+            return super()._forward(model_inputs)  # type: ignore[no-untyped-call]
+        found: dict[str, Tensor] = {}
+
+        def best_only(**inputs: Any) -> dict[str, Tensor]:
+            output = self.model(**inputs, top_k=1)
+            found["top_labels"] = output.top_labels
+            return {"logits": output.top_log_probs}
+
+        stand_in = copy.copy(self)
+        stand_in.model = best_only
+        return super(TokenPipeline, stand_in)._forward(model_inputs) | found  # type: ignore[no-untyped-call]
+
+    def postprocess(self, all_outputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        if "top_labels" not in all_outputs[0]:
+            return super().postprocess(all_outputs, **options)  # type: ignore[no-untyped-call]
+        chunks = iter(all_outputs)
+
+        def gather(sentence: Any, input_ids: Any, scores: Any, *args: Any, **kwargs: Any) -> Any:
+            chunk = next(chunks)
+            best = map(_Best, chunk["top_labels"][0, :, 0].tolist(), torch.exp(chunk["logits"][0, :, 0]).numpy())
+            return self.gather_pre_entities(sentence, input_ids, list(best), *args, **kwargs)  # type: ignore[arg-type]
+
+        stand_in: Any = copy.copy(self)
+        stand_in.gather_pre_entities = gather
+        return super(TokenPipeline, stand_in).postprocess(all_outputs, **options)  # type: ignore[no-untyped-call]
+
+
+PIPELINES = {
+    "text-classification": TextPipeline,
+    "token-classification": TokenPipeline,
+    "image-classification": ImagePipeline,
+    "audio-classification": AudioPipeline,
+}
+
+
+def pipeline(task: str | None = None, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Return `transformers.pipeline(task, model, ...)`, which predicts through `top_k` if the model is mixed-radix."""
+    if task is None and model is not None:
+        task = get_task(model, kwargs.get("token")) if isinstance(model, str) else getattr(model, "task", None)
+    if task is not None:
+        kwargs.setdefault("pipeline_class", PIPELINES.get(PIPELINE_REGISTRY.check_task(task)[0]))
+    return transformers.pipeline(task, model, *args, **kwargs)  # type: ignore[call-overload]

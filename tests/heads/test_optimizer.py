@@ -1,0 +1,107 @@
+import copy
+import io
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from hf_mixradix import MixedRadixClassificationHead as Head
+from hf_mixradix import RowAdamW, set_sparse_gradients
+from hf_mixradix.heads import level
+from tests.helpers import blobs, gradients, random_head
+
+COUNT = 7000
+
+
+def steps(head, optimizer, seeds, pieces=1):
+    for seed in seeds:
+        generator = torch.Generator().manual_seed(seed)
+        features, labels = torch.randn(8, 16, generator=generator), torch.randint(COUNT, (8,), generator=generator)
+        for x, y in zip(features.chunk(pieces), labels.chunk(pieces), strict=True):
+            head(x, y, num_items_in_batch=8).loss.backward()
+        optimizer.clip_grad_norm_(1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_sparse_gradients_and_their_clipping_equal_dense_ones(monkeypatch):
+    monkeypatch.setattr(level, "UPDATED_ROWS", 10**6)
+    head, features, labels = random_head(COUNT, radices=[16, 16, 28]), torch.randn(8, 16), torch.randint(COUNT, (8,))
+    dense = copy.deepcopy(head)
+    optimizer = RowAdamW(head)
+    for model in (head, dense):
+        for _ in range(2):
+            model(features, labels).loss.backward()
+    assert head.scorer.rows.weight.grad.is_sparse
+    assert_close(optimizer.clip_grad_norm_(0.5), torch.nn.utils.clip_grad_norm_(dense.parameters(), 0.5))
+    assert_close([p.grad.to_dense() for p in head.parameters()], [p.grad for p in dense.parameters()])
+    set_sparse_gradients(head, False)
+    assert not torch.autograd.grad(head(features, labels).loss, head.scorer.rows.weight)[0].is_sparse
+
+
+def test_the_kept_rows_hold_nearly_all_of_the_gradient():
+    head, (features, labels) = random_head(COUNT), (part[:32] for part in blobs(COUNT, seed=1))
+    whole = gradients(head.scorer.rows, head(features, labels).loss)[0]
+    set_sparse_gradients(head, True)
+    assert (gradients(head.scorer.rows, head(features, labels).loss)[0] - whole).norm() < 0.02 * whole.norm()
+
+
+def test_a_step_touches_few_rows_and_keeps_one_moment_a_row():
+    head = random_head(COUNT)
+    before, optimizer = head.scorer.rows.weight.detach().clone(), RowAdamW(head, lr=0.01, weight_decay=0.1)
+    steps(head, optimizer, [0])
+    assert 8 <= (head.scorer.rows.weight != before).any(1).sum() <= 8 * level.UPDATED_ROWS
+    assert sum(value.numel() for value in optimizer.state[head.scorer.rows.weight].values()) == COUNT + 2
+
+
+def test_accumulation_equals_the_full_batch():
+    heads = [random_head(COUNT)]
+    heads.append(copy.deepcopy(heads[0]))
+    for pieces, head in enumerate(heads, 1):
+        steps(head, RowAdamW(head, lr=0.003), range(3), pieces)
+    assert_close(heads[0].state_dict(), heads[1].state_dict(), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_resuming_is_exact(dtype):
+    head = random_head(COUNT).to(dtype)
+    optimizer, file = RowAdamW(head, lr=0.01), io.BytesIO()
+    steps(head, optimizer, range(2))
+    other = copy.deepcopy(head)
+    torch.save(optimizer.state_dict(), file)
+    resumed = RowAdamW(other, lr=0.5)
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    steps(head, optimizer, range(2, 4))
+    steps(other, resumed, range(2, 4))
+    assert_close(head.state_dict(), other.state_dict(), atol=0, rtol=0)
+
+
+def test_a_gradient_scaler_unscales_and_skips():
+    plain = random_head(COUNT)
+    scaled, features, labels = copy.deepcopy(plain), torch.randn(8, 16), torch.randint(COUNT, (8,))
+    optimizer, scaler = RowAdamW(scaled, lr=0.01), torch.amp.GradScaler("cpu")
+    for factor in (torch.inf, 1.0):
+        scaler.scale(factor * scaled(features, labels).loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    optimizer = RowAdamW(plain, lr=0.01)
+    plain(features, labels).loss.backward()
+    optimizer.step()
+    assert_close(scaled.state_dict(), plain.state_dict())
+
+
+def test_it_learns_as_well_as_adamw():
+    (features, labels), (test_features, test_labels) = blobs(COUNT, 32, each=2, noise=0.8), blobs(COUNT, 32, 1, 0.8, 1)
+    start, accuracies = Head(32, COUNT), []
+    start.place_labels(features[:COUNT], labels[:COUNT])
+    for make in (None, RowAdamW, lambda head, lr: torch.optim.AdamW(head.parameters(), lr)):
+        head = copy.deepcopy(start)
+        if make:
+            optimizer = make(head, lr=0.005)
+            for rows in torch.randperm(len(labels)).split(256):
+                head(features[rows], labels[rows]).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        accuracies.append((head.eval().topk(test_features, 1).labels[:, 0] == test_labels).float().mean())
+    assert accuracies[1] > max(accuracies[0] + 0.02, accuracies[2] - 0.01)

@@ -1,0 +1,57 @@
+import copy
+import json
+
+import numpy as np
+import pytest
+from transformers import AutoConfig
+
+from hf_mixradix import MixedRadixConfig, MixedRadixForSequenceClassification
+from tests.helpers import bert_config
+
+
+def test_config_json_stays_small_and_names_go_beside_it(tmp_path):
+    names = [f"étiquette {index}" for index in range(200_000)]
+    config = MixedRadixConfig(backbone_config=bert_config(num_labels=3000), label_names=names)
+    config.save_pretrained(tmp_path)
+    assert (tmp_path / "config.json").stat().st_size < 4000
+    loaded = AutoConfig.from_pretrained(tmp_path)
+    assert loaded.num_labels == 200_000
+    assert loaded.id2label[np.int64(199_999)] == "étiquette 199999"
+    assert loaded.label2id["étiquette 5"] == 5
+    assert copy.deepcopy(loaded).names is loaded.names
+
+
+def test_unnamed_labels_are_never_listed():
+    config = MixedRadixConfig(backbone_config=bert_config(), num_labels=10**12, kind="chained")
+    assert config.id2label[10**12 - 1] == "LABEL_999999999999"
+    assert config.label2id["LABEL_7"] == 7
+    assert "LABEL_07" not in config.label2id
+    assert len(json.dumps(config.to_dict())) < 4000
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [{"label_names": ["a", "b"]}, {"id2label": {"1": "b", "0": "a"}}, {"label2id": {"b": 1, "a": 0}, "num_labels": 2}],
+)
+def test_each_way_of_naming_labels_builds_the_same_model(labels):
+    model = MixedRadixForSequenceClassification(MixedRadixConfig(backbone_config=bert_config(), **labels))
+    assert model.config.id2label == {0: "a", 1: "b"}
+    assert model.classifier.num_labels == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"label_names": ["a", "a"]}, "'a' more than once"),
+        ({"label_names": {"a", "b"}}, "list of names"),
+        ({"label_names": ["a", "b"], "num_labels": 3}, "2 label names"),
+        ({"id2label": {0: "a", 2: "b"}}, "no id 1"),
+        ({"num_labels": 360, "radices": [18, 19]}, "too small"),
+        ({"num_labels": 5, "pooling": "median"}, "pooling"),
+        ({"num_labels": 5, "problem_type": "multi_label_classification"}, "one label"),
+        ({"num_labels": 5, "format_version": 2}, "upgrade hf_mixradix"),
+    ],
+)
+def test_bad_settings(options, message):
+    with pytest.raises(ValueError, match=message):
+        MixedRadixConfig(backbone_config=bert_config(), **options)

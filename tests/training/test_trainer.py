@@ -1,0 +1,245 @@
+import copy
+import itertools
+import shutil
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from torch.testing import assert_close
+
+import hf_mixradix as mr
+from tests.helpers import KINDS, arguments, batch, bert_config, rows, save_backbone, tiny_model, tokenizer, trainer
+
+HEADS = [*((kind, 30) for kind in KINDS), ("tree", 4000)]
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    return save_backbone(tmp_path_factory.mktemp("backbone"))
+
+
+def load(backbone, **options):
+    torch.manual_seed(0)
+    return mr.MixedRadixForSequenceClassification.from_pretrained(backbone, **options)
+
+
+def placements(monkeypatch, training):
+    """Record the step of each placement."""
+    steps, place = [], training.model.place_labels
+
+    def record(*args, **options):
+        steps.append(training.state.global_step)
+        place(*args, **options)
+
+    monkeypatch.setattr(training.model, "place_labels", record)
+    return steps
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_defaults_learn_from_string_labels_and_log_each_axis(tmp_path, backbone, kind):
+    names = [f"name {index}" for index in range(30)]
+    data, held = (
+        datasets.Dataset.from_list([{"input_ids": row["input_ids"], "label": names[row["labels"]]} for row in part])
+        for part in (rows(30, 800), rows(30, 100, 1))
+    )
+    model = load(backbone, label_names=names, kind=kind)
+    args = tf.TrainingArguments(tmp_path, use_cpu=True, logging_steps=100, learning_rate=1e-3, report_to="none")
+    training = mr.MixedRadixTrainer(model, args, train_dataset=data, eval_dataset=held, processing_class=tokenizer())
+    training.train()
+    metrics, logged = training.evaluate(), training.state.log_history[0]
+    assert metrics["eval_top5_accuracy"] >= metrics["eval_accuracy"] > 0.85
+    assert sum(logged[f"axis_{axis}_loss"] for axis in range(len(model.head.radices))) == pytest.approx(
+        logged["loss"], 1e-3
+    )
+
+
+@pytest.mark.parametrize(("kind", "count"), HEADS)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_accumulation_equals_the_full_batch(tmp_path, backbone, kind, count, weighted):
+    data = [{**row, "labels": -100} if index % 5 < 2 else row for index, row in enumerate(rows(count, 32))]
+    states = []
+    for size in (16, 4):
+        model = load(
+            backbone, num_labels=count, kind=kind, class_weights=torch.arange(count) % 3 + 1 if weighted else None
+        )
+        options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 16 // size, "max_steps": 2}
+        trainer(model, tmp_path, data, adam_epsilon=1e-3, label_smoothing_factor=0.1, **options).train()
+        states.append(model.state_dict())
+    assert_close(*states, atol=2e-5, rtol=1e-4)
+
+
+def test_axis_weights_and_the_heads_own_rate(tmp_path, backbone):
+    model = load(backbone, num_labels=30, kind="independent", radices=[5, 6])
+    training = trainer(model, tmp_path, rows(30, 64), axis_weights=[0.0, 2.0], max_steps=4, logging_steps=4)
+    training.train()
+    logged = training.state.log_history[0]
+    assert logged["loss"] == pytest.approx(2 * logged["axis_1_loss"], 1e-3)
+    assert model.head.scorer.bias[:6].any()
+    assert not model.head.scorer.bias[6:].any()
+    rates = {p: group["initial_lr"] for group in training.optimizer.param_groups for p in group["params"]}
+    assert rates[model.backbone.embeddings.word_embeddings.weight] == 5e-5
+    assert rates[model.head.scorer.weight] > 1e-3
+    with pytest.raises(ValueError, match="axis_weights"):
+        trainer(model, tmp_path, rows(30, 8), axis_weights=[1.0])
+
+
+@pytest.mark.parametrize(("pretrained", "step"), [(True, 0), (False, 2)])
+def test_labels_are_placed_once_and_later_for_an_untrained_backbone(tmp_path, backbone, monkeypatch, pretrained, step):
+    model = load(backbone, num_labels=4000) if pretrained else tiny_model(num_labels=4000)
+    training = trainer(model, tmp_path, rows(4000, 64), max_steps=20)
+    steps = placements(monkeypatch, training)
+    training.train()
+    assert isinstance(training.optimizer.optimizer, mr.RowAdamW)
+    training.train()
+    assert steps == [step]
+    training.args.place_labels = "again"
+    training.train()
+    assert steps == [step, 0]
+    model.train()(**batch(), labels=torch.arange(4)).loss.backward()
+    assert not model.head.scorer.rows.weight.grad.is_sparse
+
+
+def test_an_endless_stream(tmp_path, backbone):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return itertools.cycle(rows(30, 300))
+
+    training = trainer(load(backbone, num_labels=30), tmp_path, Stream(), rows(30, 50, 1), max_steps=3)
+    training.train()
+    assert training.evaluate()["eval_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("count", [30, 4000])
+def test_metrics_match_the_dense_scores_and_stock_compute_metrics_works(tmp_path, backbone, count):
+    def compute_metrics(prediction):
+        logits, labels = prediction
+        return {"stock": (np.argmax(logits, axis=-1) == labels).mean()}
+
+    model, data = load(backbone, num_labels=count, beam_width=4000), rows(count, 75)
+    model.place_labels(data[:20], progress=False)
+    training = trainer(model, tmp_path, data, data, compute_metrics)
+    metrics, inputs = training.evaluate(), tf.DataCollatorWithPadding(tokenizer())(data)
+    output, labels = model(**inputs), inputs["labels"]
+    hits = output.logits.topk(5).indices == labels[:, None]
+    prefixes = model.head.digits(torch.stack([output.logits.argmax(1), labels]))[..., 1]
+    assert metrics["eval_stock"] == metrics["eval_accuracy"] == pytest.approx(hits[:, 0].float().mean().item())
+    assert metrics["eval_top5_accuracy"] == pytest.approx(hits.any(1).float().mean().item())
+    assert metrics["eval_axis_1_accuracy"] == pytest.approx((prefixes[0] == prefixes[1]).float().mean().item())
+    assert metrics["eval_loss"] == pytest.approx(output.loss.item(), 1e-4)
+    predictions = training.predict(data).predictions
+    assert predictions.shape == (75, count)
+    assert predictions.argmax(-1).tolist() == output.logits.argmax(1).tolist()
+    if count > 30:
+        assert predictions.top_labels.shape == (75, 5)
+        for misuse in (np.exp, np.argsort, lambda scores: scores[:, 1], lambda scores: scores.argmax(0)):
+            with pytest.raises(ValueError, match="best 5 labels"):
+                misuse(predictions)
+
+
+def test_a_users_own_loss_and_logit_preprocessing_get_every_logit(tmp_path, backbone):
+    data, shapes = rows(4000, 16), set()
+
+    def loss(output, labels, num_items_in_batch=None):
+        shapes.add(output.logits.shape[1])
+        return torch.nn.functional.cross_entropy(output.logits, labels)
+
+    training = mr.MixedRadixTrainer(
+        load(backbone, num_labels=4000),
+        arguments(tmp_path, max_steps=2),
+        train_dataset=data,
+        eval_dataset=data,
+        processing_class=tokenizer(),
+        compute_loss_func=loss,
+        preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),
+        compute_metrics=lambda prediction: {"own": (prediction.predictions == prediction.label_ids).mean()},
+    )
+    training.train()
+    metrics = training.evaluate()
+    assert shapes == {4000}
+    assert metrics["eval_own"] == metrics["eval_accuracy"]
+
+
+@pytest.mark.parametrize("where", ["train", "evaluation"])
+def test_a_bad_label_is_found_before_the_first_step(tmp_path, backbone, where):
+    good, bad = (datasets.Dataset.from_list([*rows(30, 50), {"input_ids": [2, 3], "labels": last}]) for last in (0, 30))
+    training = trainer(load(backbone, num_labels=30), tmp_path, *((bad, good) if where == "train" else (good, bad)))
+    with pytest.raises(ValueError, match="labels holds 30"):
+        training.train()
+    assert training.state.global_step == 0
+
+
+@pytest.mark.parametrize("rate", [5e-5, 2e-3])
+def test_the_stock_trainer_does_no_worse_than_with_a_stock_head(tmp_path, backbone, rate):
+    def accuracy(model):
+        args = arguments(tmp_path, learning_rate=rate, max_steps=150, per_device_train_batch_size=16)
+        stock = tf.Trainer(model, args, train_dataset=rows(60, 1000), processing_class=tokenizer())
+        stock.train()
+        result = stock.predict(rows(60, 200, 1))
+        return (result.predictions.argmax(-1) == result.label_ids).mean()
+
+    flat = accuracy(tf.AutoModelForSequenceClassification.from_pretrained(backbone, num_labels=60))
+    placed = load(backbone, num_labels=60)
+    placed.place_labels(rows(60, 1000), progress=False)
+    assert accuracy(load(backbone, num_labels=60)) >= flat
+    assert accuracy(placed) > 0.9
+
+
+def vision_model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = tf.ViTConfig(image_size=8, patch_size=4, hidden_dropout_prob=0.1, **sizes)
+    return mr.MixedRadixForImageClassification.from_backbone(tf.ViTModel(config), num_labels=4000)
+
+
+@pytest.mark.parametrize("case", [*KINDS, "large", "vision", "during warm-up"])
+def test_resuming_gives_the_weights_of_an_unbroken_run(tmp_path, case):
+    def start():
+        options = {"max_steps": 8, "save_strategy": "steps", "save_steps": 3}
+        args = arguments(tmp_path, placement_warmup_steps=5 if case == "during warm-up" else 1, **options)
+        if case == "vision":
+            model = vision_model()
+            data = [{"pixel_values": torch.randn(3, 8, 8), "labels": label} for label in range(40)]
+            return mr.MixedRadixTrainer(model, args, train_dataset=data)
+        count, kind = (30, case) if case in KINDS else (4000, "tree")
+        torch.manual_seed(0)
+        backbone = tf.BertModel(bert_config(hidden_dropout_prob=0.1))
+        model = mr.MixedRadixForSequenceClassification.from_backbone(backbone, num_labels=count, kind=kind)
+        return mr.MixedRadixTrainer(model, args, train_dataset=rows(count, 40), processing_class=tokenizer())
+
+    unbroken = start()
+    unbroken.train()
+    expected = copy.deepcopy(unbroken.model.state_dict())
+    # As kills during two saves would leave them.
+    (tmp_path / "checkpoint-8" / "trainer_state.json").write_text('{"global_step"')
+    (tmp_path / "checkpoint-6" / "trainer_state.json").unlink()
+    resumed = start()
+    resumed.train(resume_from_checkpoint=True)
+    assert_close(resumed.model.state_dict(), expected, atol=0, rtol=0)
+
+
+def test_a_damaged_or_foreign_checkpoint_is_named(tmp_path):
+    def start(**options):
+        model = tiny_model(**{"num_labels": 30, **options})
+        return trainer(model, tmp_path, rows(30, 16), max_steps=2, save_strategy="steps")
+
+    start().train()
+    with pytest.raises(ValueError, match="config.json is another model's: radices"):
+        start(radices=[3, 10]).train(resume_from_checkpoint=True)
+    with pytest.raises(ValueError, match="label names differ"):
+        start(label_names=list(map(str, range(30)))).train(resume_from_checkpoint=True)
+    for name in ("model.safetensors", "optimizer.pt"):
+        (tmp_path / "checkpoint-2" / name).write_bytes(b"cut")
+        with pytest.raises(ValueError, match=f"{name} is missing.* truncated"):
+            start().train(resume_from_checkpoint=True)
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    with pytest.raises(ValueError, match="no whole checkpoint"):
+        start().train(resume_from_checkpoint=True)
+
+
+def test_mixed_precision_with_row_updates(tmp_path, backbone):
+    data = rows(4000, 64)
+    training = trainer(load(backbone, num_labels=4000), tmp_path, data, data, max_steps=8, bf16=True, max_grad_norm=0)
+    training.train()
+    assert training.evaluate()["eval_accuracy"] > 0.9
