@@ -1,9 +1,9 @@
 """Exporting a backbone and its top-k search as one graph, with dynamic batch and length."""
 
 import importlib.util
+import inspect
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +15,19 @@ OUTPUT_NAMES = ("top_log_probs", "top_labels")
 FIXED_SIZE_INPUTS = ("pixel_values", "input_features", "features")
 
 
-class _TopK(nn.Module):
-    def __init__(self, model: Any, k: int, extra: dict[str, Any]) -> None:
-        super().__init__()
-        self.model, self.k, self.extra = model, k, extra
+def _top_k_module(model: nn.Module, names: Iterable[str], k: int) -> nn.Module:
+    extra = {"use_cache": False} if "use_cache" in getattr(model, "input_names", ()) else {}
 
-    def forward(self, **inputs: Tensor) -> tuple[Tensor, Tensor]:
-        output = self.model(**inputs, **self.extra, top_k=self.k)
+    def forward(**inputs: Tensor) -> tuple[Tensor, Tensor]:
+        output = model(**inputs, **extra, top_k=k)
         return output.top_log_probs, output.top_labels
+
+    # The exporter matches dynamic shapes to named parameters, and cannot see into `**inputs`.
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    module = nn.Module()
+    module.model, module.forward = model, forward
+    return module.eval()
 
 
 def export_program(
@@ -40,9 +45,8 @@ def export_program(
     inputs = {name: torch.cat([tensor, tensor]) for name, tensor in example.items() if name != "labels"}
     free = torch.export.Dim.AUTO
     shapes = {name: {0: free} if name in FIXED_SIZE_INPUTS else {0: free, 1: free} for name in inputs}
-    extra = {"use_cache": False} if "use_cache" in getattr(model, "input_names", ()) else {}
     with torch.no_grad():
-        return torch.export.export(_TopK(model, top_k, extra).eval(), (), inputs, dynamic_shapes=shapes)
+        return torch.export.export(_top_k_module(model, inputs, top_k), (), inputs, dynamic_shapes=shapes)
 
 
 def export_onnx(

@@ -14,6 +14,7 @@ MAX_EXACT = 10**13
 GROUP_SIZE = 32
 SMALL_TREE = 2**15
 """Up to here groups of half the size route better at the same cost."""
+MAX_GRID_RADIX = 16
 MAX_TOP_RADIX = 4096
 """Up to here one dense product over a tree's first level costs less than another level of search."""
 
@@ -74,6 +75,11 @@ def plan_tree(num_labels: int) -> tuple[int, ...]:
         radices.append(GROUP_SIZE)
         prefixes = -(-prefixes // GROUP_SIZE)
     return (*radices, prefixes) if prefixes > 1 else (num_labels,)
+
+
+def plan_component(size: int) -> tuple[int, ...]:
+    """Return the radices of one component of a grid. Each axis is a step in time, so they are few, and still small."""
+    return next(plan for axes in range(1, MAX_AXES) if max(plan := plan_radices(size, axes)) <= MAX_GRID_RADIX)
 
 
 def _root_up(number: int, degree: int) -> int:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .kind import HeadKind
 
-TOP_1_LOSS = 0.003
-TOP_5_LOSS = 0.01
-"""The accuracy that a beam may cost, as the head's own probabilities predict it."""
+TOP_1_LOSS = 0.01
+TOP_5_LOSS = 0.025
+"""The accuracy that a beam may cost as the head's own probabilities predict it; about a third of this is measured."""
 WIDEST = 4096
 
 

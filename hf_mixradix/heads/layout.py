@@ -14,6 +14,9 @@ from torch import Tensor, nn
 
 from ..codes.radix import MixedRadix
 
+REMEMBERED_CHILDREN = 2**16
+"""Up to here a level of a grid looks its children up: one operation, where the arithmetic takes ten."""
+
 
 class Layout(nn.Module):
     """What a walk needs to know of a placement."""
@@ -94,7 +97,7 @@ class TableLayout(Layout):
 
     def below(self, level: int, prefixes: Tensor) -> Tensor:
         table = self.table(level)
-        return table[:1].expand(prefixes.shape[0], 1, -1) if level == 0 else table[prefixes]
+        return table[:1].expand(prefixes.shape[0], 1, -1) if level == 0 else table[prefixes.long()]
 
     def child(self, level: int, prefixes: Tensor, digits: Tensor) -> Tensor:
         return self.table(level)[prefixes, digits]
@@ -130,12 +133,19 @@ class GridLayout(Layout):
                 above = axes[-1].count
         super().__init__(MixedRadix([*itertools.chain(*runs)][::-1]), counts)
         self.shape, self.gray, self.axes = tuple(shape), gray, tuple(axes)
+        self._remembered: dict[tuple[int, torch.device], Tensor] = {}
         ends = tuple(itertools.accumulate(map(len, runs)))
         self.component_levels = tuple(map(range, (0, *ends), ends))
         self.gapless = tuple(axis.above * radix == axis.count for axis, radix in zip(axes, self.radices, strict=True))
 
     def below(self, level: int, prefixes: Tensor) -> Tensor:
-        return self.child(level, prefixes.unsqueeze(-1), torch.arange(self.radices[level], device=prefixes.device))
+        parents, device = self.counts[level - 1] if level else 1, prefixes.device
+        if parents * self.radices[level] > REMEMBERED_CHILDREN or torch.compiler.is_compiling():
+            return self.child(level, prefixes.unsqueeze(-1), torch.arange(self.radices[level], device=device))
+        if (level, device) not in self._remembered:
+            everyone = torch.cat([torch.arange(parents), torch.tensor([-1])]).unsqueeze(-1)
+            self._remembered[level, device] = self.child(level, everyone, torch.arange(self.radices[level])).to(device)
+        return self._remembered[level, device][prefixes]
 
     def child(self, level: int, prefixes: Tensor, digits: Tensor) -> Tensor:
         axis, radix = self.axes[level], self.radices[level]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from ..codes.planner import MAX_AXES, plan_radices, plan_tree, whole_number
+from ..codes.planner import MAX_AXES, plan_component, plan_radices, plan_tree, whole_number
 from .limits import MAX_PARAMETERS, MAX_TABLE_ENTRIES, MAX_TABLE_LABELS, check_size
 
 KINDS = ("tree", "chained", "independent")
@@ -124,7 +124,8 @@ def plan_head(hidden_size: int, num_labels: int | None, options: HeadOptions) ->
 
     parts = (num_labels,) if has_table else shape
     if options.radices is None:
-        runs = tuple((plan_tree if kind == "tree" else plan_radices)(size)[::-1] for size in parts)
+        planner = plan_tree if kind == "tree" else plan_component if len(parts) > 1 else plan_radices
+        runs = tuple(planner(size)[::-1] for size in parts)
     else:
         runs = _runs(_sizes("radices", options.radices), parts)
     levels = [radix for run in runs for radix in run]

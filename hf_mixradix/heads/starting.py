@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .limits import BLOCK
+from .options import MAX_DENSE_LABELS
 
 STATISTICS_SAMPLE = 65_536
 SHRINKAGE = 0.1
@@ -58,7 +59,15 @@ def discriminant(features: Tensor, labels: Tensor, centre: Tensor, width: int) -
 
 def row_length(num_labels: int) -> float:
     """Return how long label rows start. The more rivals a label has, the larger the logit it needs to stand out."""
-    return max(1.0, math.log(num_labels) / 8.7)
+    return max(0.6, math.log(num_labels) / 9)
+
+
+def projection_size(num_labels: int) -> float:
+    """Return how long the projection's rows start.
+
+    Normalising cancels this, so it only sets how slowly the projection learns. Few labels overfit it sooner.
+    """
+    return 5.0 if num_labels <= MAX_DENSE_LABELS else 1.5
 
 
 def prior(counts: Tensor) -> Tensor:

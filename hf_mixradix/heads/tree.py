@@ -15,19 +15,18 @@ from .level import Level, PackedLevel, QuantizedLevel
 from .limits import BLOCK, MAX_SCORES, check_size
 from .options import HeadPlan
 from .routing import distil_routing, start_routing
-from .starting import class_sums, discriminant, mean_feature, prior, row_length
+from .starting import class_sums, discriminant, mean_feature, prior, projection_size, row_length
 from .walk import NO_LABEL, follow, root, search
 
 SCALE = 20.0
 """The length of normalised features."""
-PROJECTION_SCALE = 1.5
-"""Normalising cancels the projection's size, so this only makes it learn more slowly than the rows."""
 ROUTING_WEIGHT = 0.3
 TRAINING_BEAM = 16
 SEARCH_COST = 8
 """Scoring a row through the search costs about this many rows of a dense product."""
 BACKGROUND_LABELS = 512
-BACKGROUND_CAP = 3.5
+BACKGROUND_CAP = 4.0
+"""Labels that stand for the unsearched ones, and the standard deviations above their mean that one can count for."""
 TEACHER_LABELS = 16
 TEACHER_SCORES = 2**34
 """Scores computed to distil the routing, at most."""
@@ -67,7 +66,7 @@ class Tree(HeadKind):
         if self.plan.options.normalize:
             rows, columns = self.projection.shape
             basis = torch.eye(rows) if rows == columns else torch.linalg.qr(torch.randn(columns, rows).float())[0].T
-            self.projection.copy_(basis * PROJECTION_SCALE)
+            self.projection.copy_(basis * projection_size(self.plan.num_labels))
         self.centre.zero_()
 
     def adopt(self, layer: nn.Linear) -> None:
@@ -134,7 +133,8 @@ class Tree(HeadKind):
         digits = self.layout.digits(labels)
         *routing, last = follow(self, self.begin(features), digits, TRAINING_BEAM)
         losses = [
-            ROUTING_WEIGHT * F.cross_entropy(logits, own, reduction="none") for logits, own in zip(routing, digits.T)
+            ROUTING_WEIGHT * F.cross_entropy(logits, own, reduction="none")
+            for logits, own in zip(routing, digits.T, strict=False)
         ]
         return torch.stack([*losses, smoothed_loss(last, digits[:, -1], smoothing)], dim=1)
 
@@ -261,7 +261,9 @@ class Tree(HeadKind):
         rows = self.rows.weight
         self.centre.copy_(mean_feature(features))
         projection = discriminant(features, labels, self.centre.float(), self.plan.width)
-        self.projection.copy_(projection * PROJECTION_SCALE * self.plan.width**0.5 / projection.norm())
+        self.projection.copy_(
+            projection * projection_size(self.plan.num_labels) * self.plan.width**0.5 / projection.norm()
+        )
         sums = class_sums(
             features, labels, lambda x: self.begin(x.to(rows.dtype)), len(rows), rows.shape[1], rows.device
         )

@@ -91,7 +91,7 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
         self.processing_class: Any = None
         self.results: dict[str, float] = {}
         """The tokenizer or processor to upload, and the metrics for the card. `MixedRadixTrainer` sets both."""
-        if layer is not None:
+        if layer is not None and backbone is not None:
             cast(Tree, head.scorer).adopt(layer)
         if config.tied_embedding:
             self._tied_weights_keys = {"classifier.scorer.rows.weight": f"backbone.{config.tied_embedding}"}

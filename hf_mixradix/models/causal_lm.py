@@ -39,7 +39,6 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):  # type: ignore[m
             raise ValueError("build a MixedRadixForCausalLM with from_pretrained, from_backbone or from_flat")
         super().__init__(config, backbone)
         self.generation_config = self.backbone.generation_config
-        self._is_stateful = self.backbone._is_stateful
 
     @classmethod
     def prepare_backbone(cls, model: PreTrainedModel, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

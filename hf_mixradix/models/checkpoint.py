@@ -43,7 +43,7 @@ def check_renaming(new: LabelNames, old: LabelNames) -> None:
             )
 
 
-def check_weight_files(model: nn.Module, files: Sequence[str], optional: Iterable[str] = ()) -> None:
+def check_weight_files(model: nn.Module, files: Sequence[str]) -> None:
     """Compare the files' headers with the model's tensors, before any is read or allocated."""
     shapes: dict[str, tuple[str, list[int]]] = {}
     for file in files:
@@ -52,16 +52,19 @@ def check_weight_files(model: nn.Module, files: Sequence[str], optional: Iterabl
                 shapes |= {name: (file, weights.get_slice(name).get_shape()) for name in weights.keys()}  # noqa: SIM118
         except (SafetensorError, OSError) as error:
             raise ValueError(f"{file} is missing, truncated or damaged: {error}") from error
-    where, optional = files[0] if len(files) == 1 else Path(files[0]).parent, set(optional)
+    where = files[0] if len(files) == 1 else Path(files[0]).parent
     expected = model.state_dict(keep_vars=True)
-    present = {id(tensor) for name, tensor in expected.items() if name in shapes}
+    # Tied weights are stored once, under any of their names.
+    source = getattr(model, "all_tied_weights_keys", {})
+    present = {source.get(name, name) for name in shapes}
+    shared = {id(tensor) for name, tensor in expected.items() if name in shapes}
     for name, tensor in sorted(expected.items(), key=lambda item: ".layout." not in item[0]):
         if name in shapes and shapes[name][1] != list(tensor.shape):
             raise ValueError(
                 f"{shapes[name][0]} does not match config.json (its radices, labels or sizes): {name} has shape "
                 f"{shapes[name][1]}, where the config needs {list(tensor.shape)}"
             )
-        if id(tensor) not in present and name not in optional and math.prod(tensor.shape):
+        if id(tensor) not in shared and source.get(name, name) not in present and math.prod(tensor.shape):
             what = "its placement table" if ".layout." in name else "a weight"
             raise ValueError(f"{where} lacks {what}, {name}; without it the model would predict wrong labels")
 

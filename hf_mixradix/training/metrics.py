@@ -70,7 +70,7 @@ class TopKPredictions:
 
     def __getitem__(self, index: Any) -> "TopKPredictions":
         parts = index if isinstance(index, tuple) else (index,)
-        used = sum(part.ndim if getattr(part, "dtype", None) == bool else 1 for part in parts)
+        used = sum(part.ndim if getattr(part, "dtype", None) == np.dtype(bool) else 1 for part in parts)
         if any(part is Ellipsis or part is None for part in parts) or used >= self.ndim:
             self._refuse()
         return TopKPredictions(self.top_labels[index], self.top_log_probs[index], self.shape[-1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
-from ..heads.labels import checked_labels
+from ..heads.labels import IGNORED, checked_labels
 from ..heads.optimizer import RowAdamW, head_learning_rate, set_sparse_gradients, tree_levels
 from ..models.backbone import is_pretrained
 from ..models.sampling import NamedLabelCollator, is_table, table_labels
@@ -197,6 +197,17 @@ class MixedRadixTrainer(SafeSaving):
         if grad_norm is None and self._row_optimizer is not None:
             return self._clip_grad_norm(model)
         return super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
+        return super().get_batch_samples(map(self._without_repeats, epoch_iterator), num_batches, device)
+
+    def _without_repeats(self, batch: Any) -> Any:
+        """Ignore the examples that Accelerate repeats to give every process a full last batch."""
+        state = self.accelerator.gradient_state
+        if self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0 and "labels" in batch:
+            batch["labels"] = labels = batch["labels"].clone()
+            labels[max(0, state.remainder - self.args.process_index * len(labels)) :] = IGNORED
+        return batch
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         core = self.core

@@ -1,0 +1,33 @@
+import onnxruntime
+import pytest
+import torch
+from torch.testing import assert_close
+
+import hf_mixradix as mr
+from tests.helpers import batch, rows, tiny_model
+
+HEADS = [
+    {"num_labels": 50},
+    {"num_labels": 7001, "radices": [8, 7, 130], "beam_width": 6},
+    {"num_labels": 5000, "kind": "chained"},
+    {"num_labels": 5000, "kind": "independent", "label_order": "linear"},
+]
+
+
+@pytest.mark.parametrize("options", HEADS, ids=str)
+def test_exports_give_the_same_labels_at_any_batch_and_length(tmp_path, options):
+    model = tiny_model(**options).eval()
+    model.place_labels(rows(options["num_labels"], 400), progress=False)
+    program = mr.export_program(model, batch(1), top_k=3).module()
+    mr.export_onnx(model, tmp_path / "model.onnx", batch(1), top_k=3)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for inputs in (batch(1), batch(5)):
+        output = model(**inputs, top_k=3)
+        arrays = session.run(["top_log_probs", "top_labels"], {name: tensor.numpy() for name, tensor in inputs.items()})
+        for found in (program(**inputs), tuple(map(torch.from_numpy, arrays))):
+            assert_close(found, (output.top_log_probs, output.top_labels), atol=1e-3, rtol=1e-3)
+
+
+def test_a_training_model_is_refused():
+    with pytest.raises(ValueError, match="eval"):
+        mr.export_program(tiny_model(num_labels=5), batch())

@@ -1,0 +1,66 @@
+import json
+import re
+import signal
+import socket
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.helpers import ROOT, run_python, save_backbone
+from tests.training.two_processes import CASES
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def torchrun(*args):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    return run_python("-m", "torch.distributed.run", *options, *args, env=ONE_THREAD, timeout=300)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder, script = tmp_path_factory.mktemp("distributed"), ROOT / "tests/training/two_processes.py"
+    save_backbone(folder / "backbone")
+    run_python(script, folder, env=ONE_THREAD)
+    torchrun(script, folder)
+    return [torch.load(folder / f"{name}.pt") for name in ("1-0", "2-0", "2-1")]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_processes_give_the_result_of_one(results, case):
+    alone, first, second = (result[case] for result in results)
+    assert_close(first, second, atol=0, rtol=0)
+    assert_close(first, alone, atol=2e-4, rtol=1e-3)
+
+
+def test_the_accelerate_example_learns_on_two_processes():
+    output = torchrun(ROOT / "examples/accelerate_loop.py", "--cpu", "--steps", 20).stdout
+    result = json.loads(re.search(r"\{.*\}", output)[0])
+    assert result["processes"] == 2
+    assert result["accuracy"] > 0.8
+
+
+KILLED_DURING_A_SAVE = """
+import os, signal, sys, torch
+from tests.helpers import rows, tiny_model, trainer
+training = trainer(tiny_model(num_labels=4000), sys.argv[1], rows(4000, 40), max_steps=6, save_strategy="steps", save_steps=2)
+if sys.argv[2] == "kill":
+    save = torch.save
+    torch.save = lambda value, path: os.kill(os.getpid(), signal.SIGKILL) if "4/optimizer" in path else save(value, path)
+training.train(resume_from_checkpoint=sys.argv[2] == "resume")
+"""
+
+
+def test_a_run_killed_during_a_save_resumes_to_the_same_weights(tmp_path):
+    run_python("-c", KILLED_DURING_A_SAVE, tmp_path / "whole", "run")
+    assert (
+        run_python("-c", KILLED_DURING_A_SAVE, tmp_path / "broken", "kill", check=False).returncode == -signal.SIGKILL
+    )
+    assert (tmp_path / "broken/checkpoint-4/model.safetensors").exists()
+    run_python("-c", KILLED_DURING_A_SAVE, tmp_path / "broken", "resume")
+    whole, broken = ((tmp_path / name / "checkpoint-6/model.safetensors").read_bytes() for name in ("whole", "broken"))
+    assert whole == broken
