@@ -6,7 +6,7 @@ PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 .PHONY: demo test lint
 
 demo: $(VENV)/.runtime
-	$(BIN)/python -m hf_mixradix.demo
+	$(BIN)/hf-mixradix demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q

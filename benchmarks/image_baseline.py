@@ -1,6 +1,5 @@
 """The peer of examples/image_classification.py: the same run with a flat head, at a given --head_learning_rate."""
 
-
 from torch import Tensor, nn
 
 from examples.image_classification import set_up

@@ -1,9 +1,9 @@
 """Mixed-radix heads for Hugging Face Transformers. Importing this package registers them with the Auto classes."""
 
 import importlib
+import pathlib
+import sys
 from typing import TYPE_CHECKING, Any
-
-from . import models as models
 
 if TYPE_CHECKING:
     from .codes.binning import Binning as Binning
@@ -54,6 +54,10 @@ _MODULES = {
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)
+
+# The command imports the models when it needs them, so that its help does not wait for torch.
+if pathlib.Path(sys.argv[0] if sys.argv else "").stem != "hf-mixradix":
+    importlib.import_module(".models", __name__)
 
 
 def __getattr__(name: str) -> Any:

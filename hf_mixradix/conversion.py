@@ -96,7 +96,7 @@ def from_flat(
 def _model_class(model: Any) -> type[MixedRadixModel]:
     if isinstance(model, PreTrainedModel) and not isinstance(model, MixedRadixModel):
         for model_class in MODEL_CLASSES:
-            stock = model_class.auto_model._model_mapping.get(type(model.config), ())
+            stock: Any = model_class.auto_model._model_mapping.get(type(model.config), ())
             if isinstance(model, stock):
                 return model_class
     raise ValueError(

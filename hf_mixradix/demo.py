@@ -16,12 +16,11 @@ from .training.trainer import MixedRadixTrainer
 
 WIDTH = 64
 DIRECTIONS = Binning(0, 360, 360, "circular")
-STEPS = 3000
 BATCH_SIZE = 256
 
 
 def directions(count: int, seed: int, noise: float = 0.0) -> dict[str, Tensor]:
-    """Return a batch: two embedded positions an example, and the direction between them with `noise` degrees of error."""
+    """Return a batch of two embedded positions each, and the direction between them with `noise` degrees of error."""
     generator = torch.Generator().manual_seed(seed)
     angles, distances, *player = torch.rand(4, count, generator=generator)
     start = torch.stack(player, dim=1) - 0.5
@@ -41,12 +40,12 @@ def angular_errors(predicted: Tensor, labels: Tensor) -> Tensor:
     return ((predicted - labels + 180) % 360 - 180).abs().float()
 
 
-def run_demo(steps: int = STEPS) -> None:
+def run_demo(steps: int) -> None:
     """Train both models through the Trainer, save and reload them, and print how they do on new examples."""
-    transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.utils.logging.disable_progress_bar()
     transformers.set_seed(0)
-    flat = BertForSequenceClassification(backbone_config(num_labels=360))  # type: ignore[no-untyped-call]
-    backbone = BertModel(backbone_config())  # type: ignore[no-untyped-call]
+    flat = BertForSequenceClassification(backbone_config(num_labels=360))
+    backbone = BertModel(backbone_config())
     ours = MixedRadixForSequenceClassification.from_backbone(backbone, **DIRECTIONS.head_options)
     train, test = directions(200_000, seed=1), directions(10_000, seed=2)
     lines = ["head         outputs  head parameters  accuracy  mean error  training"]
@@ -82,7 +81,3 @@ def run_demo(steps: int = STEPS) -> None:
         accuracy = float((errors == 0).float().mean())
         lines.append(f"{name:<12}{outputs:>8}{size:>17,}{accuracy:>10.1%}{errors.mean():>8.2f} deg{seconds:>8.0f} s")
     print("", *lines, sep="\n")
-
-
-if __name__ == "__main__":
-    run_demo()

@@ -32,7 +32,7 @@ class _Ranked(transformers.Pipeline):
         output = self.model(**model_inputs, top_k=k)
         return {"top_labels": output.top_labels, "top_log_probs": output.top_log_probs}
 
-    def postprocess(self, model_outputs: Any, **options: Any) -> Any:  # type: ignore[override]
+    def postprocess(self, model_outputs: Any, **options: Any) -> Any:
         if "top_labels" not in model_outputs:
             return super().postprocess(model_outputs, **options)  # type: ignore[safe-super]
         names = self.model.config.id2label
@@ -67,7 +67,7 @@ class _Best(NamedTuple):
     def max(self) -> Any:
         return self[self.label]
 
-    def __getitem__(self, label: Any) -> Any:  # type: ignore[override]
+    def __getitem__(self, label: Any) -> Any:
         return self.score
 
 
@@ -78,10 +78,12 @@ class TokenPipeline(transformers.TokenClassificationPipeline):
         before, during, after = super()._sanitize_parameters(*args, **kwargs)
         return before, during | {name: after[name] for name in after.keys() & {"aggregation_strategy"}}, after
 
-    def _forward(self, model_inputs: Any, aggregation_strategy: Any = None) -> Any:
+    def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
         # Averaging over a word's tokens needs all their scores.
-        if aggregation_strategy == AggregationStrategy.AVERAGE or not isinstance(self.model, MixedRadixModel):
-            return super()._forward(model_inputs)  # type: ignore[no-untyped-call]
+        if options.get("aggregation_strategy") == AggregationStrategy.AVERAGE or not isinstance(
+            self.model, MixedRadixModel
+        ):
+            return super()._forward(model_inputs)
         found: dict[str, Tensor] = {}
 
         def best_only(**inputs: Any) -> dict[str, Tensor]:
@@ -91,11 +93,11 @@ class TokenPipeline(transformers.TokenClassificationPipeline):
 
         stand_in = copy.copy(self)
         stand_in.model = best_only
-        return super(TokenPipeline, stand_in)._forward(model_inputs) | found  # type: ignore[no-untyped-call]
+        return super(TokenPipeline, stand_in)._forward(model_inputs) | found
 
     def postprocess(self, all_outputs: Any, **options: Any) -> Any:  # type: ignore[override]
         if "top_labels" not in all_outputs[0]:
-            return super().postprocess(all_outputs, **options)  # type: ignore[no-untyped-call]
+            return super().postprocess(all_outputs, **options)
         chunks = iter(all_outputs)
 
         def gather(sentence: Any, input_ids: Any, scores: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +107,7 @@ class TokenPipeline(transformers.TokenClassificationPipeline):
 
         stand_in: Any = copy.copy(self)
         stand_in.gather_pre_entities = gather
-        return super(TokenPipeline, stand_in).postprocess(all_outputs, **options)  # type: ignore[no-untyped-call]
+        return super(TokenPipeline, stand_in).postprocess(all_outputs, **options)
 
 
 PIPELINES = {
@@ -116,10 +118,10 @@ PIPELINES = {
 }
 
 
-def pipeline(task: str | None = None, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+def pipeline(task: Any = None, model: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Return `transformers.pipeline(task, model, ...)`, which predicts through `top_k` if the model is mixed-radix."""
     if task is None and model is not None:
         task = get_task(model, kwargs.get("token")) if isinstance(model, str) else getattr(model, "task", None)
     if task is not None:
         kwargs.setdefault("pipeline_class", PIPELINES.get(PIPELINE_REGISTRY.check_task(task)[0]))
-    return transformers.pipeline(task, model, *args, **kwargs)  # type: ignore[call-overload]
+    return transformers.pipeline(task, model, *args, **kwargs)

@@ -15,9 +15,6 @@ from .options import HeadPlan
 from .starting import class_sums, mean_feature
 from .walk import NO_LABEL, follow, list_all, root, search
 
-EXACT_LABELS = 1024
-"""Up to here the default beam holds every prefix."""
-
 
 class Independent(HeadKind):
     """One linear layer, split by axis. The state is `[n, 1, width]`, whatever the prefix."""
@@ -27,7 +24,6 @@ class Independent(HeadKind):
         self.projection = nn.Parameter(torch.empty(plan.width, plan.hidden_size)) if plan.projected else None
         self.weight = nn.Parameter(torch.empty(sum(plan.radices), plan.width))
         self.bias = nn.Parameter(torch.empty(sum(plan.radices)))
-        self.default_beam = plan.num_labels if plan.num_labels <= EXACT_LABELS else 32
         radices = self.layout.radices
         self.spans = [slice(sum(radices[:level]), sum(radices[: level + 1])) for level in range(len(radices))]
 

@@ -25,7 +25,7 @@ ESTIMATE_PATHS = 8
 class LabelDistribution(Distribution):
     """What `head.distribution` returns. Values are label ids."""
 
-    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
 
     def __init__(
         self, kind: HeadKind, features: Tensor, batch_shape: torch.Size, temperature: float, mask: Mask | None
@@ -36,7 +36,7 @@ class LabelDistribution(Distribution):
         if not math.isfinite(features.detach().sum(dtype=torch.float32)):
             raise ValueError("features holds NaN or infinite values")
         plan = kind.plan
-        self.shape, self.num_labels, self.beam = plan.shape, plan.num_labels, kind.default_beam
+        self.shape, self.num_labels, self.beam = plan.shape, plan.num_labels, plan.default_beam
         self.start = root(features)
         self.steps: Kind = kind
         self.state: Any
@@ -72,7 +72,7 @@ class LabelDistribution(Distribution):
 
     @property
     def support(self) -> constraints.Constraint:
-        return constraints.integer_interval(0, self.num_labels - 1)  # type: ignore[no-any-return]
+        return constraints.integer_interval(0, self.num_labels - 1)
 
     def _check_listable(self) -> None:
         way_out = "use sample, log_prob or topk, and a mask for each component"
@@ -105,7 +105,7 @@ class LabelDistribution(Distribution):
         digits = None if labels is None else self.steps.layout.digits(labels)
 
         def pick(level: int, log_probs: Tensor, children: Tensor) -> Tensor:
-            n, beam, radix = log_probs.shape
+            _, beam, radix = log_probs.shape
             if digits is not None:
                 picks = digits[..., level]
             elif beam == paths:
@@ -163,7 +163,7 @@ class LabelDistribution(Distribution):
         return self.is_listed or len(self.start) * self.num_labels <= BLOCK
 
     def entropy(self, num_samples: int | None = None) -> Tensor:
-        """Return the entropy: exact if `is_affordable` and `num_samples` is None, and otherwise an unbiased estimate."""
+        """Return the entropy: exact if `is_affordable` and `num_samples` is None, or else an unbiased estimate."""
         if num_samples is None and self.is_affordable:
             return _entropy(self._listed()).view(self.batch_shape)
         _, seen, picked = self._walk(_paths(num_samples))
@@ -216,4 +216,4 @@ def _expectation(terms: Any, log_probs: Tensor) -> Tensor:
     terms, paths = terms.expand_as(log_probs), log_probs.shape[1]
     # Each path is judged against the mean of the others, which lowers the variance and adds no bias.
     advantage = (terms - (terms.sum(1, keepdim=True) - terms) / max(1, paths - 1)).detach()
-    return (terms + advantage * (log_probs - log_probs.detach())).mean(1)  # type: ignore[no-any-return]
+    return (terms + advantage * (log_probs - log_probs.detach())).mean(1)

@@ -1,4 +1,4 @@
-"""Adding labels to a tree. Old ids, rows and leading digits stay; each new label joins a group that search will visit."""
+"""Adding labels to a tree. Old ids, rows and leading digits stay; a new label joins a group that search visits."""
 
 import math
 from dataclasses import replace

@@ -121,7 +121,7 @@ class MixedRadixClassificationHead(nn.Module):
 
     @property
     def beam_width(self) -> int:
-        return self.chosen_beam or self.settled_beam or self.scorer.default_beam
+        return self.chosen_beam or self.settled_beam or self.plan.default_beam
 
     @beam_width.setter
     def beam_width(self, width: int | None) -> None:

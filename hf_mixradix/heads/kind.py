@@ -13,8 +13,6 @@ from .options import HeadPlan
 class HeadKind(nn.Module):
     """A kind's weights and layout. It is a `walk.Kind`, and takes `[n, hidden]` features in its own dtype."""
 
-    default_beam: int
-
     def __init__(self, plan: HeadPlan) -> None:
         super().__init__()
         self.plan = plan

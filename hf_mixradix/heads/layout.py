@@ -65,7 +65,7 @@ class TableLayout(Layout):
             self.register_buffer(f"children_{level}", torch.empty(parents + 1, radix, dtype=torch.int32))
 
     def table(self, level: int) -> Tensor:
-        return getattr(self, f"children_{level}")  # type: ignore[no-any-return]
+        return getattr(self, f"children_{level}")
 
     def place(self, codes: Tensor) -> None:
         """Write the placement `[labels]` in place."""
@@ -108,7 +108,7 @@ class TableLayout(Layout):
 
 class _Axis(NamedTuple):
     above: int  # prefixes within the component on the level above
-    count: int  # and on this level
+    here: int  # and on this level
     stride: int  # the worth of a digit within the component
     size: int  # the component's values
     later: int  # the worth of one of them in a label id
@@ -130,13 +130,13 @@ class GridLayout(Layout):
             for depth in range(len(run)):
                 stride = math.prod(run[depth + 1 :])
                 axes.append(_Axis(above, -(-size // stride), stride, size, math.prod(shape[component + 1 :])))
-                above = axes[-1].count
+                above = axes[-1].here
         super().__init__(MixedRadix([*itertools.chain(*runs)][::-1]), counts)
         self.shape, self.gray, self.axes = tuple(shape), gray, tuple(axes)
         self._remembered: dict[tuple[int, torch.device], Tensor] = {}
         ends = tuple(itertools.accumulate(map(len, runs)))
         self.component_levels = tuple(map(range, (0, *ends), ends))
-        self.gapless = tuple(axis.above * radix == axis.count for axis, radix in zip(axes, self.radices, strict=True))
+        self.gapless = tuple(axis.above * radix == axis.here for axis, radix in zip(axes, self.radices, strict=True))
 
     def below(self, level: int, prefixes: Tensor) -> Tensor:
         parents, device = self.counts[level - 1] if level else 1, prefixes.device
@@ -156,7 +156,7 @@ class GridLayout(Layout):
         if self.gray:
             digits = torch.where(within % 2 == 1, radix - 1 - digits, digits)
         within = within * radix + digits
-        return torch.where((within < axis.count) & (prefixes >= 0), prefixes // axis.above * axis.count + within, -1)
+        return torch.where((within < axis.here) & (prefixes >= 0), prefixes // axis.above * axis.here + within, -1)
 
     def digits(self, labels: Tensor) -> Tensor:
         _, _, strides, sizes, later = labels.new_tensor(self.axes).unbind(-1)

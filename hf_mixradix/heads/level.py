@@ -1,4 +1,4 @@
-"""One level of a tree: a row of weights for each prefix, and the kernels that score chosen rows without copying them."""
+"""One level of a tree: a row of weights for each prefix, and kernels that score chosen rows without copying them."""
 
 import warnings
 from typing import Any

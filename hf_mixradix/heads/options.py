@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ..codes.planner import MAX_AXES, plan_component, plan_radices, plan_tree, whole_number
@@ -13,41 +13,50 @@ PLACEMENTS = ("learned", "positional", "gray", "taxonomy")
 ORDERS = ("linear", "circular", None)
 MAX_DENSE_LABELS = 2048
 """Up to here a tree has no routing weights: scoring every label is as fast as a search."""
+SEARCH_COST = 8
+"""Scoring a row through a tree's search costs about this many rows of a dense product."""
+EXACT_LABELS = 1024
+"""Up to here the other kinds' default beam holds every prefix."""
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class HeadOptions:
     """What a head is built from, besides its two sizes. `None` lets the head choose."""
 
-    kind: str | None = None
-    """`tree`, `chained` or `independent`. The default is `chained` for ordered labels, and otherwise `tree`."""
-    radices: Sequence[int] | None = None
-    """The axes' sizes, least significant first."""
-    label_order: str | Sequence[str | None] | None = None
-    """`linear` or `circular`; with `label_shape`, one for all components or one each (None: unordered)."""
-    label_shape: Sequence[int] | None = None
-    """The sizes of a grid's components. Label ids are row-major."""
-    placement: Any = None
-    """`learned`, `positional`, `gray`, or a taxonomy: a list of categories for each label."""
-    rank: int | None = None
-    """The width that features are projected to: a tree's rows, or a chain's state."""
-    beam_width: int | None = None
-    """Prefixes that `topk` keeps on each level."""
-    normalize: bool = True
-    """Whether a tree centres, projects and normalises features. If not, its rows are a plain linear layer's."""
-    bias: bool = True
-    """Whether such plain rows have a bias to train."""
-    quantized: bool = False
-    """Whether a tree's rows are int8. Set by `quantize`."""
-    label_smoothing: float = 0.0
-    """The share of the target that is spread over all the labels scored."""
-    neighbour_smoothing: float = 0.0
-    """The share of the target that moves to the adjacent labels, if labels are ordered."""
-    prefix_counts: Sequence[int] | None = None
-    """For a saved taxonomy, the prefixes on each level. Never given by hand."""
+    kind: str | None = _option(
+        None, "tree, chained or independent. The default is chained for ordered labels, and otherwise tree."
+    )
+    radices: Sequence[int] | None = _option(None, "The axes' sizes, least significant first.")
+    label_order: str | Sequence[str | None] | None = _option(
+        None, "linear or circular; with label_shape, one for all components or one each (None: unordered)."
+    )
+    label_shape: Sequence[int] | None = _option(None, "The sizes of a grid's components. Label ids are row-major.")
+    placement: Any = _option(None, "learned, positional, gray, or a taxonomy: a list of categories for each label.")
+    rank: int | None = _option(None, "The width that features are projected to: a tree's rows, or a chain's state.")
+    beam_width: int | None = _option(None, "Prefixes that topk keeps on each level.")
+    normalize: bool = _option(
+        True, "Whether a tree centres, projects and normalises features. If not, its rows are a plain linear layer's."
+    )
+    bias: bool = _option(True, "Whether such plain rows have a bias to train.")
+    quantized: bool = _option(False, "Whether a tree's rows are int8. Set by quantize.")
+    label_smoothing: float = _option(0.0, "The share of the target that is spread over all the labels scored.")
+    neighbour_smoothing: float = _option(
+        0.0, "The share of the target that moves to the adjacent labels, if labels are ordered."
+    )
+    prefix_counts: Sequence[int] | None = _option(
+        None, "For a saved taxonomy, the prefixes on each level. Never given by hand."
+    )
 
 
-OPTION_NAMES = tuple(field.name for field in fields(HeadOptions))
+OPTION_NAMES = tuple(option.name for option in fields(HeadOptions))
+
+
+def option_help(name: str) -> str:
+    return next(str(option.metadata["help"]) for option in fields(HeadOptions) if option.name == name)
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,20 @@ class HeadPlan:
     def routed(self) -> bool:
         """Whether this is a tree with routing weights."""
         return self.options.kind == "tree" and self.num_labels > MAX_DENSE_LABELS and len(self.radices) > 1
+
+    @property
+    def default_beam(self) -> int:
+        return 24 if self.options.kind == "tree" else self.num_labels if self.num_labels <= EXACT_LABELS else 32
+
+    def search_pays(self, beam: int) -> bool:
+        """Whether a search with this beam costs less than scoring every label."""
+        return self.options.kind != "tree" or (self.routed and SEARCH_COST * beam <= self.counts[-2])
+
+    def outputs_scored(self, beam: int) -> int:
+        """Return the logits of one prediction: a tree's search, or one path of the other kinds."""
+        if self.options.kind != "tree":
+            return sum(self.radices)
+        return self.radices[-1] + beam * sum(self.radices[:-1]) if self.search_pays(beam) else self.num_labels
 
     @property
     def signature(self) -> list[int]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .kind import HeadKind
 from .labels import split_components
-from .layout import GridLayout
+from .layout import GridLayout, Layout
 from .walk import NO_LABEL, Kind, list_all, root
 
 ComponentMask = Tensor | Callable[[Tensor], Tensor] | None
@@ -33,6 +33,8 @@ def masked(log_probs: Tensor, mask: Tensor, shape: tuple[int, ...], what: str) -
 
 class Listed:
     """One step, among all labels. The state is their `[n, labels]` log-probabilities."""
+
+    layout: Layout
 
     def __init__(self, num_labels: int) -> None:
         self.layout = _one_axis_each((num_labels,))
@@ -71,7 +73,7 @@ class Components(Listed):
         mask, shape = self.masks[level], (beam, *self.batch_shape)
         if mask is not None:
             if callable(mask):
-                mask = mask(split_components(prefixes.T.reshape(shape), self.layout.shape[:level]).long())
+                mask = mask(split_components(prefixes.T.reshape(shape), self.kind.plan.shape[:level]).long())
             log_probs, empty = masked(log_probs.transpose(0, 1), mask, (*shape, size), f"component {level}")
             log_probs = log_probs.view(beam, n, size).transpose(0, 1)
             if (empty.reshape(beam, n).T & state.allowed).any():

@@ -22,8 +22,6 @@ SCALE = 20.0
 """The length of normalised features."""
 ROUTING_WEIGHT = 0.3
 TRAINING_BEAM = 16
-SEARCH_COST = 8
-"""Scoring a row through the search costs about this many rows of a dense product."""
 BACKGROUND_LABELS = 512
 BACKGROUND_CAP = 4.0
 """Labels that stand for the unsearched ones, and the standard deviations above their mean that one can count for."""
@@ -44,7 +42,6 @@ class Tree(HeadKind):
         self.register_buffer("centre", torch.empty(plan.hidden_size))
         level = QuantizedLevel if plan.options.quantized else Level
         self.routing = nn.ModuleList(level(count, plan.width) for count in plan.counts[:-1] if plan.routed)
-        self.default_beam = 24
         self.rows = level(plan.num_labels, plan.width, plan.options.bias)
         self._packed: tuple[list[Any], Tensor, list[PackedLevel | None]] | None = None
 
@@ -162,7 +159,7 @@ class Tree(HeadKind):
         return losses
 
     def log_probs(self, features: Tensor) -> Tensor:
-        return self.rows(self.begin(features)).log_softmax(1)  # type: ignore[no-any-return]
+        return self.rows(self.begin(features)).log_softmax(1)
 
     def exact_topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if not self.plan.routed or torch.compiler.is_compiling():
@@ -184,8 +181,7 @@ class Tree(HeadKind):
         return best.values - total, torch.cat(labels, dim=1).gather(1, best.indices)
 
     def searches(self, beam: int) -> bool:
-        cost = SEARCH_COST * beam * self.plan.num_labels / self.plan.counts[-2] if self.plan.routed else None
-        return self.placed and cost is not None and cost <= self.plan.num_labels
+        return self.placed and self.plan.search_pays(beam)
 
     def search(self, features: Tensor, beam: int, k: int | None) -> tuple[Tensor, Tensor]:
         state = self.begin(features)
@@ -207,7 +203,7 @@ class Tree(HeadKind):
             state = self.begin(flat)
             scores, labels = search(self._searcher(state, normalised=False), state, root(state), beam, None)
             logits = scores.new_full((len(flat), count + 1), -torch.inf).scatter_(1, labels + 1, scores)[:, 1:]
-        return logits.view(*features.shape[:-1], count)  # type: ignore[no-any-return]
+        return logits.view(*features.shape[:-1], count)
 
     def _searcher(self, state: Tensor, normalised: bool = True) -> "_Searcher":
         packs: Sequence[PackedLevel | None] = (
@@ -238,7 +234,7 @@ class Tree(HeadKind):
         return super().train(mode)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_packed": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_packed": None}
 
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
         self._packed = None

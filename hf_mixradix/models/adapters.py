@@ -28,7 +28,7 @@ def follow_wrapping(model: "MixedRadixModel", classifier: nn.Module) -> None:
 
 
 def _read(description: Tensor) -> dict[str, Any]:
-    return json.loads(description.cpu().numpy().tobytes())  # type: ignore[no-any-return]
+    return json.loads(description.cpu().numpy().tobytes())
 
 
 def _check_description(head: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

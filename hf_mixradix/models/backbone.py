@@ -20,7 +20,14 @@ TOWERS = {
     "audio": ("audio_model", "audio_tower", "audio_encoder"),
 }
 """The names under which multimodal models keep each part."""
-INPUT_RANKS = {"input_ids": 2, "inputs_embeds": 3, "pixel_values": 4, "input_values": 2, "input_features": 3}
+INPUT_RANKS = {
+    "features": 2,
+    "input_ids": 2,
+    "inputs_embeds": 3,
+    "pixel_values": 4,
+    "input_values": 2,
+    "input_features": 3,
+}
 """Main inputs, and the dimensions that a batch of each has."""
 
 
@@ -28,8 +35,8 @@ def build_backbone(config: PreTrainedConfig, class_name: str | None) -> PreTrain
     """Build a backbone with new weights."""
     model_class = getattr(transformers, class_name or "", None)
     if isinstance(model_class, type) and issubclass(model_class, PreTrainedModel):
-        return model_class._from_config(config)  # type: ignore[no-any-return]
-    return AutoModel.from_config(config)  # type: ignore[no-any-return]
+        return model_class._from_config(config)
+    return AutoModel.from_config(config)
 
 
 def encoder_of(model: nn.Module, modality: str) -> nn.Module:
@@ -138,7 +145,7 @@ def position_mask(backbone: nn.Module, inputs: Mapping[str, Any], length: int) -
     lengths = mask.sum(1, keepdim=True)
     shorten = getattr(backbone, "_get_feat_extract_output_lengths", None)
     lengths = shorten(lengths) if shorten else (lengths * length + mask.shape[1] - 1) // mask.shape[1]
-    return torch.arange(length, device=mask.device) < lengths.clamp_min(1)  # type: ignore[no-any-return]
+    return torch.arange(length, device=mask.device) < lengths.clamp_min(1)
 
 
 def hidden_states(output: Any) -> Tensor:

@@ -28,7 +28,7 @@ from .hub import add_processor, edited_hub_card, write_shim
 from .loading import load, split_options
 from .names import names_to_ids
 from .output_layer import remove_output_layer
-from .sampling import Collator, Sampler, label_column, shuffled_rows
+from .sampling import MAX_SAMPLE_VALUES, Collator, Sampler, label_column, shuffled_rows
 
 BEAM_SAMPLE = 2048
 """Examples that a beam is settled on."""
@@ -49,7 +49,7 @@ class MixedRadixOutput(ModelOutput):
     label_losses: Any = None
 
 
-class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
+class MixedRadixModel(PreTrainedModel):
     """The base of the task classes."""
 
     config_class = MixedRadixConfig
@@ -95,7 +95,7 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
             cast(Tree, head.scorer).adopt(layer)
         if config.tied_embedding:
             self._tied_weights_keys = {"classifier.scorer.rows.weight": f"backbone.{config.tied_embedding}"}
-        self.post_init()  # type: ignore[no-untyped-call]
+        self.post_init()
         self.freeze_unused()
         self.training = root.training
         head.train(root.training)
@@ -117,6 +117,7 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
                 config.hidden_size = config.hidden_size or backbones.feature_width(sizes, output, config.pooling)
         self.input_names = backbones.input_names(self.backbone)
         self.main_input_name = next((name for name in self.input_names if name in backbones.INPUT_RANKS), "input_ids")
+        self.input_names += ("features",)
         self.counts_positions = "position_ids" in self.input_names and backbones.is_causal(self.backbone)
         return layer
 
@@ -180,7 +181,7 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
         return load(cls, super().from_pretrained, pretrained_model_name_or_path, *args, **kwargs)
 
     @staticmethod
-    def _load_pretrained_model(model: Any, state_dict: Any, files: Any, load_config: Any, *args: Any) -> Any:  # type: ignore[override]
+    def _load_pretrained_model(model: Any, state_dict: Any, files: Any, load_config: Any, *args: Any) -> Any:
         if files and not load_config.is_quantized:
             check_weight_files(model, files)
         return PreTrainedModel._load_pretrained_model(model, state_dict, files, load_config, *args)
@@ -195,7 +196,7 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
         self.config.quantized = head.plan.options.quantized
         self.config.beam_width, self.config.label_smoothing = head.chosen_beam, head.label_smoothing
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         self.sync_config()
         directory = Path(save_directory)
         directory.mkdir(parents=True, exist_ok=True)
@@ -215,7 +216,7 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
         finally:
             del self._card_is_ours
 
-    def _upload_modified_files(self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def _upload_modified_files(self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
         directory, token = Path(working_dir), kwargs.get("token")
         add_processor(self, directory, repo_id, token)
         edited = edited_hub_card(repo_id, token, kwargs.get("revision"))
@@ -229,7 +230,7 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
         """Do nothing: Transformers would copy this source file into every saved model."""
 
     def get_input_embeddings(self) -> nn.Module:
-        return self.backbone.get_input_embeddings()  # type: ignore[no-any-return]
+        return self.backbone.get_input_embeddings()
 
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.backbone.set_input_embeddings(value)
@@ -237,7 +238,7 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
     @property
     def head(self) -> MixedRadixClassificationHead:
         """The head in use: `classifier`, or the copy that PEFT trains in its place."""
-        return self.classifier.write_status.__self__  # type: ignore[attr-defined,no-any-return]
+        return self.classifier.write_status.__self__
 
     @property
     def label_shape(self) -> tuple[int, ...]:
@@ -256,6 +257,8 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
     def encode(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         """Return the features that the head reads, and the backbone's own output."""
         inputs = {name: value for name, value in inputs.items() if value is not None}
+        if "features" in inputs:
+            return inputs["features"], None
         if self.config.output_layer:
             output = self.backbone(**inputs, return_dict=True)
             return output.logits, output
@@ -346,7 +349,7 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
             fit = slice(None) if order is None else order[held:]
             head.place_labels(features[fit], labels[fit], counts=counts, restart=restart)
             if order is not None:
-                head.settle_beam(features[order[:held]], least=head.scorer.default_beam)
+                head.settle_beam(features[order[:held]], least=head.plan.default_beam)
         if sampler.world > 1:
             for tensor in itertools.chain(head.parameters(), head.buffers()):
                 broadcast(tensor)
@@ -359,6 +362,18 @@ class MixedRadixModel(PreTrainedModel):  # type: ignore[no-untyped-call]
         sampler = Sampler(self, data_collator, batch_size, progress=False)
         features, _ = sampler.features(shuffled_rows(dataset, BEAM_SAMPLE), 4 * BEAM_SAMPLE, "Settling the beam")
         return self.head.settle_beam(features, **options)
+
+    def precompute_features(
+        self, dataset: Any, data_collator: Collator | None = None, *, batch_size: int = 32, progress: bool = True
+    ) -> list[dict[str, Tensor]]:
+        """Run the backbone once, and return rows of `features` and `labels` that train the head without it."""
+        limit = MAX_SAMPLE_VALUES // self.head.hidden_size
+        features, labels = Sampler(self, data_collator, batch_size, progress).features(
+            dataset, limit, "Computing features"
+        )
+        if labels is None or len(labels) >= limit or self.is_per_position:
+            raise ValueError(f"precomputing needs rows with one label each, and fewer than {limit:,} of them")
+        return [{"features": row, "labels": label} for row, label in zip(features, labels, strict=True)]
 
     def add_labels(self, names: Sequence[str], dataset: Any = None, data_collator: Collator | None = None) -> None:
         """Add labels to a tree, after the old ones, whose ids, names and weights stay. Optimizers must be built anew.

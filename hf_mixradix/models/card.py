@@ -1,4 +1,4 @@
-"""The model card. A generated card ends with a checksum of itself; one that no longer matches is the user's, and is kept."""
+"""The model card. A generated one ends with its own checksum; if that no longer matches, the card is the user's."""
 
 import hashlib
 import html
@@ -74,10 +74,7 @@ def model_card(
     )
     labels, flat = head.num_labels, (head.hidden_size + 1) * head.num_labels
     size = sum(parameter.numel() for parameter in head.parameters())
-    outputs = sum(head.radices)
-    if head.kind == "tree":
-        searched = head.radices[-1] + head.beam_width * sum(head.radices[:-1])
-        outputs = searched if head.scorer.searches(head.beam_width) else labels
+    outputs = head.plan.outputs_scored(head.beam_width if head.is_placed else labels)
     lines = [
         f"---\n{header.to_yaml()}\n---\n",
         f"# {plain(name)}\n",

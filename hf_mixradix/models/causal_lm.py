@@ -27,7 +27,7 @@ RESHAPING = (
 """Logits processors that can bring no token into play that search would have left out."""
 
 
-class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):  # type: ignore[misc]
+class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
     """The backbone is the whole stock model, less its output layer. Exact scores equal the stock model's."""
 
     auto_model = AutoModelForCausalLM
@@ -97,20 +97,20 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):  # type: ignore[m
         )
         return MixedRadixOutput(logits=logits, **self.passed_on(output))
 
-    def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+    def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:
         scores = kwargs.pop("generation_scores", "all")
         inputs = self.backbone.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
         return {**inputs, "generation_scores": scores}
 
-    def _get_logits_processor(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        processors = super()._get_logits_processor(generation_config, *args, **kwargs)
+    def _get_logits_processor(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        processors = super()._get_logits_processor(generation_config, *args, **kwargs)  # type: ignore[misc]
         if (model_kwargs := kwargs.get("model_kwargs")) is not None:
             safe = all(type(processor) in RESHAPING for processor in processors)
             model_kwargs.setdefault("generation_scores", "searched" if safe else "all")
         return processors
 
     def _supports_default_dynamic_cache(self) -> bool:  # type: ignore[override]
-        return self.backbone._supports_default_dynamic_cache()  # type: ignore[no-any-return]
+        return self.backbone._supports_default_dynamic_cache()
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         raise ValueError(

@@ -38,7 +38,7 @@ def check_renaming(new: LabelNames, old: LabelNames) -> None:
     for index, name in enumerate(new.names):
         if old.ids.get(name, index) != index:
             raise ValueError(
-                f"label_names gives {name!r} the id {index}, but the checkpoint was trained with it as {old.ids[name]}; "
+                f"label_names gives {name!r} the id {index}, but the checkpoint has it as {old.ids[name]}; "
                 "leave label_names out to use the saved ones"
             )
 

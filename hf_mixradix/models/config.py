@@ -22,14 +22,14 @@ MAX_REPEATS = 4096
 _REPEATS = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks|experts|stages)$|^\w+coder_layers$|^depths?$")
 
 
-class MixedRadixConfig(PreTrainedConfig, HeadOptions):  # type: ignore[no-untyped-call]
+class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     """Takes `backbone_config`, the fields below and those of `HeadOptions`.
 
     The labels are given by `label_names`, `id2label`, `num_labels` or `label_shape`.
     """
 
     model_type = "mixradix"
-    sub_configs: ClassVar[dict[str, Any]] = {"backbone_config": AutoConfig}  # type: ignore[assignment]
+    sub_configs: ClassVar[dict[str, Any]] = {"backbone_config": AutoConfig}
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["axis_losses", "label_losses", "cache"]
 
     format_version: int = FORMAT_VERSION
@@ -106,7 +106,8 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):  # type: ignore[no-untype
     def num_labels(self, count: int | None) -> None:
         if count is not None and not (self.label_names_sha256 and count == self.num_classes):
             self.num_classes = whole_number("num_labels", count, 2)
-            self._names, self.label_names_sha256 = None, None
+            self._names: LabelNames | None = None
+            self.label_names_sha256 = None
 
     @property
     def names(self) -> LabelNames | None:
@@ -137,7 +138,7 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):  # type: ignore[no-untype
             self.num_classes = whole_number("the number of label_names", len(names.names), 2)
         self._names, self.label_names_sha256 = names, names and names.digest
 
-    @property  # type: ignore[override]
+    @property  # type: ignore[misc]
     def id2label(self) -> Any:
         ready = getattr(self, "_post_init_done", False) and self.num_classes is not None
         return IdToLabel(self.num_labels, self.names) if ready else None
@@ -150,12 +151,12 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):  # type: ignore[no-untype
             self.__dict__["_given"] = LabelNames.from_mapping(mapping)
         self._take_given_labels()
 
-    @property  # type: ignore[override]
+    @property  # type: ignore[misc]
     def label2id(self) -> Any:
         return None if self.id2label is None else LabelToId(self.id2label)
 
     @label2id.setter
-    def label2id(self, mapping: Mapping[str, int] | None) -> None:
+    def label2id(self, mapping: Any) -> None:
         if mapping is not None and not isinstance(mapping, LabelToId):
             self.id2label = {index: name for name, index in mapping.items()}
 
@@ -165,7 +166,7 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):  # type: ignore[no-untype
             setattr(self, "num_labels" if isinstance(given, int) else "label_names", given)
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
-        return self if self.backbone_config is None else self.backbone_config.get_text_config(decoder, encoder)  # type: ignore[no-any-return]
+        return self if self.backbone_config is None else self.backbone_config.get_text_config(decoder, encoder)
 
     def to_dict(self) -> dict[str, Any]:
         output = super().to_dict()
@@ -191,13 +192,13 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):  # type: ignore[no-untype
 
 
 def _backbone_config(saved: Mapping[str, Any]) -> PreTrainedConfig:
-    model_type = saved.get("model_type")
+    model_type = str(saved.get("model_type"))
     if model_type not in CONFIG_MAPPING:
         raise ValueError(
             f"the backbone's model_type is {model_type!r}, which Transformers does not know; upgrade Transformers, "
             "or register a custom backbone with AutoConfig.register and AutoModel.register"
         )
-    return CONFIG_MAPPING[model_type](**_bounded(saved))  # type: ignore[no-any-return]
+    return CONFIG_MAPPING[model_type](**_bounded(saved))
 
 
 def _bounded(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def output_layer_settings(model: PreTrainedModel) -> dict[str, Any]:
 
 def _find(model: PreTrainedModel) -> str:
     """Return the name of the linear layer that gives a stock classifier's or language model's logits."""
-    layer = model.get_output_embeddings() if model.can_generate() else None  # type: ignore[no-untyped-call]
+    layer = model.get_output_embeddings() if model.can_generate() else None
     inside_body = set(model.base_model.modules()) if model.base_model is not model else set()
     found = [
         name

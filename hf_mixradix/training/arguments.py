@@ -32,7 +32,7 @@ class MixedRadixTrainingArguments(TrainingArguments):
         for name, least in (("head_learning_rate", 0), ("placement_warmup_steps", 0), ("eval_top_k", 1)):
             if (value := getattr(self, name)) is not None and not value >= least:
                 raise ValueError(f"{name} is {value}, but must be at least {least}")
-        super().__post_init__()  # type: ignore[no-untyped-call]
+        super().__post_init__()
 
 
 def option(args: TrainingArguments, name: str) -> Any:

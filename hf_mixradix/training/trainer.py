@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.optimizer import RowAdamW, head_learning_rate, set_sparse_gradients, tree_levels
@@ -39,12 +40,12 @@ class _BeforeStep(TrainerCallback):
 class MixedRadixTrainer(SafeSaving):
     """Takes `Trainer`'s arguments; `args` may be `TrainingArguments` or `MixedRadixTrainingArguments`."""
 
-    @functools.wraps(Trainer.__init__)
+    @functools.wraps(Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._axis_totals: Tensor | None = None
-        self._late_placement = _BeforeStep()
+        self._late_placement, self._order = _BeforeStep(), torch.Generator()
         super().__init__(*args, **kwargs)
-        self.add_callback(self._late_placement)  # type: ignore[arg-type]
+        self.add_callback(self._late_placement)
         self.label_smoother = None  # It would need every logit; the head smooths instead.
         self._configure_model()
         parallel = getattr(self.accelerator, "parallelism_config", None)
@@ -64,7 +65,7 @@ class MixedRadixTrainer(SafeSaving):
             core.head.axis_weights = option(self.args, "axis_weights")
         core.processing_class = self.processing_class or getattr(self.data_collator, "tokenizer", None)
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
         try:
@@ -78,11 +79,22 @@ class MixedRadixTrainer(SafeSaving):
         if is_table(dataset):
             table_labels(self.core, dataset)
         collator = self.data_collator
-        self.data_collator = NamedLabelCollator(collator, self.core.label_ids)  # type: ignore[assignment]
+        self.data_collator = NamedLabelCollator(collator, self.core.label_ids)
         try:
             return super()._get_dataloader(dataset, *args, **kwargs)
         finally:
             self.data_collator = collator
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        sampler = super()._get_train_sampler(*args, **kwargs)
+        if isinstance(sampler, LengthGroupedSampler):
+            # It would draw from the global generator, and so give a resumed epoch another order.
+            sampler.generator = self._order
+        return sampler
+
+    def _run_epoch(self, model: Any, epoch: int, *args: Any, **kwargs: Any) -> None:
+        self._order.manual_seed((self.args.seed if self.args.data_seed is None else self.args.data_seed) + epoch)
+        super()._run_epoch(model, epoch, *args, **kwargs)
 
     def _set_signature_columns_if_needed(self) -> None:
         if self._signature_columns is None:
@@ -98,7 +110,7 @@ class MixedRadixTrainer(SafeSaving):
         if self.model_wrapped is self.model and not self.is_fsdp_enabled:
             # An earlier evaluate() leaves this mark, and Accelerate would then skip DDP.
             vars(self.model).pop("_is_accelerate_prepared", None)
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)  # type: ignore[no-untyped-call]
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         set_sparse_gradients(self.core, self._row_optimizer is not None)
         return prepared
 
@@ -152,7 +164,7 @@ class MixedRadixTrainer(SafeSaving):
         if option(self.args, "settle_beam") and head.plan.routed and head.is_placed and not self.is_fsdp_enabled:
             # Training inputs are easy to route, so they can only show that a beam is too narrow.
             held_out = self._evaluation_sets()
-            least = LEAST_BEAM if held_out else head.settled_beam or head.scorer.default_beam
+            least = LEAST_BEAM if held_out else head.settled_beam or head.plan.default_beam
             with self.accelerator.autocast():
                 self.core.settle_beam((held_out or [self.train_dataset])[0], **self._sampling(), least=least)
 
@@ -189,14 +201,14 @@ class MixedRadixTrainer(SafeSaving):
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         if (optimizer := self._row_optimizer) is None:
-            return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+            return super()._clip_grad_norm(model)
         self.accelerator.unscale_gradients()
         return optimizer.clip_grad_norm_(self.args.max_grad_norm if self.args.max_grad_norm > 0 else torch.inf)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         if grad_norm is None and self._row_optimizer is not None:
             return self._clip_grad_norm(model)
-        return super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
+        return super()._get_grad_norm(model, grad_norm)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         return super().get_batch_samples(map(self._without_repeats, epoch_iterator), num_batches, device)

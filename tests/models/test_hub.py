@@ -1,4 +1,4 @@
-"""The real Hub client against a loopback stand-in. The client reads its address on import, so it runs in new processes."""
+"""The real Hub client against a loopback stand-in. It reads its address on import, so it runs in new processes."""
 
 import re
 import threading
@@ -33,7 +33,8 @@ model.save_pretrained("saved", push_to_hub=True, repo_id="user/saved", token=tok
 hub.upload_folder(repo_id="user/saved", folder_path="saved", path_in_repo="inner", token=token)
 hub.upload_file(repo_id="user/saved", path_or_fileobj=b"Mine", path_in_repo="README.md", token=token)
 
-options = dict(max_steps=2, save_strategy="steps", save_steps=1, push_to_hub=True, hub_token=token, hub_always_push=True)
+options = dict(max_steps=2, save_strategy="steps", save_steps=1)
+options |= dict(push_to_hub=True, hub_token=token, hub_always_push=True)
 for repo in ("trained", "saved"):
     training = trainer(model, repo + "-out", rows(30, 16), rows(30, 16), hub_model_id=f"user/{{repo}}", **options)
     training.train()

@@ -47,10 +47,11 @@ def test_the_accelerate_example_learns_on_two_processes():
 KILLED_DURING_A_SAVE = """
 import os, signal, sys, torch
 from tests.helpers import rows, tiny_model, trainer
-training = trainer(tiny_model(num_labels=4000), sys.argv[1], rows(4000, 40), max_steps=6, save_strategy="steps", save_steps=2)
+options = dict(max_steps=6, save_strategy="steps", save_steps=2)
+training = trainer(tiny_model(num_labels=4000), sys.argv[1], rows(4000, 40), **options)
 if sys.argv[2] == "kill":
     save = torch.save
-    torch.save = lambda value, path: os.kill(os.getpid(), signal.SIGKILL) if "4/optimizer" in path else save(value, path)
+    torch.save = lambda data, path: os.kill(os.getpid(), signal.SIGKILL) if "4/optimizer" in path else save(data, path)
 training.train(resume_from_checkpoint=sys.argv[2] == "resume")
 """
 

@@ -1,0 +1,5 @@
+"""`python -m hf_mixradix`, the form of the command that `accelerate launch -m` takes."""
+
+from .cli.main import main
+
+main(prog_name="hf-mixradix")

@@ -1,0 +1,1 @@
+"""The `hf-mixradix` command: a thin layer over the library."""

@@ -1,0 +1,64 @@
+"""`convert` and `export`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from transformers import AutoConfig, AutoTokenizer
+
+from ..conversion import from_flat
+from ..export import export_onnx
+from ..models import MODEL_CLASSES, MixedRadixConfig
+from ..models.checkpoint import check_backbone_loaded
+from ..models.hub import source_processor
+from .columns import Columns
+from .predictor import quiet_libraries, saved_config
+from .tables import Table
+
+
+def convert_model(
+    source: str,
+    output_dir: Path,
+    calibration_file: Path | None,
+    agreement: float,
+    text_column: str | None,
+    encoding: str,
+) -> str:
+    """Convert and save the model, and return the report."""
+    quiet_libraries()
+    config = AutoConfig.from_pretrained(source)
+    stock_class: Any = getattr(transformers, (config.architectures or [""])[0], None)
+    if isinstance(config, MixedRadixConfig) or stock_class is None or stock_class.main_input_name != "input_ids":
+        raise ValueError(
+            f"{source} is not a stock text model; convert image and audio models with hf_mixradix.from_flat"
+        )
+    rows = calibration_file and Table(calibration_file, Columns({"text": text_column}), encoding)
+    texts = [row.text for row in rows if row.text.strip()] if rows else None
+    flat, info = stock_class.from_pretrained(source, output_loading_info=True)
+    check_backbone_loaded(flat, flat.parameters(), info, source)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    model = from_flat(flat, texts, agreement=agreement, tokenizer=tokenizer)
+    model.save_pretrained(output_dir)
+    tokenizer.save_pretrained(output_dir)
+    return f"Saved {output_dir}. {model.conversion_report}"
+
+
+def export_model(source: str, output_file: Path, top_k: int) -> None:
+    quiet_libraries()
+    tasks = getattr(saved_config(source), "auto_map", {})
+    model = next(cls for cls in MODEL_CLASSES if cls.auto_model.__name__ in tasks).from_pretrained(source)
+    processor = source_processor(model)
+    if processor is None:
+        raise ValueError(f"{source} has no tokenizer or processor to make an example with; use hf_mixradix.export_onnx")
+    if model.modality == "audio":
+        example = processor(
+            np.ones(processor.sampling_rate), sampling_rate=processor.sampling_rate, return_tensors="pt"
+        )
+    else:
+        blank = "an example of some words" if model.modality == "text" else np.zeros((224, 224, 3), np.uint8)
+        example = processor(blank, return_tensors="pt")
+    output_file.parent.mkdir(parents=True, exist_ok=True)
+    export_onnx(model, output_file, model.backbone_inputs(example), min(top_k, model.head.num_labels))
+    if model.config.names is not None:
+        output_file.with_suffix(".labels.json").write_bytes(model.config.names.to_bytes())

@@ -1,0 +1,43 @@
+"""`evaluate`: accuracy on a labelled file. A label that the model never saw counts as wrong."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..heads.labels import IGNORED
+from ..training.metrics import example_sums, summarise
+from .files import check_output, replacing
+from .predictor import ROWS_AT_ONCE, Predictor
+from .report import report_page
+
+
+def evaluate_file(source: str, input_file: Path, report: Path | None, **reading: Any) -> dict[str, Any]:
+    if report:
+        check_output(report, input_file)
+    predictor = Predictor(source)
+    head, ids = predictor.model.head, predictor.model.config.label2id
+    k, totals, count, unseen = (
+        min(5, head.num_labels),
+        torch.zeros(4 + 2 * len(head.radices), dtype=torch.float64),
+        0,
+        0,
+    )
+    pairs, sample = [], torch.zeros(0)
+    for rows, features in predictor.features(predictor.table(input_file, **reading)):
+        labels = torch.tensor([ids.get(row.label, IGNORED) for row in rows], device=features.device)
+        top = head.topk(features, k).labels
+        totals += example_sums(head, labels, top, None).sum(0).cpu()
+        count, unseen = count + len(rows), unseen + int((labels == IGNORED).sum())
+        if report:
+            pairs.append(torch.stack([labels, top[:, 0]], dim=1).cpu())
+            sample = sample if len(sample) else features[:ROWS_AT_ONCE]
+    if not count:
+        raise ValueError(f"{input_file} has no rows")
+    totals[0] = count
+    metrics = {"rows": count, "unseen_label_rows": unseen, **summarise(head, totals, k)}
+    if report:
+        with replacing(report) as file:
+            title = f"{Path(source).name} on {input_file.name}"
+            file.write(report_page(title, predictor, metrics, torch.cat(pairs), sample))
+    return metrics

@@ -1,0 +1,31 @@
+"""Writing outputs so that nothing of the user's is lost."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+
+def check_free(path: Path, overwrite: bool, way_out: str = "") -> None:
+    """Refuse to write over a file, or into a folder that holds anything."""
+    if not overwrite and (any(path.iterdir()) if path.is_dir() else path.exists()):
+        raise ValueError(f"{path} is already in use; choose another, or pass --overwrite{way_out}")
+
+
+def check_output(output: Path, source: Path) -> None:
+    if output.exists() and output.samefile(source):
+        raise ValueError(f"{output} is the input file, which would be lost; choose another output")
+
+
+@contextlib.contextmanager
+def replacing(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
+    """Open a file that takes the place of `path` only once it is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding=encoding, newline="") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

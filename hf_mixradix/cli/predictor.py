@@ -1,0 +1,76 @@
+"""Running a saved text classifier over rows, a bounded number at a time."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import AutoConfig
+from transformers.utils import cached_file
+
+from ..models import MixedRadixConfig, MixedRadixForSequenceClassification
+from ..models.hub import source_processor
+from .columns import Columns
+from .tables import Row, Table
+
+RECORD_FILE = "training_data.json"
+"""What `train` saw: the columns' names, and each label's number of rows."""
+ROWS_AT_ONCE = 2048
+TOKENS_AT_ONCE = 4096
+
+
+def quiet_libraries() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def saved_config(source: str) -> MixedRadixConfig:
+    if not Path(source).exists() and "/" not in source.strip("/"):
+        raise ValueError(f"there is no folder {source}; give a saved model's folder, or a Hub id such as user/model")
+    config = AutoConfig.from_pretrained(source)
+    if not isinstance(config, MixedRadixConfig):
+        raise ValueError(f"{source} is not a mixed-radix model; make one with `hf-mixradix train` or `convert`")
+    return config
+
+
+class Predictor:
+    def __init__(self, source: str) -> None:
+        quiet_libraries()
+        saved_config(source)
+        self.model = MixedRadixForSequenceClassification.from_pretrained(source)
+        self.model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        self.tokenizer = source_processor(self.model)
+        if self.tokenizer is None or self.model.is_per_position:
+            raise ValueError(f"{source} must be a classifier of whole texts, with its tokenizer saved beside it")
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        path = cached_file(source, RECORD_FILE, _raise_exceptions_for_missing_entries=False)
+        self.record: dict[str, Any] = json.loads(Path(path).read_bytes()) if path else {}
+
+    def table(self, path: Path, encoding: str, **flags: str | None) -> Table:
+        asked = {role: flags[f"{role}_column"] for role in ("text", "label") if f"{role}_column" in flags}
+        return Table(path, Columns(asked, self.record.get("columns")), encoding)
+
+    @torch.no_grad()
+    def features(self, rows: Iterable[Row]) -> Iterator[tuple[list[Row], Tensor]]:
+        """Yield runs of rows, in order, with their `[rows, hidden]` features."""
+        rows, model = iter(rows), self.model
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or TOKENS_AT_ONCE
+        with tqdm(unit=" rows", disable=None) as progress:
+            while part := list(itertools.islice(rows, ROWS_AT_ONCE)):
+                texts = [row.text if row.text.strip() else "." for row in part]
+                inputs = self.tokenizer(texts, truncation=True, max_length=min(limit, self.tokenizer.model_max_length))
+                lengths = [len(ids) for ids in inputs["input_ids"]]
+                waiting = sorted(range(len(part)), key=lambda index: -lengths[index])
+                features = torch.empty(len(part), model.head.hidden_size, device=model.device)
+                while waiting:
+                    size = min(128, max(1, TOKENS_AT_ONCE // max(1, lengths[waiting[0]])))
+                    chosen, waiting = waiting[:size], waiting[size:]
+                    batch = self.tokenizer.pad({name: [inputs[name][index] for index in chosen] for name in inputs})
+                    features[chosen] = model.encode(model.backbone_inputs(batch))[0].float()
+                yield part, features
+                progress.update(len(part))

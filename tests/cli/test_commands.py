@@ -1,0 +1,158 @@
+import csv
+import json
+import sys
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import transformers as tf
+from click.testing import CliRunner
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from hf_mixradix import MixedRadixTrainer
+from hf_mixradix.cli.main import main
+from tests.helpers import bert_config, run_python, save_backbone, text_of, tokenizer
+from tests.training.test_distributed import torchrun
+
+NAMES = ["007", "7", "1.10", "1.1", "NA", "=1+1", "<b>x</b>", "é"]
+
+
+def command(*args, code=0):
+    result = CliRunner().invoke(main, list(map(str, args)))
+    assert result.exit_code == code, result.output
+    return result
+
+
+def write(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli")
+    save_backbone(folder / "backbone")
+    write(folder / "jobs.csv", [("Job", "Label"), *((text_of(i % 8, i % 3), NAMES[i % 8]) for i in range(96))])
+    command(*train(folder, folder / "out"))
+    return folder
+
+
+def train(folder, output):
+    return "train", "--train-file", folder / "jobs.csv", "--model", folder / "backbone", "--output-dir", output
+
+
+def test_help_and_plan_load_no_torch():
+    script = Path(sys.executable).with_name("hf-mixradix")
+    for args, expected in (
+        (["--help"], "predict"),
+        (["plan", "360"], "3 x 3 x 3 x 4 x 4"),
+        (["plan", 10**12], "No tree"),
+    ):
+        result = run_python("-X", "importtime", script, *args)
+        assert expected in result.stdout
+        assert " torch" not in result.stderr
+    command("plan", 1, code=2)
+
+
+def test_predict_keeps_order_rows_and_label_text(folder, tmp_path):
+    texts = [text_of(label, 5 * (label % 2)) for label in range(8)]
+    source = write(tmp_path / "new.csv", [("id", "job"), *enumerate([*texts, "", "=cmd()"])])
+    command("predict", folder / "out", "--input-file", source, "--output-file", tmp_path / "a.jsonl")
+    answers = [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()]
+    assert [answer["text"] for answer in answers] == [*texts, "", "=cmd()"]
+    assert [answer["predictions"][0]["label"] for answer in answers[:8:2]] == NAMES[::2]
+    assert answers[8]["predictions"] == []
+    served = tf.pipeline("text-classification", model=str(folder / "out"), device="cpu")(texts[1])[0]
+    assert answers[1]["predictions"][0] == {"label": served["label"], "score": pytest.approx(served["score"], 1e-3)}
+
+    command("predict", folder / "out", "--input-file", source, "--output-file", tmp_path / "a.csv", "--top-k", 99)
+    table = list(csv.reader((tmp_path / "a.csv").read_text("utf-8-sig").splitlines()))
+    assert (len(table), table[-1][0]) == (11, "'=cmd()")
+    assert set(table[1][1::2]) == {*NAMES, "'=1+1"} - {"=1+1"}
+
+
+def test_a_failed_prediction_leaves_files_as_they_were(folder, tmp_path):
+    source, output = write(tmp_path / "a.csv", [["text"], ["w1"], ["w2", "extra"]]), tmp_path / "a.jsonl"
+    output.write_text("earlier")
+    assert (
+        "line 3" in command("predict", folder / "out", "--input-file", source, "--output-file", output, code=1).output
+    )
+    assert (
+        "input file"
+        in command("predict", folder / "out", "--input-file", source, "--output-file", source, code=1).output
+    )
+    assert "not a mixed-radix" in command("predict", folder / "backbone", "--input-file", source, code=1).output
+    assert (output.read_text(), len(list(tmp_path.iterdir()))) == ("earlier", 2)
+
+
+def test_evaluate_counts_unseen_labels_as_wrong_and_the_page_escapes_text(folder, tmp_path):
+    rows = [("text", "label"), *((text_of(i, 0), NAMES[i]) for i in range(8)), ("w1", "never"), (text_of(6, 0), "7")]
+    result = command(
+        "evaluate", folder / "out", "--input-file", write(tmp_path / "a.csv", rows), "--report", tmp_path / "a.html"
+    )
+    metrics, page = json.loads(result.stdout), (tmp_path / "a.html").read_text()
+    assert (metrics["rows"], metrics["unseen_label_rows"], metrics["accuracy"]) == (10, 1, 0.8)
+    assert "<td>7</td><td>&lt;b&gt;x&lt;/b&gt;</td><td>1</td>" in page
+    assert "<b>" not in page
+
+
+def test_a_model_is_overwritten_only_when_asked(folder, tmp_path):
+    assert "--overwrite" in command(*train(folder, folder / "out"), code=1).output
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "100.0% right on 9" in command(*train(folder, tmp_path), "--overwrite", "--freeze-backbone").output
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    name = "encoder.layer.0.output.dense.weight"
+    assert_close(
+        load_file(tmp_path / "model.safetensors")[f"backbone.{name}"],
+        load_file(folder / "backbone/model.safetensors")[name],
+    )
+
+
+def test_resuming_ends_where_an_unbroken_run_does(folder, tmp_path, monkeypatch):
+    step = MixedRadixTrainer.training_step
+
+    def interrupted(self, *args):
+        if self.state.global_step == 25:
+            raise KeyboardInterrupt
+        return step(self, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MixedRadixTrainer, "training_step", interrupted)
+        command(*train(folder, tmp_path), code=1)
+    assert "these differ: seed" in command(
+        *train(folder, tmp_path), "--resume", "--seed", 42 + 2**20, code=1
+    ).output.replace("training rows, ", "")
+    command(*train(folder, tmp_path), "--resume")
+    assert (tmp_path / "model.safetensors").read_bytes() == (folder / "out/model.safetensors").read_bytes()
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_a_data_set_by_name_on_two_processes(folder, tmp_path):
+    (tmp_path / "data").mkdir()
+    lines = (json.dumps({"sentence": text_of(i % 8, i % 3), "intent": NAMES[i % 8]}) for i in range(96))
+    (tmp_path / "data/train.jsonl").write_text("\n".join(lines))
+    options = ["--dataset", tmp_path / "data", "--model", folder / "backbone", "--output-dir", tmp_path / "out"]
+    assert torchrun("-m", "hf_mixradix", "train", *options, "--freeze-backbone").stdout.count("100.0% right on 9") == 1
+
+
+def test_convert_and_export(folder, tmp_path):
+    flat = tf.BertForSequenceClassification(bert_config(id2label=dict(enumerate(NAMES)))).eval()
+    flat.save_pretrained(tmp_path / "flat")
+    tokenizer().save_pretrained(tmp_path / "flat")
+    convert = ["convert", tmp_path / "flat", "--output-dir", tmp_path / "fast"]
+    assert "needs calibration" in command(*convert, code=1).output
+    command(*convert, "--calibration-file", folder / "jobs.csv", "--text-column", "job")
+    command("export", tmp_path / "fast", "--output-file", tmp_path / "m.onnx")
+    inputs = tokenizer()(["w1 w2"], return_tensors="pt")
+    (top,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
+        ["top_labels"], {k: v.numpy() for k, v in inputs.items()}
+    )
+    assert top.tolist() == flat(**inputs).logits.topk(5).indices.tolist()
+    assert json.loads((tmp_path / "m.labels.json").read_text()) == NAMES
+
+
+def test_the_demo_compares_both_heads():
+    lines = command("demo", "--steps", 2).stdout.splitlines()
+    assert [line.split()[:3] for line in lines[-2:]] == [["flat", "360", "23,400"], ["mixed-radix", "17", "3,537"]]
