@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_mixradix import MixedRadixClassificationHead, RowAdamW
+from hf_mixradix.heads.packing import PackedLinear
 
 from .baselines import Adaptive, Flat
 from .common import milliseconds, parser, report
@@ -42,6 +43,9 @@ def prediction(hidden: int, labels: int, device: torch.device, compile_too: bool
         "low-rank": lambda x: low_rank(x).topk(5),
         "adaptive": lambda x: adaptive.topk(x, 5),
     }
+    if device.type == "cpu":
+        packed = PackedLinear(flat.weight, flat.bias)
+        heads["flat in oneDNN"] = lambda x: packed(x).topk(5)
     if compile_too:
         heads["ours compiled"] = torch.compile(heads["ours"], dynamic=False)
     rows = []

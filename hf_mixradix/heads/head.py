@@ -236,7 +236,14 @@ class MixedRadixClassificationHead(nn.Module):
             if not len(flat):
                 return flat.new_zeros(*features.shape[:-1], self.num_labels, dtype=torch.float32)
         with without_autocast(flat):
-            return self.scorer.log_probs(flat).view(*features.shape[:-1], self.num_labels)
+            log_probs = self.scorer.log_probs(flat).view(*features.shape[:-1], self.num_labels)
+        return self._watched(log_probs)
+
+    def _watched(self, scores: Tensor) -> Tensor:
+        """Training on all scores moves a tree's rows and not its routing, so search stops until it is settled again."""
+        if self.training and scores.requires_grad and self.is_placed and self.plan.routed:
+            scores.register_hook(lambda _: self.write_status(True, self.num_labels))
+        return scores
 
     @torch.no_grad()
     def topk(self, features: Tensor, k: int = 1, *, exact: bool = False, mask: Mask | None = None) -> TopK:
@@ -272,7 +279,10 @@ class MixedRadixClassificationHead(nn.Module):
                 component of `label_shape`: None, a `[..., values]` tensor, or a function that returns one from
                 the earlier components' `[paths, ..., components so far]` values.
         """
-        return LabelDistribution(self.scorer, self._flat(features), features.shape[:-1], temperature, mask)
+        found = LabelDistribution(self.scorer, self._flat(features), features.shape[:-1], temperature, mask)
+        if self.kind == "tree":
+            self._watched(found.state)
+        return found
 
     @torch.no_grad()
     def place_labels(

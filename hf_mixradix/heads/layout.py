@@ -73,6 +73,10 @@ class TableLayout(Layout):
         for level, table in enumerate(self._tables(self.codes)):
             self.table(level).copy_(table)
 
+    def parents(self, labels: slice) -> Tensor:
+        """Return the prefixes directly above some labels."""
+        return self.prefixes(torch.arange(*labels.indices(self.num_labels), device=self.codes.device))[-2]
+
     def is_consistent(self) -> bool:
         """Whether the tables describe one placement of all labels, as they do unless a file was damaged."""
         codes = self.codes
@@ -103,7 +107,10 @@ class TableLayout(Layout):
         return self.table(level)[prefixes, digits]
 
     def digits(self, labels: Tensor) -> Tensor:
-        return self.codes[labels].unsqueeze(-1) // labels.new_tensor(self.strides) % labels.new_tensor(self.radices)
+        codes = self.codes[labels]
+        return torch.stack(
+            [codes // stride % radix for stride, radix in zip(self.strides, self.radices, strict=True)], -1
+        )
 
 
 class _Axis(NamedTuple):

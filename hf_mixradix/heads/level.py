@@ -150,33 +150,3 @@ def gradient_rows(grad: Tensor) -> tuple[Tensor | None, Tensor]:
         return rows, values
     rows, members = rows.unique(return_inverse=True)
     return rows, values.new_zeros(len(rows), *values.shape[1:]).index_add_(0, members, values)
-
-
-class PackedLevel:
-    """A copy of a level in which each prefix's children lie together, transposed, with their biases.
-
-    One `embedding_bag` then scores whole groups while reading memory in order: twice as fast on a CPU as
-    scoring rows where they lie.
-    """
-
-    def __init__(self, level: Level, children: Tensor) -> None:
-        """`children` is `[prefixes above, radix]`."""
-        (parents, radix), width = children.shape, level.weight.shape[1]
-        packed = level.bias.new_empty(parents + 1, width + 1, radix)
-        packed[0, :width], packed[0, width] = 0, -torch.inf  # for the prefix -1
-        step = max(1, BLOCK // 16 // (radix * width))
-        for part, rows in zip(packed[1:].split(step), children.split(step), strict=True):
-            part[:, :width] = level.read(rows.clamp_min(0)).transpose(1, 2)
-            part[:, width] = level.bias[rows].masked_fill(rows < 0, -torch.inf)
-        self.table = packed.view(-1, radix)
-        self.depth = width + 1
-        self.offsets = torch.arange(self.depth, 2 * self.depth, dtype=torch.int32)
-
-    def __call__(self, features: Tensor, prefixes: Tensor) -> Tensor:
-        """Return the fp32 `[n, beam * radix]` logits of the children of `[n, beam]` prefixes."""
-        n, beam = prefixes.shape
-        indices = torch.add(self.offsets, prefixes.int().view(-1, 1), alpha=self.depth).view(-1)
-        starts = torch.arange(0, n * beam * self.depth, self.depth, dtype=torch.int32)
-        weights = F.pad(features, (0, 1), value=1.0).repeat(1, beam).view(-1)
-        logits = torch.embedding_bag(self.table, indices, starts, per_sample_weights=weights)[0]
-        return logits.view(n, beam * self.table.shape[1]).float()

@@ -15,8 +15,8 @@ MAX_DENSE_LABELS = 2048
 """Up to here a tree has no routing weights: scoring every label is as fast as a search."""
 SEARCH_COST = 8
 """Scoring a row through a tree's search costs about this many rows of a dense product."""
-EXACT_LABELS = 1024
-"""Up to here the other kinds' default beam holds every prefix."""
+DEFAULT_BEAMS = {True: (6000, 24), False: (1024, 32)}
+"""For a tree, and for the other kinds: the labels up to which the default beam holds every prefix, and the beam."""
 
 
 def _option(default: Any, text: str) -> Any:
@@ -94,7 +94,8 @@ class HeadPlan:
 
     @property
     def default_beam(self) -> int:
-        return 24 if self.options.kind == "tree" else self.num_labels if self.num_labels <= EXACT_LABELS else 32
+        exact, beam = DEFAULT_BEAMS[self.options.kind == "tree"]
+        return self.num_labels if self.num_labels <= exact else beam
 
     def search_pays(self, beam: int) -> bool:
         """Whether a search with this beam costs less than scoring every label."""

@@ -1,7 +1,6 @@
 """The `tree` kind. A label's score is its own row's logit, as in a flat softmax; the levels above only route."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Self, cast
 
 import torch
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 from ..codes.placement import cluster_codes
 from .kind import HeadKind, smoothed_loss
 from .layout import TableLayout
-from .level import Level, PackedLevel, QuantizedLevel
+from .level import Level, QuantizedLevel
 from .limits import BLOCK, MAX_SCORES, check_size
 from .options import HeadPlan
+from .packing import PackedTree
 from .routing import distil_routing, start_routing
 from .starting import class_sums, discriminant, mean_feature, prior, projection_size, row_length
 from .walk import NO_LABEL, follow, root, search
@@ -43,7 +43,7 @@ class Tree(HeadKind):
         level = QuantizedLevel if plan.options.quantized else Level
         self.routing = nn.ModuleList(level(count, plan.width) for count in plan.counts[:-1] if plan.routed)
         self.rows = level(plan.num_labels, plan.width, plan.options.bias)
-        self._packed: tuple[list[Any], Tensor, list[PackedLevel | None]] | None = None
+        self._packed: PackedTree | None = None
 
     @property
     def levels(self) -> list[Level]:
@@ -73,53 +73,25 @@ class Tree(HeadKind):
             self.rows.bias = layer.bias
 
     def quantize(self) -> None:
+        self._packed = None
         self.routing = nn.ModuleList(map(QuantizedLevel.of, self.levels[:-1]))
         self.rows = QuantizedLevel.of(self.rows)
 
-    def begin(self, features: Tensor) -> Tensor:
+    def begin(self, features: Tensor, packed: PackedTree | None = None) -> Tensor:
         if not self.plan.options.normalize:
             return features
-        projected = F.linear(features - self.centre, self.projection)
+        centred = features - self.centre
+        projected = packed.projection(centred) if packed and packed.projection else F.linear(centred, self.projection)
         length = torch.linalg.vector_norm(projected, dim=-1, keepdim=True)
         return projected / (length / SCALE + 1e-6)
 
-    def digit_scores(
-        self,
-        level: int,
-        state: Tensor,
-        prefixes: Tensor,
-        children: Tensor,
-        pack: PackedLevel | None = None,
-        normalised: bool = True,
-    ) -> Tensor:
-        """Return logits on a routing level, and log-probabilities on the last."""
-        weights = self.levels[level]
-        if pack is not None:
-            logits = pack(state, prefixes)
-        elif level > 0:
-            logits = weights.chosen(state, children.flatten(1))
-        else:
-            logits = weights(state)
-            if not self.layout.gapless[0]:
-                logits = F.pad(logits, (0, children.shape[2] - logits.shape[1])).masked_fill(
-                    children[:, 0] < 0, NO_LABEL
-                )
-        if normalised and level == len(self.layout.radices) - 1:
-            logits = logits - self._normaliser(state, logits, prefixes.shape[1])
-        return logits.view(children.shape)
+    def digit_scores(self, level: int, state: Tensor, prefixes: Tensor, children: Tensor) -> Tensor:
+        return _Searcher(self).digit_scores(level, state, prefixes, children)
 
-    def _normaliser(self, state: Tensor, searched: Tensor, beam: int) -> Tensor:
-        """Estimate the log of the softmax's sum over all labels, from those searched and an even sample of all."""
-        rows, count = self.rows, self.plan.num_labels
-        every = slice(None, None, count // BACKGROUND_LABELS)
-        unsearched = count * (1 - beam / self.plan.counts[-2])
-        if unsearched <= 0:
-            return searched.logsumexp(1, keepdim=True)
-        sample = F.linear(state, rows.read(every).detach(), rows.bias[every].detach()).float()
-        # A sampled label that scores far above the rest is one that the search found, and counts only once.
-        spread, mean = torch.std_mean(sample.detach(), dim=1, keepdim=True)
-        sample = sample.clamp_max(mean.add(spread, alpha=BACKGROUND_CAP)) + math.log(unsearched / sample.shape[1])
-        return torch.cat([searched, sample], dim=1).logsumexp(1, keepdim=True)
+    @property
+    def sampled(self) -> slice:
+        """The labels that stand for the unsearched ones."""
+        return slice(None, None, max(1, self.plan.num_labels // BACKGROUND_LABELS))
 
     def combine(self, above: Tensor, scores: Tensor) -> Tensor:
         return scores
@@ -162,7 +134,7 @@ class Tree(HeadKind):
         return self.rows(self.begin(features)).log_softmax(1)
 
     def exact_topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        if not self.plan.routed or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or len(features) * self.plan.num_labels <= BLOCK // 4:
             return self.log_probs(features).topk(k)
         found = [self._exact_piece(state, k) for state in self.begin(features).split(512)]
         return torch.cat([scores for scores, _ in found]), torch.cat([labels for _, labels in found])
@@ -183,50 +155,34 @@ class Tree(HeadKind):
     def searches(self, beam: int) -> bool:
         return self.placed and self.plan.search_pays(beam)
 
-    def search(self, features: Tensor, beam: int, k: int | None) -> tuple[Tensor, Tensor]:
-        state = self.begin(features)
-        if torch.compiler.is_compiling():
-            return search(self, state, root(state), beam, k)
-        kind = self._searcher(state)
+    def search(self, features: Tensor, beam: int, k: int | None, normalised: bool = True) -> tuple[Tensor, Tensor]:
+        packed = (
+            self._packed_copy() if features.is_cpu and not (self.training or torch.compiler.is_compiling()) else None
+        )
+        kind, state = _Searcher(self, packed, normalised), self.begin(features, packed)
         step = max(1, (BLOCK if state.is_cpu else 64 * BLOCK) // max(beam * state.shape[1], self.plan.counts[0]))
-        if len(state) <= step:
+        if torch.compiler.is_compiling() or len(state) <= step:
             return search(kind, state, root(state), beam, k)
         found = [search(kind, piece, root(piece), beam, k) for piece in state.split(step)]
         return torch.cat([scores for scores, _ in found]), torch.cat([labels for _, labels in found])
 
+    @torch.no_grad()
     def raw_logits(self, features: Tensor, beam: int | None) -> Tensor:
         """Return the rows' own `[..., labels]` logits; with a beam, -inf for the labels that search leaves out."""
         flat, count = features.reshape(-1, features.shape[-1]).to(self.dtype), self.plan.num_labels
         if beam is None or not self.searches(beam):
             logits = self.rows(self.begin(flat))
         else:
-            state = self.begin(flat)
-            scores, labels = search(self._searcher(state, normalised=False), state, root(state), beam, None)
+            scores, labels = self.search(flat, beam, None, normalised=False)
             logits = scores.new_full((len(flat), count + 1), -torch.inf).scatter_(1, labels + 1, scores)[:, 1:]
         return logits.view(*features.shape[:-1], count)
 
-    def _searcher(self, state: Tensor, normalised: bool = True) -> "_Searcher":
-        packs: Sequence[PackedLevel | None] = (
-            self._packs() if state.is_cpu and not self.training else [None] * len(self.plan.radices)
-        )
-        return _Searcher(self, packs, normalised)
-
-    def _packs(self) -> list[PackedLevel | None]:
-        """Return the packed copy of each level, made again if the weights have changed."""
-        layout, levels = cast(TableLayout, self.layout), self.levels
-        sources = (layout.codes, *(tensor for level in levels[1:] for tensor in (level.weight, level.bias)))
-        stamp = [(source.data_ptr(), source.is_inference() or source._version) for source in sources]
-        # Fused optimizers and writes to `.data` leave versions as they are, but they move these biases too.
-        probe = torch.cat([levels[0].bias[:64], levels[-1].bias[:64]])
-        if self._packed is None or self._packed[0] != stamp or not torch.equal(self._packed[1], probe):
-            self._packed = None
-            packs: list[PackedLevel | None] = [None]
-            for depth, level in enumerate(levels[1:], 1):
-                children = layout.table(depth)[:-1]
-                fits = children.numel() <= 2 * len(level.weight) and len(children) * self.plan.width < 2**30
-                packs.append(PackedLevel(level, children) if fits else None)
-            self._packed = stamp, probe, packs
-        return self._packed[2]
+    def _packed_copy(self) -> PackedTree:
+        if self._packed is None or not self._packed.is_current(self.rows.weight):
+            self._packed = None  # Two copies at once might not fit.
+            projection = self.projection if self.plan.options.normalize else None
+            self._packed = PackedTree(self.levels, cast(TableLayout, self.layout), projection, self.sampled)
+        return self._packed
 
     def train(self, mode: bool = True) -> Self:
         if mode:
@@ -277,11 +233,42 @@ class Tree(HeadKind):
 
 
 class _Searcher:
-    """A tree as one search sees it: through its packed levels, if it has some."""
+    """A tree as one walk sees it: logits on the routing levels, and estimated log-probabilities on the last."""
 
-    def __init__(self, tree: Tree, packs: Sequence[PackedLevel | None], normalised: bool) -> None:
-        self.tree, self.packs, self.normalised = tree, packs, normalised
+    def __init__(self, tree: Tree, packed: PackedTree | None = None, normalised: bool = True) -> None:
+        self.tree, self.packed, self.normalised = tree, packed, normalised
         self.layout, self.advance, self.combine = tree.layout, tree.advance, tree.combine
 
     def digit_scores(self, level: int, state: Tensor, prefixes: Tensor, children: Tensor) -> Tensor:
-        return self.tree.digit_scores(level, state, prefixes, children, self.packs[level], self.normalised)
+        packed = self.packed
+        if level == 0:
+            logits = packed.first(state).float() if packed else self.tree.levels[0](state)
+            if not self.layout.gapless[0]:
+                logits = F.pad(logits, (0, children.shape[2] - logits.shape[1])).masked_fill(
+                    children[:, 0] < 0, NO_LABEL
+                )
+        elif packed and (packed_level := packed.levels[level]):
+            logits = packed_level(state, prefixes)
+        else:
+            logits = self.tree.levels[level].chosen(state, children.flatten(1))
+        if self.normalised and level == len(self.layout.radices) - 1:
+            logits = logits - self.normaliser(state, logits, prefixes)
+        return logits.view(children.shape)
+
+    def normaliser(self, state: Tensor, searched: Tensor, prefixes: Tensor) -> Tensor:
+        """Estimate the log of the softmax's sum over all labels, from those searched and an even sample of the rest."""
+        if self.packed:
+            sample, parents = self.packed.sample(state).float(), self.packed.sample_parents
+        else:
+            rows, sampled = self.tree.rows, self.tree.sampled
+            sample = F.linear(state, rows.read(sampled).detach(), rows.bias[sampled].detach()).float()
+            parents = cast(TableLayout, self.layout).parents(sampled)
+        # One lucky label must not stand for hundreds.
+        size, mean = sample.shape[1], sample.detach().mean(1, keepdim=True)
+        spread = torch.linalg.vector_norm(sample.detach() - mean, dim=1, keepdim=True)
+        sample = sample.clamp_max(mean.add(spread, alpha=BACKGROUND_CAP / size**0.5))
+        # Prefixes are shifted by one, to leave a place for the prefix -1.
+        in_beam = prefixes.new_zeros(prefixes.shape[0], self.layout.counts[-2] + 1, dtype=torch.bool)
+        counted = in_beam.scatter_(1, prefixes.long() + 1, True).index_select(1, parents + 1)
+        sample = sample.masked_fill(counted, NO_LABEL) + math.log(self.layout.num_labels / size)
+        return torch.cat([searched, sample], dim=1).logsumexp(1, keepdim=True)

@@ -158,7 +158,8 @@ class MixedRadixModel(PreTrainedModel):
         if unknown:
             raise TypeError(f"from_backbone got unexpected keyword arguments: {', '.join(unknown)}")
         backbone, implied = cls.prepare_backbone(backbone, settings)
-        name = backbone.name_or_path or None
+        # A folder's path says nothing to those who download the model, and is private.
+        name = None if Path(backbone.name_or_path).exists() else backbone.name_or_path
         config = MixedRadixConfig(backbone_config=backbone.config, **{"base_model_name": name, **implied, **settings})
         model = cls(config, backbone)
         model.name_or_path = config.name_or_path = backbone.name_or_path
@@ -238,7 +239,7 @@ class MixedRadixModel(PreTrainedModel):
     @property
     def head(self) -> MixedRadixClassificationHead:
         """The head in use: `classifier`, or the copy that PEFT trains in its place."""
-        return self.classifier.write_status.__self__
+        return cast(MixedRadixClassificationHead, cast(Any, self.classifier).write_status.__self__)
 
     @property
     def label_shape(self) -> tuple[int, ...]:

@@ -56,7 +56,7 @@ def model_card(
 ) -> str:
     """Return the card of a model that users will load as `name`. `metadata` goes into the YAML header."""
     head, config, base = model.head, model.config, model.config.base_model_name
-    base = base if base and _HUB_ID.fullmatch(base) and not Path(base).exists() else None
+    base = base if base and _HUB_ID.fullmatch(base) else None
     metrics = {key: round(value, 4) for key, value in (metrics or {}).items() if math.isfinite(value)}
     data_name = dataset or "evaluation set"
     results = [

@@ -131,7 +131,11 @@ def _load_saved(
     model.head_is_stored = not changes
     if changes:
         asked = {name: value for name, value in _settings_of(config).items() if value != _settings_of(stored).get(name)}
-        kept = {"pooling": stored.pooling, "base_model_name": source, "backbone_class": stored.backbone_class}
+        kept = {
+            "pooling": stored.pooling,
+            "base_model_name": stored.base_model_name,
+            "backbone_class": stored.backbone_class,
+        }
         fresh = MixedRadixConfig(
             backbone_config=model.config.backbone_config, **{"num_classes": stored.num_classes, **kept, **asked}
         )

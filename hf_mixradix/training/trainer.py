@@ -1,5 +1,6 @@
 """`MixedRadixTrainer`: the stock Trainer, with placement, a rate for the head and per-axis losses."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +38,14 @@ class _BeforeStep(TrainerCallback):
             action()
 
 
+def _shard_embeddings_once(model: Any) -> None:
+    """Accelerate shards the input embedding by itself, and fails if it has already sharded the module around it."""
+    with contextlib.suppress(NotImplementedError):
+        embedding = model.get_input_embeddings()
+        around = {type(module).__name__ for module in model.modules() if embedding in set(module.children())}
+        model._no_split_modules = set(model._no_split_modules) - around
+
+
 class MixedRadixTrainer(SafeSaving):
     """Takes `Trainer`'s arguments; `args` may be `TrainingArguments` or `MixedRadixTrainingArguments`."""
 
@@ -56,6 +65,11 @@ class MixedRadixTrainer(SafeSaving):
                 "MixedRadixTrainer runs under DDP or FSDP2. DeepSpeed, FSDP1 and tensor, context or sequence "
                 "parallelism would split or copy the head where placement cannot reach it"
             )
+        if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
+            raise ValueError(
+                "set FSDP's cpu_ram_efficient_loading to false: placement runs the backbone on every process before "
+                "it is sharded, and all but the first would have empty weights"
+            )
 
     def _configure_model(self) -> None:
         core = self.core
@@ -63,6 +77,8 @@ class MixedRadixTrainer(SafeSaving):
             core.head.label_smoothing = self.args.label_smoothing_factor
         if option(self.args, "axis_weights") is not None:
             core.head.axis_weights = option(self.args, "axis_weights")
+        if self.is_fsdp_enabled:
+            _shard_embeddings_once(core)
         core.processing_class = self.processing_class or getattr(self.data_collator, "tokenizer", None)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -114,6 +130,16 @@ class MixedRadixTrainer(SafeSaving):
         set_sparse_gradients(self.core, self._row_optimizer is not None)
         return prepared
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if (
+            self.is_fsdp_enabled
+            and not self.is_in_train
+            and self.train_dataset is not None
+            and not self.core.head.is_placed
+        ):
+            self._schedule_placement(0, resuming=False)  # Evaluation shards the model for good.
+        return super().evaluation_loop(*args, **kwargs)
+
     def _evaluation_sets(self) -> list[Any]:
         found = self.eval_dataset
         return list(found.values()) if isinstance(found, dict) else [] if found is None else [found]
@@ -164,7 +190,7 @@ class MixedRadixTrainer(SafeSaving):
         if option(self.args, "settle_beam") and head.plan.routed and head.is_placed and not self.is_fsdp_enabled:
             # Training inputs are easy to route, so they can only show that a beam is too narrow.
             held_out = self._evaluation_sets()
-            least = LEAST_BEAM if held_out else head.settled_beam or head.plan.default_beam
+            least = LEAST_BEAM if held_out else max(head.settled_beam, head.plan.default_beam)
             with self.accelerator.autocast():
                 self.core.settle_beam((held_out or [self.train_dataset])[0], **self._sampling(), least=least)
 

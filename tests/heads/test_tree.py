@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
-from hf_mixradix.heads.tree import ROUTING_WEIGHT, TRAINING_BEAM, Tree
+from hf_mixradix.heads.tree import BACKGROUND_CAP, BACKGROUND_LABELS, ROUTING_WEIGHT, TRAINING_BEAM
 from tests.helpers import blobs, gradients, random_head, reference_log_probs, tree_state
 
 COUNT = 3001
@@ -61,7 +61,11 @@ class TestAgainstSets:
                 own = prefixes.index(tuple(paths[label][: len(prefixes[0])]))
                 expected = expected - ROUTING_WEIGHT * logits.log_softmax(0)[own] / 4
             _, candidates, logits = levels[-1]
-            normaliser = Tree._normaliser(tree, state[None], logits[None], TRAINING_BEAM)[0, 0]
+            sampled = list(range(0, COUNT, COUNT // BACKGROUND_LABELS))
+            sample = tree.rows.weight[sampled].detach() @ state + tree.rows.bias[sampled].detach()
+            sample = sample.clamp_max((sample.mean() + BACKGROUND_CAP * sample.std(correction=0)).detach())
+            unsearched = sample[[other not in candidates for other in sampled]]
+            normaliser = (logits.exp().sum() + unsearched.exp().sum() * COUNT / len(sampled)).log()
             expected = expected + (normaliser - logits[candidates.index(label)]) / 4
         loss = head(features, labels).loss
         assert_close(loss, expected, atol=1e-4, rtol=1e-4)
@@ -140,3 +144,14 @@ def test_quantizing_keeps_the_predictions_and_ends_training():
     assert_close(head.topk(features, 2), head.train().topk(features, 2), atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match="only predict"):
         head(features, before.labels[:, 0])
+
+
+@pytest.mark.parametrize("scores", [lambda head, x: head.log_probs(x), lambda head, x: head.distribution(x).logits])
+def test_training_on_all_scores_stops_the_search_until_labels_are_placed_again(scores):
+    head, features = random_head(8000), torch.randn(4, 16)
+    loss = scores(head, features)[:, 0].sum()
+    assert head.scorer.searches(head.beam_width)
+    loss.backward()
+    assert not head.scorer.searches(head.beam_width)
+    head.place_labels(*blobs(8000, each=1))
+    assert head.scorer.searches(head.beam_width)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 import transformers as tf
+from accelerate.state import AcceleratorState, DistributedType, PartialState
+from torch.distributed.fsdp import FSDPModule
 
 import hf_mixradix as mr
 from tests.helpers import rows, trainer
@@ -19,7 +21,23 @@ CASES = {
 }
 
 
-def run(folder, name, world):
+SHARDED = ["large tree", "chained"]
+
+
+def allow_fsdp_on_cpus():
+    """Accelerate turns FSDP into DDP on CPUs, although torch can shard there."""
+    start = AcceleratorState.__init__
+
+    def start_with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        start(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+
+    AcceleratorState.__init__ = start_with_fsdp
+
+
+def run(folder, name, world, resume=None, **options):
     torch.manual_seed(0)
     model = mr.MixedRadixForSequenceClassification.from_pretrained(folder / "backbone", **CASES[name])
     # 43 rows leave a short last batch, and the ignored labels fall unevenly on the processes.
@@ -41,19 +59,34 @@ def run(folder, name, world):
         logging_steps=1,
         save_strategy="epoch",
         placement_warmup_steps=1 if "warm-up" in name else None,
+        **options,
     )
     assert training.args.world_size == world
     training.evaluate()
-    training.train()
-    assert isinstance(training.model_wrapped, torch.nn.parallel.DistributedDataParallel) == (world > 1)
+    training.train(resume)
+    wrapper = FSDPModule if options.get("fsdp") else torch.nn.parallel.DistributedDataParallel
+    assert isinstance(training.model_wrapped, wrapper) == (world > 1)
     logs = [
         {key: entry[key] for key in entry if "loss" in key} for entry in training.state.log_history if "loss" in entry
     ]
     metrics = {key: value for key, value in training.evaluate().items() if key.endswith(("loss", "accuracy"))}
-    return {"weights": model.state_dict(), "logs": logs, "metrics": metrics}
+    training.save_model()
+    training.accelerator.wait_for_everyone()
+    saved = mr.MixedRadixForSequenceClassification.from_pretrained(training.args.output_dir)
+    return {
+        "weights": model.state_dict() if wrapper is not FSDPModule else saved.state_dict(),
+        "logs": logs,
+        "metrics": metrics,
+    }
 
 
 if __name__ == "__main__":
     tf.logging.disable_progress_bar()
     folder, world = Path(sys.argv[1]), int(os.environ.get("WORLD_SIZE", 1))
-    torch.save({name: run(folder, name, world) for name in CASES}, folder / f"{world}-{os.environ.get('RANK', 0)}.pt")
+    results = {name: run(folder, name, world) for name in CASES}
+    allow_fsdp_on_cpus()
+    for name in SHARDED:
+        options = {"row_updates": False, "settle_beam": False, "fsdp": world > 1 or None}
+        results[f"{name} with FSDP2"] = run(folder, name, world, **options)
+    results["FSDP2, resumed"] = run(folder, name, world, str(folder / f"out{world}/checkpoint-3"), **options)
+    torch.save(results, folder / f"{world}-{os.environ.get('RANK', 0)}.pt")
