@@ -36,8 +36,6 @@ WITHOUT_STOCK_HEAD = {
         "mamba",
         "rwkv",
         "longt5",
-        "olmo2",
-        "codegen",
     ],
     "image": ["clip_vision_model", "vit_mae", "yolos", "dinov3_vit", "blip", "glpn"],
     "audio": ["speech_to_text", "moonshine"],

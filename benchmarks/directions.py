@@ -96,7 +96,7 @@ def main() -> None:
     arguments.add_argument("--noise", type=float, nargs="+", default=[0.0, 3.0])
     arguments.add_argument("--heads", nargs="+", default=list(heads()), choices=list(heads()))
     arguments.add_argument("--rates", type=float, nargs=2, default=[5e-3, 1e-2], help="the backbone's and the head's")
-    arguments.add_argument("--flat-rate", type=float, default=0.1, help="the flat head's, tuned on validation")
+    arguments.add_argument("--flat-rate", type=float, default=0.3, help="the flat head's, tuned on validation")
     arguments.add_argument("--plot", type=Path)
     args = arguments.parse_args()
     chosen, features, rows = {name: heads()[name] for name in args.heads}, torch.randn(1, WIDTH), []

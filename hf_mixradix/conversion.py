@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .heads.beam import BeamReport
 from .heads.tree import Tree
 from .models import MODEL_CLASSES, MixedRadixForCausalLM
 from .models.base import MixedRadixModel
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 LEAST_FEATURES = 64
 MAX_FEATURES = 2**17
-HELD_OUT = 8192
+HELD_OUT = 16_384
 WINDOW = 128
 """Tokens in a piece of calibration text."""
 OWN_TEXTS = 384
@@ -34,6 +35,8 @@ OWN_TEXTS = 384
 @dataclass(frozen=True)
 class ConversionReport:
     beam_width: int
+    screened: bool
+    """Whether this CPU screens every label in int8 instead; other devices use the beam."""
     agreement: float
     """How often the converted model picked the original's top label, on inputs held out from the fit."""
     held_out: int
@@ -42,7 +45,8 @@ class ConversionReport:
     warning: str | None
 
     def __str__(self) -> str:
-        text = f"Beam {self.beam_width}: {self.agreement:.2%} agreement on {self.held_out:,} held-out inputs; "
+        method = "Screening in int8" if self.screened else f"Beam {self.beam_width}"
+        text = f"{method}: {self.agreement:.2%} agreement on {self.held_out:,} held-out inputs; "
         return f"{text}the head is {self.speed_up:.1f}x as fast. {self.warning or ''}".strip()
 
 
@@ -145,12 +149,13 @@ def _calibrate(model: MixedRadixModel, features: Tensor, agreement: float) -> Co
     head = model.head
     if not head.plan.routed:
         head.place_labels(features, torch.zeros(len(features), dtype=torch.long))
-        return ConversionReport(head.beam_width, 1.0, 0, 1.0, "With so few labels, all are scored: nothing is faster.")
+        return ConversionReport(
+            head.beam_width, False, 1.0, 0, 1.0, "With so few labels, all are scored: nothing is faster."
+        )
     if len(features) < LEAST_FEATURES:
         raise ValueError(f"too little calibration data: {len(features)} inputs, where {LEAST_FEATURES} is the least")
-    # Runs of neighbouring features are held out together, since tokens of one text are alike.
-    run = WINDOW if len(features) >= 32 * WINDOW and model.is_per_position else 1
-    held = torch.arange(len(features)) // run % max(5, len(features) // HELD_OUT) == 0
+    # The last features are held out together, since tokens of one text are alike.
+    held = torch.arange(len(features)) >= len(features) - min(HELD_OUT, len(features) // 5)
     head.place_labels(features[~held], torch.zeros(int((~held).sum()), dtype=torch.long))
     found = head.settle_beam(features[held], agreement=agreement)
 
@@ -159,15 +164,15 @@ def _calibrate(model: MixedRadixModel, features: Tensor, agreement: float) -> Co
         warning = f"Too little calibration data: showing {agreement:.1%} agreement takes {5 * needed:,} inputs."
         # A beam that was lucky on a few inputs must not be trusted, so every label is scored.
         head.write_status(True, head.num_labels)
-        found = found._replace(beam_width=head.num_labels, agreement=1.0)
+        found = BeamReport(head.num_labels, 1.0, screened=False)
         warning += " Every label is scored, which is exact but no faster."
-    elif not found.searches:
+    elif not (found.screened or head.scorer.searches(found.beam_width)):
         warning = "No search reached the agreement, so every label is scored. More calibration data may help."
     rows, inputs = cast(Tree, head.scorer).rows, features[held][:32].to(head.status.device, head.scorer.dtype).split(1)
     speed_up = _seconds(lambda x: rows(x).argmax(1).tolist(), inputs) / _seconds(
         lambda x: head.topk(x)[1].tolist(), inputs
     )
-    return ConversionReport(found.beam_width, found.agreement, count, speed_up, warning)
+    return ConversionReport(found.beam_width, found.screened, found.agreement, count, speed_up, warning)
 
 
 @torch.no_grad()

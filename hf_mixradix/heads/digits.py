@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..codes.placement import cluster_codes, with_free_codes
-from .kind import HeadKind, smoothed_loss
+from .kind import HeadKind, joined, smoothed_loss
 from .layout import TableLayout
 from .limits import BLOCK, MAX_TABLE_LABELS, check_size
 from .options import HeadPlan
@@ -71,8 +71,7 @@ class Independent(HeadKind):
         return torch.cat([self._listed(piece) for piece in self._pieces(features)])
 
     def exact_topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        best = [self._listed(piece).topk(k) for piece in self._pieces(features)]
-        return torch.cat([top.values for top in best]), torch.cat([top.indices for top in best])
+        return joined(self._listed(piece).topk(k) for piece in self._pieces(features))
 
     def searches(self, beam: int) -> bool:
         return True

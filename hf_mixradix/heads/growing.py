@@ -57,7 +57,7 @@ def with_more_labels(
         everyone = new.layout.prefixes(torch.arange(old + count, device=rows.device))
         start_routing(new.levels[:-1], new.rows, everyone, unit=plan.options.normalize)
         beam = old  # Until this routing is trained, every label is scored.
-    grown.write_status(head.is_placed, beam)
+    grown.write_status(head.is_placed, beam, head.settled_on_screening)
     return grown
 
 

@@ -13,7 +13,7 @@ from ..codes.radix import MixedRadix
 from .beam import BeamReport, choose_beam
 from .digits import Chained, Independent
 from .distribution import LabelDistribution, Mask
-from .kind import HeadKind, without_autocast
+from .kind import HeadKind, evaluating, without_autocast
 from .labels import IGNORED, checked_labels, neighbours
 from .layout import TableLayout
 from .limits import MAX_SCORES, check_size
@@ -93,11 +93,11 @@ class MixedRadixClassificationHead(nn.Module):
         self.class_weights, self.axis_weights = class_weights, axis_weights
         self.chosen_beam = given.beam_width
         """The beam that the user asked for, which outranks a settled one."""
-        self.settled_beam = 0
+        self.settled_beam, self.settled_on_screening = 0, False
 
         self.scorer = KIND_CLASSES[self.kind](self.plan)
-        # Whether the labels are placed, and the settled beam. Python copies spare `topk` a read from the device.
-        self.register_buffer("status", torch.zeros(2, dtype=torch.long))
+        # `write_status`'s arguments. Python copies of them spare `topk` a read from the device.
+        self.register_buffer("status", torch.zeros(3, dtype=torch.long))
         # Heads that read the same weights in different ways must not load each other's.
         self.register_buffer("signature", torch.tensor(self.plan.signature))
         self.register_load_state_dict_pre_hook(_check_signature)
@@ -128,6 +128,10 @@ class MixedRadixClassificationHead(nn.Module):
         self.chosen_beam = None if width is None else whole_number("beam_width", width, 1)
 
     @property
+    def prefers_screening(self) -> bool:
+        return self.settled_on_screening and self.chosen_beam is None
+
+    @property
     def class_weights(self) -> Any:
         return self._class_weights
 
@@ -146,8 +150,8 @@ class MixedRadixClassificationHead(nn.Module):
     def read_status(self) -> None:
         """Take up the `status` buffer after it was loaded."""
         if not self.status.is_meta:
-            placed, self.settled_beam = self.status.tolist()
-            self.scorer.placed = bool(placed)
+            placed, self.settled_beam, screened = self.status.tolist()
+            self.scorer.placed, self.settled_on_screening = bool(placed), bool(screened)
 
     def check_loaded(self, source: str) -> None:
         """Raise a ValueError unless the tensors just loaded from `source` are those of a head like this one."""
@@ -157,8 +161,8 @@ class MixedRadixClassificationHead(nn.Module):
             if isinstance(self.scorer.layout, TableLayout) and not self.scorer.layout.is_consistent():
                 raise ValueError(f"the placement table of {source} is damaged, so the labels would be wrong")
 
-    def write_status(self, placed: bool, beam: int) -> None:
-        self.status.copy_(torch.tensor([placed, beam]))
+    def write_status(self, placed: bool, beam: int, screened: bool = False) -> None:
+        self.status.copy_(torch.tensor([placed, beam, screened]))
         self.read_status()
 
     def digits(self, labels: Tensor) -> Tensor:
@@ -263,7 +267,9 @@ class MixedRadixClassificationHead(nn.Module):
         with without_autocast(flat):
             if mask is not None:
                 return TopK(*self.distribution(features, mask=mask).topk(k, None if exact else beam))
-            if exact or not self.scorer.searches(beam):
+            if not exact and self.prefers_screening and self.scorer.can_screen(k):
+                scores, labels = self.scorer.screen(flat, k)
+            elif exact or not self.scorer.searches(beam):
                 scores, labels = self.scorer.exact_topk(flat, k)
             else:
                 scores, labels = self.scorer.search(flat, beam, k)
@@ -320,9 +326,9 @@ class MixedRadixClassificationHead(nn.Module):
             least: The narrowest beam to consider.
         """
         flat = self._flat(features.to(self.status.device))
-        with without_autocast(flat):
+        with without_autocast(flat), evaluating(self):
             report = choose_beam(self.scorer, flat, agreement, least)
-        self.write_status(self.is_placed, report.beam_width)
+        self.write_status(self.is_placed, report.beam_width, report.screened)
         return report
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """What the three kinds of head share."""
 
 import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +67,14 @@ class HeadKind(nn.Module):
         """Return what `walk.search` does."""
         raise NotImplementedError
 
+    def can_screen(self, k: int) -> bool:
+        """Whether `screen` can find the top `k` here and now."""
+        return False
+
+    def screen(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Return what `search` does, from the groups that an int8 pass over every label ranks first."""
+        raise NotImplementedError
+
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
         """Place the labels from `[n, hidden]` features of any dtype and device; start the weights if `restart`."""
         raise NotImplementedError
@@ -84,8 +93,26 @@ def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put a model in evaluation mode for a while, and then each of its modules back as it was."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.train(mode)
+
+
 def grid_layout(plan: HeadPlan) -> GridLayout:
     return GridLayout(plan.shape, plan.runs, plan.counts, gray=plan.options.placement == "gray")
+
+
+def joined(pieces: Iterable[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
+    """Concatenate the scores, and the labels, of the pieces of a batch."""
+    scores, labels = zip(*pieces, strict=True)
+    return torch.cat(scores), torch.cat(labels)
 
 
 def smoothed_loss(log_probs: Tensor, targets: Tensor, smoothing: float) -> Tensor:

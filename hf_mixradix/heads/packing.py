@@ -10,6 +10,7 @@ from torch import Tensor
 from .layout import TableLayout
 from .level import Level
 from .limits import BLOCK
+from .screening import Screen
 
 
 class PackedLinear:
@@ -64,6 +65,7 @@ class PackedTree:
         self.first = PackedLinear(levels[0].read(None), levels[0].bias)
         self.sample = PackedLinear(levels[-1].read(sampled), levels[-1].bias[sampled])
         self.sample_parents = layout.parents(sampled)
+        self.screen: Screen | None = None
         self.levels: list[PackedLevel | None] = [None]
         for depth, level in enumerate(levels[1:], 1):
             (rows, width), children = level.weight.shape, layout.table(depth)[:-1]

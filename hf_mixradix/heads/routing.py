@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .level import Level
+from .starting import STATISTICS_SAMPLE, mean_feature, whitening
 
 BATCH = 256
-EPOCHS = 4
+EPOCHS = 2
 LEAST_STEPS = 100
-RATE = 0.05
-"""A step's size, as a share of the typical routing weight."""
+RATE = 1.0
+SHRINKAGE = 0.05
 
 
 def start_routing(routing: Sequence[Level], rows: Level, prefixes: Sequence[Tensor], unit: bool) -> None:
@@ -37,23 +38,25 @@ def distil_routing(level: Level, states: Tensor, targets: Tensor, probabilities:
         targets: `[n, k]` prefixes of each input's likeliest labels.
         probabilities: `[n, k]`, of those labels.
     """
-    # Training a change, on centred inputs, makes one rate suit features and rows of any scale.
-    states = states.float()
-    centre = states.mean(0)
-    spread = (states - centre).square().sum(1).mean().sqrt().clamp_min(1e-6)
-    weight = (level.weight.float() * spread).requires_grad_()
+    # Whitened inputs make one rate suit features and rows of any scale.
+    centre = mean_feature(states)
+    sample = states[:: -(-len(states) // STATISTICS_SAMPLE)].float() - centre
+    forward = whitening(sample, SHRINKAGE)
+    forward /= (sample @ forward).square().sum(1).mean().sqrt().clamp_min(1e-6)
+    inputs = (states.float() - centre) @ forward
+    weight = (level.weight.float() @ torch.linalg.inv(forward)).requires_grad_()
     bias = (level.bias.float() + level.weight.float() @ centre).requires_grad_()
     steps = max(LEAST_STEPS, EPOCHS * len(states) // BATCH)
-    optimizer = torch.optim.Adam([weight, bias], lr=RATE * 20 / states.shape[1] ** 0.5, fused=True)
+    optimizer = torch.optim.Adam([weight, bias], lr=RATE / states.shape[1] ** 0.5, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     generator = torch.Generator().manual_seed(0)
     with torch.enable_grad():
         for _ in range(steps):
             batch = torch.randint(len(states), (BATCH,), generator=generator).to(states.device)
-            log_probs = F.linear((states[batch] - centre) / spread, weight, bias).log_softmax(1)
+            log_probs = F.linear(inputs[batch], weight, bias).log_softmax(1)
             optimizer.zero_grad()
             (-log_probs.gather(1, targets[batch]) * probabilities[batch]).sum(1).mean().backward()
             optimizer.step()
             schedule.step()
-    level.weight.copy_(weight / spread)
-    level.bias.copy_(bias - weight @ centre / spread)
+    level.weight.copy_(weight @ forward)
+    level.bias.copy_(bias - weight @ forward @ centre)

@@ -37,6 +37,13 @@ def class_sums(
     return sums
 
 
+def whitening(centred: Tensor, shrinkage: float) -> Tensor:
+    """Return the symmetric matrix that evens out the spread of `[n, width]` rows; less so with more `shrinkage`."""
+    spread, directions = torch.linalg.eigh((centred.T @ centred).cpu().double())
+    spread = spread.clamp_min(0) / spread.mean().clamp_min(1e-30) + shrinkage
+    return ((directions * spread.rsqrt()) @ directions.T).to(centred)
+
+
 def discriminant(features: Tensor, labels: Tensor, centre: Tensor, width: int) -> Tensor:
     """Return a `[width, hidden]` projection that evens out the spread within labels, and keeps the spread between."""
     # Whole labels are sampled, since the spread within one needs several of its examples.
@@ -48,9 +55,7 @@ def discriminant(features: Tensor, labels: Tensor, centre: Tensor, width: int) -
     residuals = sample - means[members]
 
     hidden, freedom = sample.shape[1], max(1, len(sample) - len(sizes))
-    spread, directions = torch.linalg.eigh((residuals.T @ residuals).cpu().double())
-    spread = spread.clamp_min(0) / spread.mean().clamp_min(1e-30) + SHRINKAGE + hidden / freedom
-    projection = ((directions * spread.rsqrt()) @ directions.T).to(sample)
+    projection = whitening(residuals, SHRINKAGE + hidden / freedom)
     if width < hidden:
         means = F.normalize(means @ projection, dim=1)
         projection = torch.linalg.eigh((means.T @ means).cpu().double())[1][:, -width:].T.to(sample) @ projection

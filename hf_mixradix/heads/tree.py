@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..codes.placement import cluster_codes
-from .kind import HeadKind, smoothed_loss
+from .kind import HeadKind, joined, smoothed_loss
 from .layout import TableLayout
 from .level import Level, QuantizedLevel
 from .limits import BLOCK, MAX_SCORES, check_size
 from .options import HeadPlan
 from .packing import PackedTree
 from .routing import distil_routing, start_routing
+from .screening import EXAMPLES_AT_ONCE, LEAST_LABELS, SAMPLED_GROUPS, SCREENED_GROUPS, Screen, has_int8_products
 from .starting import class_sums, discriminant, mean_feature, prior, projection_size, row_length
 from .walk import NO_LABEL, follow, root, search
 
@@ -25,8 +26,9 @@ TRAINING_BEAM = 16
 BACKGROUND_LABELS = 512
 BACKGROUND_CAP = 4.0
 """Labels that stand for the unsearched ones, and the standard deviations above their mean that one can count for."""
-TEACHER_LABELS = 16
-TEACHER_SCORES = 2**34
+TEACHER_LABELS = 64
+TEACHER_TEMPERATURE = 3.0
+TEACHER_SCORES = 2**32
 """Scores computed to distil the routing, at most."""
 
 
@@ -136,8 +138,7 @@ class Tree(HeadKind):
     def exact_topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if torch.compiler.is_compiling() or len(features) * self.plan.num_labels <= BLOCK // 4:
             return self.log_probs(features).topk(k)
-        found = [self._exact_piece(state, k) for state in self.begin(features).split(512)]
-        return torch.cat([scores for scores, _ in found]), torch.cat([labels for _, labels in found])
+        return joined(self._exact_piece(state, k) for state in self.begin(features).split(512))
 
     def _exact_piece(self, state: Tensor, k: int) -> tuple[Tensor, Tensor]:
         step = max(k, (BLOCK // 4 if state.is_cpu else BLOCK * 4) // max(16, len(state)))
@@ -163,18 +164,38 @@ class Tree(HeadKind):
         step = max(1, (BLOCK if state.is_cpu else 64 * BLOCK) // max(beam * state.shape[1], self.plan.counts[0]))
         if torch.compiler.is_compiling() or len(state) <= step:
             return search(kind, state, root(state), beam, k)
-        found = [search(kind, piece, root(piece), beam, k) for piece in state.split(step)]
-        return torch.cat([scores for scores, _ in found]), torch.cat([labels for _, labels in found])
+        return joined(search(kind, piece, root(piece), beam, k) for piece in state.split(step))
+
+    def can_screen(self, k: int) -> bool:
+        plan = self.plan
+        if self.training or torch.compiler.is_compiling() or not (self.centre.is_cpu and has_int8_products()):
+            return False
+        even = plan.routed and plan.counts[-2] * plan.radices[0] <= 2 * plan.num_labels
+        return self.placed and even and plan.num_labels >= LEAST_LABELS and plan.search_pays(max(k, SAMPLED_GROUPS))
+
+    def screen(self, features: Tensor, k: int | None, normalised: bool = True) -> tuple[Tensor, Tensor]:
+        packed, last = self._packed_copy(), len(self.plan.radices) - 1
+        if packed.screen is None:
+            # A normalised state is centred already.
+            centre = self.centre.new_zeros(self.plan.width) if self.plan.options.normalize else self.centre
+            packed.screen = Screen(self.rows, cast(TableLayout, self.layout).table(last)[:-1], centre)
+        kind, groups = _Searcher(self, packed, normalised), SAMPLED_GROUPS if k is None else max(k, SCREENED_GROUPS)
+        pieces = self.begin(features, packed).split(EXAMPLES_AT_ONCE)
+        return joined(
+            search(kind, piece, packed.screen(piece, groups), groups, k, range(last, last + 1)) for piece in pieces
+        )
 
     @torch.no_grad()
-    def raw_logits(self, features: Tensor, beam: int | None) -> Tensor:
+    def raw_logits(self, features: Tensor, beam: int | None, screened: bool = False) -> Tensor:
         """Return the rows' own `[..., labels]` logits; with a beam, -inf for the labels that search leaves out."""
         flat, count = features.reshape(-1, features.shape[-1]).to(self.dtype), self.plan.num_labels
-        if beam is None or not self.searches(beam):
-            logits = self.rows(self.begin(flat))
-        else:
+        if beam is not None and screened and self.can_screen(1):
+            scores, labels = self.screen(flat, None, normalised=False)
+        elif beam is not None and self.searches(beam):
             scores, labels = self.search(flat, beam, None, normalised=False)
-            logits = scores.new_full((len(flat), count + 1), -torch.inf).scatter_(1, labels + 1, scores)[:, 1:]
+        else:
+            return self.rows(self.begin(flat)).view(*features.shape[:-1], count)
+        logits = scores.new_full((len(flat), count + 1), -torch.inf).scatter_(1, labels + 1, scores)[:, 1:]
         return logits.view(*features.shape[:-1], count)
 
     def _packed_copy(self) -> PackedTree:
@@ -229,7 +250,7 @@ class Tree(HeadKind):
         log_probs, labels = self.exact_topk(sample, TEACHER_LABELS)
         state = self.begin(sample)
         for level, prefixes in zip(self.levels[:-1], self.layout.prefixes(labels.flatten()), strict=False):
-            distil_routing(level, state, prefixes.view_as(labels), log_probs.softmax(1))
+            distil_routing(level, state, prefixes.view_as(labels), (log_probs / TEACHER_TEMPERATURE).softmax(1))
 
 
 class _Searcher:

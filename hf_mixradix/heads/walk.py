@@ -65,7 +65,9 @@ class Scored:
         return picks
 
 
-def search(kind: Kind, state: Any, start: Tensor, beam: int, k: int | None) -> tuple[Tensor, Tensor]:
+def search(
+    kind: Kind, state: Any, start: Tensor, beam: int, k: int | None, levels: range | None = None
+) -> tuple[Tensor, Tensor]:
     """Return the `[n, k]` log-probabilities and labels that a beam of at least `k` prefixes finds, best first.
 
     With `k=None`, return every label that was scored, in no order; -1 stands for a code with no label.
@@ -79,7 +81,7 @@ def search(kind: Kind, state: Any, start: Tensor, beam: int, k: int | None) -> t
         return scores.topk(k).indices if k else torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
 
     pick = Scored(kind, best)
-    labels, _ = walk(kind, state, start, pick)
+    labels, _ = walk(kind, state, start, pick, levels)
     return pick.scores, labels.long()
 
 

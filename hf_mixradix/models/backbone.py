@@ -1,9 +1,8 @@
 """Getting features from any backbone, with no code for a particular architecture."""
 
-import contextlib
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -11,6 +10,8 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from ..heads.kind import evaluating
 
 logger = logging.getLogger(__name__)
 
@@ -44,10 +45,10 @@ def encoder_of(model: nn.Module, modality: str) -> nn.Module:
     children = dict(model.named_children())
     names = ["encoder"] if "decoder" in children else []
     towers = [kind for kind, known in TOWERS.items() if children.keys() & known]
-    # A lone text_model or vision_model beside other parts is not a tower but the body, as in BEiT-like wrappers.
+    # A lone vision_model or text_model is the body of its wrapper, and not one tower of several.
     if len(towers) > 1 or (towers and "decoder" in children):
         names = [*TOWERS[modality], *names]
-    found = next((children[name] for name in names if name in children), None)
+    found = next((children[name] for name in names if name in children and takes_input(children[name])), None)
     return model if found is None else encoder_of(found, modality)
 
 
@@ -55,6 +56,11 @@ def input_names(backbone: nn.Module) -> tuple[str, ...]:
     """Return the arguments that the backbone's `forward` names."""
     parameters = inspect.signature(backbone.forward).parameters.values()
     return tuple(p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
+
+
+def takes_input(module: nn.Module) -> bool:
+    """Whether a module reads a model's input, and is not an inner stack that needs its embeddings made for it."""
+    return any(name in INPUT_RANKS and name != "inputs_embeds" for name in input_names(module))
 
 
 def is_causal(backbone: nn.Module) -> bool:
@@ -70,18 +76,6 @@ def is_pretrained(module: nn.Module) -> bool:
     """Whether most weights came from a checkpoint. The Transformers loader marks those that did."""
     sizes = [(parameter.numel(), getattr(parameter, "_is_hf_initialized", False)) for parameter in module.parameters()]
     return 2 * sum(size for size, loaded in sizes if loaded) >= sum(size for size, _ in sizes)
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put a model in evaluation mode for a while, and then each of its modules back as it was."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def probe(backbone: nn.Module) -> Any:
@@ -150,8 +144,9 @@ def position_mask(backbone: nn.Module, inputs: Mapping[str, Any], length: int) -
 
 def hidden_states(output: Any) -> Tensor:
     """Return a backbone's last states as `[batch, positions, width]`."""
-    states: Tensor | None = getattr(output, "last_hidden_state", None)
-    states = output[0] if states is None else states
+    states: Any = getattr(output, "last_hidden_state", None)
+    if states is None:
+        states = output.feature_maps[-1] if hasattr(output, "feature_maps") else output[0]
     if not isinstance(states, Tensor):
         raise ValueError(f"the backbone returns a {type(output).__name__}, which has no last_hidden_state to classify")
     return states.flatten(2).transpose(1, 2) if states.ndim > 3 else states if states.ndim == 3 else states[:, None]

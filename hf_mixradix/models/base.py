@@ -170,7 +170,7 @@ class MixedRadixModel(PreTrainedModel):
     def prepare_backbone(cls, model: PreTrainedModel, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Return the part of a live model to build on, and the settings that follow from it."""
         body = model if settings.get("output_layer") else model.base_model
-        return body if isinstance(body, PreTrainedModel) else model, {}
+        return body if isinstance(body, PreTrainedModel) and backbones.takes_input(body) else model, {}
 
     def set_loss_weights(self, **weights: Any) -> None:
         for name, value in weights.items():

@@ -70,6 +70,7 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         labels: Tensor | None = None,
         top_k: int | None = None,
         logits_to_keep: int | Tensor = 0,
+        token_type_ids: Tensor | None = None,
         generation_scores: str | None = None,
         **kwargs: Any,
     ) -> Any:
@@ -83,6 +84,7 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
             "attention_mask": attention_mask,
             "position_ids": position_ids,
             "inputs_embeds": inputs_embeds,
+            "token_type_ids": token_type_ids,
             "cache": cache,
             "use_cache": use_cache,
             "logits_to_keep": logits_to_keep if "logits_to_keep" in self.input_names else None,
@@ -92,9 +94,8 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         inputs.pop("return_dict", None)
         features, output = self.encode(inputs)
         head = self.head
-        logits = cast(Tree, head.scorer).raw_logits(
-            features, head.beam_width if generation_scores == "searched" else None
-        )
+        beam = head.beam_width if generation_scores == "searched" else None
+        logits = cast(Tree, head.scorer).raw_logits(features, beam, head.prefers_screening)
         return MixedRadixOutput(logits=logits, **self.passed_on(output))
 
     def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from .backbone import evaluating
+from ..heads.kind import evaluating
 
 
 def output_layer_settings(model: PreTrainedModel) -> dict[str, Any]:

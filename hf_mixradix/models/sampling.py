@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from tqdm.auto import tqdm
 
 from ..codes.placement import rank_among_equals
+from ..heads.kind import evaluating
 from ..heads.labels import IGNORED, checked_labels
-from .backbone import INPUT_RANKS, evaluating
+from .backbone import INPUT_RANKS
 
 if TYPE_CHECKING:
     from .base import MixedRadixModel

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
+from hf_mixradix.heads.screening import has_int8_products
 from hf_mixradix.heads.tree import BACKGROUND_CAP, BACKGROUND_LABELS, ROUTING_WEIGHT, TRAINING_BEAM
 from tests.helpers import blobs, gradients, random_head, reference_log_probs, tree_state
 
@@ -95,7 +96,7 @@ def test_a_placed_tree_is_accurate_and_its_probabilities_are_close_to_exact():
     report = head.eval().settle_beam(features, agreement=0.9)
     scores, top = head.topk(features, 1)
     exact = head.log_probs(features)
-    assert report.searches
+    assert head.scorer.searches(report.beam_width)
     assert (top[:, 0] == exact.argmax(1)).float().mean() == pytest.approx(report.agreement)
     assert report.agreement >= 0.9
     assert (top[:, 0] == labels).float().mean() > 0.75
@@ -106,7 +107,7 @@ def test_a_beam_that_cannot_be_good_enough_falls_back_on_every_label():
     head, features = random_head(8000).eval(), torch.randn(200, 16)
     with torch.no_grad():
         head.scorer.routing[0].weight.normal_()
-    assert not head.settle_beam(features).searches
+    assert head.settle_beam(features) == (8000, 1.0, False)
     assert torch.equal(head.topk(features, 1).labels[:, 0], head.log_probs(features).argmax(1))
 
 
@@ -155,3 +156,22 @@ def test_training_on_all_scores_stops_the_search_until_labels_are_placed_again(s
     assert not head.scorer.searches(head.beam_width)
     head.place_labels(*blobs(8000, each=1))
     assert head.scorer.searches(head.beam_width)
+
+
+@pytest.mark.skipif(not has_int8_products(), reason="needs a CPU with VNNI")
+@pytest.mark.parametrize("options", [{}, {"radices": [8, 30, 90]}, {"normalize": False}])
+def test_screening_finds_the_exact_labels_where_routing_cannot(options):
+    head, features = Head(32, 20_001, **options).eval(), torch.randn(300, 32) + 5 * torch.randn(32)
+    with torch.no_grad():
+        head.scorer.centre.copy_(features.mean(0))
+        for parameter in head.scorer.rows.parameters():
+            parameter.normal_(0.5, 0.3)
+    head.write_status(placed=True, beam=0)
+    report = head.settle_beam(features, agreement=0.99)
+    assert (report.beam_width, report.screened) == (20_001, True)
+    exact, found = head.log_probs(features).topk(5), head.topk(features, 5)
+    assert torch.equal(found.labels, exact.indices)
+    assert_close(found.log_probs.diff(), exact.values.diff(), atol=1e-3, rtol=1e-3)
+    assert torch.equal(head.topk(features[:1], 5).labels, exact.indices[:1])
+    head.beam_width = 20_001
+    assert_close(head.topk(features, 5).log_probs, exact.values, atol=1e-3, rtol=1e-3)
