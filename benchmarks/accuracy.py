@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_mixradix import MixedRadixClassificationHead, head_learning_rate
+from hf_mixradix.training.trainer import LEAST_BEAM
 
 from .baselines import Adaptive, Flat, fit, top5
 from .common import hit_rates, parser, report
@@ -76,7 +77,7 @@ class Runs:
     def best(self, kind: str, seed: int = 0) -> Any:
         head = self.head(kind, self.tuned_rate(kind), seed)
         if kind.startswith("ours") and head.plan.routed:
-            head.settle_beam(self.validation[0][:2048], least=8)  # As MixedRadixTrainer does.
+            head.settle_beam(self.validation[0][:2048], least=LEAST_BEAM)  # As MixedRadixTrainer does.
         if kind == "ours-small":
             head.quantize()
         return head

@@ -35,7 +35,7 @@ def prediction(hidden: int, labels: int, device: torch.device, compile_too: bool
     flat, adaptive = nn.Linear(hidden, labels, device=device), Adaptive(hidden, labels).to(device)
     columns = flat.weight.T.contiguous()
     low_rank = nn.Sequential(nn.Linear(hidden, hidden // 4, bias=False), nn.Linear(hidden // 4, labels)).to(device)
-    # The flat heads are spared the softmax, and get the faster of two memory layouts.
+    # The flat heads are spared the softmax.
     heads: dict[str, Callable[[Tensor], Any]] = {
         "ours": lambda x: head.topk(x, 5),
         "flat": lambda x: flat(x).topk(5),
@@ -52,7 +52,6 @@ def prediction(hidden: int, labels: int, device: torch.device, compile_too: bool
     for batch in (1, BATCH_SIZE):
         inputs = torch.randn(INPUTS, batch, hidden, device=device)
         times = milliseconds({name: lambda i, f=call, x=inputs: f(x[i % INPUTS]) for name, call in heads.items()}, 0.6)
-        times["flat"] = min(times["flat"], times.pop("flat by columns"))
         ours = times.pop("ours")
         ratios = {f"x {name}": value / ours for name, value in times.items()}
         sizes = {"hidden": hidden, "labels": labels, "batch": batch}

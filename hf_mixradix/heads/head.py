@@ -249,7 +249,6 @@ class MixedRadixClassificationHead(nn.Module):
             scores.register_hook(lambda _: self.write_status(True, self.num_labels))
         return scores
 
-    @torch.no_grad()
     def topk(self, features: Tensor, k: int = 1, *, exact: bool = False, mask: Mask | None = None) -> TopK:
         """Return the `k` likeliest labels, best first, without gradients.
 
@@ -260,19 +259,23 @@ class MixedRadixClassificationHead(nn.Module):
         """
         flat, k = self._flat(features), whole_number("k", k, 1, self.num_labels)
         beam, shape = max(self.beam_width, k), (*features.shape[:-1], k)
-        if not torch.compiler.is_compiling():
+        if not (compiling := torch.compiler.is_compiling()):
             check_size("The number of scores", len(flat) * k, MAX_SCORES, "use a smaller k or batch")
             if not len(flat):
                 return TopK(flat.new_zeros(shape, dtype=torch.float32), flat.new_zeros(shape, dtype=torch.long))
-        with without_autocast(flat):
-            if mask is not None:
+        if mask is not None:
+            with torch.no_grad():
                 return TopK(*self.distribution(features, mask=mask).topk(k, None if exact else beam))
-            if not exact and self.prefers_screening and self.scorer.can_screen(k):
-                scores, labels = self.scorer.screen(flat, k)
-            elif exact or not self.scorer.searches(beam):
-                scores, labels = self.scorer.exact_topk(flat, k)
+        scorer = self.scorer
+        # Inference mode spares each small operation its bookkeeping; the copies are ordinary tensors again.
+        with without_autocast(flat), torch.no_grad() if compiling else torch.inference_mode():
+            if not exact and self.prefers_screening and scorer.can_screen(k):
+                scores, labels = scorer.screen(flat, k)
+            elif exact or not scorer.searches(beam):
+                scores, labels = scorer.exact_topk(flat, k)
             else:
-                scores, labels = self.scorer.search(flat, beam, k)
+                scores, labels = scorer.search(flat, beam, k)
+        scores, labels = scores.clone(), labels.clone()
         return TopK(scores, labels) if features.ndim == 2 else TopK(scores.view(shape), labels.view(shape))
 
     def distribution(

@@ -14,6 +14,8 @@ from .options import HeadPlan
 class HeadKind(nn.Module):
     """A kind's weights and layout. It is a `walk.Kind`, and takes `[n, hidden]` features in its own dtype."""
 
+    sums_scores = True
+
     def __init__(self, plan: HeadPlan) -> None:
         super().__init__()
         self.plan = plan
@@ -43,9 +45,6 @@ class HeadKind(nn.Module):
 
     def advance(self, level: int, state: Tensor, picks: Tensor) -> Tensor:
         return state
-
-    def combine(self, above: Tensor, scores: Tensor) -> Tensor:
-        return above.unsqueeze(-1) + scores
 
     def losses(self, features: Tensor, labels: Tensor, smoothing: float, known: Tensor | None) -> Tensor:
         """Return each example's loss on each level, `[n, levels]`. `known` is `log_probs(features)`, if at hand."""

@@ -7,7 +7,7 @@ of a level are numbered from 0, and those of the last level are the label ids. -
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ class TableLayout(Layout):
             self.register_buffer(f"children_{level}", torch.empty(parents + 1, radix, dtype=torch.int32))
 
     def table(self, level: int) -> Tensor:
-        return getattr(self, f"children_{level}")
+        return cast(Tensor, self._buffers[f"children_{level}"])
 
     def place(self, codes: Tensor) -> None:
         """Write the placement `[labels]` in place."""
@@ -101,7 +101,10 @@ class TableLayout(Layout):
 
     def below(self, level: int, prefixes: Tensor) -> Tensor:
         table = self.table(level)
-        return table[:1].expand(prefixes.shape[0], 1, -1) if level == 0 else table[prefixes.long()]
+        if level == 0:
+            return table[:1].expand(prefixes.shape[0], 1, -1)
+        # Indexing is the slower, but takes the prefix -1.
+        return torch.embedding(table, prefixes) if self.gapless[level - 1] else table[prefixes.long()]
 
     def child(self, level: int, prefixes: Tensor, digits: Tensor) -> Tensor:
         return self.table(level)[prefixes, digits]

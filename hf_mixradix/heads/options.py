@@ -15,7 +15,7 @@ MAX_DENSE_LABELS = 2048
 """Up to here a tree has no routing weights: scoring every label is as fast as a search."""
 SEARCH_COST = 8
 """Scoring a row through a tree's search costs about this many rows of a dense product."""
-DEFAULT_BEAMS = {True: (6000, 24), False: (1024, 32)}
+DEFAULT_BEAMS = {True: (5000, 16), False: (1024, 32)}
 """For a tree, and for the other kinds: the labels up to which the default beam holds every prefix, and the beam."""
 
 

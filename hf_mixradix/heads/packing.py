@@ -1,8 +1,10 @@
 """A copy of a tree's weights, laid out for searching on a CPU. It is made on first use, and never saved."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +13,11 @@ from .layout import TableLayout
 from .level import Level
 from .limits import BLOCK
 from .screening import Screen
+
+
+def in_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Return an empty tensor in NumPy's memory, whose huge pages on Linux make scattered reads cheaper."""
+    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 class PackedLinear:
@@ -37,7 +44,7 @@ class PackedLevel:
     def __init__(self, level: Level, children: Tensor) -> None:
         """`children` is `[prefixes above, radix]`."""
         (parents, radix), width = children.shape, level.weight.shape[1]
-        packed = level.bias.new_empty(parents + 1, width + 1, radix)
+        packed = in_huge_pages((parents + 1, width + 1, radix), level.bias.dtype)
         packed[0, :width], packed[0, width] = 0, -torch.inf  # for the prefix -1
         step = max(1, BLOCK // 16 // (radix * width))
         for part, rows in zip(packed[1:].split(step), children.split(step), strict=True):
@@ -52,7 +59,7 @@ class PackedLevel:
         n, beam = prefixes.shape
         indices = torch.add(self.offsets, prefixes.int().view(-1, 1), alpha=self.depth).view(-1)
         starts = torch.arange(0, n * beam * self.depth, self.depth, dtype=torch.int32)
-        weights = F.pad(features, (0, 1), value=1.0).repeat(1, beam).view(-1)
+        weights = torch.constant_pad_nd(features, (0, 1), 1.0).unsqueeze(1).expand(n, beam, -1).reshape(-1)
         logits = torch.embedding_bag(self.table, indices, starts, per_sample_weights=weights)[0]
         return logits.view(n, beam * self.table.shape[1]).float()
 
@@ -62,8 +69,10 @@ class PackedTree:
 
     def __init__(self, levels: Sequence[Level], layout: TableLayout, projection: Tensor | None, sampled: slice) -> None:
         self.projection = None if projection is None else PackedLinear(projection, None)
-        self.first = PackedLinear(levels[0].read(None), levels[0].bias)
-        self.sample = PackedLinear(levels[-1].read(sampled), levels[-1].bias[sampled])
+        first, last = levels[0], levels[-1]
+        weights, biases = (first.read(None), last.read(sampled)), (first.bias, last.bias[sampled])
+        self.dense, self.dense_sizes = PackedLinear(torch.cat(weights), torch.cat(biases)), list(map(len, biases))
+        """The first level and the sampled labels, as one product."""
         self.sample_parents = layout.parents(sampled)
         self.screen: Screen | None = None
         self.levels: list[PackedLevel | None] = [None]

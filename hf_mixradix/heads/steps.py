@@ -35,6 +35,7 @@ class Listed:
     """One step, among all labels. The state is their `[n, labels]` log-probabilities."""
 
     layout: Layout
+    sums_scores = True
 
     def __init__(self, num_labels: int) -> None:
         self.layout = _one_axis_each((num_labels,))
@@ -44,9 +45,6 @@ class Listed:
 
     def advance(self, level: int, state: Any, picks: Tensor) -> Any:
         return state
-
-    def combine(self, above: Tensor, scores: Tensor) -> Tensor:
-        return above.unsqueeze(-1) + scores
 
 
 @dataclass
@@ -93,7 +91,7 @@ class Tempered:
 
     def __init__(self, kind: Kind, temperature: float) -> None:
         self.kind, self.temperature = kind, temperature
-        self.layout, self.advance, self.combine = kind.layout, kind.advance, kind.combine
+        self.layout, self.advance, self.sums_scores = kind.layout, kind.advance, kind.sums_scores
 
     def digit_scores(self, level: int, state: Any, prefixes: Tensor, children: Tensor) -> Tensor:
         log_probs = self.kind.digit_scores(level, state, prefixes, children)

@@ -1,6 +1,7 @@
 """The `tree` kind. A label's score is its own row's logit, as in a flat softmax; the levels above only route."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Self, cast
 
 import torch
@@ -35,6 +36,7 @@ TEACHER_SCORES = 2**32
 class Tree(HeadKind):
     """The state is the `[n, width]` features that every level reads."""
 
+    sums_scores = False
     centre: Tensor
 
     def __init__(self, plan: HeadPlan) -> None:
@@ -85,7 +87,7 @@ class Tree(HeadKind):
         centred = features - self.centre
         projected = packed.projection(centred) if packed and packed.projection else F.linear(centred, self.projection)
         length = torch.linalg.vector_norm(projected, dim=-1, keepdim=True)
-        return projected / (length / SCALE + 1e-6)
+        return projected / length.clamp_min(1e-5) * SCALE
 
     def digit_scores(self, level: int, state: Tensor, prefixes: Tensor, children: Tensor) -> Tensor:
         return _Searcher(self).digit_scores(level, state, prefixes, children)
@@ -94,9 +96,6 @@ class Tree(HeadKind):
     def sampled(self) -> slice:
         """The labels that stand for the unsearched ones."""
         return slice(None, None, max(1, self.plan.num_labels // BACKGROUND_LABELS))
-
-    def combine(self, above: Tensor, scores: Tensor) -> Tensor:
-        return scores
 
     def losses(self, features: Tensor, labels: Tensor, smoothing: float, known: Tensor | None) -> Tensor:
         if not (self.training and self.placed and self.plan.routed):
@@ -258,38 +257,44 @@ class _Searcher:
 
     def __init__(self, tree: Tree, packed: PackedTree | None = None, normalised: bool = True) -> None:
         self.tree, self.packed, self.normalised = tree, packed, normalised
-        self.layout, self.advance, self.combine = tree.layout, tree.advance, tree.combine
+        self.layout, self.advance, self.sums_scores = tree.layout, tree.advance, False
+        self._dense: tuple[Tensor, Sequence[Tensor]] | None = None
+
+    def _packed_products(self, packed: PackedTree, state: Tensor) -> Sequence[Tensor]:
+        """Return the logits of the first level and of the sampled labels, computed once for a state."""
+        if self._dense is None or self._dense[0] is not state:
+            self._dense = state, packed.dense(state).float().split_with_sizes(packed.dense_sizes, 1)
+        return self._dense[1]
 
     def digit_scores(self, level: int, state: Tensor, prefixes: Tensor, children: Tensor) -> Tensor:
         packed = self.packed
         if level == 0:
-            logits = packed.first(state).float() if packed else self.tree.levels[0](state)
+            logits = self._packed_products(packed, state)[0] if packed else self.tree.levels[0](state)
             if not self.layout.gapless[0]:
-                logits = F.pad(logits, (0, children.shape[2] - logits.shape[1])).masked_fill(
-                    children[:, 0] < 0, NO_LABEL
-                )
+                logits = F.pad(logits, (0, children.shape[2] - logits.shape[1]))
+                logits = logits.masked_fill(children[:, 0] < 0, NO_LABEL)
         elif packed and (packed_level := packed.levels[level]):
             logits = packed_level(state, prefixes)
         else:
             logits = self.tree.levels[level].chosen(state, children.flatten(1))
         if self.normalised and level == len(self.layout.radices) - 1:
-            logits = logits - self.normaliser(state, logits, prefixes)
+            logits = torch.cat([logits, self.unsearched(state, prefixes)], 1).log_softmax(1)[:, : logits.shape[1]]
         return logits.view(children.shape)
 
-    def normaliser(self, state: Tensor, searched: Tensor, prefixes: Tensor) -> Tensor:
-        """Estimate the log of the softmax's sum over all labels, from those searched and an even sample of the rest."""
+    def unsearched(self, state: Tensor, prefixes: Tensor) -> Tensor:
+        """Return logits that stand in the softmax for the labels outside the beam: an even sample, weighed up."""
+        layout = cast(TableLayout, self.layout)
         if self.packed:
-            sample, parents = self.packed.sample(state).float(), self.packed.sample_parents
+            sample, parents = self._packed_products(self.packed, state)[1], self.packed.sample_parents
         else:
             rows, sampled = self.tree.rows, self.tree.sampled
             sample = F.linear(state, rows.read(sampled).detach(), rows.bias[sampled].detach()).float()
-            parents = cast(TableLayout, self.layout).parents(sampled)
+            parents = layout.parents(sampled)
         # One lucky label must not stand for hundreds.
-        size, mean = sample.shape[1], sample.detach().mean(1, keepdim=True)
-        spread = torch.linalg.vector_norm(sample.detach() - mean, dim=1, keepdim=True)
-        sample = sample.clamp_max(mean.add(spread, alpha=BACKGROUND_CAP / size**0.5))
-        # Prefixes are shifted by one, to leave a place for the prefix -1.
-        in_beam = prefixes.new_zeros(prefixes.shape[0], self.layout.counts[-2] + 1, dtype=torch.bool)
-        counted = in_beam.scatter_(1, prefixes.long() + 1, True).index_select(1, parents + 1)
-        sample = sample.masked_fill(counted, NO_LABEL) + math.log(self.layout.num_labels / size)
-        return torch.cat([searched, sample], dim=1).logsumexp(1, keepdim=True)
+        size, values = sample.shape[1], sample.detach()
+        mean = values.mean(1, keepdim=True)
+        cap = mean.add(torch.linalg.vector_norm(values - mean, dim=1, keepdim=True), alpha=BACKGROUND_CAP / size**0.5)
+        columns = layout.counts[-2] + 1  # The last one is for the prefix -1.
+        in_beam = prefixes.new_zeros(prefixes.shape[0], columns, dtype=torch.bool)
+        counted = in_beam.scatter_(1, prefixes.long() % columns, True).index_select(1, parents)
+        return (sample.clamp_max(cap) + math.log(layout.num_labels / size)).masked_fill_(counted, NO_LABEL)

@@ -20,15 +20,14 @@ class Kind(Protocol):
     """How to score the next digit for given prefixes, and how scores combine along a path."""
 
     layout: Layout
+    sums_scores: bool
+    """Whether a path scores the sum of its digits' scores, or its last one's alone."""
 
     def digit_scores(self, level: int, state: Any, prefixes: Tensor, children: Tensor) -> Tensor:
         """Return fp32 `[n, beam, radix]` scores of the `children` of `[n, beam]` prefixes."""
 
     def advance(self, level: int, state: Any, picks: Tensor) -> Any:
         """Return the state of the picked children."""
-
-    def combine(self, above: Tensor, scores: Tensor) -> Tensor:
-        """Return the children's path scores, from their prefixes' `[n, beam]` and their own."""
 
 
 def root(features: Tensor) -> Tensor:
@@ -55,13 +54,14 @@ class Scored:
     scores: Tensor
 
     def __init__(self, kind: Kind, select: Pick) -> None:
-        self.kind, self.select = kind, select
+        self.sums, self.last, self.select = kind.sums_scores, len(kind.layout.radices) - 1, select
 
     def __call__(self, level: int, scores: Tensor, children: Tensor) -> Tensor:
         if hasattr(self, "scores"):
-            scores = self.kind.combine(self.scores, scores)
+            scores = scores + self.scores.unsqueeze(-1)
         picks = self.select(level, scores, children)
-        self.scores = scores.flatten(1).gather(1, picks)
+        if self.sums or level == self.last:
+            self.scores = scores.flatten(1).gather(1, picks)
         return picks
 
 

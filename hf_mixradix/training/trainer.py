@@ -23,7 +23,8 @@ WARMUP_SHARE = 0.1
 MAX_WARMUP_STEPS = 500
 WARMUP_SCORES = 2**25
 """Warm-up steps times labels, at most: an unplaced tree scores every label."""
-LEAST_BEAM = 8
+WARM_ROWS = 4
+LEAST_BEAM = 16
 ROW_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
 
 
@@ -171,7 +172,9 @@ class MixedRadixTrainer(SafeSaving):
             steps *= resuming or (untrained and fresh and not again)
         if steps:
             self._late_placement.step = min(steps, max_steps - 1)
-            restart = resuming or not head.is_trained
+            # Rows that saw too few examples in the warm-up say less about their labels than class means do.
+            seen = steps * self.get_total_train_batch_size(self.args)
+            restart = (resuming or not head.is_trained) and (head.kind != "tree" or seen < WARM_ROWS * head.num_labels)
             self._late_placement.action = functools.partial(self._place, restart=restart)
         else:
             self._place(restart=None)
@@ -181,8 +184,10 @@ class MixedRadixTrainer(SafeSaving):
             self.core.place_labels(
                 self.train_dataset, **self._sampling(), progress=not self.args.disable_tqdm, restart=restart
             )
-        if self.optimizer is not None:  # Moments from a warm-up describe weights that have just been replaced.
-            for parameter in self.core.head.parameters() if self.core.head.plan.options.normalize else ():
+        if (
+            restart and self.optimizer is not None
+        ):  # Moments from a warm-up describe weights that have just been replaced.
+            for parameter in self.core.head.parameters():
                 self.optimizer.state.pop(parameter, None)
 
     def _settle_beam(self) -> None:
@@ -200,10 +205,11 @@ class MixedRadixTrainer(SafeSaving):
         optimizer, args = super().create_optimizer(model), self.args
         core = core_model(model or self.model)  # type: ignore[arg-type]
         rate = option(args, "head_learning_rate")
-        if rate is None and isinstance(optimizer, torch.optim.Optimizer) and "adam" in type(optimizer).__name__.lower():
-            batch = self._train_batch_size * args.gradient_accumulation_steps * args.world_size
-            # Rows taken over from a trained model are part of it, and learn at its rate.
-            rate = max(args.learning_rate, head_learning_rate(core.head, batch) * core.head.plan.options.normalize)
+        # Rows taken over from a model are part of it, and learn at its rate.
+        if rate is None and "adam" in type(optimizer).__name__.lower() and core.head.plan.options.normalize:
+            rate = head_learning_rate(core.head, self.get_total_train_batch_size(args))
+            # A tree's features have a fixed scale, so its rate does not depend on the backbone's.
+            rate = rate if core.head.kind == "tree" else max(rate, args.learning_rate)
         in_head, groups = set(core.head.parameters()), []
         for for_head in (False, True):
             for group in optimizer.param_groups:
