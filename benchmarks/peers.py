@@ -29,7 +29,7 @@ COSTS = (1.0, 4.0, 16.0)
 """Regularisation settings of the linear peers, tried on validation."""
 
 
-def torch_methods(runs: Runs) -> Iterator[Method]:
+def torch_methods(runs: Runs, adaptive: bool) -> Iterator[Method]:
     ours = runs.best("ours")
 
     def search(beam: int | None, features: Tensor) -> Tensor:
@@ -37,12 +37,13 @@ def torch_methods(runs: Runs) -> Iterator[Method]:
         return ours.topk(features, 5).labels
 
     yield "ours", f"default (beam {ours.beam_width})", functools.partial(search, None)
-    for beam in (5, 16, 64):
+    for beam in (5, 8, 64):
         yield "ours", f"beam {beam}", functools.partial(search, beam)
-    for name in ("flat", "adaptive"):
+    for name in ("flat", "adaptive")[: 1 + adaptive]:
         head = runs.best(name)
         yield name, "top-5", lambda features, head=head: head.topk(features, 5)[1]
-    yield "adaptive", "predict: top-1 only", lambda features: head.predict(features)[:, None]
+    if adaptive:
+        yield "adaptive", "predict: top-1 only", lambda features: head.predict(features)[:, None]
 
 
 def faiss_methods(runs: Runs) -> Iterator[Method]:
@@ -143,13 +144,14 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
 def main() -> None:
     arguments = parser(__doc__, data=True)
     arguments.add_argument("--sets", nargs="+", default=["icd10cm", "geonames"])
+    arguments.add_argument("--adaptive-on", nargs="*", default=["icd10cm"], help="sets to tune adaptive softmax on")
     arguments.add_argument("--costs", type=float, nargs="+", default=list(COSTS))
     arguments.add_argument("--pecos-python", help="the Python of an environment with libpecos, numpy<2 and scipy<1.14")
     arguments.add_argument("--plot", type=Path)
     args, rows = arguments.parse_args(), []
     for name in args.sets:
         runs = Runs(name, load_features(name, args.data, args.cache, args.device), args.cache)
-        methods = list(torch_methods(runs))
+        methods = list(torch_methods(runs, name in args.adaptive_on))
         methods += faiss_methods(runs) if importlib.util.find_spec("faiss") else ()
         methods += napkin_methods(runs, args.costs) if importlib.util.find_spec("napkinxc") else ()
         found = measure(methods, *(part[:TEST_ROWS] for part in runs.splits["test"]))

@@ -8,6 +8,7 @@ USUAL_NAMES = {
     "text": ("text", "sentence", "title", "job title", "description", "query", "question", "content", "input", "name"),
     "label": ("label", "labels", "class", "category", "code", "target", "intent"),
 }
+_ID = re.compile(r"(.* )?(id|index|key|no\.?|number|row)|#|unnamed.*")
 
 
 def folded(name: str) -> str:
@@ -42,7 +43,9 @@ class Columns:
         named = [index for index, name in enumerate(header) if name.strip()]
         for role, other in (("text", "label"), ("label", "text")):
             if len(named) == 2 and found.get(role) == [] and not self.asked[role] and len(found.get(other, ())) == 1:
-                found[role] = [index for index in named if index not in found[other]]
+                found[role] = [
+                    index for index in named if index not in found[other] and not _ID.fullmatch(folded(header[index]))
+                ]
         for role, indices in found.items():
             if len(indices) != 1:
                 problem = f"several columns could be the {role}" if indices else f"no {role} column was found"

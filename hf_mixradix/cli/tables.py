@@ -193,4 +193,4 @@ def checked_row(place: str, cells: Sequence[Any]) -> Row:
         if len(cells) > 1 and not text.strip():
             raise ValueError(f"{place} has no {role}; fill it in, or remove the row")
         texts.append(text.replace("\r\n", "\n"))
-    return Row(place, texts[0], *(label.strip() for label in texts[1:]))
+    return Row(place, texts[0], *(label.replace("\xa0", " ").strip() for label in texts[1:]))

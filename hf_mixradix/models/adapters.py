@@ -1,6 +1,7 @@
 """PEFT. An adapter folder has no config.json, so the head that it saves carries a description of the whole model."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -41,11 +42,13 @@ def _check_description(head: nn.Module, state: dict[str, Tensor], prefix: str, *
 
 def check_head_is_saved(model: "MixedRadixModel") -> None:
     """Refuse to train an adapter that would leave a new head frozen and unsaved."""
-    if hasattr(model, "peft_config") and model.classifier is model.head and not model.head_is_stored:
-        raise ValueError(
-            "this PEFT config would neither train nor save the new head; give it task_type='SEQ_CLS' or 'TOKEN_CLS', "
-            "or modules_to_save=['classifier']"
-        )
+    if not hasattr(model, "peft_config") or model.classifier is not model.head:
+        return
+    way_out = "give it task_type='SEQ_CLS' or 'TOKEN_CLS', or modules_to_save=['classifier']"
+    if not model.head_is_stored:
+        raise ValueError(f"this PEFT config would neither train nor save the new head; {way_out}")
+    if not model.can_generate():
+        warnings.warn(f"This PEFT config leaves the saved head frozen; to train it, {way_out}.", stacklevel=2)
 
 
 def load_adapter(cls: type["MixedRadixModel"], source: str, hub: Mapping[str, Any], **options: Any) -> Any:

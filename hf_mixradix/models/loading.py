@@ -130,19 +130,19 @@ def _load_saved(
         raise ValueError(f"model.safetensors in {source} was saved with other label names than its config.json")
     model.head_is_stored = not changes
     if changes:
-        asked = {name: value for name, value in _settings_of(config).items() if value != _settings_of(stored).get(name)}
-        kept = {
-            "pooling": stored.pooling,
-            "base_model_name": stored.base_model_name,
-            "backbone_class": stored.backbone_class,
-        }
-        fresh = MixedRadixConfig(
-            backbone_config=model.config.backbone_config, **{"num_classes": stored.num_classes, **kept, **asked}
-        )
-        backbone, model = model.backbone, cls(fresh)
-        model.backbone = backbone
-        model.classifier.to(backbone.device, backbone.dtype)
-        model.name_or_path = source
+        model = _with_new_head(model, config)
     model.freeze_unused()
     model.sync_config()
     return model, info
+
+
+def _with_new_head(saved: "MixedRadixModel", wanted: MixedRadixConfig) -> "MixedRadixModel":
+    """Return a model with the saved one's backbone. Of its head's options, only those that were changed apply."""
+    old, new = _settings_of(saved.config), _settings_of(wanted)
+    kept = ("num_classes", "label_names", "pooling", "base_model_name")
+    settings = {name: value for name, value in new.items() if name in kept or value != old.get(name)}
+    body = {"backbone_config": saved.config.backbone_config, "backbone_class": saved.config.backbone_class}
+    model = type(saved)(MixedRadixConfig(**body, **settings))
+    model.backbone, model.name_or_path = saved.backbone, saved.name_or_path
+    model.classifier.to(saved.backbone.device, saved.backbone.dtype)
+    return model

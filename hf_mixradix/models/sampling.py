@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
@@ -211,7 +210,10 @@ class Sampler:
                     count += len(found[-1][1]) * self.world
                 if count >= limit:
                     break
-        found = sorted(gather_object(found) if self.world > 1 else found, key=lambda item: item[0])
+        if self.world > 1:
+            shares: list[Any] = [None] * self.world
+            torch.distributed.all_gather_object(shares, found)
+            found = sorted(itertools.chain(*shares), key=lambda item: item[0])
         if not found:
             raise ValueError("the data set has no usable rows")
         labels = None if found[0][2] is None else torch.cat([item[2] for item in found])  # type: ignore[misc]

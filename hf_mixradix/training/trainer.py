@@ -13,7 +13,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.optimizer import RowAdamW, head_learning_rate, set_sparse_gradients, tree_levels
 from ..models.backbone import is_pretrained
-from ..models.sampling import NamedLabelCollator, is_table, table_labels
+from ..models.sampling import NamedLabelCollator, is_stream, is_table, table_labels
 from .arguments import option
 from .checkpoints import last_whole_checkpoint
 from .evaluation import core_model
@@ -157,6 +157,11 @@ class MixedRadixTrainer(SafeSaving):
         trainable = any(parameter.requires_grad for parameter in head.parameters())
         if mode == "never" or (head.is_placed and not again) or not (useful and trainable):
             return
+        if is_stream(stream := self.train_dataset) and iter(stream) is iter(stream):  # type: ignore[arg-type]
+            raise ValueError(
+                "train_dataset can be read only once, and placing the labels would use up its first rows; make its "
+                "__iter__ start again, or call model.place_labels on other rows first"
+            )
         if self.is_fsdp_enabled:
             # Sharded weights cannot be written later, and a checkpoint brings its own placement.
             if not resuming:
@@ -195,6 +200,8 @@ class MixedRadixTrainer(SafeSaving):
         if option(self.args, "settle_beam") and head.plan.routed and head.is_placed and not self.is_fsdp_enabled:
             # Training inputs are easy to route, so they can only show that a beam is too narrow.
             held_out = self._evaluation_sets()
+            if not held_out and is_stream(self.train_dataset) and next(iter(self.train_dataset), None) is None:  # type: ignore[arg-type]
+                return
             least = LEAST_BEAM if held_out else max(head.settled_beam, head.plan.default_beam)
             with self.accelerator.autocast():
                 self.core.settle_beam((held_out or [self.train_dataset])[0], **self._sampling(), least=least)

@@ -81,6 +81,7 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
         ("a.csv", b"text,label\na,1\nb,c,2\n", "line 3 has more cells"),
         ("a.csv", b'text,label\n"a,1\nb,2\n', "line 2: .*quotation"),
         ("a.csv", b"text,label\na,1\ntext,label\n", "line 3 repeats the header"),
+        ("a.csv", b"Row ID,label\n1,a\n", "no text column"),
         ("a.csv", b"x,y,z\na,b,c\n", "--text-column"),
         ("a.csv", b"title,description,label\na,b,c\n", "several columns could be the text"),
         ("a.csv", CLEAN.encode("cp1252"), "--encoding"),

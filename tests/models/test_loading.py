@@ -138,6 +138,8 @@ def test_the_same_options_renaming_and_a_new_head_are_allowed(saved):
     fresh = Model.from_pretrained(saved, label_names=["x", "y", "z"], ignore_mismatched_sizes=True)
     assert (fresh.config.id2label[2], fresh.classifier.is_trained) == ("z", False)
     assert_close(fresh.backbone.state_dict(), original.backbone.state_dict())
+    chained = Model.from_pretrained(saved, kind="chained", ignore_mismatched_sizes=True)
+    assert (chained.classifier.kind, chained.config.label_names) == ("chained", NAMES)
     with pytest.raises(ValueError, match="cannot be loaded as"):
         MixedRadixForTokenClassification.from_pretrained(saved)
 

@@ -111,6 +111,18 @@ def test_an_endless_stream(tmp_path, backbone):
     assert training.evaluate()["eval_accuracy"] > 0.9
 
 
+def test_a_stream_that_placement_would_use_up_is_refused(tmp_path, backbone):
+    class Once(torch.utils.data.IterableDataset):
+        remaining = iter(rows(30, 300))
+
+        def __iter__(self):
+            return self.remaining
+
+    with pytest.raises(ValueError, match="only once"):
+        trainer(load(backbone, num_labels=30), tmp_path, Once(), max_steps=3).train()
+    assert len(list(Once.remaining)) == 300
+
+
 @pytest.mark.parametrize("count", [30, 4000])
 def test_metrics_match_the_dense_scores_and_stock_compute_metrics_works(tmp_path, backbone, count):
     def compute_metrics(prediction):
