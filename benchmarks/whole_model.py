@@ -39,7 +39,7 @@ def interfaces(model: Any, tokenizer: Any, folder: str, device: torch.device) ->
     inputs = texts(4 * BATCH_SIZE)
     labels = torch.randint(model.config.num_labels, (len(inputs),)).tolist()
     rows = [{**tokenizer(text), "labels": label} for text, label in zip(inputs, labels, strict=True)]
-    batches = {size: tokenizer(inputs[:size], return_tensors="pt").to(device) for size in (1, BATCH_SIZE)}
+    batches = {size: tokenizer(inputs[:size], padding=True, return_tensors="pt").to(device) for size in (1, BATCH_SIZE)}
     sizes = {"per_device_train_batch_size": BATCH_SIZE, "per_device_eval_batch_size": BATCH_SIZE, "num_train_epochs": 1}
     quiet = {"save_strategy": "no", "disable_tqdm": True, "report_to": "none", "use_cpu": device.type == "cpu"}
     args = mr.MixedRadixTrainingArguments(folder, settle_beam=False, **sizes, **quiet)

@@ -154,7 +154,8 @@ def test_fine_tuning_lowers_the_exact_loss_without_dense_logits(tmp_path, monkey
         {"input_ids": ids, "labels": ids}
         for ids in (torch.arange(16) * 7 + torch.arange(64)[:, None] % 8 * 200).tolist()
     ]
-    args = arguments(tmp_path, max_steps=120, learning_rate=1e-2, placement_warmup_steps=0)
+    args = arguments(tmp_path, max_steps=120, learning_rate=1e-2, settle_beam=False)
+    model.place_labels(data, progress=False)
     training = mr.MixedRadixTrainer(model, args, train_dataset=data, eval_dataset=data)
     before = training.evaluate()["eval_loss"]
     with monkeypatch.context() as patch:

@@ -47,6 +47,15 @@ class Layout(nn.Module):
             path.append(self.child(level, path[-1], digits).long())
         return path[1:]
 
+    def labels_below(self, level: int, prefixes: Tensor) -> Tensor:
+        """Return the `[n, most]` labels under `[n]` prefixes of a level, padded with -1."""
+        found = prefixes[:, None]
+        for lower in range(level + 1, len(self.radices)):
+            found = self.below(lower, found).flatten(1)
+            if found.shape[1] > self.counts[lower]:  # An uneven taxonomy is mostly gaps.
+                found = found.topk(self.counts[lower], sorted=False).values
+        return found.long()
+
     def child(self, level: int, prefixes: Tensor, digits: Tensor) -> Tensor:
         """Return the one child that `[n]` digits choose under `[n]` prefixes."""
         return self.below(level, prefixes[:, None]).flatten(1).gather(1, digits[:, None])[:, 0]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .limits import BLOCK
 from .walk import NO_LABEL
 
+GATHERED_ROWS = 64
 UPDATED_ROWS = 64
 """A sparse gradient keeps this many rows an example: those whose logits have the largest gradients."""
 
@@ -45,7 +46,10 @@ class Level(nn.Module):
         """Return the fp32 logits of `[n, m]` rows, where -1 gets `NO_LABEL`."""
         real = rows.long().clamp_min(0)
         if torch.compiler.is_compiling() or not self.weight.is_floating_point():
-            logits = torch.bmm(self.read(real), features.unsqueeze(-1)).squeeze(-1).add(self.bias[real]).float()
+            # In pieces, so that the copied rows are still in the cache when they are multiplied.
+            pieces = real.split(max(GATHERED_ROWS, real.shape[1] // 16), dim=1)
+            products = torch.cat([torch.bmm(features.unsqueeze(1), self.read(ids).mT) for ids in pieces], dim=2)
+            logits = (products.squeeze(1) + F.embedding(real, self.bias.unsqueeze(1)).squeeze(2)).float()
         else:
             logits = _ChosenRows.apply(features, self.weight, self.bias, real, self.sparse)
         return logits.masked_fill(rows < 0, NO_LABEL)

@@ -14,6 +14,9 @@ EPOCHS = 2
 LEAST_STEPS = 100
 RATE = 1.0
 SHRINKAGE = 0.05
+START_SHARPNESS = 3.0
+TARGET_RANGE = 2.0
+"""In nats, from the best of an input's labels to the last. Soft targets teach the rare prefixes too."""
 
 
 def start_routing(routing: Sequence[Level], rows: Level, prefixes: Sequence[Tensor], unit: bool) -> None:
@@ -30,22 +33,26 @@ def start_routing(routing: Sequence[Level], rows: Level, prefixes: Sequence[Tens
         level.bias.copy_(torch.zeros_like(level.bias).index_add_(0, above, rows.bias) / sizes)
 
 
-def distil_routing(level: Level, states: Tensor, targets: Tensor, probabilities: Tensor) -> None:
+def distil_routing(level: Level, states: Tensor, targets: Tensor, log_probs: Tensor) -> None:
     """Teach a level how much probability lies below each of its prefixes.
 
     Args:
         states: `[n, width]` inputs to the level.
         targets: `[n, k]` prefixes of each input's likeliest labels.
-        probabilities: `[n, k]`, of those labels.
+        log_probs: `[n, k]`, of those labels, best first.
     """
+    # Only the labels' order matters, so the teacher's scores and the level's are brought to one scale.
+    scale = TARGET_RANGE / (log_probs[:, 0] - log_probs[:, -1]).mean().clamp_min(1e-6)
+    probabilities = (scale * log_probs).softmax(1)
+    scale *= START_SHARPNESS
     # Whitened inputs make one rate suit features and rows of any scale.
     centre = mean_feature(states)
     sample = states[:: -(-len(states) // STATISTICS_SAMPLE)].float() - centre
     forward = whitening(sample, SHRINKAGE)
     forward /= (sample @ forward).square().sum(1).mean().sqrt().clamp_min(1e-6)
     inputs = (states.float() - centre) @ forward
-    weight = (level.weight.float() @ torch.linalg.inv(forward)).requires_grad_()
-    bias = (level.bias.float() + level.weight.float() @ centre).requires_grad_()
+    weight = (scale * level.weight.float() @ torch.linalg.inv(forward)).requires_grad_()
+    bias = (scale * (level.bias.float() + level.weight.float() @ centre)).requires_grad_()
     steps = max(LEAST_STEPS, EPOCHS * len(states) // BATCH)
     optimizer = torch.optim.Adam([weight, bias], lr=RATE / states.shape[1] ** 0.5, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)

@@ -28,7 +28,6 @@ BACKGROUND_LABELS = 512
 BACKGROUND_CAP = 4.0
 """Labels that stand for the unsearched ones, and the standard deviations above their mean that one can count for."""
 TEACHER_LABELS = 64
-TEACHER_TEMPERATURE = 3.0
 TEACHER_SCORES = 2**32
 """Scores computed to distil the routing, at most."""
 
@@ -114,15 +113,14 @@ class Tree(HeadKind):
         step = max(16, 4 * BLOCK // count)
         if torch.is_grad_enabled():
             check_size("The number of scores", len(labels) * count, MAX_SCORES, "call place_labels, and train()")
-        everyone = layout.prefixes(torch.arange(count, device=labels.device))[:-1]
         pieces = []
         blocks = map(self.log_probs, features.split(step)) if known is None else known.split(step)
         for log_probs, own in zip(blocks, labels.split(step), strict=True):
-            floor, probabilities = log_probs.gather(1, own[:, None]), log_probs.exp()
-            masses = [torch.zeros_like(floor)]
-            for prefixes in everyone:
-                mass = probabilities.where(prefixes == prefixes[own, None], 0).sum(1, keepdim=True)
-                masses.append(mass.clamp_min(1e-30).log().where(mass > 1e-30, floor))
+            masses = [log_probs.new_zeros(len(own), 1)]
+            for level, prefixes in enumerate(layout.prefixes(own)[:-1]):
+                below = layout.labels_below(level, prefixes)
+                scores = log_probs.gather(1, below.clamp_min(0)).masked_fill(below < 0, NO_LABEL)
+                masses.append(scores.logsumexp(1, keepdim=True))
             masses.append(-smoothed_loss(log_probs, own, smoothing)[:, None])
             pieces.append(-torch.cat(masses, dim=1).diff(dim=1))
         losses = torch.cat(pieces)
@@ -249,7 +247,7 @@ class Tree(HeadKind):
         log_probs, labels = self.exact_topk(sample, TEACHER_LABELS)
         state = self.begin(sample)
         for level, prefixes in zip(self.levels[:-1], self.layout.prefixes(labels.flatten()), strict=False):
-            distil_routing(level, state, prefixes.view_as(labels), (log_probs / TEACHER_TEMPERATURE).softmax(1))
+            distil_routing(level, state, prefixes.view_as(labels), log_probs)
 
 
 class _Searcher:
