@@ -2,14 +2,14 @@
 
 import gzip
 import json
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
-
-from hf_mixradix.codes.placement import rank_among_equals
 
 from .common import MINILM
 
@@ -21,6 +21,14 @@ ROWS_PER_LABEL = {"geonames": 3}
 def read_rows(path: Path) -> list[dict[str, Any]]:
     with gzip.open(path, "rt", encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
+
+
+def first_of_each_label(rows: list[dict[str, Any]], count: int) -> Iterator[dict[str, Any]]:
+    seen: Counter[str] = Counter()
+    for row in rows:
+        seen[row["label"]] += 1
+        if seen[row["label"]] <= count:
+            yield row
 
 
 @torch.no_grad()
@@ -41,6 +49,8 @@ def load_features(name: str, data: Path, cache: Path, device: torch.device) -> S
     path = cache / f"{name}.pt"
     if not path.exists():
         rows = {split: read_rows(data / name / f"{split}.jsonl.gz") for split in ("train", "validation", "test")}
+        if name in ROWS_PER_LABEL:
+            rows["train"] = list(first_of_each_label(rows["train"], ROWS_PER_LABEL[name]))
         ids = {label: index for index, label in enumerate(sorted({row["label"] for row in rows["train"]}))}
         made = {
             split: (embed([row["text"] for row in part], device), torch.tensor([ids[row["label"]] for row in part]))
@@ -49,8 +59,4 @@ def load_features(name: str, data: Path, cache: Path, device: torch.device) -> S
         cache.mkdir(parents=True, exist_ok=True)
         torch.save(made, path)
     splits: Splits = torch.load(path, mmap=True, map_location=device)
-    if name in ROWS_PER_LABEL:
-        features, labels = splits["train"]
-        kept = rank_among_equals(labels) < ROWS_PER_LABEL[name]
-        splits["train"] = features[kept], labels[kept]
     return splits
