@@ -97,8 +97,9 @@ def fit(
         optimizer = torch.optim.AdamW(head.parameters(), rate, weight_decay=0, fused=True)
     steps = epochs * math.ceil(len(labels) / batch_size)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    # Large dense heads train several times faster in bf16.
-    mixed = isinstance(head, Flat) and head.linear.out_features > 10_000
+    # Large dense heads train several times faster in bf16, where the hardware has it.
+    fast = features.is_cuda or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    mixed = fast and isinstance(head, Flat) and head.linear.out_features > 10_000
     for _ in range(epochs):
         for batch in torch.randperm(len(labels)).split(batch_size):
             with torch.autocast(features.device.type, torch.bfloat16, enabled=mixed):

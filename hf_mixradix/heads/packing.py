@@ -31,7 +31,7 @@ class PackedLinear:
     def __call__(self, features: Tensor) -> Tensor:
         if not self.weight.is_mkldnn:
             return F.linear(features, self.weight, self.bias)
-        return torch.ops.mkldnn._linear_pointwise(features, self.weight, self.bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.default(features, self.weight, self.bias, "none", [], "")
 
 
 class PackedLevel:

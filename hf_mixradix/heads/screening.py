@@ -1,9 +1,11 @@
 """Routing without routing weights: every label is scored in int8, and each group is ranked by its best.
 
-It costs about an eighth of a flat head, and misses next to nothing, so it serves where a beam would have to be wide.
+It costs a quarter to a tenth of a flat head, and misses next to nothing, so it serves where a beam would have to be wide.
 """
 
 import functools
+import warnings
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -21,9 +23,25 @@ EXAMPLES_AT_ONCE = 64
 
 
 @functools.cache
-def has_int8_products() -> bool:
-    """Without these instructions, torch multiplies int8 more slowly than fp32."""
+def has_vnni() -> bool:
+    """Without these instructions, `torch._int_mm` is slower than a product in fp32."""
     return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+
+
+def has_int8_products() -> bool:
+    return has_vnni() or torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
+def int8_product(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return a function that multiplies `[n, width]` floats within 127 of zero, rounded, by int8 `[rows, width]`."""
+    if has_vnni():
+        return lambda features: torch._int_mm(features.round().to(torch.int8), weight.T)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Quantized tensors are deprecated, but nothing else is as fast with AVX2.
+        packed = torch.ops.quantized.linear_prepack(torch._make_per_tensor_quantized_tensor(weight, 1.0, 0), None)
+    # Features keep seven bits, since AVX2 adds pairs of products in sixteen.
+    product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+    return lambda features: product(features, 2.0, 64, packed)
 
 
 class Screen:
@@ -47,13 +65,12 @@ class Screen:
         for ids, offset, slab in zip(members, offsets, weight, strict=True):
             columns = torch.cat([rows.read(ids).float() - common, offset[:, None] / self.constant], dim=1)
             slab.copy_((columns / self.scales[:, None]).round_())
-        self.weight = weight.flatten(0, 1)
+        self.product = int8_product(weight.flatten(0, 1))
 
     def __call__(self, state: Tensor, count: int) -> Tensor:
         """Return the `[n, count]` groups that hold the best labels."""
         features = F.pad(state.float() - self.centre, (0, 1), value=self.constant)
         steps = features.abs().amax(1, keepdim=True) / 127
-        rounded = (features / steps).round_().to(torch.int8)
-        best = torch._int_mm(rounded, self.weight.T).view(len(rounded), -1, len(self.scales)).amax(1)
+        best = self.product(features / steps).view(len(features), -1, len(self.scales)).amax(1)
         scores = torch.addcmul(self.offsets, best * steps, self.scales).masked_fill_(self.empty, -torch.inf)
         return scores.topk(count, sorted=False).indices

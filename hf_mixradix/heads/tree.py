@@ -84,7 +84,9 @@ class Tree(HeadKind):
         if not self.plan.options.normalize:
             return features
         centred = features - self.centre
-        projected = packed.projection(centred) if packed and packed.projection else F.linear(centred, self.projection)
+        # For one example, calling oneDNN costs more than this small product does.
+        product = packed.projection if packed and features.shape[0] > 1 else None
+        projected = product(centred) if product else F.linear(centred, self.projection)
         length = torch.linalg.vector_norm(projected, dim=-1, keepdim=True)
         return projected / length.clamp_min(1e-5) * SCALE
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
-from hf_mixradix.heads.screening import has_int8_products
+from hf_mixradix.heads.screening import has_int8_products, int8_product
 from hf_mixradix.heads.tree import BACKGROUND_CAP, BACKGROUND_LABELS, ROUTING_WEIGHT, TRAINING_BEAM
 from tests.helpers import blobs, gradients, random_head, reference_log_probs, tree_state
 
@@ -158,7 +158,7 @@ def test_training_on_all_scores_stops_the_search_until_labels_are_placed_again(s
     assert head.scorer.searches(head.beam_width)
 
 
-@pytest.mark.skipif(not has_int8_products(), reason="needs a CPU with VNNI")
+@pytest.mark.skipif(not has_int8_products(), reason="needs an x86 CPU")
 @pytest.mark.parametrize("options", [{}, {"radices": [8, 30, 90]}, {"normalize": False}])
 def test_screening_finds_the_exact_labels_where_routing_cannot(options):
     head, features = Head(32, 20_001, **options).eval(), torch.randn(300, 32) + 5 * torch.randn(32)
@@ -175,3 +175,10 @@ def test_screening_finds_the_exact_labels_where_routing_cannot(options):
     assert torch.equal(head.topk(features[:1], 5).labels, exact.indices[:1])
     head.beam_width = 20_001
     assert_close(head.topk(features, 5).log_probs, exact.values, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.skipif(not has_int8_products(), reason="needs an x86 CPU")
+def test_int8_products_do_not_overflow_at_the_extremes():
+    weight = torch.tensor([127, -127, 1], dtype=torch.int8)[:, None].repeat(1, 385)
+    features = torch.tensor([127.0, -127.0, 0.0, 50.0])[:, None].repeat(1, 385)
+    assert_close(int8_product(weight)(features).float(), features @ weight.float().T, atol=0, rtol=0.01)
