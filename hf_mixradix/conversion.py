@@ -19,7 +19,7 @@ from .heads.tree import Tree
 from .models import MODEL_CLASSES, MixedRadixForCausalLM
 from .models.base import MixedRadixModel
 from .models.hub import source_processor
-from .models.output_layer import check_logits_come_from, output_layer_settings
+from .models.output_layer import check_logits_come_from, classifier_settings, output_layer_settings
 from .models.sampling import MAX_SAMPLE_VALUES, Collator, Sampler, batches, padding_collator, shuffled_rows
 
 logger = logging.getLogger(__name__)
@@ -76,11 +76,7 @@ def from_flat(
     is_language_model = model_class is MixedRadixForCausalLM
     if calibration is None and not is_language_model:
         raise ValueError("a classifier needs calibration: some thousands of its usual inputs, with or without labels")
-    settings = output_layer_settings(model)
-    if not is_language_model:
-        names = [model.config.id2label[index] for index in range(settings["num_labels"])]  # type: ignore[index]
-        named = any(name != f"LABEL_{index}" for index, name in enumerate(names))
-        settings |= {"label_names": names if named else None, "problem_type": model.config.problem_type}
+    settings = output_layer_settings(model) if is_language_model else classifier_settings(model)
     converted = model_class.from_backbone(copy.deepcopy(model).eval(), **settings, **options)
     converted.processing_class, converted.head_is_stored = tokenizer, False
     head, original = converted.head, to_flat(converted, share=True)

@@ -1,6 +1,6 @@
 """Routing without routing weights: every label is scored in int8, and each group is ranked by its best.
 
-It costs a quarter to a tenth of a flat head, and misses next to nothing, so it serves where a beam would have to be wide.
+It costs a fraction of a flat head, and misses next to nothing, so it serves where a beam would have to be wide.
 """
 
 import functools

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, cached_file
 
 from .config import MixedRadixConfig
+from .names import LabelNames
 
 if TYPE_CHECKING:
     from .base import MixedRadixModel
@@ -63,7 +64,9 @@ def load_adapter(cls: type["MixedRadixModel"], source: str, hub: Mapping[str, An
     with safe_open(str(cached_file(source, ADAPTER_SAFE_WEIGHTS_NAME, **hub)), "pt") as weights:
         for key in weights.keys():  # noqa: SIM118
             if key.endswith(f"classifier.{DESCRIPTION}"):
-                options["config"] = MixedRadixConfig(**_read(weights.get_tensor(key)))
+                saved = _read(weights.get_tensor(key))
+                names = saved.pop("label_names")
+                options["config"] = MixedRadixConfig(**saved, label_names=names and LabelNames(names, distinct=False))
     # The adapter's revision and subfolder are not the base model's.
     options = {
         name: value for name, value in options.items() if name not in ("revision", "subfolder", "adapter_kwargs")

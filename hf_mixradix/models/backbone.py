@@ -78,8 +78,8 @@ def is_pretrained(module: nn.Module) -> bool:
     return 2 * sum(size for size, loaded in sizes if loaded) >= sum(size for size, _ in sizes)
 
 
-def probe(backbone: nn.Module) -> Any:
-    """Return the backbone's output for a small made-up input, or None if it needs a special one."""
+def probe(backbone: nn.Module) -> tuple[dict[str, Tensor], Any]:
+    """Return a small made-up input and the backbone's output for it; the output is None if it needs a special one."""
     config, names = getattr(backbone, "config", None), input_names(backbone)
     weight = next(parameter for parameter in backbone.parameters() if parameter.is_floating_point())
     main = next((name for name in names if name in INPUT_RANKS), None)
@@ -96,15 +96,16 @@ def probe(backbone: nn.Module) -> Any:
     dtype, device = torch.long if main == "input_ids" else weight.dtype, "cpu" if weight.is_meta else weight.device
     for shape in shapes.get(main, []):
         try:
+            inputs = {cast(str, main): torch.ones(shape, dtype=dtype, device=device)}
             with evaluating(backbone), torch.no_grad():
-                return backbone(**{cast(str, main): torch.ones(shape, dtype=dtype, device=device)})
+                return inputs, backbone(**inputs)
         except Exception as error:  # Backbones refuse an input with errors of every type.
             logger.debug("The backbone refused %s of shape %s: %s", main, shape, error)
-    return None
+    return {}, None
 
 
 def default_pooling(backbone: nn.Module, output: Any) -> str:
-    """Choose the pooling for a backbone, given what `probe` returned."""
+    """Choose the pooling for a backbone, given the output that `probe` found."""
     names = input_names(backbone)
     if "input_ids" in names or "pixel_values" not in names:
         return "last" if "input_ids" in names and is_causal(backbone) else "mean"

@@ -111,7 +111,7 @@ class MixedRadixModel(PreTrainedModel):
             self.backbone = backbones.encoder_of(root, self.modality)
             config.pooling = self.fixed_pooling or config.pooling
             if config.pooling is None or config.hidden_size is None:
-                output = backbones.probe(self.backbone)
+                _, output = backbones.probe(self.backbone)
                 config.pooling = config.pooling or backbones.default_pooling(self.backbone, output)
                 sizes = getattr(self.backbone, "config", root.config)
                 config.hidden_size = config.hidden_size or backbones.feature_width(sizes, output, config.pooling)
@@ -178,7 +178,10 @@ class MixedRadixModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Load a saved mixed-radix model, a PEFT adapter of one, or a plain backbone that gets a new head."""
+        """Load a saved mixed-radix model, a PEFT adapter of one, or a plain backbone that gets a new head.
+
+        A trained stock classifier keeps its labels and scores, unless you give labels or ask for another head.
+        """
         return load(cls, super().from_pretrained, pretrained_model_name_or_path, *args, **kwargs)
 
     @staticmethod

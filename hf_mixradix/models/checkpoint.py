@@ -35,12 +35,12 @@ def differences(config: MixedRadixConfig, saved: Mapping[str, Any]) -> list[str]
 
 def check_renaming(new: LabelNames, old: LabelNames) -> None:
     """Labels may be renamed, but a name that moves to another id would mislabel every prediction of it."""
-    for index, name in enumerate(new.names):
-        if old.ids.get(name, index) != index:
-            raise ValueError(
-                f"label_names gives {name!r} the id {index}, but the checkpoint has it as {old.ids[name]}; "
-                "leave label_names out to use the saved ones"
-            )
+    if moved := old.first_moved(new.names):
+        index, name = moved
+        raise ValueError(
+            f"label_names gives {name!r} the id {index}, but the checkpoint has it as {old.ids[name]}; "
+            "leave label_names out to use the saved ones"
+        )
 
 
 def check_weight_files(model: nn.Module, files: Sequence[str]) -> None:

@@ -158,7 +158,10 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     @label2id.setter
     def label2id(self, mapping: Any) -> None:
         if mapping is not None and not isinstance(mapping, LabelToId):
-            self.id2label = {index: name for name, index in mapping.items()}
+            # Beside an `id2label` with repeated names, it holds only one id of each.
+            known = self.__dict__.get("_given") or self.__dict__.get("_names")
+            if not (isinstance(known, LabelNames) and known.repeated and mapping.keys() == known.ids.keys()):
+                self.id2label = {index: name for name, index in mapping.items()}
 
     def _take_given_labels(self) -> None:
         # `id2label` is assigned before this class's own fields, whose defaults would overwrite it.

@@ -22,7 +22,9 @@ def add_labels(model: "MixedRadixModel", names: Sequence[str], dataset: Any, col
     if not (added := LabelNames(names).names):
         return
     old, before = head.num_labels, config.names
-    config.label_names = LabelNames([*config.id2label.values(), *added])
+    if taken := [name for name in added if name in config.label2id]:
+        raise ValueError(f"the model already has a label named {taken[0]!r}")
+    config.label_names = LabelNames([*config.id2label.values(), *added], distinct=False)
     try:
         limit = MAX_SAMPLE_VALUES // head.hidden_size
         features, labels = torch.zeros(0, head.hidden_size), torch.zeros(0, dtype=torch.long)

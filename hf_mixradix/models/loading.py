@@ -7,13 +7,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformers import AutoModel, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from .adapters import load_adapter
+from .backbone import probe
 from .checkpoint import check_backbone_loaded, check_renaming, differences
 from .config import LABEL_KEYS, MixedRadixConfig
 from .names import LabelNames
+from .output_layer import check_logits_come_from, classifier_settings
 
 if TYPE_CHECKING:
     from .base import MixedRadixModel
@@ -23,6 +25,7 @@ LOSS_WEIGHTS = ("class_weights", "axis_weights")
 SETTINGS = {field.name for field in dataclasses.fields(MixedRadixConfig)}
 SETTINGS -= {field.name for field in dataclasses.fields(PreTrainedConfig)}
 SETTINGS |= {*LABEL_KEYS, "label_names", "problem_type"}
+ROUTING_SETTINGS = {"radices", "placement", "beam_width"}
 SENTENCE_POOLINGS = {"cls_token": "first", "lasttoken": "last", "max_tokens": "max", "mean_tokens": "mean"}
 
 
@@ -44,29 +47,35 @@ def load(cls: type["MixedRadixModel"], load_saved: Callable[..., Any], source: A
     if saved.get("model_type") == MixedRadixConfig.model_type:
         model, info = _load_saved(cls, load_saved, source, saved, settings, hub, *args, **rest)
     else:
-        model, info = _load_backbone(cls, source, settings, hub, *args, **rest)
+        model, info = _load_backbone(cls, source, saved, settings, hub, *args, **rest)
     model.set_loss_weights(**weights)
     model.eval()
     return (model, info) if wants_info else model
 
 
 def _load_backbone(
-    cls: type["MixedRadixModel"], source: str, settings: dict[str, Any], hub: dict[str, Any], *args: Any, **rest: Any
+    cls: type["MixedRadixModel"],
+    source: str,
+    saved: dict[str, Any],
+    settings: dict[str, Any],
+    hub: dict[str, Any],
+    *args: Any,
+    **rest: Any,
 ) -> tuple[Any, Any]:
-    given = rest.get("config")
+    given, generates = rest.get("config"), cls.task == "text-generation"
     if isinstance(given, MixedRadixConfig):
         settings = {**_settings_of(given), **settings}
-        rest["config"] = given.backbone_config
-    elif (
-        isinstance(given, PreTrainedConfig)
-        and cls.task != "text-generation"
-        and not settings.keys() & {*LABEL_KEYS, "label_names"}
-    ):
+        # A saved backbone config has no label count, which the stock output layer needs.
+        rest["config"] = None if given.output_layer else given.backbone_config
+    elif isinstance(given, PreTrainedConfig) and not generates and not settings.keys() & {*LABEL_KEYS, "label_names"}:
         settings["id2label"] = given.id2label
     MixedRadixConfig(**settings)  # Bad settings are refused before anything is downloaded.
-    loader = cls.auto_model if cls.task == "text-generation" else AutoModel
+    trained = not generates and _keeps_classifier(cls, saved, settings)
+    loader = cls.auto_model if generates or trained or "output_layer" in settings else AutoModel
     root, info = loader.from_pretrained(source, *args, output_loading_info=True, **rest)
-    if cls.task == "text-classification" and "pooling" not in settings:
+    if trained:
+        settings |= _checked_classifier(root, info, source)
+    elif cls.task == "text-classification" and "pooling" not in settings:
         settings["pooling"] = _sentence_pooling(source, hub)
     model = cls.from_backbone(root, **settings)
     check_backbone_loaded(root, (p for p in model.backbone.parameters() if p.requires_grad), info, source)
@@ -75,9 +84,29 @@ def _load_backbone(
     return model, info
 
 
+def _keeps_classifier(cls: type["MixedRadixModel"], saved: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
+    """Whether `saved` is a stock classifier for this task, and the settings ask for nothing that it lacks."""
+    if saved.get("model_type") not in CONFIG_MAPPING or not saved.get("architectures"):
+        return False
+    stock = cls.auto_model._model_mapping.get(CONFIG_MAPPING[saved["model_type"]], ())
+    names = [found.__name__ for found in (stock if isinstance(stock, tuple) else [stock])]
+    return saved["architectures"][0] in names and settings.keys() <= ROUTING_SETTINGS
+
+
+def _checked_classifier(root: PreTrainedModel, info: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Return the settings under which a head takes over a loaded classifier, having checked that it can."""
+    check_backbone_loaded(root, root.parameters(), info, source)
+    settings, (inputs, output) = classifier_settings(root), probe(root)
+    if output is None:
+        raise ValueError(f"{source} is a trained classifier: convert it with from_flat, or give labels for a new head")
+    check_logits_come_from(root, settings["output_layer"], inputs)
+    return settings
+
+
 def _settings_of(config: MixedRadixConfig) -> dict[str, Any]:
-    names = SETTINGS - {*LABEL_KEYS, "backbone_config", "backbone_class", "label_names_sha256"}
-    return {name: value for name in sorted(names) if (value := getattr(config, name)) is not None}
+    names = SETTINGS - {*LABEL_KEYS, "label_names", "backbone_config", "backbone_class", "label_names_sha256"}
+    found = {"label_names": config.names, **{name: getattr(config, name) for name in sorted(names)}}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def _sentence_pooling(source: str, hub: dict[str, Any]) -> str | None:
@@ -106,7 +135,7 @@ def _load_saved(
     # The Auto classes pass a config on which they have already set the user's keywords.
     given = rest.pop("config", None)
     config = copy.deepcopy(given if isinstance(given, MixedRadixConfig) else stored)
-    for name in sorted(settings, key=lambda name: name != "num_labels"):
+    for name in sorted(settings, key=lambda name: (name != "num_labels", name == "label2id")):
         setattr(config, name, settings[name])
     for name in [name for name in rest if name in vars(config) and name != "dtype"]:
         setattr(config, name, rest.pop(name))

@@ -17,22 +17,25 @@ NAMES_FILE = "label_names.json"
 
 
 class LabelNames:
-    """Distinct names in id order. It never changes, so copies of a config share it."""
+    """Names in id order. It never changes, so copies of a config share it.
 
-    def __init__(self, names: Iterable[str]) -> None:
+    Args:
+        distinct: Refuse a repeated name. An `id2label` may have some, as ImageNet's has two kinds of crane.
+    """
+
+    def __init__(self, names: Iterable[str], distinct: bool = True) -> None:
         if isinstance(names, str | Mapping | set | frozenset):
             raise ValueError(f"label_names is a {type(names).__name__}, but must be a list of names in id order")
         self.names = tuple(map(str, names))
-        if len(self.ids) < len(self.names):
-            repeated = Counter(self.names).most_common(1)[0][0]
-            raise ValueError(f"label_names holds {repeated!r} more than once; each label needs its own name")
+        if distinct and self.repeated:
+            raise ValueError(f"label_names holds {min(self.repeated)!r} more than once; each label needs its own name")
 
     @classmethod
     def from_mapping(cls, id2label: Mapping[Any, str]) -> Self:
         by_id = {int(key): name for key, name in id2label.items()}
         if (absent := next((i for i in range(len(by_id)) if i not in by_id), None)) is not None:
             raise ValueError(f"id2label has {len(by_id)} labels but no id {absent}; ids must run from 0 without a gap")
-        return cls([by_id[i] for i in range(len(by_id))])
+        return cls([by_id[i] for i in range(len(by_id))], distinct=False)
 
     @classmethod
     def load(cls, source: str, digest: str, **hub_options: Any) -> Self:
@@ -41,7 +44,7 @@ class LabelNames:
         if path is None:
             raise ValueError(f"{NAMES_FILE} is missing from {source}, so its labels cannot be named")
         try:
-            names = cls(json.loads(Path(path).read_bytes()))
+            names = cls(json.loads(Path(path).read_bytes()), distinct=False)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{NAMES_FILE} in {source} is damaged: {error}") from error
         if names.digest != digest:
@@ -54,6 +57,16 @@ class LabelNames:
     @cached_property
     def ids(self) -> dict[str, int]:
         return dict(zip(self.names, range(len(self.names)), strict=True))
+
+    @cached_property
+    def repeated(self) -> set[str]:
+        counts = Counter(self.names if len(self.ids) < len(self.names) else ())
+        return {name for name, count in counts.items() if count > 1}
+
+    def first_moved(self, names: Iterable[str]) -> tuple[int, str] | None:
+        """Return the first of some names in id order that is one of these under another id, after its own id."""
+        moved = ((i, name) for i, name in enumerate(names) if name in self.ids and self.names[i : i + 1] != (name,))
+        return next(moved, None)
 
     @cached_property
     def digest(self) -> str:
@@ -105,18 +118,20 @@ class LabelToId(Mapping[str, int]):
         return int(digits)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.id2label.values())
+        return iter(self.id2label.names.ids if self.id2label.names else self.id2label.values())
 
     def __len__(self) -> int:
-        return len(self.id2label)
+        return len(self.id2label.names.ids if self.id2label.names else self.id2label)
 
 
 def names_to_ids(labels: Any, label2id: LabelToId) -> Any:
     """Replace names by ids, in a label or in nested lists of labels. Anything else is returned as it is."""
     if isinstance(labels, str):
+        names = label2id.id2label.names
+        if names and labels in names.repeated:
+            raise ValueError(f"the model has several labels named {labels!r}; give the id of the one that you mean")
         if labels not in label2id:
-            named = label2id.id2label.names is not None
-            cause = "is not one of the model's label_names" if named else "is a name, but the model has no label_names"
+            cause = "is not one of the model's label_names" if names else "is a name, but the model has no label_names"
             raise ValueError(f"the label {labels!r} {cause}")
         return label2id[labels]
     if labels is None:

@@ -25,6 +25,13 @@ def output_layer_settings(model: PreTrainedModel) -> dict[str, Any]:
     }
 
 
+def classifier_settings(model: PreTrainedModel) -> dict[str, Any]:
+    """Return `output_layer_settings`, and what else a stock classifier says of its labels."""
+    settings, id2label = output_layer_settings(model), cast(dict[int, str], model.config.id2label)
+    named = any(name != f"LABEL_{index}" for index, name in id2label.items())
+    return settings | {"id2label": id2label if named else None, "problem_type": model.config.problem_type}
+
+
 def _find(model: PreTrainedModel) -> str:
     """Return the name of the linear layer that gives a stock classifier's or language model's logits."""
     layer = model.get_output_embeddings() if model.can_generate() else None

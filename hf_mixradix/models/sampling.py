@@ -53,13 +53,12 @@ def is_stream(dataset: Any) -> bool:
 def table_labels(model: "MixedRadixModel", dataset: Any) -> Tensor:
     """Check a table's whole label column, and return its ids: one a row, or all positions' one after another."""
     column = label_column(dataset.column_names)
-    feature = dataset.features[column]
-    own = model.config.names.ids if model.config.names else {}
-    for index, name in enumerate(getattr(getattr(feature, "feature", feature), "names", ())):
-        if own.get(name, index) != index:
-            raise ValueError(
-                f"the data set gives {name!r} the id {index}, but the model's label_names give {own[name]}"
-            )
+    feature, own = dataset.features[column], model.config.names
+    if own and (moved := own.first_moved(getattr(getattr(feature, "feature", feature), "names", ()))):
+        index, name = moved
+        raise ValueError(
+            f"the data set gives {name!r} the id {index}, but the model's label_names give {own.ids[name]}"
+        )
     found = [torch.zeros(0, dtype=torch.long)]
     for block in dataset.select_columns(column).with_format(None).iter(4096):
         values = block[column]

@@ -189,9 +189,8 @@ class MixedRadixTrainer(SafeSaving):
             self.core.place_labels(
                 self.train_dataset, **self._sampling(), progress=not self.args.disable_tqdm, restart=restart
             )
-        if (
-            restart and self.optimizer is not None
-        ):  # Moments from a warm-up describe weights that have just been replaced.
+        # Moments from a warm-up describe weights that have just been replaced.
+        if restart and self.optimizer is not None:
             for parameter in self.core.head.parameters():
                 self.optimizer.state.pop(parameter, None)
 

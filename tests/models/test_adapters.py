@@ -1,10 +1,11 @@
 import pytest
 import torch
+import transformers as tf
 from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixForSequenceClassification as Model
-from tests.helpers import batch, rows, run_python, save_backbone, trainer
+from tests.helpers import batch, bert_config, rows, run_python, save_backbone, trainer
 
 
 @pytest.mark.parametrize("count", [30, 7000])
@@ -29,6 +30,7 @@ def test_lora_trains_saves_resumes_reloads_and_merges(tmp_path, count):
     torch.save((dict(batch()), expected.top_labels, expected.top_log_probs), tmp_path / "expected.pt")
     script = """
 import torch
+import transformers as tf
 from hf_mixradix import MixedRadixForSequenceClassification as Model
 batch, *expected = torch.load("expected.pt")
 adapted = Model.from_pretrained("out")
@@ -47,3 +49,18 @@ def test_a_head_is_never_silently_frozen(tmp_path):
     )
     with pytest.raises(ValueError, match="task_type='SEQ_CLS'"):
         model.train()(**batch(), labels=torch.arange(4))
+
+
+@pytest.mark.parametrize("stock_class", [tf.BertForSequenceClassification, tf.RobertaForSequenceClassification])
+def test_lora_on_a_trained_stock_classifier(tmp_path, stock_class):
+    sizes = bert_config(id2label={0: "crane", 1: "crane", 2: "heron"}).to_diff_dict()
+    stock_class(
+        stock_class.config_class(**sizes | {"model_type": stock_class.config_class.model_type})
+    ).save_pretrained(tmp_path / "stock")
+    config = LoraConfig(task_type="SEQ_CLS", target_modules=["query"])
+    model = get_peft_model(Model.from_pretrained(tmp_path / "stock"), config)
+    before = model(**batch()).logits
+    trainer(model, tmp_path, rows(3, 16), max_steps=3, learning_rate=0.01).train()
+    model.eval().save_pretrained(tmp_path / "adapter")
+    assert not torch.allclose(model(**batch()).logits, before, atol=1e-3)
+    assert_close(Model.from_pretrained(tmp_path / "adapter")(**batch()).logits, model(**batch()).logits)

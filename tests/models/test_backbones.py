@@ -75,7 +75,7 @@ def test_the_backbones_own_features_work(tmp_path, model_type):
         assert_close(loaded(ids + 110).logits, model(ids + 110).logits)
 
     model.activation_checkpointing_enable()
-    assert model.backbone.is_gradient_checkpointing
+    assert model.backbone.is_activation_checkpointing
     model.train()(ids, labels=ids[:, 0] % 20).loss.backward()
     assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
 

@@ -87,7 +87,7 @@ def test_added_labels_leave_the_old_ones_as_they_were(tmp_path, count, grows):
     names = [f"new {index}" for index in range(20)]
     with pytest.raises(ValueError, match="'new 1' has no example"):
         model.add_labels(names, [{"input_ids": encoded[count], "labels": "new 0"}])
-    with pytest.raises(ValueError, match="more than once"):
+    with pytest.raises(ValueError, match="already has a label named 'n3'"):
         model.add_labels(["n3"])
     assert model.config.num_labels == count
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixForSequenceClassification as Model
-from hf_mixradix import MixedRadixForTokenClassification
+from hf_mixradix import MixedRadixForTokenClassification, from_flat
 from tests.helpers import KINDS, batch, bert_config, rows, run_python, save_backbone, tiny_model
 
 NAMES = [f"name {index}" for index in range(60)]
@@ -182,3 +182,35 @@ def test_edited_radices_of_equal_sum_are_refused(tmp_path):
     edit_config(tmp_path, radices=[10, 6])
     with pytest.raises(ValueError, match=r"radices \(6, 10\)"):
         Model.from_pretrained(tmp_path)
+
+
+def test_a_trained_classifier_keeps_its_labels_and_scores(tmp_path):
+    stock = tf.BertForSequenceClassification(bert_config(id2label={0: "a", 1: "b", 2: "c"}, initializer_range=0.2))
+    stock.eval().save_pretrained(tmp_path)
+    model = Model.from_pretrained(tmp_path)
+    assert model.config.label_names == ["a", "b", "c"]
+    assert_close(model(**batch()).logits, stock(**batch()).logits.log_softmax(-1))
+    assert not Model.from_pretrained(tmp_path, num_labels=3).classifier.is_trained
+    with pytest.raises(ValueError, match="labels are unknown"):
+        MixedRadixForTokenClassification.from_pretrained(tmp_path)
+    edit_weights(tmp_path, lambda weights: weights.pop("classifier.weight"))
+    with pytest.raises(ValueError, match="classifier.weight, which would be left random"):
+        Model.from_pretrained(tmp_path)
+
+
+def test_id2label_may_repeat_a_name_which_then_needs_its_id(tmp_path):
+    id2label = {0: "crane", 1: "crane", 2: "heron"}
+    labels = {"id2label": id2label, "label2id": {"crane": 1, "heron": 2}}
+    Model.from_pretrained(save_backbone(tmp_path / "plain"), **labels).save_pretrained(tmp_path / "saved")
+    stock = tf.BertForSequenceClassification(bert_config(**labels))
+    for model in (
+        tf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved", **labels),
+        Model.from_pretrained(tmp_path / "saved", kind="chained", ignore_mismatched_sizes=True),
+        from_flat(stock, rows(3, 8), progress=False),
+    ):
+        assert (model.config.id2label, dict(model.config.label2id)) == tuple(labels.values())
+    assert model(**batch(2), labels=["heron", 0]).loss > 0
+    with pytest.raises(ValueError, match="several labels named 'crane'"):
+        model(**batch(1), labels=["crane"])
+    model.add_labels(["stork"], [{**rows(3, 1)[0], "labels": "stork"}])
+    assert model.config.label_names == ["crane", "crane", "heron", "stork"]
