@@ -13,6 +13,8 @@ PLACEMENTS = ("learned", "positional", "gray", "taxonomy")
 ORDERS = ("linear", "circular", None)
 MAX_DENSE_LABELS = 2048
 """Up to here a tree has no routing weights: scoring every label is as fast as a search."""
+LEAST_DEFAULT_RANK = 256
+"""A tree of few labels is no wider than this: a narrower one loses accuracy, and a wider one gains little."""
 SEARCH_COST = 8
 """Scoring a row through a tree's search costs about this many rows of a dense product."""
 DEFAULT_BEAMS = {True: (5000, 16), False: (1024, 32)}
@@ -174,7 +176,7 @@ def plan_head(hidden_size: int, num_labels: int | None, options: HeadOptions) ->
     if rank is None and kind == "chained":
         rank = 32 if num_labels <= 1024 else 96
     if rank is None and kind == "tree" and options.normalize:
-        rank = min(hidden_size, max(64, num_labels))
+        rank = min(hidden_size, max(LEAST_DEFAULT_RANK, num_labels))
     if kind == "tree" and (rank or 0) > hidden_size:
         raise ValueError(f"rank is {rank}, but a tree's rank is at most the hidden size, {hidden_size}")
 
