@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from .heads.grouping import with_grouped_levels
 from .heads.head import MixedRadixClassificationHead
 from .models.base import MixedRadixModel
 
@@ -45,8 +46,10 @@ def export_program(
     inputs = {name: torch.cat([tensor, tensor]) for name, tensor in example.items() if name != "labels"}
     free = torch.export.Dim.AUTO
     shapes = {name: {0: free} if name in FIXED_SIZE_INPUTS else {0: free, 1: free} for name in inputs}
+    head = model if isinstance(model, MixedRadixClassificationHead) else model.head
     with torch.no_grad():
-        return torch.export.export(_top_k_module(model, inputs, top_k), (), inputs, dynamic_shapes=shapes)
+        module = _top_k_module(with_grouped_levels(model, max(head.beam_width, top_k)), inputs, top_k)
+        return torch.export.export(module, (), inputs, dynamic_shapes=shapes)
 
 
 def export_onnx(

@@ -9,6 +9,7 @@ from tests.helpers import batch, rows, tiny_model
 HEADS = [
     {"num_labels": 50},
     {"num_labels": 7001, "radices": [8, 7, 130], "beam_width": 6},
+    {"num_labels": 7001, "radices": [8, 900], "placement": "gray", "beam_width": 40},
     {"num_labels": 5000, "kind": "chained"},
     {"num_labels": 5000, "kind": "independent", "label_order": "linear"},
 ]

@@ -296,5 +296,5 @@ class _Searcher:
         cap = mean.add(torch.linalg.vector_norm(values - mean, dim=1, keepdim=True), alpha=BACKGROUND_CAP / size**0.5)
         columns = layout.counts[-2] + 1  # The last one is for the prefix -1.
         in_beam = prefixes.new_zeros(prefixes.shape[0], columns, dtype=torch.bool)
-        counted = in_beam.scatter_(1, prefixes.long() % columns, True).index_select(1, parents)
+        counted = in_beam.scatter_(1, prefixes.long() % columns, True).gather(1, parents.expand_as(sample))
         return (sample.clamp_max(cap) + math.log(layout.num_labels / size)).masked_fill_(counted, NO_LABEL)

@@ -65,8 +65,8 @@ def load_adapter(cls: type["MixedRadixModel"], source: str, hub: Mapping[str, An
         for key in weights.keys():  # noqa: SIM118
             if key.endswith(f"classifier.{DESCRIPTION}"):
                 saved = _read(weights.get_tensor(key))
-                names = saved.pop("label_names")
-                options["config"] = MixedRadixConfig(**saved, label_names=names and LabelNames(names, distinct=False))
+                saved["label_names"] = saved["label_names"] and LabelNames(saved["label_names"], distinct=False)
+                options["config"] = MixedRadixConfig(**saved)
     # The adapter's revision and subfolder are not the base model's.
     options = {
         name: value for name, value in options.items() if name not in ("revision", "subfolder", "adapter_kwargs")
