@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from examples.image_classification import set_up
+from examples.image_classification import set_up, turn
 
 from .baselines import Flat
 from .fine_tuning import train_flat
@@ -21,10 +21,11 @@ class FlatModel(nn.Module):
 
 
 def main() -> None:
-    args, _, splits, backbone = set_up()
+    args, options, splits, backbone = set_up()
     ids = {name: index for index, name in enumerate(sorted({row["labels"] for row in splits["train"]}))}
     splits = {name: [{**row, "labels": ids[row["labels"]]} for row in rows] for name, rows in splits.items()}
-    train_flat(FlatModel(backbone, len(ids)), args, None, splits)
+    count, collator = (360, turn) if options.rotation else (len(ids), None)
+    train_flat(FlatModel(backbone, count), args, collator, splits)
 
 
 if __name__ == "__main__":

@@ -124,14 +124,15 @@ def test_without_the_plugin_the_user_is_told_what_is_missing(pushed):
 
 
 def test_names_stay_text_in_the_card():
-    hostile = "<script>x</script> | [a](http://b.c) `d` **e**\n# f\n---\ntags: [g] &lt;"
+    hostile = "<script>x</script> | [a](http://b.c) `d` **e** _h_ i__j\n# f\n---\ntags: [g] &lt;"
     model = tiny_model(label_names=[hostile, "b"], base_model_name=hostile)
-    card = ModelCard(model_card(model, hostile + "```", {"accuracy": 0.5}, hostile))
+    card = ModelCard(model_card(model, hostile + "```", {"top5_accuracy": 0.5}, hostile))
     assert (card.data.tags, card.data.base_model) == (["mixed-radix", "hf_mixradix"], None)
     assert card.data.eval_results[0].dataset_name == hostile
     prose, snippet, _ = card.text.split("```")
-    assert not re.search(r"<script|\]\(|\*\*|\n# f|http:|`d`|x</", prose)
+    assert not re.search(r"<script|\]\(|\*\*|\n# f|http:|`d`|_h|h_|__|x</", prose)
     assert "&amp;lt;" in prose
+    assert "| top5_accuracy | 0.5 |" in prose
     assert hostile + "```" in compile(snippet.removeprefix("python"), "card", "exec").co_consts
 
 
