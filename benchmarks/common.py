@@ -53,6 +53,16 @@ def _wait_for_gpu() -> None:
         torch.cuda.synchronize()
 
 
+def onnx_runner(path: Path) -> Callable[[torch.Tensor], Any]:
+    """Return a function from features to an exported head's outputs, on as many threads as PyTorch has."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda features: session.run(None, {"features": features.numpy()})
+
+
 def hit_rates(top: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
     """Return top-1 and top-5 accuracy in percent, from `[n, 5]` predictions."""
     hits = top.cpu() == labels.cpu()[:, None]

@@ -17,15 +17,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hf_mixradix import export_onnx
+
 from .accuracy import VALIDATION_ROWS, Runs
-from .common import hit_rates, milliseconds, parser, report
+from .common import hit_rates, milliseconds, onnx_runner, parser, report
 from .features import load_features
 
 Method = tuple[str, str, Callable[[Tensor], Any]]
 """A name, a setting, and a function from features to `[n, 5]` labels."""
 TEST_ROWS = 8192
 BATCHES = (1, 64)
-COSTS = (1.0, 4.0, 16.0)
+COSTS = (4.0, 16.0, 64.0)
 """Regularisation settings of the linear peers, tried on validation."""
 
 
@@ -44,6 +46,13 @@ def torch_methods(runs: Runs, adaptive: bool) -> Iterator[Method]:
         yield name, "top-5", lambda features, head=head: head.topk(features, 5)[1]
     if adaptive:
         yield "adaptive", "predict: top-1 only", lambda features: head.predict(features)[:, None]
+
+
+def onnx_methods(runs: Runs) -> Iterator[Method]:
+    ours = runs.best("ours")
+    export_onnx(ours, path := runs.cache / f"{runs.name}-ours.onnx", {"features": runs.validation[0][:2]})
+    run = onnx_runner(path)
+    yield "ours in ONNX Runtime", f"default (beam {ours.beam_width})", lambda features: run(features)[1]
 
 
 def faiss_methods(runs: Runs) -> Iterator[Method]:
@@ -152,6 +161,7 @@ def main() -> None:
     for name in args.sets:
         runs = Runs(name, load_features(name, args.data, args.cache, args.device), args.cache)
         methods = list(torch_methods(runs, name in args.adaptive_on))
+        methods += onnx_methods(runs) if importlib.util.find_spec("onnxruntime") else ()
         methods += faiss_methods(runs) if importlib.util.find_spec("faiss") else ()
         methods += napkin_methods(runs, args.costs) if importlib.util.find_spec("napkinxc") else ()
         found = measure(methods, *(part[:TEST_ROWS] for part in runs.splits["test"]))

@@ -10,7 +10,7 @@ import transformers as tf
 
 import hf_mixradix as mr
 
-from .common import MINILM, milliseconds, parser, report
+from .common import MINILM, milliseconds, onnx_runner, parser, report
 from .speed import placed_head
 
 WORDS = [
@@ -73,20 +73,16 @@ class _FlatTopK(torch.nn.Linear):
 
 
 def onnx_heads(head: Any, folder: str) -> list[dict[str, Any]]:
-    import onnxruntime
-
     paths, example = {name: Path(folder, f"{name}.onnx") for name in ("ours", "flat")}, torch.randn(2, head.hidden_size)
     mr.export_onnx(head, paths["ours"], {"features": example})
     flat = _FlatTopK(head.hidden_size, head.num_labels).eval()
     torch.onnx.export(flat, (example,), paths["flat"], dynamic_shapes=[{0: "batch"}], verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
     rows = []
     for size in (1, BATCH_SIZE):
-        inputs, times = torch.randn(32, size, head.hidden_size).numpy(), {}
+        inputs, times = torch.randn(32, size, head.hidden_size), {}
         for name, path in paths.items():
-            run = onnxruntime.InferenceSession(path, options).run
-            times |= milliseconds({name: lambda i, run=run, x=inputs: run(None, {"features": x[i % 32]})})
+            run = onnx_runner(path)
+            times |= milliseconds({name: lambda i, run=run, x=inputs: run(x[i % 32])})
         rows.append({"interface": f"ONNX Runtime, head alone, batch {size}", **times})
     return rows
 
