@@ -27,7 +27,7 @@ Method = tuple[str, str, Callable[[Tensor], Any]]
 """A name, a setting, and a function from features to `[n, 5]` labels."""
 TEST_ROWS = 8192
 BATCHES = (1, 64)
-COSTS = (4.0, 16.0, 64.0)
+COSTS = (4.0, 16.0, 64.0, 256.0)
 """Regularisation settings of the linear peers, tried on validation."""
 
 

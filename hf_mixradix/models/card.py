@@ -2,6 +2,7 @@
 
 import hashlib
 import html
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -86,12 +87,13 @@ def model_card(
         f"| parameters | {size:,} | {flat:,} |\n",
     ]
     if config.names is not None:
-        lines.append(f"The first labels: {'; '.join(map(plain, config.names.names[:10]))}.\n")
+        lines.append("The first labels:\n\n| id | label |\n|---|---|")
+        lines.append("".join(f"| {index} | {plain(label)} |\n" for index, label in enumerate(config.names.names[:10])))
     if metrics:
         lines.append(f"## Results\n\nOn {plain(data_name)}:\n\n| metric | value |\n|---|---|")
         lines.append("".join(f"| {plain(key)} | {value} |\n" for key, value in metrics.items()))
     example = _EXAMPLE_INPUTS.get(model.task, '"Your text"')
-    source = ascii(name).replace("`", r"\x60")
+    source = json.dumps(name, ensure_ascii=False).replace("`", r"\x60")
     lines.append(
         "## Use\n\nInstall the `hf_mixradix` plugin from its source folder or git URL, then:\n\n```python\n"
         f'import hf_mixradix\n\npredict = hf_mixradix.pipeline("{model.task}", model={source})\n'
