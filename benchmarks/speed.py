@@ -1,5 +1,7 @@
 """Head speed and memory on synthetic labels: prediction, a training step, and placement, with default settings."""
 
+import copy
+import functools
 import multiprocessing
 import resource
 import time
@@ -29,6 +31,21 @@ def placed_head(hidden: int, labels: int, device: torch.device, **options: Any) 
     return head.eval(), time.perf_counter() - start
 
 
+def in_cuda_graph(call: Callable[[Tensor], Any], example: Tensor) -> Callable[[Tensor], Any]:
+    """Return `call` for inputs shaped like `example`, with all its kernels launched at once."""
+    features, graph = example.clone(), torch.cuda.CUDAGraph()
+    call(features)
+    with torch.cuda.graph(graph):
+        result = call(features)
+
+    def replay(inputs: Tensor) -> Any:
+        features.copy_(inputs)
+        graph.replay()
+        return result
+
+    return replay
+
+
 @torch.no_grad()
 def prediction(hidden: int, labels: int, device: torch.device, compile_too: bool) -> list[dict[str, Any]]:
     head, seconds = placed_head(hidden, labels, device)
@@ -51,6 +68,11 @@ def prediction(hidden: int, labels: int, device: torch.device, compile_too: bool
     rows = []
     for batch in (1, BATCH_SIZE):
         inputs = torch.randn(INPUTS, batch, hidden, device=device)
+        if device.type == "cuda":
+            searching = copy.copy(head)
+            searching.beam_width = head.beam_width
+            heads["search in a graph"] = in_cuda_graph(functools.partial(searching.topk, k=5), inputs[0])
+            heads["flat in a graph"] = in_cuda_graph(heads["flat"], inputs[0])
         times = milliseconds({name: lambda i, f=call, x=inputs: f(x[i % INPUTS]) for name, call in heads.items()}, 0.6)
         ours = times.pop("ours")
         ratios = {f"x {name}": value / ours for name, value in times.items()}

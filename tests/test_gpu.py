@@ -24,17 +24,28 @@ def test_heads_match_the_cpu_and_topk_never_waits(kind, count, radices):
     on_gpu, inputs = copy.deepcopy(head).cuda(), features.cuda()
     expected, found = gradients(head, head(features, labels).loss), gradients(on_gpu, on_gpu(inputs, labels).loss)
     assert_close(found, expected, atol=1e-3, rtol=1e-3, check_device=False)
-    on_gpu.eval()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        best = on_gpu.topk(inputs, 3)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_close(best, head.eval().topk(features, 3), atol=1e-3, rtol=1e-3, check_device=False)
+    for beam in (None, 6):
+        head.eval().beam_width = on_gpu.eval().beam_width = beam
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            best = on_gpu.topk(inputs, 3)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert_close(best, head.topk(features, 3, exact=beam is None), atol=1e-3, rtol=1e-3, check_device=False)
     assert on_gpu.distribution(inputs).entropy(4).isfinite().all()
     for restart in (False, True):
         on_gpu.place_labels(*blobs(count), restart=restart)
         on_gpu.check_loaded("the GPU")
+
+
+def test_a_search_replays_as_a_cuda_graph():
+    head, features = random_head(7000, beam_width=8).cuda().eval(), torch.randn(4, 16, device="cuda")
+    head.topk(features, 3)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        best = head.topk(features, 3)
+    features.normal_()
+    graph.replay()
+    assert_close(best, head.topk(features, 3))
 
 
 @pytest.mark.parametrize("precision", [{}, {"bf16": True}, {"fp16": True}, "bf16 weights"])
@@ -59,4 +70,5 @@ def test_a_converted_language_model_generates_the_same_text():
     prompt = torch.randint(5000, (2, 4), device="cuda")
     settings = {"max_new_tokens": 5, "repetition_penalty": 1.3, "pad_token_id": 0}
     assert torch.equal(converted.generate(prompt, **settings), flat.generate(prompt, **settings))
+    converted.head.beam_width = 8
     assert converted.generate(prompt, max_new_tokens=5, pad_token_id=0).shape == (2, 9)

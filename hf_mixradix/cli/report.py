@@ -44,7 +44,7 @@ def _by_frequency(counts: Tensor, pairs: Tensor) -> Iterable[Sequence[Any]]:
 
 
 def _by_beam(head: Any, features: Tensor, labels: Tensor) -> Iterable[Sequence[Any]]:
-    chosen, in_use = head.chosen_beam, head.beam_width
+    chosen, in_use = head.chosen_beam, head.beam_in_use
     beams = sorted({beam for beam in (1, 4, 16, 64, in_use) if head.scorer.searches(beam) and beam < head.num_labels})
     for beam in (*beams, None):
         head.beam_width, start = beam, time.perf_counter()

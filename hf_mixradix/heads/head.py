@@ -17,7 +17,7 @@ from .kind import HeadKind, evaluating, without_autocast
 from .labels import IGNORED, checked_labels, neighbours
 from .layout import TableLayout
 from .limits import MAX_SCORES, check_size
-from .options import HeadOptions, plan_head
+from .options import MAX_DENSE_GPU_LABELS, HeadOptions, plan_head
 from .tree import Tree
 
 KIND_CLASSES: dict[str | None, type[HeadKind]] = {"tree": Tree, "chained": Chained, "independent": Independent}
@@ -126,6 +126,13 @@ class MixedRadixClassificationHead(nn.Module):
     @beam_width.setter
     def beam_width(self, width: int | None) -> None:
         self.chosen_beam = None if width is None else whole_number("beam_width", width, 1)
+
+    @property
+    def beam_in_use(self) -> int:
+        """`beam_width`, or the label count where this device scores every label sooner and the user chose no beam."""
+        launch_bound = self.status.is_cuda and self.kind == "tree" and self.num_labels <= MAX_DENSE_GPU_LABELS
+        dense = launch_bound and self.chosen_beam is None and not torch.compiler.is_compiling()
+        return self.num_labels if dense else self.beam_width
 
     @property
     def prefers_screening(self) -> bool:
@@ -258,7 +265,7 @@ class MixedRadixClassificationHead(nn.Module):
             mask: As for `distribution`. If fewer than `k` labels are allowed, the rest have -inf.
         """
         flat, k = self._flat(features), whole_number("k", k, 1, self.num_labels)
-        beam, shape = max(self.beam_width, k), (*features.shape[:-1], k)
+        beam, shape = max(self.beam_in_use, k), (*features.shape[:-1], k)
         if not (compiling := torch.compiler.is_compiling()):
             check_size("The number of scores", len(flat) * k, MAX_SCORES, "use a smaller k or batch")
             if not len(flat):

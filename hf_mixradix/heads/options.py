@@ -17,6 +17,8 @@ LEAST_DEFAULT_RANK = 256
 """A tree of few labels is no wider than this: a narrower one loses accuracy, and a wider one gains little."""
 SEARCH_COST = 8
 """Scoring a row through a tree's search costs about this many rows of a dense product."""
+MAX_DENSE_GPU_LABELS = 2**18
+"""Up to here a GPU scores every label of a tree in less time than it takes to launch a search's kernels."""
 DEFAULT_BEAMS = {True: (5000, 16), False: (1024, 32)}
 """For a tree, and for the other kinds: the labels up to which the default beam holds every prefix, and the beam."""
 

@@ -135,12 +135,13 @@ class Tree(HeadKind):
         return self.rows(self.begin(features)).log_softmax(1)
 
     def exact_topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        if torch.compiler.is_compiling() or len(features) * self.plan.num_labels <= BLOCK // 4:
+        block = BLOCK // 4 if features.is_cpu else BLOCK * 4
+        if torch.compiler.is_compiling() or len(features) * self.plan.num_labels <= block:
             return self.log_probs(features).topk(k)
-        return joined(self._exact_piece(state, k) for state in self.begin(features).split(512))
+        return joined(self._exact_piece(state, k, block) for state in self.begin(features).split(512))
 
-    def _exact_piece(self, state: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        step = max(k, (BLOCK // 4 if state.is_cpu else BLOCK * 4) // max(16, len(state)))
+    def _exact_piece(self, state: Tensor, k: int, block: int) -> tuple[Tensor, Tensor]:
+        step = max(k, block // max(16, len(state)))
         scores, labels, totals = [], [], []
         for first in range(0, self.plan.num_labels, step):
             logits = self.rows(state, slice(first, first + step))

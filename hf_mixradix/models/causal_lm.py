@@ -94,7 +94,7 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         inputs.pop("return_dict", None)
         features, output = self.encode(inputs)
         head = self.head
-        beam = head.beam_width if generation_scores == "searched" else None
+        beam = head.beam_in_use if generation_scores == "searched" else None
         logits = cast(Tree, head.scorer).raw_logits(features, beam, head.prefers_screening)
         return MixedRadixOutput(logits=logits, **self.passed_on(output))
 
