@@ -1,6 +1,10 @@
+import os
+
 import pytest
 import torch
 import transformers
+
+os.environ["USE_HUB_KERNELS"] = "NO"  # On a GPU, Transformers would download them.
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnxruntime
 import pytest
+import torch
 import transformers as tf
 from click.testing import CliRunner
 from safetensors.torch import load_file
@@ -110,7 +111,9 @@ def test_a_model_is_overwritten_only_when_asked(folder, tmp_path):
     )
 
 
-def test_resuming_ends_where_an_unbroken_run_does(folder, tmp_path, monkeypatch):
+def test_resuming_ends_where_an_unbroken_run_does(folder, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)  # A GPU's sums vary in their last bits.
+    command(*train(folder, unbroken := tmp_path_factory.mktemp("unbroken")))
     step = MixedRadixTrainer.training_step
 
     def interrupted(self, *args):
@@ -125,7 +128,7 @@ def test_resuming_ends_where_an_unbroken_run_does(folder, tmp_path, monkeypatch)
         *train(folder, tmp_path), "--resume", "--seed", 42 + 2**20, code=1
     ).output.replace("training rows, ", "")
     command(*train(folder, tmp_path), "--resume")
-    assert (tmp_path / "model.safetensors").read_bytes() == (folder / "out/model.safetensors").read_bytes()
+    assert (tmp_path / "model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
     assert not list(tmp_path.glob("checkpoint-*"))
 
 
