@@ -144,7 +144,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
     for panel, name in zip(panels[0], names, strict=True):
         for method in dict.fromkeys(row["method"] for row in rows):
             points = sorted((row[time], row["top1"]) for row in rows if (row["data"], row["method"]) == (name, method))
-            panel.plot(*zip(*points, strict=True), "o-", label=method)
+            panel.plot([x for x, _ in points], [y for _, y in points], "o-", label=method)
         panel.set(title=name, xscale="log", xlabel="milliseconds for a batch of 64", ylabel="top-1 accuracy, %")
     figure.legend(*panel.get_legend_handles_labels(), loc="outside right center")
     figure.savefig(path, dpi=110)
