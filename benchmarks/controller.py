@@ -43,7 +43,9 @@ def sampler(head: Any, features: Tensor) -> Callable[[int], Tensor]:
 def main() -> None:
     arguments = parser(__doc__, data=True)
     arguments.add_argument("--epochs", type=int, default=5)
-    arguments.add_argument("--rates", type=float, nargs="+", default=[3e-3, 1e-2], help="tried on validation")
+    arguments.add_argument(
+        "--rates", type=float, nargs="+", default=[0.001, 0.003, 0.01, 0.03, 0.1], help="tried on validation"
+    )
     arguments.add_argument("--heads", nargs="+", default=list(HEADS), choices=list(HEADS))
     args = arguments.parse_args()
     training, validation, test = (
