@@ -33,6 +33,8 @@ class FlatModel(nn.Module):
 
 def train_flat(model: Any, args: Any, collate: Any, splits: Any) -> None:
     """Train with a rate for the head, and print the accuracy on validation and test."""
+    if args.head_learning_rate is None:
+        raise SystemExit("give the flat head's rate with --head_learning_rate, and tune it on validation")
     groups = [
         {"params": model.backbone.parameters()},
         {"params": model.head.parameters(), "lr": args.head_learning_rate},
