@@ -112,7 +112,7 @@ def test_a_model_is_overwritten_only_when_asked(folder, tmp_path):
 
 
 def test_resuming_ends_where_an_unbroken_run_does(folder, tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)  # A GPU's sums vary in their last bits.
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)  # Equal bits are promised on a CPU only.
     command(*train(folder, unbroken := tmp_path_factory.mktemp("unbroken")))
     step = MixedRadixTrainer.training_step
 
