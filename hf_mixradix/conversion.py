@@ -191,7 +191,7 @@ def to_flat(model: MixedRadixModel, *, share: bool = False) -> PreTrainedModel:
     if config.output_layer is None:
         raise ValueError(
             "no stock class can hold this head, which "
-            + ("normalises its features before its rows" if head.kind == "tree" else "has no row for each label")
+            + ("normalises its features before its rows" if head.plan.has_rows else "has no row for each label")
             + "; to_flat takes language models and the results of from_flat. Export this one to ONNX instead"
         )
     rows = cast(Tree, head.scorer).rows

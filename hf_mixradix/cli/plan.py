@@ -31,7 +31,7 @@ def plan_table(num_labels: int, hidden_size: int) -> str:
         rows.append(
             [name, " x ".join(map(str, plan.radices)), f"{outputs:,}", f"{size:,}", shares[0], f"{work:,}", shares[1]]
         )
-        if plan.options.kind == "tree" and outputs == num_labels:
+        if plan.has_rows and outputs == num_labels:
             notes.append("With so few labels a tree scores them all, and is no faster than a flat head.")
     notes.append("A chained or independent head's figures are for one path: a sample, or a training example.")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

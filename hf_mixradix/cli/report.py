@@ -45,7 +45,13 @@ def _by_frequency(counts: Tensor, pairs: Tensor) -> Iterable[Sequence[Any]]:
 
 def _by_beam(head: Any, features: Tensor, labels: Tensor) -> Iterable[Sequence[Any]]:
     chosen, in_use = head.chosen_beam, head.beam_in_use
-    beams = sorted({beam for beam in (1, 4, 16, 64, in_use) if head.scorer.searches(beam) and beam < head.num_labels})
+    beams = sorted(
+        {
+            beam
+            for beam in (1, 4, 16, 64, in_use)
+            if head.is_placed and head.plan.search_pays(beam) and beam < head.num_labels
+        }
+    )
     for beam in (*beams, None):
         head.beam_width, start = beam, time.perf_counter()
         top = torch.cat([head.topk(batch, 1, exact=beam is None).labels[:, 0].cpu() for batch in features.split(64)])
@@ -60,7 +66,7 @@ def _by_beam(head: Any, features: Tensor, labels: Tensor) -> Iterable[Sequence[A
 
 def _groups(head: Any, names: Mapping[int, str], labels: Tensor, axis: int) -> Iterable[Sequence[Any]]:
     """The prefixes down to `axis` that most rows fall under, with their commonest labels."""
-    everyone = torch.arange(head.num_labels, device=head.status.device)
+    everyone = torch.arange(head.num_labels, device=head.device)
     prefixes, members = head.digits(everyone)[:, axis:].flip(1).cpu().unique(dim=0, return_inverse=True)
     uses = labels.bincount(minlength=head.num_labels)
     rows = members[labels].bincount(minlength=len(prefixes))

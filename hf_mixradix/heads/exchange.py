@@ -26,17 +26,8 @@ def take_out_of_ddp(model: nn.Module, rows: Collection[Tensor]) -> None:
     }
     names = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *tensors]
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
-    for tensor in tensors.values():
-        broadcast(tensor)
     for head in heads:
-        head.read_status()
-
-
-def broadcast(tensor: Tensor) -> None:
-    """Overwrite a tensor with the first process's, wherever it lies."""
-    sent = tensor.detach().cuda() if dist.get_backend() == "nccl" else tensor.detach()
-    dist.broadcast(sent, src=0)
-    tensor.detach().copy_(sent)
+        head.broadcast()
 
 
 def average_over_processes(grad: Tensor) -> tuple[Tensor, int]:

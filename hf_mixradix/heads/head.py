@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..codes.placement import taxonomy_digits
@@ -93,6 +94,8 @@ class MixedRadixClassificationHead(nn.Module):
         self.class_weights, self.axis_weights = class_weights, axis_weights
         self.chosen_beam = given.beam_width
         """The beam that the user asked for, which outranks a settled one."""
+        self.adopted = False
+        """Whether the rows are those of a converted model's output layer."""
         self.settled_beam, self.settled_on_screening = 0, False
 
         self.scorer = KIND_CLASSES[self.kind](self.plan)
@@ -110,6 +113,29 @@ class MixedRadixClassificationHead(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.num_labels}, kind={self.kind!r}, radices={self.radices}"
+
+    @property
+    def device(self) -> torch.device:
+        return self.status.device
+
+    @property
+    def outputs_scored(self) -> int:
+        """How many logits one prediction usually takes."""
+        return self.plan.outputs_scored(self.beam_width if self.is_placed else self.num_labels)
+
+    def adopt(self, layer: nn.Linear | None) -> None:
+        """Take the place of a model's output layer, whose own weights become the rows; None if they load later."""
+        self.adopted = True
+        if layer is not None:
+            self.scorer.adopt(layer)
+
+    def broadcast(self) -> None:
+        """Overwrite the weights and the placement with the first process's."""
+        for tensor in (*self.parameters(), *self.buffers()):
+            sent = tensor.detach().cuda() if dist.get_backend() == "nccl" else tensor.detach()
+            dist.broadcast(sent, src=0)
+            tensor.detach().copy_(sent)
+        self.read_status()
 
     @property
     def is_placed(self) -> bool:
@@ -344,7 +370,7 @@ class MixedRadixClassificationHead(nn.Module):
     @torch.no_grad()
     def quantize(self) -> None:
         """Hold a trained tree's rows as int8, in a quarter of the bytes. It can then predict, but not learn."""
-        if not isinstance(self.scorer, Tree) or not self.plan.options.normalize:
+        if not isinstance(self.scorer, Tree) or self.adopted:
             raise ValueError("quantize is for trees with rows of their own, not for other kinds or converted models")
         if not self.plan.options.quantized:
             self.scorer.quantize()

@@ -18,7 +18,7 @@ RARE_ROW_FLOOR = 0.02
 
 def head_learning_rate(head: MixedRadixClassificationHead, batch_size: int = 256) -> float:
     """Return a learning rate that suits the head under AdamW or RowAdamW, with a decaying schedule."""
-    if head.kind == "tree":
+    if head.plan.has_rows:
         rate = (0.06 if head.plan.routed else 0.03) / max(64, head.plan.width) ** 0.5
     else:
         rate = 0.08 / max(64, head.hidden_size) ** 0.5

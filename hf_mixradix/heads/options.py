@@ -92,6 +92,11 @@ class HeadPlan:
         return self.options.placement in ("learned", "taxonomy")
 
     @property
+    def has_rows(self) -> bool:
+        """Whether each label has a row of weights of its own, as in a tree. The other kinds' belong to digits."""
+        return self.options.kind == "tree"
+
+    @property
     def routed(self) -> bool:
         """Whether this is a tree with routing weights."""
         return self.options.kind == "tree" and self.num_labels > MAX_DENSE_LABELS and len(self.radices) > 1

@@ -25,7 +25,7 @@ def follow_wrapping(model: "MixedRadixModel", classifier: nn.Module) -> None:
     for head in getattr(classifier, "modules_to_save", {}).values():
         text = json.dumps({**model.config.to_diff_dict(), "label_names": model.config.label_names})
         data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-        head.register_buffer(DESCRIPTION, data.to(head.status.device))
+        head.register_buffer(DESCRIPTION, data.to(head.device))
         head.register_load_state_dict_pre_hook(_check_description)
 
 

@@ -1,7 +1,6 @@
 """What every mixed-radix model does: features from a backbone, then the head."""
 
 import functools
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,10 +13,8 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..heads.beam import BeamReport
-from ..heads.exchange import broadcast
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED, checked_labels
-from ..heads.tree import Tree
 from . import backbone as backbones
 from .adapters import check_head_is_saved, follow_wrapping
 from .card import CARD_FILE, model_card, write_card
@@ -85,14 +82,14 @@ class MixedRadixModel(PreTrainedModel):
         self.classifier = head.to(device=None if weight.is_meta else weight.device, dtype=weight.dtype)
         config.adopt(head.plan.options)
         # It ties the weights to their label names, which are saved in another file.
-        self.register_buffer("names_check", torch.tensor(config.names_check, device=head.status.device))
+        self.register_buffer("names_check", torch.tensor(config.names_check, device=head.device))
         self.head_is_stored = layer is not None
         """Whether the checkpoint that `name_or_path` names holds the head's weights."""
         self.processing_class: Any = None
         self.results: dict[str, float] = {}
         """The tokenizer or processor to upload, and the metrics for the card. `MixedRadixTrainer` sets both."""
-        if layer is not None and backbone is not None:
-            cast(Tree, head.scorer).adopt(layer)
+        if layer is not None:
+            head.adopt(None if backbone is None else layer)
         if config.tied_embedding:
             self._tied_weights_keys = {"classifier.scorer.rows.weight": f"backbone.{config.tied_embedding}"}
         self.post_init()
@@ -242,7 +239,7 @@ class MixedRadixModel(PreTrainedModel):
     @property
     def head(self) -> MixedRadixClassificationHead:
         """The head in use: `classifier`, or the copy that PEFT trains in its place."""
-        return cast(MixedRadixClassificationHead, cast(Any, self.classifier).write_status.__self__)
+        return cast(MixedRadixClassificationHead, cast(Any, self.classifier).topk.__self__)
 
     @property
     def label_shape(self) -> tuple[int, ...]:
@@ -355,9 +352,7 @@ class MixedRadixModel(PreTrainedModel):
             if order is not None:
                 head.settle_beam(features[order[:held]], least=head.plan.default_beam)
         if sampler.world > 1:
-            for tensor in itertools.chain(head.parameters(), head.buffers()):
-                broadcast(tensor)
-            head.read_status()
+            head.broadcast()
 
     def settle_beam(
         self, dataset: Any, data_collator: Collator | None = None, *, batch_size: int = 32, **options: Any

@@ -75,7 +75,6 @@ def model_card(
     )
     labels, flat = head.num_labels, (head.hidden_size + 1) * head.num_labels
     size = sum(parameter.numel() for parameter in head.parameters())
-    outputs = head.plan.outputs_scored(head.beam_width if head.is_placed else labels)
     lines = [
         f"---\n{header.to_yaml()}\n---\n",
         f"# {plain(name)}\n",
@@ -83,7 +82,7 @@ def model_card(
         f"on {plain(base or config.backbone_config.model_type)}.\n",
         "| | this head | a flat head |\n|---|---|---|",
         f"| radices | {' x '.join(map(str, head.radices))} | {labels} |",
-        f"| outputs for a prediction | {outputs:,} | {labels:,} |",
+        f"| outputs for a prediction | {head.outputs_scored:,} | {labels:,} |",
         f"| parameters | {size:,} | {flat:,} |\n",
     ]
     if config.names is not None:

@@ -174,7 +174,7 @@ class Sampler:
         if labels is None:
             raise ValueError(f"placing labels needs examples with one of the columns {', '.join(LABEL_COLUMNS)}")
         counts = None
-        if head.kind == "tree":
+        if head.plan.has_rows:
             every = every if every is not None else torch.tensor(list(seen.elements())) if seen else labels
             counts = every[every != IGNORED].bincount(minlength=head.num_labels)
         kept = labels != IGNORED

@@ -21,7 +21,7 @@ def example_sums(head: MixedRadixClassificationHead, labels: Tensor, top: Tensor
         losses: `[examples, ..., axes]`.
     """
     hits, same = top == labels.unsqueeze(-1), head.digits(top[..., 0]) == head.digits(labels)
-    if head.kind == "tree":  # A tree's digit means nothing apart from its prefix.
+    if head.plan.has_rows:  # A tree's digit means nothing apart from its prefix.
         same = same.flip(-1).cummin(-1).values.flip(-1)
     weights = head.example_weights(labels).unsqueeze(-1)
     losses = torch.full_like(same, torch.nan, dtype=torch.float32) if losses is None else losses * weights

@@ -153,7 +153,7 @@ class MixedRadixTrainer(SafeSaving):
     def _schedule_placement(self, max_steps: int, resuming: bool) -> None:
         head, mode, self._late_placement.action = self.core.head, option(self.args, "place_labels"), None
         again = mode == "again" and not resuming
-        useful = head.kind == "tree" or head.plan.options.placement == "learned"
+        useful = head.plan.has_rows or head.plan.options.placement == "learned"
         trainable = any(parameter.requires_grad for parameter in head.parameters())
         if mode == "never" or (head.is_placed and not again) or not (useful and trainable):
             return
@@ -172,14 +172,16 @@ class MixedRadixTrainer(SafeSaving):
         if steps is None:
             backbone = self.core.backbone
             untrained = not is_pretrained(backbone) and any(p.requires_grad for p in backbone.parameters())
-            fresh = not head.is_trained or not head.plan.options.normalize
+            fresh = not head.is_trained or head.adopted
             steps = min(int(WARMUP_SHARE * max_steps), MAX_WARMUP_STEPS, WARMUP_SCORES // head.num_labels)
             steps *= resuming or (untrained and fresh and not again)
         if steps:
             self._late_placement.step = min(steps, max_steps - 1)
             # Rows that saw too few examples in the warm-up say less about their labels than class means do.
             seen = steps * self.get_total_train_batch_size(self.args)
-            restart = (resuming or not head.is_trained) and (head.kind != "tree" or seen < WARM_ROWS * head.num_labels)
+            restart = (resuming or not head.is_trained) and (
+                not head.plan.has_rows or seen < WARM_ROWS * head.num_labels
+            )
             self._late_placement.action = functools.partial(self._place, restart=restart)
         else:
             self._place(restart=None)
@@ -212,10 +214,10 @@ class MixedRadixTrainer(SafeSaving):
         core = core_model(model or self.model)  # type: ignore[arg-type]
         rate = option(args, "head_learning_rate")
         # Rows taken over from a model are part of it, and learn at its rate.
-        if rate is None and "adam" in type(optimizer).__name__.lower() and core.head.plan.options.normalize:
+        if rate is None and "adam" in type(optimizer).__name__.lower() and not core.head.adopted:
             rate = head_learning_rate(core.head, self.get_total_train_batch_size(args))
             # A tree's features have a fixed scale, so its rate does not depend on the backbone's.
-            rate = rate if core.head.kind == "tree" else max(rate, args.learning_rate)
+            rate = rate if core.head.plan.has_rows else max(rate, args.learning_rate)
         in_head, groups = set(core.head.parameters()), []
         for for_head in (False, True):
             for group in optimizer.param_groups:
