@@ -12,7 +12,7 @@ from torch import Tensor
 
 import hf_mixradix as mr
 from hf_mixradix.conversion import WINDOW
-from hf_mixradix.heads.growing import with_more_labels
+from hf_mixradix.heads.tree.new_labels import with_more_labels
 
 from .accuracy import BATCH_SIZE, EPOCHS, Runs
 from .baselines import Flat, fit, top5

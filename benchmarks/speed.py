@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_mixradix import MixedRadixClassificationHead, RowAdamW
-from hf_mixradix.heads.packing import PackedLinear
+from hf_mixradix.heads.tree.packing import PackedLinear
 
 from .baselines import Adaptive, Flat
 from .common import milliseconds, parser, report

@@ -13,11 +13,8 @@ if TYPE_CHECKING:
     from .conversion import to_flat as to_flat
     from .export import export_onnx as export_onnx
     from .export import export_program as export_program
-    from .heads.embedding import MixedRadixEmbedding as MixedRadixEmbedding
+    from .heads.digits.embedding import MixedRadixEmbedding as MixedRadixEmbedding
     from .heads.head import MixedRadixClassificationHead as MixedRadixClassificationHead
-    from .heads.optimizer import RowAdamW as RowAdamW
-    from .heads.optimizer import head_learning_rate as head_learning_rate
-    from .heads.optimizer import set_sparse_gradients as set_sparse_gradients
     from .models import MixedRadixConfig as MixedRadixConfig
     from .models import MixedRadixForAudioClassification as MixedRadixForAudioClassification
     from .models import MixedRadixForCausalLM as MixedRadixForCausalLM
@@ -26,6 +23,9 @@ if TYPE_CHECKING:
     from .models import MixedRadixForTokenClassification as MixedRadixForTokenClassification
     from .pipelines import pipeline as pipeline
     from .training.arguments import MixedRadixTrainingArguments as MixedRadixTrainingArguments
+    from .training.optimizer import RowAdamW as RowAdamW
+    from .training.optimizer import head_learning_rate as head_learning_rate
+    from .training.optimizer import set_sparse_gradients as set_sparse_gradients
     from .training.trainer import MixedRadixTrainer as MixedRadixTrainer
 
 __version__ = "0.1.0"
@@ -37,9 +37,9 @@ _MODULES = {
     "codes.radix": ("MixedRadix",),
     "conversion": ("from_flat", "to_flat"),
     "export": ("export_onnx", "export_program"),
-    "heads.embedding": ("MixedRadixEmbedding",),
+    "heads.digits.embedding": ("MixedRadixEmbedding",),
     "heads.head": ("MixedRadixClassificationHead",),
-    "heads.optimizer": ("RowAdamW", "head_learning_rate", "set_sparse_gradients"),
+    "training.optimizer": ("RowAdamW", "head_learning_rate", "set_sparse_gradients"),
     "models": (
         "MixedRadixConfig",
         "MixedRadixForAudioClassification",

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .heads.beam import BeamReport
-from .heads.tree import Tree
+from .heads.tree.settle import BeamReport
+from .heads.tree.tree import Tree
 from .models import MODEL_CLASSES, MixedRadixForCausalLM
 from .models.base import MixedRadixModel
 from .models.hub import source_processor

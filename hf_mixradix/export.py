@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from .heads.grouping import with_grouped_levels
 from .heads.head import MixedRadixClassificationHead
+from .heads.tree.grouping import with_grouped_levels
 from .models.base import MixedRadixModel
 
 OUTPUT_NAMES = ("top_log_probs", "top_labels")

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
 from ..codes.planner import whole_number
-from .kind import HeadKind, without_autocast
+from .digits.masks import ComponentMask, Components, Listed, Paths, Tempered, masked
+from .digits.walk import NO_LABEL, Kind, list_all, root, search, walk
 from .labels import checked_labels
 from .layout import GridLayout
 from .limits import BLOCK, MAX_SCORES, MAX_TABLE_LABELS, check_size
-from .steps import ComponentMask, Components, Listed, Paths, Tempered, masked
-from .walk import NO_LABEL, Kind, list_all, root, search, walk
+from .scorer import HeadKind, without_autocast
 
 Mask = Tensor | Sequence[ComponentMask]
 LISTED_LABELS = 2**16

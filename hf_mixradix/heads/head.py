@@ -8,18 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..codes.placement import taxonomy_digits
+from ..codes.clustering import taxonomy_digits
 from ..codes.planner import whole_number
 from ..codes.radix import MixedRadix
-from .beam import BeamReport, choose_beam
-from .digits import Chained, Independent
+from .digits.kinds import Chained, Independent
 from .distribution import LabelDistribution, Mask
-from .kind import HeadKind, evaluating, without_autocast
 from .labels import IGNORED, checked_labels, neighbours
 from .layout import TableLayout
 from .limits import MAX_SCORES, check_size
 from .options import MAX_DENSE_GPU_LABELS, HeadOptions, plan_head
-from .tree import Tree
+from .scorer import HeadKind, evaluating, without_autocast
+from .tree.settle import BeamReport, choose_beam
+from .tree.tree import Tree
 
 KIND_CLASSES: dict[str | None, type[HeadKind]] = {"tree": Tree, "chained": Chained, "independent": Independent}
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..heads.beam import BeamReport
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED, checked_labels
+from ..heads.tree.settle import BeamReport
 from . import backbone as backbones
 from .adapters import check_head_is_saved, follow_wrapping
 from .card import CARD_FILE, model_card, write_card

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 
 from ..heads.labels import IGNORED
-from ..heads.tree import Tree
+from ..heads.tree.tree import Tree
 from .base import MixedRadixModel, MixedRadixOutput
 from .config import MixedRadixConfig
 from .output_layer import check_logits_come_from, output_layer_settings

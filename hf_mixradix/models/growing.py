@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..heads.growing import with_more_labels
+from ..heads.tree.new_labels import with_more_labels
 from .hub import source_processor
 from .names import LabelNames
 from .sampling import MAX_SAMPLE_VALUES, Collator, NamedLabelCollator, Sampler

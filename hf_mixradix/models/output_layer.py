@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..heads.kind import evaluating
+from ..heads.scorer import evaluating
 
 
 def output_layer_settings(model: PreTrainedModel) -> dict[str, Any]:

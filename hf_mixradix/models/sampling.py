@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm.auto import tqdm
 
-from ..codes.placement import rank_among_equals
-from ..heads.kind import evaluating
+from ..codes.clustering import rank_among_equals
 from ..heads.labels import IGNORED, checked_labels
+from ..heads.scorer import evaluating
 from .backbone import INPUT_RANKS
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..heads.labels import IGNORED, checked_labels
-from ..heads.optimizer import RowAdamW, head_learning_rate, set_sparse_gradients, tree_levels
 from ..models.backbone import is_pretrained
 from ..models.sampling import NamedLabelCollator, is_stream, is_table, table_labels
 from .arguments import option
 from .checkpoints import last_whole_checkpoint
 from .evaluation import core_model
+from .optimizer import RowAdamW, head_learning_rate, set_sparse_gradients, tree_levels
 from .sharing import SafeSaving
 
 WARMUP_SHARE = 0.1

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
-from hf_mixradix.heads.screening import has_int8_products, int8_product
-from hf_mixradix.heads.tree import BACKGROUND_CAP, BACKGROUND_LABELS, ROUTING_WEIGHT, TRAINING_BEAM
+from hf_mixradix.heads.tree.screening import has_int8_products, int8_product
+from hf_mixradix.heads.tree.tree import BACKGROUND_CAP, BACKGROUND_LABELS, ROUTING_WEIGHT, TRAINING_BEAM
 from tests.helpers import blobs, gradients, random_head, reference_log_probs, tree_state
 
 COUNT = 3001

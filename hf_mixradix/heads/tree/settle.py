@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kind import HeadKind
+from ..scorer import HeadKind
 from .screening import SCREEN_COST
 
 TOP_1_LOSS = 0.01

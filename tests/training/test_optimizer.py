@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
 from hf_mixradix import RowAdamW, set_sparse_gradients
-from hf_mixradix.heads import level
+from hf_mixradix.heads.tree import table as level
 from tests.helpers import blobs, gradients, random_head
 
 COUNT = 7000

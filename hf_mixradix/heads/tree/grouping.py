@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layout import TableLayout
-from .level import Level
+from ..digits.walk import NO_LABEL
+from ..layout import TableLayout
+from .table import Level
 from .tree import Tree
-from .walk import NO_LABEL
 
 PIECES = 16
 Model = TypeVar("Model", bound=nn.Module)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .level import Level
+from .table import Level
 
 SCREENED_GROUPS = 12
 SAMPLED_GROUPS = 64

@@ -7,9 +7,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .kind import HeadKind
-from .labels import split_components
-from .layout import GridLayout, Layout
+from ..labels import split_components
+from ..layout import GridLayout, Layout
+from ..scorer import HeadKind
 from .walk import NO_LABEL, Kind, list_all, root
 
 ComponentMask = Tensor | Callable[[Tensor], Tensor] | None

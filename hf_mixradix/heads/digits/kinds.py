@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..codes.placement import cluster_codes, with_free_codes
-from .kind import HeadKind, joined, smoothed_loss
-from .layout import TableLayout
-from .limits import BLOCK, MAX_TABLE_LABELS, check_size
-from .options import HeadPlan
-from .starting import class_sums, mean_feature
+from ...codes.clustering import cluster_codes, with_free_codes
+from ..initialise import class_sums, mean_feature
+from ..layout import TableLayout
+from ..limits import BLOCK, MAX_TABLE_LABELS, check_size
+from ..options import HeadPlan
+from ..scorer import HeadKind, joined, smoothed_loss
 from .walk import NO_LABEL, follow, list_all, root, search
 
 

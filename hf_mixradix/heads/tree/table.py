@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .limits import BLOCK
-from .walk import NO_LABEL
+from ..digits.walk import NO_LABEL
+from ..limits import BLOCK
 
 GATHERED_ROWS = 64
 UPDATED_ROWS = 64

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .layout import Layout
+from ..layout import Layout
 
 NO_LABEL = -1e30
 """The logit of a digit with no label below it. It is finite so that a softmax over nothing else is not NaN."""

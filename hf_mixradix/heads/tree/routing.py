@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .level import Level
-from .starting import STATISTICS_SAMPLE, mean_feature, whitening
+from ..initialise import STATISTICS_SAMPLE, mean_feature, whitening
+from .table import Level
 
 BATCH = 256
 EPOCHS = 2

@@ -7,8 +7,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .head import MixedRadixClassificationHead
-from .level import gradient_rows, sparse_rows
+from ..heads.head import MixedRadixClassificationHead
+from ..heads.tree.table import gradient_rows, sparse_rows
 
 
 def is_distributed() -> bool:

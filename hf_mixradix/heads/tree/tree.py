@@ -8,17 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..codes.placement import cluster_codes
-from .kind import HeadKind, joined, smoothed_loss
-from .layout import TableLayout
-from .level import Level, QuantizedLevel
-from .limits import BLOCK, MAX_SCORES, check_size
-from .options import HeadPlan
+from ...codes.clustering import cluster_codes
+from ..digits.walk import NO_LABEL, follow, root, search
+from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length
+from ..layout import TableLayout
+from ..limits import BLOCK, MAX_SCORES, check_size
+from ..options import HeadPlan
+from ..scorer import HeadKind, joined, smoothed_loss
 from .packing import PackedTree
 from .routing import distil_routing, start_routing
 from .screening import EXAMPLES_AT_ONCE, LEAST_LABELS, SAMPLED_GROUPS, SCREENED_GROUPS, Screen, has_int8_products
-from .starting import class_sums, discriminant, mean_feature, prior, projection_size, row_length
-from .walk import NO_LABEL, follow, root, search
+from .table import Level, QuantizedLevel
 
 SCALE = 20.0
 """The length of normalised features."""

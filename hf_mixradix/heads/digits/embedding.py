@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .kind import grid_layout
-from .labels import IGNORED, checked_labels
-from .options import HeadOptions, plan_head
+from ..labels import IGNORED, checked_labels
+from ..options import HeadOptions, plan_head
+from ..scorer import grid_layout
 
 
 class MixedRadixEmbedding(nn.Module):

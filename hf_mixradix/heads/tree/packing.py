@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layout import TableLayout
-from .level import Level
-from .limits import BLOCK
+from ..layout import TableLayout
+from ..limits import BLOCK
 from .screening import Screen
+from .table import Level
 
 
 def in_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

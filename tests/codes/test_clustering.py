@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_mixradix import MixedRadix
-from hf_mixradix.codes.placement import cluster_codes, taxonomy_digits
+from hf_mixradix.codes.clustering import cluster_codes, taxonomy_digits
 
 
 @pytest.mark.parametrize("radices", [(7, 8, 9), (32, 16), (3, 3, 3, 3, 3, 3), (100, 100), (500,)])

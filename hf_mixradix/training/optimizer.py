@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .exchange import average_over_processes, is_distributed, take_out_of_ddp
-from .head import MixedRadixClassificationHead
-from .level import Level, gradient_rows, sparse_rows
-from .tree import Tree
+from ..heads.head import MixedRadixClassificationHead
+from ..heads.tree.table import Level, gradient_rows, sparse_rows
+from ..heads.tree.tree import Tree
+from .distributed import average_over_processes, is_distributed, take_out_of_ddp
 
 RARE_ROW_FLOOR = 0.02
 """A row counts as used in at least this share of the steps, which bounds how far one use moves it."""

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..codes.placement import assign_with_room, rank_among_equals
-from .head import MixedRadixClassificationHead
-from .layout import TableLayout
+from ...codes.clustering import assign_with_room, rank_among_equals
+from ..head import MixedRadixClassificationHead
+from ..initialise import class_sums, row_length
+from ..layout import TableLayout
 from .routing import start_routing
-from .starting import class_sums, row_length
 from .tree import Tree
 
 NEAR_GROUPS = 4

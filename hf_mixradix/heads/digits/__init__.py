@@ -1,0 +1,1 @@
+"""The kinds whose weights belong to digits, and the walk over their axes."""
