@@ -45,7 +45,8 @@ def _by_frequency(counts: Tensor, pairs: Tensor) -> Iterable[Sequence[Any]]:
 
 def _by_beam(head: Any, features: Tensor, labels: Tensor) -> Iterable[Sequence[Any]]:
     chosen, in_use = head.chosen_beam, head.beam_in_use
-    beams = sorted(
+    widths = {1, 4, 16, 64, in_use} if head.is_placed else ()
+    beams = sorted(beam for beam in widths if head.plan.search_pays(beam) and beam < head.num_labels)
         {
             beam
             for beam in (1, 4, 16, 64, in_use)
