@@ -47,12 +47,6 @@ def _by_beam(head: Any, features: Tensor, labels: Tensor) -> Iterable[Sequence[A
     chosen, in_use = head.chosen_beam, head.beam_in_use
     widths = {1, 4, 16, 64, in_use} if head.is_placed else ()
     beams = sorted(beam for beam in widths if head.plan.search_pays(beam) and beam < head.num_labels)
-        {
-            beam
-            for beam in (1, 4, 16, 64, in_use)
-            if head.is_placed and head.plan.search_pays(beam) and beam < head.num_labels
-        }
-    )
     for beam in (*beams, None):
         head.beam_width, start = beam, time.perf_counter()
         top = torch.cat([head.topk(batch, 1, exact=beam is None).labels[:, 0].cpu() for batch in features.split(64)])
