@@ -9,7 +9,7 @@ import transformers as tf
 from PIL import Image
 
 import hf_mixradix as mr
-from hf_mixradix.models.hub import source_processor
+from hf_mixradix.models.saving import source_processor
 
 from .common import parser, report
 

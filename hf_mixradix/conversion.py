@@ -18,9 +18,9 @@ from .heads.tree.settle import BeamReport
 from .heads.tree.tree import Tree
 from .models import MODEL_CLASSES, MixedRadixForCausalLM
 from .models.base import MixedRadixModel
-from .models.hub import source_processor
+from .models.features import MAX_SAMPLE_VALUES, Collator, Sampler, batches, padding_collator, shuffled_rows
 from .models.output_layer import check_logits_come_from, classifier_settings, output_layer_settings
-from .models.sampling import MAX_SAMPLE_VALUES, Collator, Sampler, batches, padding_collator, shuffled_rows
+from .models.saving import source_processor
 
 logger = logging.getLogger(__name__)
 

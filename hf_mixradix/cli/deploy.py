@@ -11,7 +11,7 @@ from ..conversion import from_flat
 from ..export import export_onnx
 from ..models import MODEL_CLASSES, MixedRadixConfig
 from ..models.checkpoint import check_backbone_loaded
-from ..models.hub import source_processor
+from ..models.saving import source_processor
 from .columns import Columns
 from .predictor import quiet_libraries, saved_config
 from .tables import Table

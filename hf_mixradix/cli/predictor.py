@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from ..models import MixedRadixConfig, MixedRadixForSequenceClassification
-from ..models.hub import source_processor
+from ..models.saving import source_processor
 from .columns import Columns
 from .tables import Row, Table
 

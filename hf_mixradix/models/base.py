@@ -12,20 +12,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from ..backbones import inspection as backbones
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.tree.settle import BeamReport
-from . import backbone as backbones
-from .adapters import check_head_is_saved, follow_wrapping
-from .card import CARD_FILE, model_card, write_card
+from ..hub.adapters import check_head_is_saved, follow_wrapping
+from ..hub.card import CARD_FILE, model_card, write_card
 from .checkpoint import check_weight_files
 from .config import MixedRadixConfig
-from .growing import add_labels
-from .hub import add_processor, edited_hub_card, write_shim
+from .features import MAX_SAMPLE_VALUES, Collator, Sampler, label_column, shuffled_rows
 from .loading import load, split_options
 from .names import names_to_ids
+from .new_labels import add_labels
 from .output_layer import remove_output_layer
-from .sampling import MAX_SAMPLE_VALUES, Collator, Sampler, label_column, shuffled_rows
+from .saving import add_processor, edited_hub_card, write_shim
 
 BEAM_SAMPLE = 2048
 """Examples that a beam is settled on."""

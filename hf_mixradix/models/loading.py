@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from transformers import CONFIG_MAPPING, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from .adapters import load_adapter
-from .backbone import probe
+from ..backbones.inspection import probe
+from ..hub.adapters import load_adapter
 from .checkpoint import check_backbone_loaded, check_renaming, differences
 from .config import LABEL_KEYS, MixedRadixConfig
 from .names import LabelNames

@@ -7,9 +7,9 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ..models.card import CARD_FILE, is_generated, model_card, write_card
-from ..models.hub import SHIM_FILE, edited_hub_card
+from ..hub.card import CARD_FILE, is_generated, model_card, write_card
 from ..models.names import NAMES_FILE
+from ..models.saving import SHIM_FILE, edited_hub_card
 from .checkpoints import check_checkpoint
 from .evaluation import TopKEvaluation
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from ..backbones.inspection import is_pretrained
 from ..heads.labels import IGNORED, checked_labels
-from ..models.backbone import is_pretrained
-from ..models.sampling import NamedLabelCollator, is_stream, is_table, table_labels
+from ..models.features import NamedLabelCollator, is_stream, is_table, table_labels
 from .arguments import option
 from .checkpoints import last_whole_checkpoint
 from .evaluation import core_model

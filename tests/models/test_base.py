@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import hf_mixradix as mr
-from hf_mixradix.models.sampling import MAX_PER_LABEL, Sampler
+from hf_mixradix.models.features import MAX_PER_LABEL, Sampler
 from tests.helpers import batch, rows, text_of, tiny_model, tokenizer
 
 NAMES = [f"name {index}" for index in range(30)]

@@ -9,7 +9,7 @@ from huggingface_hub.errors import EntryNotFoundError, RevisionNotFoundError
 from transformers import AutoFeatureExtractor, AutoImageProcessor, AutoTokenizer
 from transformers.utils import cached_file
 
-from .card import CARD_FILE, is_generated
+from ..hub.card import CARD_FILE, is_generated
 
 if TYPE_CHECKING:
     from .base import MixedRadixModel

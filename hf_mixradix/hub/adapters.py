@@ -10,11 +10,11 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, cached_file
 
-from .config import MixedRadixConfig
-from .names import LabelNames
+from ..models.config import MixedRadixConfig
+from ..models.names import LabelNames
 
 if TYPE_CHECKING:
-    from .base import MixedRadixModel
+    from ..models.base import MixedRadixModel
 
 DESCRIPTION = "description"
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..heads.tree.new_labels import with_more_labels
-from .hub import source_processor
+from .features import MAX_SAMPLE_VALUES, Collator, NamedLabelCollator, Sampler
 from .names import LabelNames
-from .sampling import MAX_SAMPLE_VALUES, Collator, NamedLabelCollator, Sampler
+from .saving import source_processor
 
 if TYPE_CHECKING:
     from .base import MixedRadixModel

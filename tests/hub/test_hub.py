@@ -6,7 +6,7 @@ import threading
 import pytest
 from huggingface_hub import ModelCard
 
-from hf_mixradix.models.card import model_card
+from hf_mixradix.hub.card import model_card
 from tests.helpers import run_python, save_backbone, tiny_model, tokenizer
 from tests.stand_in_hub import TOKEN, StandInHub
 

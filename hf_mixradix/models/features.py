@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm.auto import tqdm
 
+from ..backbones.inspection import INPUT_RANKS
 from ..codes.clustering import rank_among_equals
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.scorer import evaluating
-from .backbone import INPUT_RANKS
 
 if TYPE_CHECKING:
     from .base import MixedRadixModel

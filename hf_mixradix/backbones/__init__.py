@@ -1,0 +1,1 @@
+"""Features from any Transformers model, with no code for a particular architecture."""
