@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .backbones.batches import Collator, batches, shuffled_rows
 from .heads.tree.settle import BeamReport
 from .heads.tree.tree import Tree
 from .models import MODEL_CLASSES, MixedRadixForCausalLM
 from .models.base import MixedRadixModel
-from .models.features import MAX_SAMPLE_VALUES, Collator, Sampler, batches, padding_collator, shuffled_rows
+from .models.features import MAX_SAMPLE_VALUES, Sampler, padding_collator
+from .models.loading import STOCK_MODELS
 from .models.output_layer import check_logits_come_from, classifier_settings, output_layer_settings
 from .models.saving import source_processor
 
@@ -96,7 +98,7 @@ def from_flat(
 def _model_class(model: Any) -> type[MixedRadixModel]:
     if isinstance(model, PreTrainedModel) and not isinstance(model, MixedRadixModel):
         for model_class in MODEL_CLASSES:
-            stock: Any = model_class.auto_model._model_mapping.get(type(model.config), ())
+            stock: Any = STOCK_MODELS[model_class.task].get(type(model.config), ())
             if isinstance(model, stock):
                 return model_class
     raise ValueError(

@@ -25,9 +25,7 @@ class _Ranked(transformers.Pipeline):
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
         k, function = options.get("top_k", self.default_k), options.get("function_to_apply") or "softmax"
         plain = getattr(function, "value", function) == "softmax"
-        if not (
-            isinstance(self.model, MixedRadixModel) and plain and k is not None and 0 < k < self.model.config.num_labels
-        ):
+        if not (isinstance(self.model, MixedRadixModel) and plain and 0 < (k or 0) < self.model.config.num_labels):
             return super()._forward(model_inputs)  # type: ignore[safe-super]
         output = self.model(**model_inputs, top_k=k)
         return {"top_labels": output.top_labels, "top_log_probs": output.top_log_probs}
@@ -35,11 +33,8 @@ class _Ranked(transformers.Pipeline):
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:
         if "top_labels" not in model_outputs:
             return super().postprocess(model_outputs, **options)  # type: ignore[safe-super]
-        names = self.model.config.id2label
-        best = zip(
-            model_outputs["top_labels"][0].tolist(), model_outputs["top_log_probs"][0].exp().tolist(), strict=True
-        )
-        ranked = [{"label": names[label], "score": score} for label, score in best]
+        labels, scores = model_outputs["top_labels"][0].tolist(), model_outputs["top_log_probs"][0].exp().tolist()
+        ranked = [{"label": self.model.config.id2label[i], "score": p} for i, p in zip(labels, scores, strict=True)]
         return ranked[0] if self.default_k == 1 and options.get("_legacy", True) else ranked
 
 
@@ -79,10 +74,8 @@ class TokenPipeline(transformers.TokenClassificationPipeline):
         return before, during | {name: after[name] for name in after.keys() & {"aggregation_strategy"}}, after
 
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
-        # Averaging over a word's tokens needs all their scores.
-        if options.get("aggregation_strategy") == AggregationStrategy.AVERAGE or not isinstance(
-            self.model, MixedRadixModel
-        ):
+        averages = options.get("aggregation_strategy") == AggregationStrategy.AVERAGE  # That needs every score.
+        if averages or not isinstance(self.model, MixedRadixModel):
             return super()._forward(model_inputs)
         found: dict[str, Tensor] = {}
 

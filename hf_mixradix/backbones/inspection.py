@@ -1,8 +1,7 @@
-"""Getting features from any backbone, with no code for a particular architecture."""
+"""Building a backbone, and finding out which part of it to run and what that part reads."""
 
 import inspect
 import logging
-from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -36,7 +35,7 @@ def build_backbone(config: PreTrainedConfig, class_name: str | None) -> PreTrain
     """Build a backbone with new weights."""
     model_class = getattr(transformers, class_name or "", None)
     if isinstance(model_class, type) and issubclass(model_class, PreTrainedModel):
-        return model_class._from_config(config)
+        return model_class(config)
     return AutoModel.from_config(config)
 
 
@@ -102,73 +101,3 @@ def probe(backbone: nn.Module) -> tuple[dict[str, Tensor], Any]:
         except Exception as error:  # Backbones refuse an input with errors of every type.
             logger.debug("The backbone refused %s of shape %s: %s", main, shape, error)
     return {}, None
-
-
-def default_pooling(backbone: nn.Module, output: Any) -> str:
-    """Choose the pooling for a backbone, given the output that `probe` found."""
-    names = input_names(backbone)
-    if "input_ids" in names or "pixel_values" not in names:
-        return "last" if "input_ids" in names and is_causal(backbone) else "mean"
-    pooler = getattr(backbone, "pooler", None)
-    if isinstance(pooler, nn.Module) and next(pooler.parameters(), None) is not None:
-        # A learned pooler on a class token is absent from most checkpoints, and stock classifiers skip it.
-        return "first" if any("cls_token" in name for name, _ in backbone.named_parameters()) else "mean"
-    return "pooler" if getattr(output, "pooler_output", None) is not None else "mean"
-
-
-def feature_width(config: PreTrainedConfig, output: Any, pooling: str) -> int:
-    """Return the width of the features: measured if `probe` gave an output, and otherwise from the config."""
-    if output is not None:
-        return int(pool(output, None, pooling).shape[-1])
-    for source in (config.get_text_config(), config):
-        for name in ("hidden_size", "hidden_sizes", "d_model", "embed_dim"):
-            if width := getattr(source, name, None):
-                return int(width[-1] if isinstance(width, list | tuple) else width)
-    raise ValueError(f"the width of a {config.model_type} backbone's features could not be found; pass hidden_size=")
-
-
-def position_mask(backbone: nn.Module, inputs: Mapping[str, Any], length: int) -> Tensor | None:
-    """Return which of the `length` output positions hold input and not padding, as `[batch, length]`."""
-    mask: Tensor | None = inputs.get("attention_mask")
-    if mask is None or mask.ndim != 2:
-        return None
-    if mask.shape[1] == length:
-        return mask
-    if "input_ids" in inputs or "inputs_embeds" in inputs:
-        # Some text models pad their input to a window, and some shorten it.
-        return torch.nn.functional.pad(mask, (0, length - mask.shape[1])) if length > mask.shape[1] else None
-    lengths = mask.sum(1, keepdim=True)
-    shorten = getattr(backbone, "_get_feat_extract_output_lengths", None)
-    lengths = shorten(lengths) if shorten else (lengths * length + mask.shape[1] - 1) // mask.shape[1]
-    return torch.arange(length, device=mask.device) < lengths.clamp_min(1)
-
-
-def hidden_states(output: Any) -> Tensor:
-    """Return a backbone's last states as `[batch, positions, width]`."""
-    states: Any = getattr(output, "last_hidden_state", None)
-    if states is None:
-        states = output.feature_maps[-1] if hasattr(output, "feature_maps") else output[0]
-    if not isinstance(states, Tensor):
-        raise ValueError(f"the backbone returns a {type(output).__name__}, which has no last_hidden_state to classify")
-    return states.flatten(2).transpose(1, 2) if states.ndim > 3 else states if states.ndim == 3 else states[:, None]
-
-
-def pool(output: Any, mask: Tensor | None, pooling: str) -> Tensor:
-    """Return `[batch, width]` features, or `[batch, positions, width]` for the pooling `none`."""
-    if pooling == "pooler":
-        if getattr(output, "pooler_output", None) is None:
-            raise ValueError("pooling is 'pooler', but this backbone has no pooler_output; use 'mean' or 'first'")
-        return cast(Tensor, output.pooler_output).flatten(1)
-    states = hidden_states(output)
-    if pooling == "none":
-        return states
-    real = (
-        torch.ones_like(states[..., :1], dtype=torch.bool) if mask is None else mask.to(states.device).bool()[..., None]
-    )
-    if pooling == "mean":
-        return states.masked_fill(~real, 0).sum(1, dtype=torch.float32) / real.sum(1).clamp_min(1)
-    if pooling == "max":
-        return states.masked_fill(~real & real.any(1, keepdim=True), -torch.inf).amax(1)
-    order = torch.arange(1, states.shape[1] + 1, device=states.device)[:, None]
-    position = (real * (order if pooling == "last" else order.flip(0))).argmax(1, keepdim=True)
-    return states.gather(1, position.expand(-1, -1, states.shape[2])).squeeze(1)

@@ -1,177 +1,34 @@
-"""What every mixed-radix model does: features from a backbone, then the head."""
+"""The methods that every task class offers: loading, saving, pushing, and fitting the head to data."""
 
-import functools
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from huggingface_hub import create_repo
+from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
 
-from ..backbones import inspection as backbones
-from ..heads.head import MixedRadixClassificationHead
-from ..heads.labels import IGNORED, checked_labels
+from ..backbones.batches import Collator, shuffled_rows
 from ..heads.tree.settle import BeamReport
-from ..hub.adapters import check_head_is_saved, follow_wrapping
-from ..hub.card import CARD_FILE, model_card, write_card
+from ..hub.files import upload
 from .checkpoint import check_weight_files
-from .config import MixedRadixConfig
-from .features import MAX_SAMPLE_VALUES, Collator, Sampler, label_column, shuffled_rows
-from .loading import load, split_options
-from .names import names_to_ids
+from .features import MAX_SAMPLE_VALUES, Sampler
+from .loading import load
+from .network import MixedRadixNetwork
 from .new_labels import add_labels
-from .output_layer import remove_output_layer
-from .saving import add_processor, edited_hub_card, write_shim
+from .saving import add_processor, write_card, write_shim
 
 BEAM_SAMPLE = 2048
 """Examples that a beam is settled on."""
+PUSH_OPTIONS = ("repo_id", "token", "private", "revision", "commit_message", "commit_description", "create_pr")
 
 
-@dataclass
-class MixedRadixOutput(ModelOutput):
-    """`logits` are exact log-probabilities. They are None only with `top_k`, or with labels in training mode."""
-
-    loss: Any = None
-    logits: Any = None
-    cache: Any = None
-    hidden_states: Any = None
-    attentions: Any = None
-    top_labels: Any = None
-    top_log_probs: Any = None
-    axis_losses: Any = None
-    label_losses: Any = None
-
-
-class MixedRadixModel(PreTrainedModel):
+class MixedRadixModel(MixedRadixNetwork):
     """The base of the task classes."""
-
-    config_class = MixedRadixConfig
-    config: MixedRadixConfig
-    base_model_prefix = "backbone"
-    supports_gradient_checkpointing = True
-    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
-    _no_split_modules = ["MixedRadixClassificationHead"]  # noqa: RUF012
-    accepts_loss_kwargs = True
-
-    auto_model: ClassVar[Any]
-    task: ClassVar[str]
-    """The pipeline's name."""
-    modality: ClassVar[str] = "text"
-    fixed_pooling: ClassVar[str | None] = None
-    names_check: Tensor
-
-    def __init__(self, config: MixedRadixConfig, backbone: PreTrainedModel | None = None) -> None:
-        if config.backbone_config is None:
-            raise ValueError("the config has no backbone_config; use from_pretrained or from_backbone")
-        config.check()
-        attention = config.backbone_config._attn_implementation
-        super().__init__(config)
-        config.backbone_config._attn_implementation = attention
-        root = backbones.build_backbone(config.backbone_config, config.backbone_class) if backbone is None else backbone
-        config.backbone_config, config.backbone_class = root.config, type(root).__name__
-        layer = self._attach_backbone(root)
-        if config.num_labels is None:
-            raise ValueError("the labels are unknown; pass label_names=, id2label=, num_labels= or label_shape=")
-
-        head = MixedRadixClassificationHead(cast(int, config.hidden_size), config.num_labels, **config.head_options())
-        weight = next(parameter for parameter in reversed(list(root.parameters())) if parameter.is_floating_point())
-        self.classifier = head.to(device=None if weight.is_meta else weight.device, dtype=weight.dtype)
-        config.adopt(head.plan.options)
-        # It ties the weights to their label names, which are saved in another file.
-        self.register_buffer("names_check", torch.tensor(config.names_check, device=head.device))
-        self.head_is_stored = layer is not None
-        """Whether the checkpoint that `name_or_path` names holds the head's weights."""
-        self.processing_class: Any = None
-        self.results: dict[str, float] = {}
-        """The tokenizer or processor to upload, and the metrics for the card. `MixedRadixTrainer` sets both."""
-        if layer is not None:
-            head.adopt(None if backbone is None else layer)
-        if config.tied_embedding:
-            self._tied_weights_keys = {"classifier.scorer.rows.weight": f"backbone.{config.tied_embedding}"}
-        self.post_init()
-        self.freeze_unused()
-        self.training = root.training
-        head.train(root.training)
-
-    def _attach_backbone(self, root: PreTrainedModel) -> nn.Linear | None:
-        """Set `backbone`, and settle the pooling and width. Return the output layer, if one is taken over."""
-        config, layer = self.config, None
-        if config.output_layer:
-            layer = remove_output_layer(root, config.output_layer)
-            self.backbone: Any = root
-            config.hidden_size, config.pooling = layer.in_features, self.fixed_pooling
-        else:
-            self.backbone = backbones.encoder_of(root, self.modality)
-            config.pooling = self.fixed_pooling or config.pooling
-            if config.pooling is None or config.hidden_size is None:
-                _, output = backbones.probe(self.backbone)
-                config.pooling = config.pooling or backbones.default_pooling(self.backbone, output)
-                sizes = getattr(self.backbone, "config", root.config)
-                config.hidden_size = config.hidden_size or backbones.feature_width(sizes, output, config.pooling)
-        self.input_names = backbones.input_names(self.backbone)
-        self.main_input_name = next((name for name in self.input_names if name in backbones.INPUT_RANKS), "input_ids")
-        self.input_names += ("features",)
-        self.counts_positions = "position_ids" in self.input_names and backbones.is_causal(self.backbone)
-        return layer
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "classifier":
-            follow_wrapping(self, value)
-        super().__setattr__(name, value)
-
-    def init_weights(self) -> None:
-        """Only tie: the backbone and the head start their own weights, and a live backbone must keep its own."""
-        self.tie_weights(recompute_mapping=False)
-
-    def _init_weights(self, module: nn.Module) -> None:
-        """Do nothing: a checkpoint that lacks one of the head's tensors is refused."""
-
-    def get_expanded_tied_weights_keys(self, all_submodels: bool = False) -> dict[str, str]:
-        return super().get_expanded_tied_weights_keys(True) if all_submodels else dict(self._tied_weights_keys or {})
-
-    def freeze_unused(self) -> None:
-        """Freeze a pooler that nothing reads: DDP would wait for its gradient."""
-        pooler = getattr(self.backbone, "pooler", None)
-        if isinstance(pooler, nn.Module) and self.config.pooling != "pooler" and not self.config.output_layer:
-            pooler.requires_grad_(False)
-
-    @classmethod
-    def from_backbone(cls, backbone: PreTrainedModel, **options: Any) -> Self:
-        """Put a new head on a live model, whose weights are used as they are, not copied.
-
-        Args:
-            **options: `MixedRadixConfig`'s, and the head's `class_weights` and `axis_weights`.
-        """
-        if not isinstance(backbone, PreTrainedModel):
-            raise ValueError(
-                f"backbone is a {type(backbone).__name__}, but must be a Transformers model; "
-                "for any other module use MixedRadixClassificationHead"
-            )
-        settings, weights, unknown = split_options(options)
-        if unknown:
-            raise TypeError(f"from_backbone got unexpected keyword arguments: {', '.join(unknown)}")
-        backbone, implied = cls.prepare_backbone(backbone, settings)
-        # A folder's path says nothing to those who download the model, and is private.
-        name = None if Path(backbone.name_or_path).exists() else backbone.name_or_path
-        config = MixedRadixConfig(backbone_config=backbone.config, **{"base_model_name": name, **implied, **settings})
-        model = cls(config, backbone)
-        model.name_or_path = config.name_or_path = backbone.name_or_path
-        model.set_loss_weights(**weights)
-        return model
-
-    @classmethod
-    def prepare_backbone(cls, model: PreTrainedModel, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """Return the part of a live model to build on, and the settings that follow from it."""
-        body = model if settings.get("output_layer") else model.base_model
-        return body if isinstance(body, PreTrainedModel) and backbones.takes_input(body) else model, {}
-
-    def set_loss_weights(self, **weights: Any) -> None:
-        for name, value in weights.items():
-            setattr(self.head, name, value)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -179,7 +36,7 @@ class MixedRadixModel(PreTrainedModel):
 
         A trained stock classifier keeps its labels and scores, unless you give labels or ask for another head.
         """
-        return load(cls, super().from_pretrained, pretrained_model_name_or_path, *args, **kwargs)
+        return load(cls, pretrained_model_name_or_path, *args, **kwargs)
 
     @staticmethod
     def _load_pretrained_model(model: Any, state_dict: Any, files: Any, load_config: Any, *args: Any) -> Any:
@@ -187,141 +44,35 @@ class MixedRadixModel(PreTrainedModel):
             check_weight_files(model, files)
         return PreTrainedModel._load_pretrained_model(model, state_dict, files, load_config, *args)
 
-    def sync_config(self) -> None:
-        """Copy into the config what may have been changed on the head."""
-        head = self.head
-        if self.config.num_labels != head.num_labels:
-            raise ValueError(f"the config now has {self.config.num_labels} labels, but the head has {head.num_labels}")
-        if not self.names_check.is_meta:
-            self.names_check.fill_(self.config.names_check)
-        self.config.quantized = head.plan.options.quantized
-        self.config.beam_width, self.config.label_smoothing = head.chosen_beam, head.label_smoothing
-
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        """Save the weights, config, label names and card. Takes the stock method's keywords."""
         self.sync_config()
-        directory = Path(save_directory)
+        directory, pushes = Path(save_directory), kwargs.pop("push_to_hub", False)
+        hub = {name: kwargs.pop(name) for name in PUSH_OPTIONS if name in kwargs}
         directory.mkdir(parents=True, exist_ok=True)
-        if self.should_save_on_this_rank(args[0] if args else kwargs.get("is_main_process", True)):
+        if saves := self.should_save_on_this_rank(is_main_process):
             write_shim(self, directory)
-            write_card(directory, model_card(self, str(directory), self.results))
+            write_card(self, directory, str(directory))
         # Under their original names, some backbones' weights are silently skipped when the Trainer resumes.
-        super().save_pretrained(save_directory, *args, **{**kwargs, "save_original_format": False})
+        super().save_pretrained(directory, is_main_process, *args, **{**kwargs, "save_original_format": False})
+        if pushes and saves:
+            self.push_to_hub(**{"repo_id": directory.name, **hub})
 
-    def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:
-        """Upload the model with its label names, its card, and its tokenizer or processor."""
-        if tags := kwargs.pop("tags", None):
-            self.add_model_tags(tags)
-        self._card_is_ours = True  # The stock method replaces the saved card by a blank one.
-        try:
-            return super().push_to_hub(repo_id, **kwargs)
-        finally:
-            del self._card_is_ours
-
-    def _upload_modified_files(self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        directory, token = Path(working_dir), kwargs.get("token")
-        add_processor(self, directory, repo_id, token)
-        edited = edited_hub_card(repo_id, token, kwargs.get("revision"))
-        if hasattr(self, "_card_is_ours"):
-            (directory / CARD_FILE).unlink()
-        write_card(directory, edited or model_card(self, repo_id, self.results, tags=self.model_tags or ()))
-        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
+    def push_to_hub(self, repo_id: str, *, token: Any = None, revision: str | None = None, **options: Any) -> Any:
+        """Upload the model, its label names, card, and tokenizer or processor. Takes the stock method's keywords."""
+        self.add_model_tags(options.pop("tags", None) or [])
+        repo_id = create_repo(repo_id, private=options.pop("private", None), token=token, exist_ok=True).repo_id
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, max_shard_size=options.pop("max_shard_size", "50GB"))
+            add_processor(self, Path(folder), repo_id, token=token, revision=revision)
+            write_card(self, Path(folder), repo_id)
+            return upload(Path(folder), repo_id, token, revision, **{"commit_message": "Upload model", **options})
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
         """Do nothing: Transformers would copy this source file into every saved model."""
-
-    def get_input_embeddings(self) -> nn.Module:
-        return self.backbone.get_input_embeddings()
-
-    def set_input_embeddings(self, value: nn.Module) -> None:
-        self.backbone.set_input_embeddings(value)
-
-    @property
-    def head(self) -> MixedRadixClassificationHead:
-        """The head in use: `classifier`, or the copy that PEFT trains in its place."""
-        return cast(MixedRadixClassificationHead, cast(Any, self.classifier).topk.__self__)
-
-    @property
-    def label_shape(self) -> tuple[int, ...]:
-        shape = self.head.plan.shape
-        return shape if len(shape) > 1 else (self.config.num_labels,)
-
-    @property
-    def is_per_position(self) -> bool:
-        return self.config.pooling == "none"
-
-    @property
-    def label_ids(self) -> Any:
-        """A function that replaces label names by ids."""
-        return functools.partial(names_to_ids, label2id=self.config.label2id)
-
-    def encode(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
-        """Return the features that the head reads, and the backbone's own output."""
-        inputs = {name: value for name, value in inputs.items() if value is not None}
-        if "features" in inputs:
-            return inputs["features"], None
-        if self.config.output_layer:
-            output = self.backbone(**inputs, return_dict=True)
-            return output.logits, output
-        if "use_cache" in self.input_names:
-            inputs.setdefault("use_cache", False)
-        mask = inputs.get("attention_mask")
-        if self.counts_positions and mask is not None and mask.ndim == 2:
-            inputs.setdefault("position_ids", (mask.long().cumsum(1) - 1).clamp_min(0))
-        output = self.backbone(**inputs)
-        pooling, mask = cast(str, self.config.pooling), None
-        if pooling not in ("pooler", "none"):
-            pad = getattr(self.config.get_text_config(), "pad_token_id", None)
-            if "attention_mask" not in inputs and "input_ids" in inputs and pooling == "last" and pad is not None:
-                inputs["attention_mask"] = inputs["input_ids"] != pad
-            mask = backbones.position_mask(self.backbone, inputs, backbones.hidden_states(output).shape[1])
-        features = backbones.pool(output, mask, pooling)
-        if features.shape[-1] != self.config.hidden_size:
-            raise ValueError(
-                f"the backbone gives features of width {features.shape[-1]}, but the head was built for "
-                f"{self.config.hidden_size}; pass hidden_size={features.shape[-1]}"
-            )
-        return features, output
-
-    def targets(self, labels: Any) -> Any:
-        """Return the label that each feature should predict."""
-        return labels if labels is None or isinstance(labels, Tensor) else self.label_ids(labels)
-
-    def run(self, inputs: Mapping[str, Any], labels: Any, top_k: int | None) -> Any:
-        """The body of every task's `forward`."""
-        inputs = dict(inputs)
-        total, as_dict = inputs.pop("num_items_in_batch", None), inputs.pop("return_dict", None)
-        if self.training and labels is not None:
-            check_head_is_saved(self)
-        features, output = self.encode(inputs)
-        wants_logits = top_k is None and (labels is None or not self.training)
-        result = self.classifier(
-            features, self.targets(labels), top_k=top_k, logits=wants_logits, num_items_in_batch=total
-        )
-        full = MixedRadixOutput(**result._asdict(), **self.passed_on(output))
-        return full if (self.config.return_dict if as_dict is None else as_dict) else full.to_tuple()
-
-    @staticmethod
-    def passed_on(output: Any) -> dict[str, Any]:
-        return {name: getattr(output, name, None) for name in ("cache", "hidden_states", "attentions")}
-
-    def backbone_inputs(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Return the entries of a batch that the backbone reads, on its device."""
-        names = (name for name in batch if name in self.input_names and name != "labels")
-        return {name: torch.as_tensor(batch[name], device=self.device) for name in names}
-
-    def examples(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
-        """Return a batch's `[n, hidden]` features without padding, and its `[n]` labels, on the CPU."""
-        inputs, column = self.backbone_inputs(batch), label_column(batch)
-        features = self.encode(inputs)[0]
-        labels = None
-        if column is not None:
-            labels = checked_labels(self.targets(batch[column]), features.shape[:-1], self.label_shape).cpu()
-        mask = backbones.position_mask(self.backbone, inputs, features.shape[1]) if features.ndim == 3 else None
-        kept = torch.ones(features.shape[:-1], dtype=torch.bool) if mask is None else mask.cpu().bool()
-        if labels is not None:
-            kept &= labels != IGNORED
-        return features.cpu()[kept], None if labels is None else labels[kept]
 
     def place_labels(
         self,
@@ -341,17 +92,17 @@ class MixedRadixModel(PreTrainedModel):
             data_collator: Makes a batch from rows. The default pads on the right.
             restart: See the head's `place_labels`.
         """
-        sampler, head = Sampler(self, data_collator, batch_size, progress), self.head
-        features, labels, counts = sampler.labelled(dataset)
+        head, shared = self.head, dist.is_initialized()
+        features, labels, counts = Sampler(self, data_collator, batch_size, progress).labelled(dataset)
         # Rows that were trained without routing may need any beam, so some examples are kept to measure it.
         held = min(BEAM_SAMPLE, len(labels) // 8) if head.is_trained and head.plan.routed and not restart else 0
-        if sampler.rank == 0:
+        if not shared or dist.get_rank() == 0:
             order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)) if held else None
             fit = slice(None) if order is None else order[held:]
             head.place_labels(features[fit], labels[fit], counts=counts, restart=restart)
             if order is not None:
                 head.settle_beam(features[order[:held]], least=head.plan.default_beam)
-        if sampler.world > 1:
+        if shared:
             head.broadcast()
 
     def settle_beam(
@@ -367,9 +118,7 @@ class MixedRadixModel(PreTrainedModel):
     ) -> list[dict[str, Tensor]]:
         """Run the backbone once, and return rows of `features` and `labels` that train the head without it."""
         limit = MAX_SAMPLE_VALUES // self.head.hidden_size
-        features, labels = Sampler(self, data_collator, batch_size, progress).features(
-            dataset, limit, "Computing features"
-        )
+        features, labels = Sampler(self, data_collator, batch_size, progress).features(dataset, limit, "Encoding")
         if labels is None or len(labels) >= limit or self.is_per_position:
             raise ValueError(f"precomputing needs rows with one label each, and fewer than {limit:,} of them")
         return [{"features": row, "labels": label} for row, label in zip(features, labels, strict=True)]

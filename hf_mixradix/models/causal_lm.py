@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 
 from ..heads.labels import IGNORED
 from ..heads.tree.tree import Tree
-from .base import MixedRadixModel, MixedRadixOutput
+from .base import MixedRadixModel
 from .config import MixedRadixConfig
+from .network import MixedRadixOutput
 from .output_layer import check_logits_come_from, output_layer_settings
 
 RESHAPING = (

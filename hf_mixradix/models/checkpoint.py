@@ -11,7 +11,6 @@ from torch import nn
 
 from ..heads.options import OPTION_NAMES
 from .config import MixedRadixConfig
-from .names import LabelNames
 
 logger = logging.getLogger(__name__)
 
@@ -31,16 +30,6 @@ def differences(config: MixedRadixConfig, saved: Mapping[str, Any]) -> list[str]
             shown = "num_labels" if name == "num_classes" else name
             found.append(f"{shown} is {value!r:.60}, but the checkpoint has {saved.get(name)!r}")
     return found
-
-
-def check_renaming(new: LabelNames, old: LabelNames) -> None:
-    """Labels may be renamed, but a name that moves to another id would mislabel every prediction of it."""
-    if moved := old.first_moved(new.names):
-        index, name = moved
-        raise ValueError(
-            f"label_names gives {name!r} the id {index}, but the checkpoint has it as {old.ids[name]}; "
-            "leave label_names out to use the saved ones"
-        )
 
 
 def check_weight_files(model: nn.Module, files: Sequence[str]) -> None:

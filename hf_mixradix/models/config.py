@@ -1,5 +1,6 @@
 """The configuration: a backbone's config, the head's options, and label names kept in a file of their own."""
 
+import dataclasses
 import math
 import os
 import re
@@ -9,13 +10,13 @@ from typing import Any, ClassVar
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
+from ..backbones.pooling import POOLINGS
 from ..codes.planner import whole_number
 from ..heads.head import resolve_taxonomy
 from ..heads.options import OPTION_NAMES, HeadOptions, plan_head
 from .names import NAMES_FILE, IdToLabel, LabelNames, LabelToId
 
 FORMAT_VERSION = 1
-POOLINGS = ("mean", "first", "last", "max", "pooler", "none")
 LABEL_KEYS = ("num_labels", "id2label", "label2id")
 MAX_REPEATS = 4096
 """Layers, blocks or experts in a saved backbone. Building millions would hang before any weight is read."""
@@ -87,16 +88,10 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
         return {name: getattr(self, name) for name in OPTION_NAMES}
 
     def adopt(self, options: HeadOptions) -> None:
-        """Record the choices that a head made."""
+        """Record the options that a head was built with, including the radices and defaults that it chose."""
         for name in OPTION_NAMES:
             value = getattr(options, name)
             setattr(self, name, list(value) if isinstance(value, tuple) else value)
-
-    def adopt_structure(self, saved: "MixedRadixConfig") -> None:
-        """Take from a saved config the head's options that this one leaves open."""
-        for name in ("hidden_size", *OPTION_NAMES):
-            if getattr(self, name) is None:
-                setattr(self, name, getattr(saved, name))
 
     @property
     def num_labels(self) -> Any:
@@ -192,6 +187,20 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
         """Do nothing: Transformers would copy this source file into every saved model."""
+
+
+LOSS_WEIGHTS = ("class_weights", "axis_weights")
+SETTINGS = {field.name for field in dataclasses.fields(MixedRadixConfig)}
+SETTINGS -= {field.name for field in dataclasses.fields(PreTrainedConfig)}
+SETTINGS |= {*LABEL_KEYS, "label_names", "problem_type"}
+"""The keywords of `from_pretrained` and `from_backbone` that belong in the config."""
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Return the config's settings, the head's loss weights, and the rest."""
+    settings = {name: value for name, value in options.items() if name in SETTINGS and value is not None}
+    weights = {name: value for name, value in options.items() if name in LOSS_WEIGHTS}
+    return settings, weights, {name: options[name] for name in options if name not in (*SETTINGS, *LOSS_WEIGHTS)}
 
 
 def _backbone_config(saved: Mapping[str, Any]) -> PreTrainedConfig:

@@ -1,67 +1,70 @@
 """`from_pretrained`: telling a plain backbone from a saved mixed-radix model, and loading either one safely."""
 
 import copy
-import dataclasses
 import json
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any, cast
 
+import transformers
 from transformers import CONFIG_MAPPING, AutoModel, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..backbones.inspection import probe
-from ..hub.adapters import load_adapter
-from .checkpoint import check_backbone_loaded, check_renaming, differences
-from .config import LABEL_KEYS, MixedRadixConfig
+from ..heads.options import OPTION_NAMES
+from ..hub.adapters import saved_description
+from ..hub.files import HUB_OPTIONS, find_file
+from .checkpoint import check_backbone_loaded, differences
+from .config import LABEL_KEYS, SETTINGS, MixedRadixConfig, split_options
 from .names import LabelNames
+from .network import MixedRadixNetwork
 from .output_layer import check_logits_come_from, classifier_settings
 
-if TYPE_CHECKING:
-    from .base import MixedRadixModel
-
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-LOSS_WEIGHTS = ("class_weights", "axis_weights")
-SETTINGS = {field.name for field in dataclasses.fields(MixedRadixConfig)}
-SETTINGS -= {field.name for field in dataclasses.fields(PreTrainedConfig)}
-SETTINGS |= {*LABEL_KEYS, "label_names", "problem_type"}
+STOCK_MODELS = {
+    "text-classification": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    "token-classification": transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    "image-classification": transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
+    "audio-classification": transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING,
+    "text-generation": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+}
+Options = dict[str, Any]
 ROUTING_SETTINGS = {"radices", "placement", "beam_width"}
 SENTENCE_POOLINGS = {"cls_token": "first", "lasttoken": "last", "max_tokens": "max", "mean_tokens": "mean"}
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Return the config's settings, the head's loss weights, and the rest."""
-    settings = {name: value for name, value in options.items() if name in SETTINGS and value is not None}
-    weights = {name: value for name, value in options.items() if name in LOSS_WEIGHTS}
-    return settings, weights, {name: options[name] for name in options if name not in (*SETTINGS, *LOSS_WEIGHTS)}
-
-
-def load(cls: type["MixedRadixModel"], load_saved: Callable[..., Any], source: Any, *args: Any, **options: Any) -> Any:
-    """Load `source` as `cls`. `load_saved` is the stock `from_pretrained`."""
+def load(cls: type[MixedRadixNetwork], source: Any, *args: Any, **options: Any) -> Any:
+    """Load `source` as `cls`."""
     source, wants_info = str(source), options.pop("output_loading_info", False)
     settings, weights, rest = split_options(options)
     hub = {name: rest[name] for name in HUB_OPTIONS if name in rest}
     saved, _ = PreTrainedConfig.get_config_dict(source, **hub)
-    if not saved and (adapted := load_adapter(cls, source, hub, **options)) is not None:
-        return adapted
-    if saved.get("model_type") == MixedRadixConfig.model_type:
-        model, info = _load_saved(cls, load_saved, source, saved, settings, hub, *args, **rest)
-    else:
-        model, info = _load_backbone(cls, source, saved, settings, hub, *args, **rest)
-    model.set_loss_weights(**weights)
+    if not saved and find_file(source, ADAPTER_CONFIG_NAME, **hub):
+        return _load_adapter(cls, source, hub, **options)
+    loader = _load_saved if saved.get("model_type") == MixedRadixConfig.model_type else _load_backbone
+    model, info = loader(cls, source, saved, settings, hub, *args, **rest)
+    for name, value in weights.items():
+        setattr(model.head, name, value)
     model.eval()
     return (model, info) if wants_info else model
 
 
+def _load_adapter(cls: type[MixedRadixNetwork], source: str, hub: Options, **options: Any) -> Any:
+    from peft import PeftConfig, PeftModel
+
+    if not (base := PeftConfig.from_pretrained(source, **hub).base_model_name_or_path):
+        raise ValueError(f"{source} does not name its base model; build that, and call PeftModel.from_pretrained")
+    if saved := saved_description(source, **hub):
+        names = saved["label_names"] and LabelNames(saved["label_names"], distinct=False)
+        options["config"] = MixedRadixConfig(**{**saved, "label_names": names})
+    for name in ("revision", "subfolder", "adapter_kwargs"):  # They are the adapter's, and not its base model's.
+        options.pop(name, None)
+    trainable = options.pop("is_trainable", False)
+    return PeftModel.from_pretrained(cls.from_pretrained(base, **options), source, is_trainable=trainable, **hub)
+
+
 def _load_backbone(
-    cls: type["MixedRadixModel"],
-    source: str,
-    saved: dict[str, Any],
-    settings: dict[str, Any],
-    hub: dict[str, Any],
-    *args: Any,
-    **rest: Any,
+    cls: type[MixedRadixNetwork], source: str, saved: Options, settings: Options, hub: Options, *args: Any, **rest: Any
 ) -> tuple[Any, Any]:
+    """Load a stock checkpoint, whose config.json is `saved`, and give it a head. Return the loading info too."""
     given, generates = rest.get("config"), cls.task == "text-generation"
     if isinstance(given, MixedRadixConfig):
         settings = {**_settings_of(given), **settings}
@@ -84,11 +87,11 @@ def _load_backbone(
     return model, info
 
 
-def _keeps_classifier(cls: type["MixedRadixModel"], saved: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
+def _keeps_classifier(cls: type[MixedRadixNetwork], saved: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
     """Whether `saved` is a stock classifier for this task, and the settings ask for nothing that it lacks."""
     if saved.get("model_type") not in CONFIG_MAPPING or not saved.get("architectures"):
         return False
-    stock = cls.auto_model._model_mapping.get(CONFIG_MAPPING[saved["model_type"]], ())
+    stock: Any = STOCK_MODELS[cls.task].get(CONFIG_MAPPING[saved["model_type"]], ())
     names = [found.__name__ for found in (stock if isinstance(stock, tuple) else [stock])]
     return saved["architectures"][0] in names and settings.keys() <= ROUTING_SETTINGS
 
@@ -111,23 +114,15 @@ def _settings_of(config: MixedRadixConfig) -> dict[str, Any]:
 
 def _sentence_pooling(source: str, hub: dict[str, Any]) -> str | None:
     """Return the pooling that a Sentence Transformers model was trained with."""
-    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    path = cached_file(source, "1_Pooling/config.json", _raise_exceptions_for_gated_repo=False, **quiet, **hub)
-    modes = json.loads(Path(path).read_bytes()) if path else {}
+    modes = json.loads(path.read_bytes()) if (path := find_file(source, "1_Pooling/config.json", **hub)) else {}
     chosen = (pooling for mode, pooling in SENTENCE_POOLINGS.items() if modes.get(f"pooling_mode_{mode}"))
     return next(chosen, {"cls": "first", "lasttoken": "last", "max": "max"}.get(str(modes.get("pooling_mode"))))
 
 
 def _load_saved(
-    cls: type["MixedRadixModel"],
-    load_saved: Callable[..., Any],
-    source: str,
-    saved: dict[str, Any],
-    settings: dict[str, Any],
-    hub: dict[str, Any],
-    *args: Any,
-    **rest: Any,
+    cls: type[MixedRadixNetwork], source: str, saved: Options, settings: Options, hub: Options, *args: Any, **rest: Any
 ) -> tuple[Any, Any]:
+    """Load one of our own checkpoints, refusing `settings` that its head does not fit. Return the loading info too."""
     stored = MixedRadixConfig(**saved)
     stored.load_names(source, **hub)
     if cls.auto_model.__name__ not in saved.get("auto_map", [cls.auto_model.__name__]):
@@ -147,11 +142,13 @@ def _load_saved(
     if changes and not (replace_head and not stored.output_layer):
         raise ValueError(f"{'; '.join(changes)}. To keep only its backbone, pass ignore_mismatched_sizes=True")
     if not changes:
-        if isinstance(config.names, LabelNames) and stored.names is not None and config.names is not stored.names:
-            check_renaming(config.names, stored.names)
-        config.adopt_structure(stored)
-    rest["use_safetensors"] = True
-    model, info = load_saved(source, *args, config=stored if changes else config, output_loading_info=True, **rest)
+        # Labels may be renamed, but a name that moves to another id would mislabel every prediction of it.
+        if config.names and stored.names and config.names is not stored.names:
+            stored.names.check_same_ids(config.names.names, "label_names", "the checkpoint")
+        for name in (name for name in ("hidden_size", *OPTION_NAMES) if getattr(config, name) is None):
+            setattr(config, name, getattr(stored, name))
+    rest |= {"config": stored if changes else config, "use_safetensors": True, "output_loading_info": True}
+    model, info = cast(Any, super(MixedRadixNetwork, cls)).from_pretrained(source, *args, **rest)
     if info["missing_keys"]:
         raise ValueError(f"{source} lacks weights, such as {min(info['missing_keys'])}, which would be left random")
     model.head.check_loaded(f"model.safetensors in {source}")
@@ -165,7 +162,7 @@ def _load_saved(
     return model, info
 
 
-def _with_new_head(saved: "MixedRadixModel", wanted: MixedRadixConfig) -> "MixedRadixModel":
+def _with_new_head(saved: MixedRadixNetwork, wanted: MixedRadixConfig) -> MixedRadixNetwork:
     """Return a model with the saved one's backbone. Of its head's options, only those that were changed apply."""
     old, new = _settings_of(saved.config), _settings_of(wanted)
     kept = ("num_classes", "label_names", "pooling", "base_model_name")

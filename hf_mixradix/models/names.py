@@ -4,14 +4,14 @@ import hashlib
 import json
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
-from transformers.utils import cached_file
-
+from ..backbones.batches import Collator, label_column
 from ..heads.labels import IGNORED
+from ..hub.files import find_file
 
 NAMES_FILE = "label_names.json"
 
@@ -40,11 +40,10 @@ class LabelNames:
     @classmethod
     def load(cls, source: str, digest: str, **hub_options: Any) -> Self:
         """Read the names of the saved model `source`, which must have the SHA-256 `digest`."""
-        path = cached_file(source, NAMES_FILE, _raise_exceptions_for_missing_entries=False, **hub_options)
-        if path is None:
+        if (path := find_file(source, NAMES_FILE, **hub_options)) is None:
             raise ValueError(f"{NAMES_FILE} is missing from {source}, so its labels cannot be named")
         try:
-            names = cls(json.loads(Path(path).read_bytes()), distinct=False)
+            names = cls(json.loads(path.read_bytes()), distinct=False)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{NAMES_FILE} in {source} is damaged: {error}") from error
         if names.digest != digest:
@@ -63,10 +62,13 @@ class LabelNames:
         counts = Counter(self.names if len(self.ids) < len(self.names) else ())
         return {name for name, count in counts.items() if count > 1}
 
-    def first_moved(self, names: Iterable[str]) -> tuple[int, str] | None:
-        """Return the first of some names in id order that is one of these under another id, after its own id."""
-        moved = ((i, name) for i, name in enumerate(names) if name in self.ids and self.names[i : i + 1] != (name,))
-        return next(moved, None)
+    def check_same_ids(self, names: Iterable[str], source: str, owner: str) -> None:
+        """Refuse the `names`, in id order, of some `source` if they give another id to a name that `owner` has."""
+        for index, name in enumerate(names):
+            if name in self.ids and self.names[index : index + 1] != (name,):
+                raise ValueError(
+                    f"{source} gives {name!r} the id {index}, but {owner} has it as {self.ids[name]}; use one order"
+                )
 
     @cached_property
     def digest(self) -> str:
@@ -139,3 +141,17 @@ def names_to_ids(labels: Any, label2id: LabelToId) -> Any:
     if isinstance(labels, list | tuple) or getattr(getattr(labels, "dtype", None), "kind", "") in ("U", "O"):
         return [names_to_ids(label, label2id) for label in labels]
     return labels
+
+
+@dataclass
+class NamedLabelCollator:
+    """Turns the rows' label names into ids, and then collates them."""
+
+    collator: Collator
+    label_ids: Callable[[Any], Any]
+
+    def __call__(self, rows: list[Any]) -> Any:
+        column = label_column(rows[0]) if rows and isinstance(rows[0], Mapping) else None
+        if column is not None:
+            rows = [{**row, column: self.label_ids(row[column])} for row in rows]
+        return self.collator(rows)

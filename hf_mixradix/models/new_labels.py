@@ -1,20 +1,19 @@
 """Adding labels to a model: their names, and the features that their rows are made from."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from ..backbones.batches import Collator
 from ..heads.tree.new_labels import with_more_labels
-from .features import MAX_SAMPLE_VALUES, Collator, NamedLabelCollator, Sampler
-from .names import LabelNames
+from .features import MAX_SAMPLE_VALUES, Sampler
+from .names import LabelNames, NamedLabelCollator
+from .network import MixedRadixNetwork
 from .saving import source_processor
 
-if TYPE_CHECKING:
-    from .base import MixedRadixModel
 
-
-def add_labels(model: "MixedRadixModel", names: Sequence[str], dataset: Any, collator: Collator | None) -> None:
+def add_labels(model: MixedRadixNetwork, names: Sequence[str], dataset: Any, collator: Collator | None) -> None:
     """Do `model.add_labels`. After an error the model is as it was."""
     config, head = model.config, model.head
     if model.can_generate() or model.classifier is not head:

@@ -1,18 +1,16 @@
-"""The files beside the weights that make a saved model complete on the Hub."""
+"""The files beside the weights that make a saved model complete: the card, the tokenizer and the import shim."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from huggingface_hub import file_exists, hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, RevisionNotFoundError
+from huggingface_hub import file_exists
 from transformers import AutoFeatureExtractor, AutoImageProcessor, AutoTokenizer
-from transformers.utils import cached_file
 
-from ..hub.card import CARD_FILE, is_generated
-
-if TYPE_CHECKING:
-    from .base import MixedRadixModel
+from ..hub.card import CARD_FILE, HUB_ID, is_edited, model_card
+from ..hub.files import find_file
+from .network import MixedRadixNetwork
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +23,7 @@ PROCESSORS: dict[str, tuple[Any, str]] = {
 }
 
 
-def write_shim(model: "MixedRadixModel", directory: Path) -> None:
+def write_shim(model: MixedRadixNetwork, directory: Path) -> None:
     """Let `trust_remote_code=True` import the plugin. The saved model holds none of its code."""
     name = next(base.__name__ for base in type(model).__mro__ if base.__module__.startswith("hf_mixradix."))
     model.config.auto_map = {"AutoConfig": f"{SHIM}.MixedRadixConfig", model.auto_model.__name__: f"{SHIM}.{name}"}
@@ -35,22 +33,21 @@ def write_shim(model: "MixedRadixModel", directory: Path) -> None:
     )
 
 
-def source_processor(model: "MixedRadixModel") -> Any:
+def source_processor(model: MixedRadixNetwork) -> Any:
     """Return the tokenizer or processor that the model was trained with or loaded beside, or None."""
     if model.processing_class is not None or not model.name_or_path:
         return model.processing_class
     auto_class, file = PROCESSORS[model.modality]
     # Without any of its files, AutoTokenizer would make an empty tokenizer from the model type.
     names = (file, "tokenizer.json") if model.modality == "text" else (file,)
-    if not any(cached_file(model.name_or_path, name, _raise_exceptions_for_missing_entries=False) for name in names):
+    if not any(find_file(model.name_or_path, name) for name in names):
         return None
     return auto_class.from_pretrained(model.name_or_path)
 
 
-def add_processor(model: "MixedRadixModel", directory: Path, repo_id: str, token: Any) -> None:
-    """Put a tokenizer or processor in an upload, unless the user has already supplied one."""
-    file = PROCESSORS[model.modality][1]
-    if (directory / file).exists() or (model.processing_class is None and file_exists(repo_id, file, token=token)):
+def add_processor(model: MixedRadixNetwork, directory: Path, repo_id: str, **hub: Any) -> None:
+    """Put a tokenizer or processor in an upload, unless the model was given none and the repository has one."""
+    if model.processing_class is None and file_exists(repo_id, PROCESSORS[model.modality][1], **hub):
         return
     if (processor := source_processor(model)) is None:
         logger.warning("No tokenizer or processor is known for this model; push yours to %s as well.", repo_id)
@@ -58,12 +55,11 @@ def add_processor(model: "MixedRadixModel", directory: Path, repo_id: str, token
         processor.save_pretrained(directory)
 
 
-def edited_hub_card(repo_id: str, token: Any, revision: str | None) -> str | None:
-    """Return the repository's card, if the user wrote or edited it."""
-    try:
-        text = Path(hf_hub_download(repo_id, CARD_FILE, token=token, revision=revision)).read_text("utf-8")
-    except (EntryNotFoundError, RevisionNotFoundError) as error:
-        if isinstance(error, FileNotFoundError):  # The Hub was not reached, so the card may well exist.
-            raise
-        return None
-    return None if is_generated(text) else text
+def write_card(model: MixedRadixNetwork, directory: Path, name: str, tags: Sequence[str] = (), **details: Any) -> None:
+    """Write the card of a model to be loaded as `name`, unless the folder has one that the user wrote or edited."""
+    config, base = model.config, model.config.base_model_name
+    base = base if base and HUB_ID.fullmatch(base) else None
+    backbone, labels = base or config.backbone_config.model_type, config.names.names if config.names else ()
+    details = {"base_model": base, "tags": [*tags, *(model.model_tags or ())], **details}
+    if not is_edited(path := directory / CARD_FILE):
+        path.write_text(model_card(model.head, name, model.task, backbone, labels, model.results, **details), "utf-8")

@@ -86,3 +86,10 @@ class TopKPredictions:
         )
 
     __array__ = __neg__ = __sub__ = __gt__ = __lt__ = argsort = max = reshape = _refuse
+
+
+def as_top_k(found: Any, num_labels: int) -> Any:
+    """Wrap the Trainer's gathered `(labels, log_probs)`, which may be None or a list with a pair for each batch."""
+    if isinstance(found, list):
+        return [as_top_k(batch, num_labels) for batch in found]
+    return found and TopKPredictions(found[0], found[1], num_labels)

@@ -1,23 +1,35 @@
-"""`MixedRadixTrainer`: the stock Trainer, with placement, a rate for the head and per-axis losses."""
+"""`MixedRadixTrainer`: the stock Trainer, with placement, a rate for the head, and evaluation from the top labels."""
 
 import contextlib
 import functools
+import itertools
+import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback
+from transformers import EvalPrediction, Trainer
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_utils import EvalLoopOutput
 
+from ..backbones.batches import is_stream, is_table
 from ..backbones.inspection import is_pretrained
 from ..heads.labels import IGNORED, checked_labels
-from ..models.features import NamedLabelCollator, is_stream, is_table, table_labels
+from ..hub.card import CARD_FILE
+from ..hub.files import would_replace_edited_card
+from ..models.base import MixedRadixModel
+from ..models.features import table_labels
+from ..models.names import NAMES_FILE, NamedLabelCollator
+from ..models.saving import SHIM_FILE, write_card
 from .arguments import option
-from .checkpoints import last_whole_checkpoint
-from .evaluation import core_model
+from .callbacks import Records, Schedule, core_model
+from .checkpoints import check_checkpoint, last_whole_checkpoint
+from .metrics import as_top_k, example_sums, summarise
 from .optimizer import RowAdamW, head_learning_rate, set_sparse_gradients, tree_levels
-from .sharing import SafeSaving
 
 WARMUP_SHARE = 0.1
 MAX_WARMUP_STEPS = 500
@@ -26,17 +38,11 @@ WARMUP_SCORES = 2**25
 WARM_ROWS = 4
 LEAST_BEAM = 16
 ROW_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
-
-
-class _BeforeStep(TrainerCallback):
-    def __init__(self) -> None:
-        self.step = 0
-        self.action: Callable[[], None] | None = None
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.action is not None and state.global_step >= self.step:
-            action, self.action = self.action, None
-            action()
+DENSE_LABELS = 1024
+DENSE_SCORES = 2**24
+"""Within both limits, `compute_metrics` and `predict` get ordinary logits."""
+USUAL_POSITIONS = 256
+CARD_FIELDS = {"language": "language", "license": "license", "finetuned_from": "base_model", "dataset_tags": "datasets"}
 
 
 def _shard_embeddings_once(model: Any) -> None:
@@ -47,15 +53,18 @@ def _shard_embeddings_once(model: Any) -> None:
         model._no_split_modules = set(model._no_split_modules) - around
 
 
-class MixedRadixTrainer(SafeSaving):
+class MixedRadixTrainer(Trainer):
     """Takes `Trainer`'s arguments; `args` may be `TrainingArguments` or `MixedRadixTrainingArguments`."""
+
+    _totals: Tensor | None = None
+    _dense_predictions = _resuming = False
 
     @functools.wraps(Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._axis_totals: Tensor | None = None
-        self._late_placement, self._order = _BeforeStep(), torch.Generator()
         super().__init__(*args, **kwargs)
-        self.add_callback(self._late_placement)
+        self._schedule, self._records = Schedule(), Records()
+        self.add_callback(self._schedule)
+        self.add_callback(self._records)
         self.label_smoother = None  # It would need every logit; the head smooths instead.
         self._configure_model()
         parallel = getattr(self.accelerator, "parallelism_config", None)
@@ -72,6 +81,15 @@ class MixedRadixTrainer(SafeSaving):
                 "it is sharded, and all but the first would have empty weights"
             )
 
+    @property
+    def core(self) -> MixedRadixModel:
+        return core_model(self.model)  # type: ignore[arg-type]
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether the user computes the loss, which may need every logit."""
+        return self.compute_loss_func is not None or not type(self).compute_loss.__module__.startswith("hf_mixradix.")
+
     def _configure_model(self) -> None:
         core = self.core
         if self.args.label_smoothing_factor:
@@ -85,6 +103,9 @@ class MixedRadixTrainer(SafeSaving):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
+        self._resuming = bool(resume_from_checkpoint)
+        if self._resuming and not self.is_fsdp_enabled:
+            check_checkpoint(self.core, Path(resume_from_checkpoint), with_optimizer=not self.args.save_only_model)
         try:
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -92,54 +113,49 @@ class MixedRadixTrainer(SafeSaving):
         self._settle_beam()
         return output
 
-    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_table(dataset):
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
+        """Also ready the model: this is the one public call of a run between loading it and wrapping or sharding it."""
+        values = super().set_initial_training_values(*args, **kwargs)
+        self._configure_model()
+        set_sparse_gradients(self.core, self._row_optimizer is not None)
+        for dataset in filter(is_table, self._evaluation_sets()):
             table_labels(self.core, dataset)
+        self._schedule_placement(max_steps=values[-1], resuming=self._resuming)
+        if self.model_wrapped is self.model and not self.is_fsdp_enabled:
+            # An earlier evaluate() leaves this mark, and Accelerate would then skip DDP.
+            vars(self.model).pop("_is_accelerate_prepared", None)
+        return values
+
+    def get_train_dataloader(self) -> Any:
+        batcher = loader = self._with_named_labels(super().get_train_dataloader)
+        while getattr(batcher, "batch_sampler", None) is not None:
+            batcher = batcher.batch_sampler
+        if isinstance(sampler := getattr(batcher, "sampler", None), LengthGroupedSampler):
+            sampler.generator = self._schedule.order  # The global one would give a resumed epoch another order.
+        return loader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        return self._with_named_labels(super().get_eval_dataloader, eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._with_named_labels(super().get_test_dataloader, test_dataset)
+
+    def _with_named_labels(self, make_loader: Callable[..., Any], *args: Any) -> Any:
+        """Make a stock DataLoader that takes labels by name, and check all the labels of a table."""
         collator = self.data_collator
         self.data_collator = NamedLabelCollator(collator, self.core.label_ids)
         try:
-            return super()._get_dataloader(dataset, *args, **kwargs)
+            loader = make_loader(*args)
         finally:
             self.data_collator = collator
-
-    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        sampler = super()._get_train_sampler(*args, **kwargs)
-        if isinstance(sampler, LengthGroupedSampler):
-            # It would draw from the global generator, and so give a resumed epoch another order.
-            sampler.generator = self._order
-        return sampler
-
-    def _run_epoch(self, model: Any, epoch: int, *args: Any, **kwargs: Any) -> None:
-        self._order.manual_seed((self.args.seed if self.args.data_seed is None else self.args.data_seed) + epoch)
-        super()._run_epoch(model, epoch, *args, **kwargs)
+        if is_table(loader.dataset):
+            table_labels(self.core, loader.dataset)
+        return loader
 
     def _set_signature_columns_if_needed(self) -> None:
         if self._signature_columns is None:
             super()._set_signature_columns_if_needed()
             self._signature_columns = [*dict.fromkeys([*(self._signature_columns or ()), *self.core.input_names])]  # type: ignore[assignment]
-
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
-        self._configure_model()
-        for dataset in self._evaluation_sets():
-            if is_table(dataset):
-                table_labels(self.core, dataset)
-        self._schedule_placement(max_steps, resuming=resume_from_checkpoint is not None)
-        if self.model_wrapped is self.model and not self.is_fsdp_enabled:
-            # An earlier evaluate() leaves this mark, and Accelerate would then skip DDP.
-            vars(self.model).pop("_is_accelerate_prepared", None)
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        set_sparse_gradients(self.core, self._row_optimizer is not None)
-        return prepared
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            self.is_fsdp_enabled
-            and not self.is_in_train
-            and self.train_dataset is not None
-            and not self.core.head.is_placed
-        ):
-            self._schedule_placement(0, resuming=False)  # Evaluation shards the model for good.
-        return super().evaluation_loop(*args, **kwargs)
 
     def _evaluation_sets(self) -> list[Any]:
         found = self.eval_dataset
@@ -151,7 +167,8 @@ class MixedRadixTrainer(SafeSaving):
         return {"data_collator": collator, "batch_size": size}
 
     def _schedule_placement(self, max_steps: int, resuming: bool) -> None:
-        head, mode, self._late_placement.action = self.core.head, option(self.args, "place_labels"), None
+        """Place the labels now, or after a warm-up if the features of an untrained backbone would mean nothing yet."""
+        head, mode, self._schedule.action = self.core.head, option(self.args, "place_labels"), None
         again = mode == "again" and not resuming
         useful = head.plan.has_rows or head.plan.options.placement == "learned"
         trainable = any(parameter.requires_grad for parameter in head.parameters())
@@ -165,7 +182,7 @@ class MixedRadixTrainer(SafeSaving):
         if self.is_fsdp_enabled:
             # Sharded weights cannot be written later, and a checkpoint brings its own placement.
             if not resuming:
-                self._move_model_to_device(self.model, self.args.device)  # type: ignore[arg-type]
+                self.core.to(self.args.device)
                 self._place(restart=None)
             return
         steps = option(self.args, "placement_warmup_steps")
@@ -176,21 +193,19 @@ class MixedRadixTrainer(SafeSaving):
             steps = min(int(WARMUP_SHARE * max_steps), MAX_WARMUP_STEPS, WARMUP_SCORES // head.num_labels)
             steps *= resuming or (untrained and fresh and not again)
         if steps:
-            self._late_placement.step = min(steps, max_steps - 1)
+            self._schedule.step = min(steps, max_steps - 1)
             # Rows that saw too few examples in the warm-up say less about their labels than class means do.
             seen = steps * self.get_total_train_batch_size(self.args)
-            restart = (resuming or not head.is_trained) and (
-                not head.plan.has_rows or seen < WARM_ROWS * head.num_labels
-            )
-            self._late_placement.action = functools.partial(self._place, restart=restart)
+            thin = not head.plan.has_rows or seen < WARM_ROWS * head.num_labels
+            restart = thin and (resuming or not head.is_trained)
+            self._schedule.action = functools.partial(self._place, restart=restart)
         else:
             self._place(restart=None)
 
     def _place(self, restart: bool | None) -> None:
+        progress = not self.args.disable_tqdm
         with self.accelerator.autocast():
-            self.core.place_labels(
-                self.train_dataset, **self._sampling(), progress=not self.args.disable_tqdm, restart=restart
-            )
+            self.core.place_labels(self.train_dataset, **self._sampling(), progress=progress, restart=restart)
         # Moments from a warm-up describe weights that have just been replaced.
         if restart and self.optimizer is not None:
             for parameter in self.core.head.parameters():
@@ -208,6 +223,7 @@ class MixedRadixTrainer(SafeSaving):
                 self.core.settle_beam((held_out or [self.train_dataset])[0], **self._sampling(), least=least)
 
     def create_optimizer(self, model: Any = None) -> Any:
+        """Give the head its own rate, and a large tree `RowAdamW`."""
         if self.optimizer is not None:
             return self.optimizer
         optimizer, args = super().create_optimizer(model), self.args
@@ -219,12 +235,9 @@ class MixedRadixTrainer(SafeSaving):
             # A tree's features have a fixed scale, so its rate does not depend on the backbone's.
             rate = rate if core.head.plan.has_rows else max(rate, args.learning_rate)
         in_head, groups = set(core.head.parameters()), []
-        for for_head in (False, True):
-            for group in optimizer.param_groups:
-                if members := [parameter for parameter in group["params"] if (parameter in in_head) == for_head]:
-                    groups.append(
-                        {**group, "params": members} | ({"lr": rate} if for_head and rate is not None else {})
-                    )
+        for for_head, group in itertools.product((False, True), optimizer.param_groups):
+            if members := [parameter for parameter in group["params"] if (parameter in in_head) == for_head]:
+                groups.append(group | {"params": members} | ({"lr": rate} if for_head and rate is not None else {}))
         optimizer.param_groups[:] = groups
 
         stock = args.optim in ROW_OPTIMIZERS and self.optimizer_cls_and_kwargs is None
@@ -251,7 +264,18 @@ class MixedRadixTrainer(SafeSaving):
         return super()._get_grad_norm(model, grad_norm)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
-        return super().get_batch_samples(map(self._without_repeats, epoch_iterator), num_batches, device)
+        batches, count = super().get_batch_samples(map(self._without_repeats, epoch_iterator), num_batches, device)
+        core, head = self.core, self.core.head
+        if count is None or (head.class_weights is None and len(head.plan.shape) == 1):
+            return batches, count
+        # The stock count is of label entries, but the loss is a mean over labels, by their weights.
+        total = torch.zeros((), device=device)
+        for labels in (core.targets(batch["labels"]).to(device) for batch in batches):
+            examples = labels.shape[: 1 + core.is_per_position]
+            total += head.example_weights(checked_labels(labels, examples, head.plan.shape)).sum()
+        if self.args.average_tokens_across_devices:
+            total = self.accelerator.reduce(total, "sum")
+        return batches, total.expand(self.args.n_gpu, 1) if self.args.n_gpu > 1 else total
 
     def _without_repeats(self, batch: Any) -> Any:
         """Ignore the examples that Accelerate repeats to give every process a full last batch."""
@@ -261,43 +285,95 @@ class MixedRadixTrainer(SafeSaving):
             labels[max(0, state.remainder - self.args.process_index * len(labels)) :] = IGNORED
         return batch
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        core = self.core
-        head = core.head
-        if (
-            (head.class_weights is not None or len(head.plan.shape) > 1)
-            and batch_samples
-            and "labels" in batch_samples[0]
-        ):
-            # The stock count is of label entries, but the loss is a mean over labels, by their weights.
-            total = torch.zeros((), device=device)
-            for labels in (core.targets(batch["labels"]).to(device) for batch in batch_samples):
-                examples = labels.shape[: 1 + core.is_per_position]
-                total += head.example_weights(checked_labels(labels, examples, head.plan.shape)).sum()
-            if self.args.average_tokens_across_devices:
-                total = self.accelerator.reduce(total, "sum")
-            return total.expand(self.args.n_gpu, 1) if self.args.n_gpu > 1 else total
-        return super()._get_num_items_in_batch(batch_samples, device)
-
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: Any = False, num_items_in_batch: Any = None) -> Any:
         loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
         if model.training and getattr(output, "axis_losses", None) is not None:
-            axes = output.axis_losses.detach().view(-1, len(self.core.head.radices)).sum(0)
-            self._axis_totals = axes if self._axis_totals is None else self._axis_totals + axes
+            self._records.axis_losses += output.axis_losses.detach().view(-1, len(self.core.head.radices)).sum(0)
         return (loss, output) if return_outputs else loss
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        self._steps_to_log = self.state.global_step - self._globalstep_last_logged
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._axis_totals is not None:
-            totals = self.accelerator.reduce(
-                self._axis_totals, "sum" if self.args.average_tokens_across_devices else "mean"
-            )
-            logs |= {f"axis_{axis}_loss": total / self._steps_to_log for axis, total in enumerate(totals.tolist())}
-        if "loss" in logs or "train_loss" in logs:
-            self._axis_totals = None
+        if "loss" in logs and isinstance(sums := self._records.axis_losses, Tensor):
+            sums = self.accelerator.reduce(sums, "sum" if self.args.average_tokens_across_devices else "mean")
+            logs |= {f"axis_{axis}_loss": total / self._records.steps for axis, total in enumerate(sums.tolist())}
         super().log(logs, start_time)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        """Also report top-1, top-k and per-axis accuracy, from running sums that `prediction_step` keeps."""
+        core, compute_metrics = self.core, self.compute_metrics
+        if self.is_fsdp_enabled and not self.is_in_train and self.train_dataset is not None and not core.head.is_placed:
+            self._schedule_placement(0, resuming=False)  # Evaluation shards the model for good.
+        labels, dataset = core.head.num_labels, getattr(dataloader, "dataset", None)
+        k = min(option(self.args, "eval_top_k"), labels)
+        rows = len(dataset) if dataset is not None and hasattr(dataset, "__len__") else DENSE_SCORES
+        small = labels <= DENSE_LABELS and rows * labels * USUAL_POSITIONS**core.is_per_position <= DENSE_SCORES
+        dense = small or self.args.batch_eval_metrics or self.preprocess_logits_for_metrics is not None
+        self._dense_predictions, self._totals = dense, None
+        if compute_metrics is not None and not dense:
+            self.compute_metrics = lambda found: compute_metrics(
+                EvalPrediction(as_top_k(found.predictions, labels), found.label_ids, found.inputs, found.losses)
+            )
+        try:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self.compute_metrics = compute_metrics
+
+        prefix, metrics = kwargs.get("metric_key_prefix", "eval"), output.metrics or {}
+        if self._totals is not None:
+            own = {f"{prefix}_{name}": value for name, value in summarise(core.head, self._totals, k).items()}
+            # The stock loss is a mean of batch means, and counts the examples that pad the processes' last batch.
+            exact = {} if self.has_own_loss else {name: own[name] for name in own if name == f"{prefix}_loss"}
+            metrics = own | metrics | exact
+        predictions = output.predictions if dense else as_top_k(output.predictions, labels)
+        return output._replace(predictions=predictions, metrics=metrics)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Any, Any, Any]:
+        core, inputs = self.core, send_to_device(inputs, self.args.device)
+        k = min(option(self.args, "eval_top_k"), core.head.num_labels)
+        labels, keeps_logits = inputs.get("labels"), self._dense_predictions and not prediction_loss_only
+        if not (keeps_logits or self.has_own_loss):
+            inputs = {**inputs, "top_k": k}
+        with torch.no_grad(), self.compute_loss_context_manager():
+            loss, output = (None, model(**inputs)) if labels is None else self.compute_loss(model, inputs, True)
+        scores, top = (output.top_log_probs, output.top_labels) if output.logits is None else output.logits.topk(k)
+
+        if labels is not None:
+            ids = checked_labels(core.targets(labels), top.shape[:-1], core.head.plan.shape)
+            sums = self.accelerator.gather_for_metrics(example_sums(core.head, ids, top, output.label_losses))
+            self._totals = sums.cpu().double().sum(0) + (0 if self._totals is None else self._totals)
+        loss = None if loss is None else loss.detach().mean()
+        if prediction_loss_only:
+            return loss, None, None
+        return loss, output.logits if keeps_logits else (top, scores), labels
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if _internal_call and output_dir is not None:
+            # The state file marks a checkpoint as whole, so an earlier run's must go before its folder is rewritten.
+            if self.args.should_save:
+                Path(output_dir, TRAINER_STATE_NAME).unlink(missing_ok=True)
+            self.accelerator.wait_for_everyone()
+        super().save_model(output_dir, _internal_call)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # The state file follows, and must follow every process's part.
+
+    def create_model_card(self, *, model_name: str | None = None, **details: Any) -> None:  # type: ignore[override]
+        """Write the card, unless the user has edited it here or on the Hub. Takes the stock method's keywords."""
+        if not self.is_world_process_zero():
+            return
+        tags, dataset = ([v] if isinstance(v := details.get(name), str) else v or [] for name in ("tags", "dataset"))
+        metadata = {key: details[name] for name, key in CARD_FIELDS.items() if details.get(name)}
+        folder, repo = Path(str(self.args.output_dir)), self.hub_model_id
+        write_card(self.core, folder, repo or model_name or str(folder), tags, dataset=", ".join(dataset), **metadata)
+        if repo and would_replace_edited_card(folder, repo, self.args.hub_token, self.args.hub_revision):
+            (folder / CARD_FILE).unlink()
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        busy = self.push_in_progress is not None and not self.push_in_progress.is_done()
+        if self.is_world_process_zero() and (self.args.hub_always_push or not busy):
+            for source in filter(Path.exists, (Path(checkpoint_folder, name) for name in (NAMES_FILE, SHIM_FILE))):
+                shutil.copy(source, str(self.args.output_dir))
+            self.create_model_card()
+        super()._push_from_checkpoint(checkpoint_folder)

@@ -6,7 +6,8 @@ import threading
 import pytest
 from huggingface_hub import ModelCard
 
-from hf_mixradix.hub.card import model_card
+from hf_mixradix.hub.card import CARD_FILE
+from hf_mixradix.models.saving import write_card
 from tests.helpers import run_python, save_backbone, tiny_model, tokenizer
 from tests.stand_in_hub import TOKEN, StandInHub
 
@@ -123,10 +124,12 @@ def test_without_the_plugin_the_user_is_told_what_is_missing(pushed):
     assert "not found in your environment: hf_mixradix" in pushed[1](WITHOUT_THE_PLUGIN, check=False).stderr
 
 
-def test_names_stay_text_in_the_card():
+def test_names_stay_text_in_the_card(tmp_path):
     hostile = "<script>x</script> | [a](http://b.c) `d` **e** _h_ i__j\n# f\n---\ntags: [g] &lt;"
     model = tiny_model(label_names=[hostile, "b"], base_model_name=hostile)
-    card = ModelCard(model_card(model, hostile + "```", {"top5_accuracy": 0.5}, hostile))
+    model.results = {"top5_accuracy": 0.5}
+    write_card(model, tmp_path, hostile + "```", dataset=hostile)
+    card = ModelCard.load(tmp_path / CARD_FILE)
     assert (card.data.tags, card.data.base_model) == (["mixed-radix", "hf_mixradix"], None)
     assert card.data.eval_results[0].dataset_name == hostile
     prose, snippet, _ = card.text.split("```")

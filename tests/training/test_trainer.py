@@ -94,7 +94,7 @@ def test_labels_are_placed_once_and_later_for_an_untrained_backbone(tmp_path, ba
     assert isinstance(training.optimizer.optimizer, mr.RowAdamW)
     training.train()
     assert steps == [step]
-    training.args.place_labels = "again"
+    training.args.place_labels, training.state.global_step = "again", 0
     training.train()
     assert steps == [step, 0]
     model.train()(**batch(), labels=torch.arange(4)).loss.backward()

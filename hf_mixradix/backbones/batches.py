@@ -1,0 +1,94 @@
+"""Turning the rows of any kind of data set into padded batches, with little padding."""
+
+import itertools
+import random
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..heads.labels import IGNORED
+from .inspection import INPUT_RANKS
+
+Collator = Callable[[list[Any]], Any]
+LABEL_COLUMNS = ("labels", "label", "label_ids")
+SORTED_BATCHES = 32
+"""Rows are sorted by length this many batches at a time."""
+
+
+def label_column(columns: Iterable[str]) -> str | None:
+    return next((name for name in LABEL_COLUMNS if name in columns), None)
+
+
+def is_table(dataset: Any) -> bool:
+    """Whether this is a `datasets.Dataset` with a label column that can be read without its other columns."""
+    return (
+        hasattr(dataset, "select_columns")
+        and not is_stream(dataset)
+        and dataset.format["type"] != "custom"
+        and label_column(dataset.column_names) is not None
+    )
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__len__")
+
+
+def shuffled_rows(dataset: Any, limit: int) -> Iterator[Any]:
+    """Yield at most `limit` rows: a stream's first, or others in a fixed random order."""
+    if is_stream(dataset):
+        return itertools.islice(dataset, limit)
+    return (dataset[index] for index in random.Random(0).sample(range(len(dataset)), min(limit, len(dataset))))
+
+
+def is_batch(item: Any) -> bool:
+    """Whether an item of a data set is already a batch, as a DataLoader's are, and not a row."""
+    inputs = item.items() if isinstance(item, Mapping) else ()
+    return any(isinstance(value, Tensor) and value.ndim == INPUT_RANKS.get(name) for name, value in inputs)
+
+
+def padded(rows: list[Any], input_names: Collection[str], pad_token_id: int) -> dict[str, Tensor]:
+    """Return a batch of the rows' labels and of their entries named in `input_names`, padded on the right."""
+    if not isinstance(rows[0], Mapping) or not rows[0].keys() & INPUT_RANKS:
+        found = list(rows[0]) if isinstance(rows[0], Mapping) else type(rows[0]).__name__
+        raise ValueError(f"a row is {found}, but must be a dict of model inputs; preprocess it, or pass data_collator")
+    columns = {name: name for name in rows[0] if name in input_names} | {"labels": label_column(rows[0])}
+    tensors = {name: [torch.as_tensor(row[key]) for row in rows] for name, key in columns.items() if key}
+    if "input_ids" in tensors and "attention_mask" in input_names:
+        tensors.setdefault("attention_mask", [torch.ones_like(ids) for ids in tensors["input_ids"]])
+    pad = {"labels": IGNORED, "input_ids": pad_token_id}
+    return {
+        name: pad_sequence(values, True, pad.get(name, 0)) if values[0].ndim else torch.stack(values)
+        for name, values in tensors.items()
+    }
+
+
+class PendingBatch(NamedTuple):
+    """Rows, and where each came in the data set. Calling it collates them, so a process can skip another's batch."""
+
+    positions: tuple[int, ...]
+    rows: tuple[Any, ...]
+    collator: Collator
+
+    def __call__(self) -> Any:
+        return self.rows[0] if is_batch(self.rows[0]) else self.collator(list(self.rows))
+
+
+def batches(items: Iterable[Any], collator: Collator, size: int, max_tokens: int = 2**62) -> Iterator[PendingBatch]:
+    """Yield batches of rows of similar length, of at most `size` rows and `max_tokens`; a longer row goes alone."""
+    numbered = enumerate(items)
+    for first in numbered:
+        ahead = 1 if is_batch(first[1]) else size * (SORTED_BATCHES if _length(first) else 1)
+        waiting = sorted([first, *itertools.islice(numbered, ahead - 1)], key=_length, reverse=True)
+        while waiting:
+            count = min(size, max(1, max_tokens // max(1, _length(waiting[0]))))
+            positions, rows = zip(*waiting[:count], strict=True)
+            yield PendingBatch(positions, rows, collator)
+            del waiting[:count]
+
+
+def _length(numbered: tuple[int, Any]) -> int:
+    return len(numbered[1].get("input_ids", ())) if isinstance(numbered[1], Mapping) else 0

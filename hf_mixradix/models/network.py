@@ -1,0 +1,270 @@
+"""A backbone joined to a head: how the two are built, and how inputs pass through them."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from ..backbones import inspection, pooling
+from ..backbones.batches import label_column
+from ..heads.head import MixedRadixClassificationHead
+from ..heads.labels import IGNORED, checked_labels
+from ..hub.adapters import describe_saved_heads
+from .config import MixedRadixConfig, split_options
+from .names import names_to_ids
+from .output_layer import remove_output_layer
+
+
+@dataclass
+class MixedRadixOutput(ModelOutput):
+    """`logits` are exact log-probabilities. They are None only with `top_k`, or with labels in training mode."""
+
+    loss: Any = None
+    logits: Any = None
+    cache: Any = None
+    hidden_states: Any = None
+    attentions: Any = None
+    top_labels: Any = None
+    top_log_probs: Any = None
+    axis_losses: Any = None
+    label_losses: Any = None
+
+
+class MixedRadixNetwork(PreTrainedModel):
+    """The computation alone. Loading, saving and placement work on it, and `MixedRadixModel` offers them."""
+
+    config_class = MixedRadixConfig
+    config: MixedRadixConfig
+    base_model_prefix = "backbone"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
+    _no_split_modules = ["MixedRadixClassificationHead"]  # noqa: RUF012
+    accepts_loss_kwargs = True
+
+    auto_model: ClassVar[Any]
+    task: ClassVar[str]
+    """The pipeline's name."""
+    modality: ClassVar[str] = "text"
+    fixed_pooling: ClassVar[str | None] = None
+    names_check: Tensor
+
+    def __init__(self, config: MixedRadixConfig, backbone: PreTrainedModel | None = None) -> None:
+        if config.backbone_config is None:
+            raise ValueError("the config has no backbone_config; use from_pretrained or from_backbone")
+        config.check()
+        attention = config.backbone_config._attn_implementation
+        super().__init__(config)
+        config.backbone_config._attn_implementation = attention
+        root = (
+            inspection.build_backbone(config.backbone_config, config.backbone_class) if backbone is None else backbone
+        )
+        config.backbone_config, config.backbone_class = root.config, type(root).__name__
+        layer = self._attach_backbone(root)
+        if config.num_labels is None:
+            raise ValueError("the labels are unknown; pass label_names=, id2label=, num_labels= or label_shape=")
+
+        head = MixedRadixClassificationHead(cast(int, config.hidden_size), config.num_labels, **config.head_options())
+        weight = next(parameter for parameter in reversed(list(root.parameters())) if parameter.is_floating_point())
+        self.classifier = head.to(device=None if weight.is_meta else weight.device, dtype=weight.dtype)
+        config.adopt(head.plan.options)
+        # A digest of the label names, which are saved in another file, so that a mismatch shows on loading.
+        self.register_buffer("names_check", torch.tensor(config.names_check, device=head.device))
+        self.head_is_stored = layer is not None
+        """Whether the checkpoint that `name_or_path` names holds the head's weights."""
+        self.processing_class: Any = None
+        self.results: dict[str, float] = {}
+        """The tokenizer or processor to upload, and the metrics for the card. `MixedRadixTrainer` sets both."""
+        if layer is not None:
+            head.adopt(None if backbone is None else layer)
+        if config.tied_embedding:
+            self._tied_weights_keys = {"classifier.scorer.rows.weight": f"backbone.{config.tied_embedding}"}
+        self.post_init()
+        self.freeze_unused()
+        self.training = root.training
+        head.train(root.training)
+
+    def _attach_backbone(self, root: PreTrainedModel) -> nn.Linear | None:
+        """Set `backbone`, and settle the pooling and width. Return the output layer, if one is taken over."""
+        config, layer = self.config, None
+        if config.output_layer:
+            layer = remove_output_layer(root, config.output_layer)
+            self.backbone: Any = root
+            config.hidden_size, config.pooling = layer.in_features, self.fixed_pooling
+        else:
+            self.backbone = inspection.encoder_of(root, self.modality)
+            config.pooling = self.fixed_pooling or config.pooling
+            if config.pooling is None or config.hidden_size is None:
+                _, output = inspection.probe(self.backbone)
+                config.pooling = config.pooling or pooling.default_pooling(self.backbone, output)
+                sizes = getattr(self.backbone, "config", root.config)
+                config.hidden_size = config.hidden_size or pooling.feature_width(sizes, output, config.pooling)
+        self.input_names = inspection.input_names(self.backbone)
+        self.main_input_name = next((name for name in self.input_names if name in inspection.INPUT_RANKS), "input_ids")
+        self.input_names += ("features",)
+        self.counts_positions = "position_ids" in self.input_names and inspection.is_causal(self.backbone)
+        return layer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "classifier":
+            describe_saved_heads(value, lambda: {**self.config.to_diff_dict(), "label_names": self.config.label_names})
+        super().__setattr__(name, value)
+
+    def init_weights(self) -> None:
+        """Only tie weights. The backbone and the head initialise themselves, and a live backbone must not be reset."""
+        self.tie_weights(recompute_mapping=False)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Do nothing: a checkpoint that lacks one of the head's tensors is refused."""
+
+    def get_expanded_tied_weights_keys(self, all_submodels: bool = False) -> dict[str, str]:
+        return super().get_expanded_tied_weights_keys(True) if all_submodels else dict(self._tied_weights_keys or {})
+
+    def freeze_unused(self) -> None:
+        """Freeze a pooler that nothing reads: DDP would wait for its gradient."""
+        pooler = getattr(self.backbone, "pooler", None)
+        if isinstance(pooler, nn.Module) and self.config.pooling != "pooler" and not self.config.output_layer:
+            pooler.requires_grad_(False)
+
+    @classmethod
+    def from_backbone(cls, backbone: PreTrainedModel, **options: Any) -> Self:
+        """Put a new head on a live model, whose weights are used as they are, not copied.
+
+        Args:
+            **options: `MixedRadixConfig`'s, and the head's `class_weights` and `axis_weights`.
+        """
+        if not isinstance(backbone, PreTrainedModel):
+            raise ValueError(
+                f"backbone is a {type(backbone).__name__}, but must be a Transformers model; "
+                "for any other module use MixedRadixClassificationHead"
+            )
+        settings, weights, unknown = split_options(options)
+        if unknown:
+            raise TypeError(f"from_backbone got unexpected keyword arguments: {', '.join(unknown)}")
+        backbone, implied = cls.prepare_backbone(backbone, settings)
+        # A folder's path says nothing to those who download the model, and is private.
+        base = None if Path(backbone.name_or_path).exists() else backbone.name_or_path
+        config = MixedRadixConfig(backbone_config=backbone.config, **{"base_model_name": base, **implied, **settings})
+        model = cls(config, backbone)
+        model.name_or_path = config.name_or_path = backbone.name_or_path
+        for name, value in weights.items():
+            setattr(model.head, name, value)
+        return model
+
+    @classmethod
+    def prepare_backbone(cls, model: PreTrainedModel, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Return the part of a live model to build on, and the settings that follow from it."""
+        body = model if settings.get("output_layer") else model.base_model
+        return body if isinstance(body, PreTrainedModel) and inspection.takes_input(body) else model, {}
+
+    def sync_config(self) -> None:
+        """Copy into the config what may have been changed on the head."""
+        head = self.head
+        if self.config.num_labels != head.num_labels:
+            raise ValueError(f"the config now has {self.config.num_labels} labels, but the head has {head.num_labels}")
+        if not self.names_check.is_meta:
+            self.names_check.fill_(self.config.names_check)
+        self.config.quantized = head.plan.options.quantized
+        self.config.beam_width, self.config.label_smoothing = head.chosen_beam, head.label_smoothing
+
+    @property
+    def head(self) -> MixedRadixClassificationHead:
+        """The head in use: `classifier`, or the copy that PEFT trains in its place."""
+        return cast(MixedRadixClassificationHead, cast(Any, self.classifier).topk.__self__)
+
+    @property
+    def label_shape(self) -> tuple[int, ...]:
+        shape = self.head.plan.shape
+        return shape if len(shape) > 1 else (self.config.num_labels,)
+
+    @property
+    def is_per_position(self) -> bool:
+        return self.config.pooling == "none"
+
+    @property
+    def label_ids(self) -> Any:
+        """A function that replaces label names by ids."""
+        return functools.partial(names_to_ids, label2id=self.config.label2id)
+
+    def encode(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
+        """Return the features that the head reads, and the backbone's own output."""
+        inputs = {name: value for name, value in inputs.items() if value is not None}
+        if "features" in inputs:
+            return inputs["features"], None
+        if self.config.output_layer:
+            output = self.backbone(**inputs, return_dict=True)
+            return output.logits, output
+        if "use_cache" in self.input_names:
+            inputs.setdefault("use_cache", False)
+        mask = inputs.get("attention_mask")
+        if self.counts_positions and mask is not None and mask.ndim == 2:
+            inputs.setdefault("position_ids", (mask.long().cumsum(1) - 1).clamp_min(0))
+        output = self.backbone(**inputs)
+        method, mask = cast(str, self.config.pooling), None
+        if method not in ("pooler", "none"):
+            pad = getattr(self.config.get_text_config(), "pad_token_id", None)
+            if "attention_mask" not in inputs and "input_ids" in inputs and method == "last" and pad is not None:
+                inputs["attention_mask"] = inputs["input_ids"] != pad
+            mask = pooling.position_mask(self.backbone, inputs, pooling.hidden_states(output).shape[1])
+        features = pooling.pool(output, mask, method)
+        if features.shape[-1] != self.config.hidden_size:
+            raise ValueError(
+                f"the backbone gives features of width {features.shape[-1]}, but the head was built for "
+                f"{self.config.hidden_size}; pass hidden_size={features.shape[-1]}"
+            )
+        return features, output
+
+    def targets(self, labels: Any) -> Any:
+        """Return the label that each feature should predict."""
+        return labels if labels is None or isinstance(labels, Tensor) else self.label_ids(labels)
+
+    def run(self, inputs: Mapping[str, Any], labels: Any, top_k: int | None) -> Any:
+        """Do the work of every task's `forward`: encode the inputs, and apply the head."""
+        inputs = dict(inputs)
+        total, as_dict = inputs.pop("num_items_in_batch", None), inputs.pop("return_dict", None)
+        if self.training and labels is not None:
+            self._check_adapter_saves_head()
+        features, output = self.encode(inputs)
+        wants_logits = top_k is None and (labels is None or not self.training)
+        result = self.classifier(
+            features, self.targets(labels), top_k=top_k, logits=wants_logits, num_items_in_batch=total
+        )
+        full = MixedRadixOutput(**result._asdict(), **self.passed_on(output))
+        return full if (self.config.return_dict if as_dict is None else as_dict) else full.to_tuple()
+
+    def _check_adapter_saves_head(self) -> None:
+        if not hasattr(self, "peft_config") or self.classifier is not self.head:
+            return
+        way_out = "give it task_type='SEQ_CLS' or 'TOKEN_CLS', or modules_to_save=['classifier']"
+        if not self.head_is_stored:
+            raise ValueError(f"this PEFT config would neither train nor save the new head; {way_out}")
+        if not self.can_generate():
+            warnings.warn(f"This PEFT config leaves the saved head frozen; to train it, {way_out}.", stacklevel=2)
+
+    @staticmethod
+    def passed_on(output: Any) -> dict[str, Any]:
+        return {name: getattr(output, name, None) for name in ("cache", "hidden_states", "attentions")}
+
+    def backbone_inputs(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Return the entries of a batch that the backbone reads, on its device."""
+        names = (name for name in batch if name in self.input_names and name != "labels")
+        return {name: torch.as_tensor(batch[name], device=self.device) for name in names}
+
+    def examples(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """Return a batch's `[n, hidden]` features and `[n]` labels on the CPU, less padded or ignored positions."""
+        inputs, column = self.backbone_inputs(batch), label_column(batch)
+        features = self.encode(inputs)[0]
+        labels = None
+        if column is not None:
+            labels = checked_labels(self.targets(batch[column]), features.shape[:-1], self.label_shape).cpu()
+        mask = pooling.position_mask(self.backbone, inputs, features.shape[1]) if features.ndim == 3 else None
+        kept = torch.ones(features.shape[:-1], dtype=torch.bool) if mask is None else mask.cpu().bool()
+        if labels is not None and features.ndim == 3:
+            kept &= labels != IGNORED
+        return features.cpu()[kept], None if labels is None else labels[kept]

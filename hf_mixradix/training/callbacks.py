@@ -1,0 +1,57 @@
+"""The parts of `MixedRadixTrainer` that only follow its events."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+from ..models.base import MixedRadixModel
+
+SPEED_METRICS = ("runtime", "_per_second", "preparation_time")
+
+
+def core_model(model: nn.Module) -> MixedRadixModel:
+    """Return the mixed-radix model inside any wrappers."""
+    found = next((module for module in model.modules() if isinstance(module, MixedRadixModel)), None)
+    if found is None:
+        raise ValueError(
+            f"MixedRadixTrainer needs a mixed-radix model, but got a {type(model).__name__}; "
+            "load it with a MixedRadixFor... class, or use the stock Trainer"
+        )
+    return found
+
+
+class Schedule(TrainerCallback):
+    """Runs `action` once before the given `step`, and seeds `order` anew for each epoch."""
+
+    def __init__(self) -> None:
+        self.step, self.order = 0, torch.Generator()
+        self.action: Callable[[], None] | None = None
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.order.manual_seed((args.seed if args.data_seed is None else args.data_seed) + int(state.epoch or 0))
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.action is not None and state.global_step >= self.step:
+            action, self.action = self.action, None
+            action()
+
+
+class Records(TrainerCallback):
+    """Sums each axis's loss over the `steps` since the last log, and gives the model the metrics for its card."""
+
+    axis_losses: Tensor | int = 0
+    steps = 0
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.steps += 1
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
+        if "loss" in logs or "train_loss" in logs:
+            self.axis_losses = self.steps = 0
+        if names := [name for name in logs if name.startswith("eval_") and not name.endswith(SPEED_METRICS)]:
+            numbers = {name.removeprefix("eval_"): logs[name] for name in names if isinstance(logs[name], int | float)}
+            core_model(kwargs["model"]).results = numbers

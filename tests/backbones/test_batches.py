@@ -1,0 +1,21 @@
+from torch.testing import assert_close
+
+from hf_mixradix.backbones.batches import batches
+from hf_mixradix.models.features import Sampler
+from tests.helpers import tiny_model
+
+LENGTHS = [3, 40, 5, 4, 12, 3, 11, 6]
+ROWS = [{"input_ids": [5 + index] * length, "labels": index} for index, length in enumerate(LENGTHS)]
+
+
+def test_rows_of_similar_length_share_a_batch_within_both_limits():
+    made = [batch() for batch in batches(ROWS, lambda rows: [len(row["input_ids"]) for row in rows], 3, max_tokens=24)]
+    assert made == [[40], [12, 11], [6, 5, 4], [3, 3]]
+
+
+def test_features_come_back_in_the_order_of_the_rows():
+    sampler = Sampler(tiny_model(num_labels=8), batch_size=3, progress=False)
+    features, labels = sampler.features(ROWS)
+    assert labels.tolist() == list(range(8))
+    for row, found in zip(ROWS, features, strict=True):
+        assert_close(found, sampler.features([row])[0][0])

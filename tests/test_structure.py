@@ -1,0 +1,50 @@
+"""The package's imports point one way, and the Trainer leans on few private methods."""
+
+import ast
+import graphlib
+import importlib.util
+
+import transformers
+
+from hf_mixradix import MixedRadixTrainer
+from tests.helpers import ROOT
+
+LAYERS = ["codes", "kernels", "heads", "backbones", "hub", "models", "training", "*", "cli", "__main__"]
+"""Lowest first. `*` is the modules at the top of the package, such as `conversion`."""
+
+
+def import_graph():
+    """Map each module to those of ours that it imports anywhere, in functions and for type checking too."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.glob("hf_mixradix/**/*.py")
+    }
+    graph = {}
+    for module, path in paths.items():
+        package, found = ".".join(path.relative_to(ROOT).parent.parts), set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                found |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                found |= {name if (name := f"{base}.{alias.name}") in paths else base for alias in node.names}
+        graph[module] = found & paths.keys()
+    return graph
+
+
+def layer(module):
+    name = (*module.split("."), "*")[1]
+    return LAYERS.index(name if name in LAYERS else "*")
+
+
+def test_imports_form_no_circle_and_never_reach_a_higher_layer():
+    graph = import_graph()
+    assert "hf_mixradix.heads.head" in graph["hf_mixradix.models.network"]
+    graphlib.TopologicalSorter(graph).prepare()
+    assert not [(module, used) for module in graph for used in graph[module] if layer(used) > layer(module)]
+
+
+def test_the_trainer_is_one_class_with_at_most_five_private_overrides():
+    assert MixedRadixTrainer.__bases__ == (transformers.Trainer,)
+    private = {name for name in vars(MixedRadixTrainer) if name.startswith("_") and not name.endswith("__")}
+    assert len(private & set(dir(transformers.Trainer))) <= 5
