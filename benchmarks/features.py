@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoTokenizer
+
+from hf_mixradix import MixedRadixForSequenceClassification
+from hf_mixradix.models.features import Sampler
 
 from .common import MINILM
 
@@ -31,17 +34,11 @@ def first_of_each_label(rows: list[dict[str, Any]], count: int) -> Iterator[dict
             yield row
 
 
-@torch.no_grad()
 def embed(texts: list[str], device: torch.device) -> Tensor:
     """Return `[texts, 384]` mean-pooled features."""
-    tokenizer, model = AutoTokenizer.from_pretrained(MINILM), AutoModel.from_pretrained(MINILM).to(device)
-    ids = tokenizer(texts, truncation=True, max_length=128)["input_ids"]
-    features = torch.empty(len(ids), model.config.hidden_size)
-    for rows in torch.tensor([len(row) for row in ids]).argsort(stable=True).split(128):
-        batch = tokenizer.pad({"input_ids": [ids[row] for row in rows]}, return_tensors="pt").to(device)
-        mask = batch["attention_mask"].unsqueeze(-1)
-        features[rows] = ((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)).cpu()
-    return features
+    model = MixedRadixForSequenceClassification.from_pretrained(MINILM, num_labels=2).to(device)
+    ids = AutoTokenizer.from_pretrained(MINILM)(texts, truncation=True, max_length=128)["input_ids"]
+    return Sampler(model, batch_size=128).features([{"input_ids": row} for row in ids])[0]
 
 
 def load_features(name: str, data: Path, cache: Path, device: torch.device) -> Splits:

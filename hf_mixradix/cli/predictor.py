@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from ..models import MixedRadixConfig, MixedRadixForSequenceClassification
+from ..models.features import Sampler
 from ..models.saving import source_processor
 from .columns import Columns
 from .tables import Row, Table
@@ -60,17 +61,12 @@ class Predictor:
         """Yield runs of rows, in order, with their `[rows, hidden]` features."""
         rows, model = iter(rows), self.model
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or TOKENS_AT_ONCE
+        sampler = Sampler(model, batch_size=128, progress=False, max_tokens=TOKENS_AT_ONCE)
         with tqdm(unit=" rows", disable=None) as progress:
             while part := list(itertools.islice(rows, ROWS_AT_ONCE)):
                 texts = [row.text if row.text.strip() else "." for row in part]
                 inputs = self.tokenizer(texts, truncation=True, max_length=min(limit, self.tokenizer.model_max_length))
-                lengths = [len(ids) for ids in inputs["input_ids"]]
-                waiting = sorted(range(len(part)), key=lambda index: -lengths[index])
-                features = torch.empty(len(part), model.head.hidden_size, device=model.device)
-                while waiting:
-                    size = min(128, max(1, TOKENS_AT_ONCE // max(1, lengths[waiting[0]])))
-                    chosen, waiting = waiting[:size], waiting[size:]
-                    batch = self.tokenizer.pad({name: [inputs[name][index] for index in chosen] for name in inputs})
-                    features[chosen] = model.encode(model.backbone_inputs(batch))[0].float()
+                encoded = [dict(zip(inputs, values, strict=True)) for values in zip(*inputs.values(), strict=True)]
+                features = sampler.features(encoded)[0].to(model.device, torch.float32)
                 yield part, features
                 progress.update(len(part))
