@@ -1,10 +1,10 @@
 """Turning the rows of any kind of data set into padded batches, with little padding."""
 
 import itertools
-import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -37,11 +37,18 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__len__")
 
 
+def row_count(dataset: Any) -> int | None:
+    """Return the number of rows, or None for a stream that does not say."""
+    rows = dataset.dataset if isinstance(dataset, DataLoader) else dataset
+    return len(rows) if hasattr(rows, "__len__") else None
+
+
 def shuffled_rows(dataset: Any, limit: int) -> Iterator[Any]:
     """Yield at most `limit` rows: a stream's first, or others in a fixed random order."""
     if is_stream(dataset):
         return itertools.islice(dataset, limit)
-    return (dataset[index] for index in random.Random(0).sample(range(len(dataset)), min(limit, len(dataset))))
+    order = np.random.default_rng(0).choice(len(dataset), min(limit, len(dataset)), replace=False)
+    return (dataset[int(index)] for index in order)
 
 
 def is_batch(item: Any) -> bool:

@@ -12,7 +12,7 @@ from huggingface_hub import create_repo
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..backbones.batches import Collator, shuffled_rows
+from ..backbones.batches import Collator, row_count, shuffled_rows
 from ..heads.tree.settle import BeamReport
 from ..hub.files import upload
 from .checkpoint import check_weight_files
@@ -116,11 +116,18 @@ class MixedRadixModel(MixedRadixNetwork):
     def precompute_features(
         self, dataset: Any, data_collator: Collator | None = None, *, batch_size: int = 32, progress: bool = True
     ) -> list[dict[str, Tensor]]:
-        """Run the backbone once, and return rows of `features` and `labels` that train the head without it."""
+        """Run the backbone once, and return rows of `features` and `labels`, in order, that train the head alone."""
+        if self.is_per_position:
+            raise ValueError("precompute_features needs one label for each row, but this model has pooling='none'")
         limit = MAX_SAMPLE_VALUES // self.head.hidden_size
+        too_many = f"dataset has {limit:,} rows or more, whose features would pass 4 GiB; train on the rows themselves"
+        if (row_count(dataset) or 0) >= limit:
+            raise ValueError(too_many)
         features, labels = Sampler(self, data_collator, batch_size, progress).features(dataset, limit, "Encoding")
-        if labels is None or len(labels) >= limit or self.is_per_position:
-            raise ValueError(f"precomputing needs rows with one label each, and fewer than {limit:,} of them")
+        if len(features) >= limit:
+            raise ValueError(too_many)
+        if labels is None:
+            raise ValueError("precompute_features needs rows with a column named labels, label or label_ids")
         return [{"features": row, "labels": label} for row, label in zip(features, labels, strict=True)]
 
     def add_labels(self, names: Sequence[str], dataset: Any = None, data_collator: Collator | None = None) -> None:

@@ -1,17 +1,29 @@
 """Running a model's backbone over a data set, or over a sample of it that has a few rows of every label."""
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..backbones.batches import Collator, batches, is_batch, is_stream, is_table, label_column, padded, shuffled_rows
+from ..backbones.batches import (
+    Collator,
+    batches,
+    is_batch,
+    is_stream,
+    is_table,
+    label_column,
+    padded,
+    row_count,
+    shuffled_rows,
+)
 from ..codes.clustering import rank_among_equals
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.scorer import evaluating
@@ -23,6 +35,9 @@ USUAL_SAMPLE = 2**18
 MAX_SAMPLE_VALUES = 2**30
 """Feature values in a sample: 4 GiB."""
 LEAST_SCAN = 2**16
+PATIENCE = 2**18
+"""Labels that are read from a stream before it may be left with some still unseen."""
+MAX_SCAN = 2**26
 
 
 def table_labels(model: MixedRadixNetwork, dataset: Any) -> Tensor:
@@ -38,6 +53,12 @@ def table_labels(model: MixedRadixNetwork, dataset: Any) -> Tensor:
             values = list(itertools.chain.from_iterable(values))
         found.append(checked_labels(model.label_ids(values), [len(values)], model.head.plan.shape))
     return torch.cat(found)
+
+
+def _flat_ids(labels: Any, dimensions: int, shape: Sequence[int]) -> list[int]:
+    if type(labels) is int and 0 <= labels < math.prod(shape):  # The usual row, for which a tensor would be slow.
+        return [labels]
+    return checked_labels(labels, np.shape(labels)[:dimensions], shape).flatten().tolist()
 
 
 def padding_collator(model: MixedRadixNetwork) -> Collator:
@@ -59,42 +80,73 @@ class Sampler:
 
     def labelled(self, dataset: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return `[n, hidden]` features and `[n]` labels, a bounded number for each label, and label counts."""
-        head = self.model.head
+        model, head = self.model, self.model.head
+        limit = MAX_SAMPLE_VALUES // head.hidden_size
         quota = max(2, min(MAX_PER_LABEL, USUAL_SAMPLE // head.num_labels))
-        limit = min(max(LEAST_SCAN, 2 * quota * head.num_labels), MAX_SAMPLE_VALUES // head.hidden_size)
+        quota = max(1, min(quota, limit // head.num_labels))
+        usual = min(limit, max(LEAST_SCAN, 2 * quota * head.num_labels))
         rows: Iterable[Any]
         seen: Counter[int] = Counter()
-        every = table_labels(self.model, dataset) if is_table(dataset) else None
-        if every is not None and not self.model.is_per_position:
+        every = table_labels(model, dataset) if is_table(dataset) else None
+        if model.can_generate():  # Its rows are trained, so it needs typical inputs, and not one of every token.
+            rows, limit = shuffled_rows(dataset, usual), usual
+        elif every is not None and not model.is_per_position:
             order = torch.randperm(len(every), generator=torch.Generator().manual_seed(0))
             order = order[(rank_among_equals(every[order]) < quota) & (every[order] != IGNORED)]
             rows = dataset.select(order[:limit].sort().values.tolist())
         else:
-            rows = self._within_quota(shuffled_rows(dataset, limit), quota, seen)
+            rows = self._covering(dataset, quota, usual, seen)
 
         features, labels = self.features(rows, limit, "Placing labels")
         if labels is None:
             raise ValueError("placing labels needs examples with a column named labels, label or label_ids")
         counts = None
-        if head.plan.has_rows:
-            every = every if every is not None else torch.tensor(list(seen.elements())) if seen else labels
+        if head.plan.has_rows and every is None and seen:
+            counts = torch.zeros(head.num_labels, dtype=torch.long)
+            counts[list(seen)] = torch.tensor(list(seen.values()))
+        elif head.plan.has_rows:
+            every = labels if every is None else every
             counts = every[every != IGNORED].bincount(minlength=head.num_labels)
         kept = labels != IGNORED
         if not head.is_trained:  # A trained head's routing is fitted to labels as often as they come.
             kept &= rank_among_equals(labels) < quota
         return (features, labels, counts) if kept.all() else (features[kept], labels[kept], counts)
 
-    def _within_quota(self, rows: Iterable[Any], quota: int, seen: Counter[int]) -> Iterator[Any]:
-        shape = self.model.head.plan.shape
-        for row in rows:
-            column = label_column(row) if isinstance(row, Mapping) else None
-            if column is None or self.model.is_per_position or is_batch(row):
-                yield row
+    def _covering(self, dataset: Any, quota: int, usual: int, seen: Counter[int]) -> Iterator[Any]:
+        """Yield up to `quota` examples of each label, reading on until the rarest have come, and count them in `seen`.
+
+        A row with a label at every position is taken whole: any until `usual` labels are read, and then only one
+        that has a new label. A stream of no known length may be endless, so it is left once new labels have long
+        stopped coming, unless it is sorted, when they may still lie ahead.
+        """
+        model, label_ids, count = self.model, self.model.label_ids, self.model.head.num_labels
+        read = last_new = changes = 0
+        previous, enough = None, 1 if model.is_per_position else quota
+        endless = row_count(dataset) is None
+        satisfied: set[int] = set()
+        for item in shuffled_rows(dataset, MAX_SCAN):
+            if not isinstance(item, Mapping) or (column := label_column(item)) is None:
+                yield item  # Its collator may know how to find its label.
+                if (read := read + 1) >= usual:
+                    return
                 continue
-            label = int(checked_labels(self.model.label_ids(row[column]), (), shape))
-            seen[label] += 1
-            if label != IGNORED and seen[label] <= quota:
-                yield row
+            batched, wanted = is_batch(item), []
+            for label in _flat_ids(label_ids(item[column]), batched + model.is_per_position, model.head.plan.shape):
+                wanted.append(label != IGNORED and seen[label] < enough)
+                if label != IGNORED:
+                    seen[label] += 1
+                    last_new = read if seen[label] == 1 else last_new
+                    if seen[label] == enough:
+                        satisfied.add(label)
+                read, changes, previous = read + 1, changes + (label != previous), label
+            if all(wanted) or (model.is_per_position and (any(wanted) or read <= usual)):
+                yield item
+            elif any(wanted):
+                tensors = {name: value for name, value in item.items() if isinstance(value, Tensor)}
+                yield {**item, **{name: value[wanted] for name, value in tensors.items() if len(value) == len(wanted)}}
+            exhausted = endless and read > max(PATIENCE, 4 * last_new) and changes > 2 * len(seen)
+            if exhausted or (len(satisfied) == count and read >= usual):
+                return
 
     @torch.no_grad()
     def features(self, rows: Iterable[Any], limit: int = 2**62, title: str = "") -> tuple[Tensor, Tensor | None]:

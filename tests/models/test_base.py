@@ -1,3 +1,5 @@
+import itertools
+
 import datasets
 import pytest
 import torch
@@ -70,6 +72,32 @@ def test_the_sample_is_bounded_for_each_label_and_misses_no_rare_one(wrap):
     _, labels, counts = Sampler(tiny_model(num_labels=30), progress=False).labelled(wrap(data))
     assert labels.bincount()[[0, 1, 29]].tolist() == [MAX_PER_LABEL, MAX_PER_LABEL, 1]
     assert counts.sum() == 501
+
+
+@pytest.mark.parametrize("wrap", [list, iter, lambda data: DataLoader(data, 64)], ids=["list", "stream", "loader"])
+def test_rare_labels_are_found_far_into_sorted_data(monkeypatch, wrap):
+    monkeypatch.setattr("hf_mixradix.models.features.LEAST_SCAN", 100)
+    monkeypatch.setattr("hf_mixradix.models.features.PATIENCE", 100)
+    ids = [0] * 3000 + [1] * 2000 + [2, 3, 3]
+    data = [{"features": torch.full([32], float(label)), "labels": label} for label in ids]
+    features, labels, counts = Sampler(tiny_model(num_labels=5), progress=False).labelled(wrap(data))
+    assert labels.bincount().tolist() == [MAX_PER_LABEL, MAX_PER_LABEL, 1, 2]
+    assert features[:, 0].tolist() == labels.tolist()
+    assert counts.tolist() == [3000, 2000, 1, 2, 0]
+
+
+def test_a_rare_token_label_is_found_and_an_endless_stream_is_left(monkeypatch):
+    monkeypatch.setattr("hf_mixradix.models.features.LEAST_SCAN", 100)
+    monkeypatch.setattr("hf_mixradix.models.features.PATIENCE", 2000)
+    common, rare = ({"input_ids": [2, 7, 8, 3], "labels": [-100, 0, label, -100]} for label in (1, 2))
+    model = tiny_model(mr.MixedRadixForTokenClassification, num_labels=4)
+    labels = Sampler(model, progress=False).labelled(itertools.cycle([common] * 400 + [rare]))[1]
+    assert labels.bincount().tolist() == [MAX_PER_LABEL, MAX_PER_LABEL, 1]
+
+
+def test_too_many_rows_to_precompute_are_refused_before_any_is_read():
+    with pytest.raises(ValueError, match="33,554,432 rows or more"):
+        tiny_model(num_labels=5).precompute_features(range(10**8))
 
 
 def test_class_label_ids_must_mean_the_models_names():
