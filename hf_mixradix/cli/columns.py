@@ -1,57 +1,89 @@
-"""Finding the text and label columns by their names."""
+"""Finding the text and label columns by their names or numbers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 USUAL_NAMES = {
-    "text": ("text", "sentence", "title", "job title", "description", "query", "question", "content", "input", "name"),
+    "text": ("text", "sentence", "title", "job title", "description", "query", "question", "content", "body", "input"),
     "label": ("label", "labels", "class", "category", "code", "target", "intent"),
 }
-_ID = re.compile(r"(.* )?(id|index|key|no\.?|number|row)|#|unnamed.*")
+_ID = re.compile(r"(.* )?(u?u?id|index|key|no\.?|number|row)|#|unnamed.*")
+Names = Mapping[str, str | Sequence[str] | None]
+"""A role's column, or the several that are joined to make a text."""
 
 
 def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
+def is_id(name: str) -> bool:
+    return bool(_ID.fullmatch(folded(name)))
+
+
+def _listed(names: Names | None, role: str) -> list[str]:
+    found = (names or {}).get(role) or []
+    return [found] if isinstance(found, str) else list(found)
+
+
+def _called(name: str, header: Sequence[str]) -> list[int]:
+    exact = [index for index, cell in enumerate(header) if cell == name]
+    return exact or [index for index, cell in enumerate(header) if folded(cell) == folded(name)]
+
+
 @dataclass(frozen=True)
 class Columns:
     """Which columns to read."""
 
-    asked: dict[str, str | None]
-    """For `text`, and `label` if one is needed: the name given by flag, or None."""
-    remembered: dict[str, str] | None = None
+    asked: Names
+    """For `text`, and `label` if one is needed: what its flag gave, if anything."""
+    remembered: Names | None = None
     """The names that the model was trained with."""
 
-    def matches(self, role: str, header: Sequence[str]) -> list[int]:
-        """Return the columns that could have this role, by the most specific rule that finds any."""
-        asked, usual = self.asked.get(role), USUAL_NAMES[role]
-        rules = [[asked]] if asked else [[(self.remembered or {}).get(role, role)], [role], list(usual)]
-        for names in rules:
-            wanted = set(map(folded, names))
-            if found := [index for index, name in enumerate(header) if folded(name) in wanted]:
+    @property
+    def given(self) -> list[str]:
+        return [name for role in self.asked for name in _listed(self.asked, role)]
+
+    @property
+    def by_number(self) -> bool:
+        return bool(self.given) and all(name.isdecimal() for name in self.given)
+
+    def matches(self, role: str, header: Sequence[str], usual: bool = True) -> list[list[int]]:
+        """Return the candidates for each of a role's columns, by the most specific rule that finds them all."""
+        asked, remembered = _listed(self.asked, role), _listed(self.remembered, role)
+        for names in [asked] if asked else [remembered, [role]]:
+            if names and all(found := [_called(name, header) for name in names]):
                 return found
-        return []
+        # One usual name cannot stand for several joined columns.
+        guesses = USUAL_NAMES[role] if usual and not asked and len(remembered) < 2 else ()
+        guessed = [index for index, name in enumerate(header) if folded(name) in guesses]
+        return [guessed] if guessed else []
 
-    def roles_named(self, row: Sequence[str]) -> int:
-        return sum(bool(self.matches(role, row)) for role in USUAL_NAMES)
+    def roles_named(self, row: Sequence[str], usual: bool = True) -> int:
+        return sum(bool(self.matches(role, row, usual)) for role in USUAL_NAMES)
 
-    def find(self, header: Sequence[str], where: str) -> list[int]:
-        """Return the text's column, and the label's if one is needed."""
-        found = {role: self.matches(role, header) for role in self.asked}
+    def find(self, header: Sequence[str], where: str, advice: str = "") -> dict[str, list[int]]:
+        """Return the text's columns, and the label's if one is needed."""
         named = [index for index, name in enumerate(header) if name.strip()]
-        for role, other in (("text", "label"), ("label", "text")):
-            if len(named) == 2 and found.get(role) == [] and not self.asked[role] and len(found.get(other, ())) == 1:
-                found[role] = [
-                    index for index in named if index not in found[other] and not _ID.fullmatch(folded(header[index]))
-                ]
-        for role, indices in found.items():
-            if len(indices) != 1:
-                problem = f"several columns could be the {role}" if indices else f"no {role} column was found"
-                shown = ", ".join(repr(header[index][:40]) for index in (indices or named)[:20])
-                raise ValueError(f"{where}: {problem} among {shown}; name it with --{role}-column")
-        indices = [index for (index,) in found.values()]
-        if len(set(indices)) < len(indices):
-            raise ValueError(f"{where}: the text and the label cannot both be the column {header[indices[0]]!r}")
-        return indices
+
+        def only(candidates: list[int], role: str, name: str = "") -> int:
+            if len(candidates) == 1:
+                return candidates[0]
+            if not candidates and name.isdecimal() and 1 <= int(name) <= len(header):
+                return int(name) - 1
+            problem = f"several columns could be the {role}" if candidates else f"no {role} column was found"
+            problem += f" for --{role}-column {name}" if name else ""
+            shown = ", ".join(repr(header[index][:40]) for index in (candidates or named)[:20])
+            joining = ", which can be repeated to join several" if role == "text" else ""
+            raise ValueError(f"{where}: {problem} among {shown}; name it with --{role}-column{joining}{advice}")
+
+        found = {
+            role: [only(_called(name, header), role, name) for name in _listed(self.asked, role)]
+            or [only(candidates, role) for candidates in self.matches(role, header)]
+            for role in self.asked
+        }
+        taken = [index for indices in found.values() for index in indices]
+        if len(set(taken)) < len(taken):
+            raise ValueError(f"{where}: the column {header[max(taken, key=taken.count)]!r} is asked for twice")
+        others = [index for index in named if index not in taken and not is_id(header[index])]
+        return {role: found[role] or [only(others if taken and len(named) == 2 else [], role)] for role in found}

@@ -12,19 +12,12 @@ from ..export import export_onnx
 from ..models import MODEL_CLASSES, MixedRadixConfig
 from ..models.checkpoint import check_backbone_loaded
 from ..models.saving import source_processor
-from .columns import Columns
 from .predictor import quiet_libraries, saved_config
 from .tables import Table
+from .tokens import prepare_tokenizer
 
 
-def convert_model(
-    source: str,
-    output_dir: Path,
-    calibration_file: Path | None,
-    agreement: float,
-    text_column: str | None,
-    encoding: str,
-) -> str:
+def convert_model(source: str, output_dir: Path, calibration: Table | None, agreement: float) -> str:
     """Convert and save the model, and return the report."""
     quiet_libraries()
     config = AutoConfig.from_pretrained(source)
@@ -33,11 +26,11 @@ def convert_model(
         raise ValueError(
             f"{source} is not a stock text model; convert image and audio models with hf_mixradix.from_flat"
         )
-    rows = calibration_file and Table(calibration_file, Columns({"text": text_column}), encoding)
-    texts = [row.text for row in rows if row.text.strip()] if rows else None
+    texts = [row.text for row in calibration if row.text.strip()] if calibration else None
     flat, info = stock_class.from_pretrained(source, output_loading_info=True)
     check_backbone_loaded(flat, flat.parameters(), info, source)
     tokenizer = AutoTokenizer.from_pretrained(source)
+    prepare_tokenizer(tokenizer, flat)
     model = from_flat(flat, texts, agreement=agreement, tokenizer=tokenizer)
     model.save_pretrained(output_dir)
     tokenizer.save_pretrained(output_dir)

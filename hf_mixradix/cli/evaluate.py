@@ -10,11 +10,12 @@ from ..training.metrics import example_sums, summarise
 from .files import check_output, replacing
 from .predictor import ROWS_AT_ONCE, Predictor
 from .report import report_page
+from .tables import Table
 
 
-def evaluate_file(source: str, input_file: Path, report: Path | None, **reading: Any) -> dict[str, Any]:
+def evaluate_file(source: str, table: Table, report: Path | None) -> dict[str, Any]:
     if report:
-        check_output(report, input_file)
+        check_output(report, table.path)
     predictor = Predictor(source)
     head, ids = predictor.model.head, predictor.model.config.label2id
     k, totals, count, unseen = (
@@ -24,7 +25,7 @@ def evaluate_file(source: str, input_file: Path, report: Path | None, **reading:
         0,
     )
     pairs, sample = [], torch.zeros(0)
-    for rows, features in predictor.features(predictor.table(input_file, **reading)):
+    for rows, features in predictor.features(predictor.rows(table)):
         labels = torch.tensor([ids.get(row.label, IGNORED) for row in rows], device=features.device)
         top = head.topk(features, k).labels
         totals += example_sums(head, labels, top, None).sum(0).cpu()
@@ -33,11 +34,11 @@ def evaluate_file(source: str, input_file: Path, report: Path | None, **reading:
             pairs.append(torch.stack([labels, top[:, 0]], dim=1).cpu())
             sample = sample if len(sample) else features[:ROWS_AT_ONCE]
     if not count:
-        raise ValueError(f"{input_file} has no rows")
+        raise ValueError(f"{table.name} has no rows")
     totals[0] = count
     metrics = {"rows": count, "unseen_label_rows": unseen, **summarise(head, totals, k)}
     if report:
         with replacing(report) as file:
-            title = f"{Path(source).name} on {input_file.name}"
+            title = f"{Path(source).name} on {Path(table.name).name}"
             file.write(report_page(title, predictor, metrics, torch.cat(pairs), sample))
     return metrics

@@ -14,7 +14,7 @@ def check_free(path: Path, overwrite: bool, way_out: str = "") -> None:
 
 
 def check_output(output: Path, source: Path) -> None:
-    if output.exists() and output.samefile(source):
+    if output.exists() and source.exists() and output.samefile(source):
         raise ValueError(f"{output} is the input file, which would be lost; choose another output")
 
 

@@ -1,45 +1,97 @@
 """The commands and their options. Each imports its work when it runs, so that help needs no torch."""
 
+import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
 from .. import __version__
 from ..heads.options import KINDS, option_help
+from .columns import Columns
+from .formats.detect import FORMATS
+from .formats.source import Reading
+from .tables import Table
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 POSITIVE = click.IntRange(min=1)
-FORMATS = "CSV, TSV, JSON Lines, Parquet or xlsx; text files may be gzipped."
+FILES = "A table or a text file (see --format), or - for standard input."
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:
+        except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit):
             raise
-        except (ValueError, OSError, ImportError) as error:
-            raise click.ClickException(str(error)) from error
+        except Exception as error:
+            if ctx.params["traceback"]:
+                raise
+            if isinstance(error, ValueError | OSError | ImportError):
+                raise click.ClickException(str(error)) from error
+            # Libraries have their own types for a damaged file or a full disk.
+            raise click.ClickException(
+                f"{error} ({type(error).__name__}; `hf-mixradix --traceback` shows where)"
+            ) from error
 
 
-def _reads_tables(command: Callable[..., None]) -> Callable[..., None]:
-    command = click.option("--encoding", default="utf-8-sig", help="Of a text file, such as cp1252 or utf-16.")(command)
-    return click.option("--text-column", help="The default is found by its name.")(command)
+def _encoding(_context: click.Context, _option: click.Parameter, name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise click.BadParameter(f"{name!r} is unknown; use a Python codec, such as cp1252 or utf-16") from None
+    return name
 
 
-_label_column = click.option("--label-column", help="The default is found by its name.")
+def _delimiter(_context: click.Context, _option: click.Parameter, mark: str | None) -> str | None:
+    mark = "\t" if mark in ("tab", r"\t") else mark
+    if mark is not None and (len(mark) != 1 or mark in '"\r\n'):
+        raise click.BadParameter(f"{mark!r} cannot separate cells; give one character, or the word tab")
+    return mark
+
+
+def _reads_tables(labelled: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add the options for input files, and hand them to the command as `columns` and `reading`."""
+    column = "A name, or a number from 1 if there is no header. The default is found by its name."
+    options = [
+        click.option("--text-column", multiple=True, help=f"{column} Repeat it to join several."),
+        *([click.option("--label-column", help=column)] if labelled else []),
+        click.option(
+            "--format", type=click.Choice(FORMATS), help="The default follows the file's name or first lines."
+        ),
+        click.option("--encoding", default=Reading.encoding, callback=_encoding, help="Such as cp1252 or utf-16."),
+        click.option("--sheet", help="Of a workbook that has several tables."),
+        click.option("--header-row", type=click.IntRange(min=0), help="The header's line or row, or 0 for none."),
+        click.option("--delimiter", callback=_delimiter, help="Between cells: a character, or tab."),
+        click.option("--quotes/--no-quotes", default=None, help="Whether quotation marks enclose cells."),
+        click.option("--skip-bad-rows", is_flag=True, help="List the rows that cannot be used, and go on."),
+    ]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def gathered(**flags: Any) -> None:
+            asked = {role: flags.pop(f"{role}_column") for role in ("text", "label")[: 1 + labelled]}
+            reading = Reading(**{field.name: flags.pop(field.name) for field in dataclasses.fields(Reading)})
+            command(columns=Columns(asked), reading=reading, **flags)
+
+        return functools.reduce(lambda inner, option: option(inner), reversed(options), cast(Any, gathered))
+
+    return decorate
+
+
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace what is already there.")
 
 
 @click.group(cls=_Commands, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
-def main() -> None:
+@click.option("--traceback", is_flag=True, help="Show where in the code an error arose.")
+def main(traceback: bool) -> None:
     """Train, run and convert Transformers models that choose among very many labels."""
 
 
@@ -54,11 +106,11 @@ def plan(num_labels: int, hidden_size: int) -> None:
 
 
 @main.command()
-@click.option("--train-file", type=INPUT, help=FORMATS)
+@click.option("--train-file", type=INPUT, help=FILES)
 @click.option("--validation-file", type=INPUT, help="The default is a part of the training rows.")
 @click.option("--dataset", help="A data set on the Hub, in place of files.")
-@_reads_tables
-@_label_column
+@_reads_tables(labelled=True)
+@click.option("--whole-labels", is_flag=True, help="Each label cell is one label, even if it looks like a list.")
 @click.option("--model", default=DEFAULT_MODEL, help="A backbone or a saved model: a Hub id or a folder.")
 @click.option("--output-dir", type=FOLDER, required=True)
 @click.option("--freeze-backbone", is_flag=True, help="Train the head alone, on features that are computed once.")
@@ -88,41 +140,48 @@ def train(**options: Any) -> None:
 
 @main.command()
 @click.argument("model")
-@click.option("--input-file", type=INPUT, required=True, help=FORMATS)
-@_reads_tables
-@_label_column
+@click.option("--input-file", type=INPUT, required=True, help=FILES)
+@_reads_tables(labelled=True)
 @click.option("--report", type=OUTPUT, help="Write a self-contained HTML page here.")
-def evaluate(model: str, input_file: Path, report: Path | None, **reading: Any) -> None:
+def evaluate(model: str, input_file: Path, report: Path | None, columns: Columns, reading: Reading) -> None:
     """Print MODEL's accuracy on a labelled file, as JSON."""
     from .evaluate import evaluate_file
 
-    click.echo(json.dumps(evaluate_file(model, input_file, report, **reading), indent=1))
+    click.echo(json.dumps(evaluate_file(model, Table(input_file, columns, reading), report), indent=1))
 
 
 @main.command()
 @click.argument("model")
-@click.option("--input-file", type=INPUT, required=True, help=FORMATS)
+@click.option("--input-file", type=INPUT, required=True, help=FILES)
 @click.option("--output-file", type=OUTPUT, help="A .jsonl or .csv file. The default is JSON Lines on standard output.")
-@_reads_tables
+@_reads_tables(labelled=False)
 @click.option("--top-k", type=POSITIVE, default=5, help="Labels for each row.")
-def predict(model: str, input_file: Path, output_file: Path | None, top_k: int, **reading: Any) -> None:
+def predict(
+    model: str, input_file: Path, output_file: Path | None, top_k: int, columns: Columns, reading: Reading
+) -> None:
     """Write MODEL's best labels for each row of a file, in order."""
     from .predict import predict_file
 
-    predict_file(model, input_file, output_file, top_k, **reading)
+    predict_file(model, Table(input_file, columns, reading), output_file, top_k)
 
 
 @main.command()
 @click.argument("model")
 @click.option("--output-dir", type=FOLDER, required=True)
 @click.option("--calibration-file", type=INPUT, help="Usual input texts. A language model can do without.")
-@_reads_tables
+@_reads_tables(labelled=False)
 @click.option(
     "--agreement", type=click.FloatRange(0, 1, min_open=True), default=0.995, help="With the original's top label."
 )
 @_overwrite
 def convert(
-    model: str, output_dir: Path, calibration_file: Path | None, agreement: float, overwrite: bool, **reading: Any
+    model: str,
+    output_dir: Path,
+    calibration_file: Path | None,
+    agreement: float,
+    overwrite: bool,
+    columns: Columns,
+    reading: Reading,
 ) -> None:
     """Convert MODEL, a trained flat text classifier or causal language model."""
     from .files import check_free
@@ -130,7 +189,8 @@ def convert(
     check_free(output_dir, overwrite)
     from .deploy import convert_model
 
-    click.echo(convert_model(model, output_dir, calibration_file, agreement, **reading))
+    calibration = Table(calibration_file, columns, reading) if calibration_file else None
+    click.echo(convert_model(model, output_dir, calibration, agreement))
 
 
 @main.command()

@@ -3,10 +3,10 @@
 import contextlib
 import csv
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from .files import check_output, replacing
 from .predictor import Predictor
@@ -16,28 +16,30 @@ Answer = tuple[str, list[tuple[str, float]]]
 
 
 def as_spreadsheet_text(cell: str) -> str:
-    """Keep a spreadsheet from reading a cell as a formula."""
+    """Keep a spreadsheet from reading a cell as a formula. A signed number, such as the label -1, is none."""
+    if re.fullmatch(r"[+-]+|[+-]\d+([.,]\d+)?", cell):
+        return cell
     return f"'{cell}" if cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def _answers(predictor: Predictor, table: Table, k: int) -> Iterator[Answer]:
     names = predictor.model.config.id2label
-    for rows, features in predictor.features(table):
+    for rows, features in predictor.features(predictor.rows(table)):
         log_probs, labels = predictor.model.head.topk(features, k)
         for row, scores, ids in zip(rows, log_probs.exp().tolist(), labels.tolist(), strict=True):
             best = [(names[label], float(f"{score:.5g}")) for label, score in zip(ids, scores, strict=True)]
             yield row.text, best if row.text.strip() else []
 
 
-def predict_file(source: str, input_file: Path, output_file: Path | None, k: int, **reading: Any) -> None:
+def predict_file(source: str, table: Table, output_file: Path | None, k: int) -> None:
     suffix = output_file.suffix.lower() if output_file else ".jsonl"
     if suffix not in (".csv", ".jsonl"):
         raise ValueError(f"--output-file is {output_file}, but must end in .jsonl or .csv")
     if output_file:
-        check_output(output_file, input_file)
+        check_output(output_file, table.path)
     predictor = Predictor(source)
     k = min(k, predictor.model.head.num_labels)
-    answers = _answers(predictor, predictor.table(input_file, **reading), k)
+    answers = _answers(predictor, table, k)
     # Without the byte order mark, Excel would misread every accented letter.
     encoding = "utf-8-sig" if suffix == ".csv" else "utf-8"
     with replacing(output_file, encoding) if output_file else contextlib.nullcontext(sys.stdout) as file:

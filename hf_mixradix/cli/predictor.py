@@ -16,8 +16,8 @@ from transformers.utils import cached_file
 from ..models import MixedRadixConfig, MixedRadixForSequenceClassification
 from ..models.features import Sampler
 from ..models.saving import source_processor
-from .columns import Columns
 from .tables import Row, Table
+from .tokens import mention_unknown, prepare_tokenizer
 
 RECORD_FILE = "training_data.json"
 """What `train` saw: the columns' names, and each label's number of rows."""
@@ -48,24 +48,26 @@ class Predictor:
         self.tokenizer = source_processor(self.model)
         if self.tokenizer is None or self.model.is_per_position:
             raise ValueError(f"{source} must be a classifier of whole texts, with its tokenizer saved beside it")
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        prepare_tokenizer(self.tokenizer, self.model)
         path = cached_file(source, RECORD_FILE, _raise_exceptions_for_missing_entries=False)
         self.record: dict[str, Any] = json.loads(Path(path).read_bytes()) if path else {}
 
-    def table(self, path: Path, encoding: str, **flags: str | None) -> Table:
-        asked = {role: flags[f"{role}_column"] for role in ("text", "label") if f"{role}_column" in flags}
-        return Table(path, Columns(asked, self.record.get("columns")), encoding)
+    def rows(self, table: Table) -> Iterator[Row]:
+        """Read a table by the columns that the model was trained with."""
+        rows = iter(table.remembering(self.record.get("columns")))
+        first = list(itertools.islice(rows, ROWS_AT_ONCE))
+        mention_unknown(self.tokenizer, [row.text for row in first])
+        return itertools.chain(first, rows)
 
     @torch.no_grad()
     def features(self, rows: Iterable[Row]) -> Iterator[tuple[list[Row], Tensor]]:
         """Yield runs of rows, in order, with their `[rows, hidden]` features."""
         rows, model = iter(rows), self.model
-        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or TOKENS_AT_ONCE
         sampler = Sampler(model, batch_size=128, progress=False, max_tokens=TOKENS_AT_ONCE)
         with tqdm(unit=" rows", disable=None) as progress:
             while part := list(itertools.islice(rows, ROWS_AT_ONCE)):
                 texts = [row.text if row.text.strip() else "." for row in part]
-                inputs = self.tokenizer(texts, truncation=True, max_length=min(limit, self.tokenizer.model_max_length))
+                inputs = self.tokenizer(texts, truncation=True)
                 encoded = [dict(zip(inputs, values, strict=True)) for values in zip(*inputs.values(), strict=True)]
                 features = sampler.features(encoded)[0].to(model.device, torch.float32)
                 yield part, features

@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -17,6 +18,7 @@ from ..training.arguments import MixedRadixTrainingArguments
 from ..training.trainer import MixedRadixTrainer
 from .predictor import RECORD_FILE, quiet_libraries
 from .tables import Row
+from .tokens import mention_unknown, prepare_tokenizer
 from .training_data import TrainingData, TrainOptions
 
 LARGE_BACKBONE = 50_000_000
@@ -63,19 +65,31 @@ def _remove_checkpoints(options: TrainOptions) -> None:
             shutil.rmtree(checkpoint)
 
 
+def _summary(data: TrainingData, counts: Mapping[str, int], results: Mapping[str, float]) -> str:
+    summary, held = f"{len(counts):,} labels from {len(data.train):,} rows", len(data.validation)
+    if not held:
+        return f"{summary}; too few different texts to hold any out"
+    summary += f"; {results['accuracy']:.1%} right on {held:,} held-out rows"
+    if unseen := sum(row.label not in counts for row in data.validation):
+        summary += f", of which {unseen:,} have a label that training lacks and count as wrong"
+    if unmeasured := len(counts.keys() - {row.label for row in data.validation}):
+        summary += f"; {unmeasured:,} labels have no row among them"
+    return summary
+
+
 def train_model(options: TrainOptions, data: TrainingData) -> None:
     quiet_libraries()
     repo = options.push_to_hub and create_repo(options.push_to_hub, private=options.private, exist_ok=True).repo_id
     set_seed(options.seed)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     counts = Counter(row.label for row in data.train)
-    names = sorted(counts.keys() | {row.label for row in data.validation})
+    names = sorted(counts)
     model = MixedRadixForSequenceClassification.from_pretrained(
         options.model, label_names=names, kind=options.kind, rank=options.rank
     )
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or options.max_length
-    tokenizer.model_max_length = min(options.max_length, tokenizer.model_max_length, positions)
+    prepare_tokenizer(tokenizer, model, options.max_length)
+    mention_unknown(tokenizer, [row.text for row in data.train])
+    known = [row for row in data.validation if row.label in counts]
 
     settings = _settings(options, len(data.train), model.backbone.num_parameters())
     args = MixedRadixTrainingArguments(
@@ -109,22 +123,21 @@ def train_model(options: TrainOptions, data: TrainingData) -> None:
     model.backbone.requires_grad_(not options.freeze_backbone)
     model.freeze_unused()
     collator = default_data_collator if options.freeze_backbone else None
-    trainer = MixedRadixTrainer(model, args, collator, encoded(data.train), encoded(data.validation) or None, tokenizer)
+    trainer = MixedRadixTrainer(model, args, collator, encoded(data.train), encoded(known) or None, tokenizer)
     trainer.train(resume_from_checkpoint=options.resume)
-    metrics = trainer.evaluate() if data.validation else {}
+    if known:
+        trainer.evaluate()
+        # As in `evaluate`, a row whose label the model lacks counts as wrong.
+        share = len(known) / len(data.validation)
+        model.results = {name: value * share if "accuracy" in name else value for name, value in model.results.items()}
     trainer.save_model()
     if not args.should_save:
         return
     record = {"columns": data.columns, "counts": [counts[name] for name in names]}
     (options.output_dir / RECORD_FILE).write_text(json.dumps(record))
-    trainer.create_model_card(dataset=f"rows held out from {options.dataset or 'the training file'}")
+    trainer.create_model_card(dataset=data.origin)
     _remove_checkpoints(options)
     (options.output_dir / RUN_FILE).unlink(missing_ok=True)
-    accuracy = (
-        f"{metrics['eval_accuracy']:.1%} right on {len(data.validation):,} held-out rows"
-        if metrics
-        else "too few to hold any out"
-    )
-    click.echo(f"Saved {options.output_dir}: {len(names):,} labels from {len(data.train):,} rows; {accuracy}.")
+    click.echo(f"Saved {options.output_dir}: {_summary(data, counts, model.results)}.")
     if repo:
         trainer.core.push_to_hub(repo)

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import transformers as tf
 from click.testing import CliRunner
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -16,11 +18,11 @@ from hf_mixradix.cli.main import main
 from tests.helpers import bert_config, run_python, save_backbone, text_of, tokenizer
 from tests.training.test_distributed import torchrun
 
-NAMES = ["007", "7", "1.10", "1.1", "NA", "=1+1", "<b>x</b>", "é"]
+NAMES = ["007", "7", "1.10", "1.1", "NA", "=1+1", "<b>x</b>", "-1"]
 
 
-def command(*args, code=0):
-    result = CliRunner().invoke(main, list(map(str, args)))
+def command(*args, code=0, stdin=None):
+    result = CliRunner().invoke(main, list(map(str, args)), stdin, catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result
 
@@ -40,8 +42,13 @@ def folder(tmp_path_factory):
     return folder
 
 
-def train(folder, output):
-    return "train", "--train-file", folder / "jobs.csv", "--model", folder / "backbone", "--output-dir", output
+def train(folder, output, file="jobs.csv", model="backbone"):
+    return "train", "--train-file", folder / file, "--model", folder / model, "--output-dir", output
+
+
+def best_labels(model, *args, **options):
+    lines = command("predict", model, "--input-file", *args, **options).stdout.splitlines()
+    return [next((found["label"] for found in json.loads(line)["predictions"]), None) for line in lines]
 
 
 def test_help_and_plan_load_no_torch():
@@ -74,6 +81,54 @@ def test_predict_keeps_order_rows_and_label_text(folder, tmp_path):
     assert set(table[1][1::2]) == {*NAMES, "'=1+1"} - {"=1+1"}
 
 
+def test_predict_answers_each_row_of_standard_input(folder):
+    first, second = text_of(0, 0), text_of(1, 0)
+    assert best_labels(folder / "out", "-", stdin=f"{first}\n\n{second}\n") == ["007", None, "7"]
+    table = f"id,job\n1,{first}\n2,too,wide\n3,{second}\n"
+    assert best_labels(folder / "out", "-", "--skip-bad-rows", stdin=table) == ["007", None, "7"]
+    assert "100% of the tokens are [UNK]" in command("predict", folder / "out", "--input-file", "-", stdin="ครู").stderr
+
+
+def test_joined_columns_are_remembered_and_validation_labels_stay_unseen(folder, tmp_path):
+    rows = [("a", "b", "label"), *((f"w{i % 2}", f"w{5 + i // 2}", f"c{i}") for i in range(4))]
+    held = write(tmp_path / "held.csv", [*rows, ("w8", "w9", "new")])
+    flags = "--text-column", "a", "--text-column", "b", "--validation-file", held, "--freeze-backbone"
+    said = command(*train(folder, tmp_path / "out", write(tmp_path / "a.csv", rows)), *flags).output
+    assert "text from 'a' + 'b', label from 'label'" in said
+    assert "4 of the 5 rows of held.csv repeat a training text" in said
+    assert "4 labels from 4 rows; 80.0% right on 5 held-out rows, of which 1 have" in said
+    card = (tmp_path / "out/README.md").read_text()
+    assert "On held.csv" in card
+    assert "| accuracy | 0.8 |" in card
+    assert best_labels(tmp_path / "out", held)[:4] == ["c0", "c1", "c2", "c3"]
+
+
+def test_cells_with_several_labels_are_refused_unless_declared_whole(folder, tmp_path):
+    file = write(tmp_path / "a.csv", [("text", "label"), ("w1", "a"), ("w2", "a;b")])
+    assert "several labels" in command(*train(folder, tmp_path / "out", file), code=1).output
+    assert "2 labels" in command(*train(folder, tmp_path / "out", file), "--whole-labels", "--epochs", 1).output
+
+
+def test_long_texts_are_cut_to_the_positions_that_a_roberta_has(folder, tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = tf.RobertaConfig(vocab_size=100, max_position_embeddings=10, pad_token_id=0, **sizes)
+    for part in (tf.RobertaModel(config), tokenizer()):
+        part.save_pretrained(tmp_path / "roberta")
+    file = write(tmp_path / "a.csv", [("text", "label"), ("w1 " * 20, "a"), ("w2 " * 20, "b")])
+    command(*train(folder, tmp_path / "out", file, tmp_path / "roberta"), "--epochs", 1)
+    assert tf.AutoTokenizer.from_pretrained(tmp_path / "out").model_max_length == 9
+    assert best_labels(tmp_path / "out", file) == ["a", "b"]
+
+
+def test_a_librarys_own_error_is_no_traceback(folder, tmp_path):
+    shutil.copytree(folder / "backbone", tmp_path / "broken")
+    (tmp_path / "broken/model.safetensors").write_bytes(b"cut")
+    arguments = train(folder, tmp_path / "out", model=tmp_path / "broken")
+    assert "SafetensorError" in command(*arguments, code=1).output
+    with pytest.raises(SafetensorError):
+        command("--traceback", *arguments)
+
+
 def test_a_failed_prediction_leaves_files_as_they_were(folder, tmp_path):
     source, output = write(tmp_path / "a.csv", [["text"], ["w1"], ["w2", "extra"]]), tmp_path / "a.jsonl"
     output.write_text("earlier")
@@ -102,7 +157,7 @@ def test_evaluate_counts_unseen_labels_as_wrong_and_the_page_escapes_text(folder
 def test_a_model_is_overwritten_only_when_asked(folder, tmp_path):
     assert "--overwrite" in command(*train(folder, folder / "out"), code=1).output
     (tmp_path / "notes.txt").write_text("mine")
-    assert "100.0% right on 9" in command(*train(folder, tmp_path), "--overwrite", "--freeze-backbone").output
+    assert "100.0% right on 2" in command(*train(folder, tmp_path), "--overwrite", "--freeze-backbone").output
     assert (tmp_path / "notes.txt").read_text() == "mine"
     name = "encoder.layer.0.output.dense.weight"
     assert_close(
@@ -137,7 +192,7 @@ def test_a_data_set_by_name_on_two_processes(folder, tmp_path):
     lines = (json.dumps({"sentence": text_of(i % 8, i % 3), "intent": NAMES[i % 8]}) for i in range(96))
     (tmp_path / "data/train.jsonl").write_text("\n".join(lines))
     options = ["--dataset", tmp_path / "data", "--model", folder / "backbone", "--output-dir", tmp_path / "out"]
-    assert torchrun("-m", "hf_mixradix", "train", *options, "--freeze-backbone").stdout.count("100.0% right on 9") == 1
+    assert torchrun("-m", "hf_mixradix", "train", *options, "--freeze-backbone").stdout.count("100.0% right on 2") == 1
 
 
 def test_convert_and_export(folder, tmp_path):

@@ -3,22 +3,50 @@ import datetime
 import gzip
 import io
 import json
+import zipfile
 
+import datasets
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from hf_mixradix.cli.columns import Columns
-from hf_mixradix.cli.tables import MAX_CELL, MAX_LINE, Row, Table
-from hf_mixradix.cli.training_data import hold_out
+from hf_mixradix.cli.formats.lines import MAX_LINE
+from hf_mixradix.cli.formats.source import Reading
+from hf_mixradix.cli.tables import MAX_CELL, Table
 
 ROWS = [("café, cook", "007"), ('say "hi"; bye', "7"), ("two\nlines", "1.10"), ("label", "1.1"), ("text", "NA")]
 
 
-def read(path, labelled=True, encoding="utf-8-sig", **asked):
-    columns = Columns({"text": None, **({"label": None} if labelled else {}), **asked})
-    return [row[1 : 2 + labelled] for row in Table(path, columns, encoding)]
+def read(path, labelled=True, text=None, label=None, remembered=None, **reading):
+    columns = Columns({"text": text, **({"label": label} if labelled else {})}, remembered)
+    return [row[1 : 2 + labelled] for row in Table(path, columns, Reading(**reading))]
+
+
+def texts(path, **options):
+    return [text for (text,) in read(path, labelled=False, **options)]
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, name="a.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        sheet.sheet_state = "hidden" if title == "hidden" else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
 
 
 def as_csv(rows, **dialect):
@@ -39,6 +67,11 @@ FILES = {
     "reordered.csv": as_csv([("id", "Category", "Job_Title", ""), *((1, b, a, "") for a, b in ROWS)]).encode(),
     "tabs.tsv.gz": gzip.compress(as_csv([("text", "label"), *ROWS], delimiter="\t").encode()),
     "lines.jsonl": "\n\n".join(json.dumps({"Text": a, "label": b}) for a, b in ROWS).replace('"1.10"', "1.10").encode(),
+    "dated.csv": ("Exported,May\nTitle,Jobs\n" + CLEAN).encode(),
+    "set-apart.csv": ("Jobs, May, final\n\n" + as_csv([("Title", "Code"), *ROWS])).encode(),
+    "array.json": json.dumps([{"text": a, "label": b} for a, b in ROWS], indent=1).encode("utf-8-sig"),
+    "table.txt": as_csv([("text", "label"), *ROWS], delimiter="|").encode(),
+    "lines.data": "\n".join(json.dumps({"text": a, "label": b}) for a, b in ROWS).encode(),
 }
 
 
@@ -62,16 +95,120 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
         book.active.append(row)
     book.active["B4"].number_format, book.active["B6"].number_format = "000", "0.00"
     book.create_sheet("Notes").append(["written in May"])
+    book.active.append(["clerk", 11011])
+    book.active["B9"].number_format = r"00\-0000"
     book.save(tmp_path / "a.xlsx")
-    assert read(tmp_path / "a.xlsx") == ROWS
+    assert read(tmp_path / "a.xlsx") == [*ROWS, ("clerk", "01-1011")]
     book.active.append(["welder", datetime.date(2020, 1, 10)])
     book.save(tmp_path / "a.xlsx")
-    with pytest.raises(ValueError, match="row 9: the label is a datetime"):
+    with pytest.raises(ValueError, match="row 10 has a datetime as its label"):
         read(tmp_path / "a.xlsx")
-    book["Notes"].append(["text", "label"])
-    book.save(tmp_path / "a.xlsx")
-    with pytest.raises(ValueError, match="each of the sheets"):
-        read(tmp_path / "a.xlsx")
+
+
+def test_a_sheet_is_taken_only_if_no_other_could_hold_the_rows(tmp_path):
+    jobs, codes = [["Beruf", "Klasse"], ["Koch", "35"]], [["code", "description"], ["35", "Chefs"]]
+    path = workbook(tmp_path / "a.xlsx", jobs=jobs, codes=codes)
+    for labelled in (True, False):
+        with pytest.raises(ValueError, match=r"\['jobs', 'codes'\]; choose one with --sheet"):
+            read(path, labelled)
+    assert read(path, text="Beruf") == [("Koch", "35")]
+    assert read(path, sheet="codes") == [("Chefs", "35")]
+    with pytest.raises(ValueError, match="--sheet is 'other'"):
+        read(path, sheet="other")
+    path = workbook(path, notes=[["Read me"], ["Made in May"]], hidden=[["text", "label"], ["old", "1"]], codes=codes)
+    assert read(path) == [("Chefs", "35")]
+
+
+def test_a_workbooks_errors_formulas_and_escapes(tmp_path, capsys):
+    rows = [["a_x000D_\nb", "c_x000D_", "#REF!"], ["d", "#N/A"], ['="e"&"f"', "g"], ["h", "=1+1"], ["i", "=2+2"]]
+    path = workbook(tmp_path / "a.xlsx", jobs=[["text", "label", "unused"], *rows])
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as new:
+        for name in old.namelist():  # Store a result for one formula, and XlsxWriter's stand-in for another.
+            part = old.read(name).replace(b"1+1</f><v />", b"1+1</f><v>2</v>")
+            new.writestr(name, part.replace(b"2+2</f><v />", b"2+2</f><v>0</v>"))
+    assert read(tmp_path / "b.xlsx", skip_bad_rows=True) == [("a\nb", "c"), ("h", "2")]
+    said = capsys.readouterr().err
+    assert "sheet 'jobs', header in row 1, text from 'text', label from 'label'" in said
+    assert "row 3 has the error #N/A" in said
+    assert "each of rows 4, 6 has a formula with no stored result" in said
+
+
+def test_a_class_label_keeps_its_names_and_minus_one_is_none(tmp_path):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["cook", "nurse"]))
+    datasets.Dataset.from_dict({"text": [*"abc"], "label": [1, -1, 0]}, features).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", skip_bad_rows=True) == [("a", "nurse"), ("c", "cook")]
+
+
+def test_a_whole_number_is_one_label_however_it_is_stored(file, tmp_path):
+    path = file('[{"text": "a", "label": 1}, {"text": "b", "label": 1.0}, {"text": "c", "label": "1.0"}]', "a.json")
+    assert read(path) == [("a", "1"), ("b", "1"), ("c", "1.0")]
+    pq.write_table(pa.table({"text": ["a", "b"], "label": [10.0, 1.5]}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [("a", "10"), ("b", "1.5")]
+
+
+def test_half_an_emoji_is_replaced(file):
+    assert texts(file(r'{"text": "a \ud83d \ud83d\ude00"}', "a.jsonl")) == ["a \ufffd \U0001f600"]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_columns_by_number_read_a_file_with_no_header(file, delimiter):
+    rows = [ROWS[0], ROWS[1], ("plain", "question")]
+    path = file(as_csv([(label, "x", text) for text, label in rows], delimiter=delimiter))
+    assert read(path, text="3", label="1") == rows
+    assert read(path, text="3", label="1", header_row=1) == rows[1:]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message", "settled", "first"),
+    [
+        ("what is it,question\nopen the door,command\n", {}, "or data", {"header_row": 0, "text": "1"}, "what is it"),
+        ("x = 1,code\nhello,prose\ny = 2,code\n", {}, "header or data", {"text": "1"}, "x = 1"),
+        ("text,label\na,b\n", {"text": "1"}, "header or data", {"header_row": 1}, "a"),
+        ("a, b;1\nc, d;2\n", {"text": "1"}, "commas or semicolons", {"delimiter": ";"}, "a, b"),
+        ("name,job,code\nAnn Lee,chef,35\n", {}, "no text column", {"text": "job"}, "chef"),
+        ("sku,a,b\n1,x,y\n2,title,category\n3,z,w\n", {}, "line 1: no text", {"text": "a", "label": "b"}, "x"),
+        ('text\tlabel\n"I said\ta\nplain\tb\n6 ft 2"\tc\n', {}, "lines 2, 3, 4 could", {"quotes": False}, '"I said'),
+        ('text\tlabel\n"a\tb\nc"\td\n', {}, "--quotes", {"quotes": True}, "a\tb\nc"),
+    ],
+)
+def test_two_readings_are_named_and_a_flag_settles_them(file, content, flags, message, settled, first):
+    with pytest.raises(ValueError, match=message):
+        read(file(content), **flags)
+    assert read(file(content), **flags, **settled)[0][0] == first
+
+
+def test_one_text_a_line_and_fasttext(file):
+    lines = ['"a, b', "", "title", "c; d", ""]
+    assert texts(file("\r\n".join(lines) + "\r\n", "a.txt")) == lines
+    assert texts(file('["a", null, "b"]', "a.json")) == ["a", "", "b"]
+    for content in ("title\ncook\n", "1\tcook\n2\tnurse\n"):
+        with pytest.raises(ValueError, match="--format csv or --format lines"):
+            texts(file(content, "a.txt"))
+        assert texts(file(content, "a.txt"), format="lines") == content.splitlines()
+    path = file("__label__007 head, chef\n\nmidwife __label__b\n__label__a __label__b both\n", "jobs.train")
+    assert texts(path) == ["head, chef", "", "midwife", "both"]
+    assert read(path, skip_bad_rows=True) == [("head, chef", "007"), ("midwife", "b")]
+
+
+def test_text_columns_are_joined_and_all_are_needed_again(file):
+    path, remembered = file("title,body,label\na,b,1\n,c,2\n"), {"text": ["body", "title"]}
+    assert read(path, text=["body", "title"]) == read(path, remembered=remembered) == [("b a", "1"), ("c", "2")]
+    with pytest.raises(ValueError, match="no text column"):
+        texts(file("id,title\n1,a\n"), remembered=remembered)
+
+
+def test_an_empty_row_of_a_lone_column_keeps_its_place(file, tmp_path):
+    assert texts(file('text\na\n""\n\nb\n""\n\n')) == ["a", "", "", "b", ""]
+    assert texts(workbook(tmp_path / "a.xlsx", new=[["text"], ["a"], [], ["b"], [""]])) == ["a", "", "b"]
+
+
+def test_bad_rows_are_reported_together_and_skipped_on_request(file, capsys):
+    path = file('text,label\na,\nb,1\n"c,2\nd,3\ne,\nf,g,4\n"h\ni",5\n')
+    with pytest.raises(ValueError, match=r"(?s)4 bad.*lines 2, 6 has no label.*line 4 has a broken.*line 7 has more"):
+        read(path)
+    assert read(path, skip_bad_rows=True) == [("b", "1"), ("d", "3"), ("h\ni", "5")]
+    assert "Read 3 row(s)" in capsys.readouterr().err
+    assert texts(path, skip_bad_rows=True) == ["a", "b", "", "d", "e", "", "h\ni"]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +216,7 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     [
         ("a.csv", b"text,label\na,1\nb,\n", "line 3 has no label"),
         ("a.csv", b"text,label\na,1\nb,c,2\n", "line 3 has more cells"),
-        ("a.csv", b'text,label\n"a,1\nb,2\n', "line 2: .*quotation"),
+        ("a.csv", b'text,label\n"a,1\nb,2\n', "line 2 has a broken quotation"),
         ("a.csv", b"text,label\na,1\ntext,label\n", "line 3 repeats the header"),
         ("a.csv", b"Row ID,label\n1,a\n", "no text column"),
         ("a.csv", b"x,y,z\na,b,c\n", "--text-column"),
@@ -91,10 +228,13 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
         ("a.csv", b"text,label\n" + b"x," * MAX_LINE, "line 2.*limit of 1,000,000"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "cannot be read"),
         ("a.xlsx", b"not a workbook", "cannot be read"),
-        ("a.jsonl", b'{"text": "a", "label": [1, 2]}', "line 1: the label is a list"),
+        ("a.jsonl", b'{"text": "a", "label": [1, 2]}', "line 1 has a list of labels"),
         ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "a"', "line 2 is not JSON"),
-        ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "a", "code": 2}', "line 2: no label column"),
-        ("a.doc", b"", "not a known kind"),
+        ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "a", "code": 2}', "line 2 has no 'label'"),
+        ("a.json", b'[{"text": "a", "label": 1}', "cannot be read"),
+        ("a.parquet", b"not a table", "cannot be read"),
+        ("a.txt", b"cook\nnurse\n", "no text column.*by number"),
+        ("a.xls", b"\xd0\xcf\x11", "save it as xlsx"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -110,11 +250,3 @@ def test_rows_above_a_cell_that_looks_like_a_header_are_never_skipped(tmp_path):
         with pytest.raises(ValueError, match="--text-column"):
             read(tmp_path / "a.csv", labelled=False)
     assert read(tmp_path / "a.csv", text="JOB") == [("cook", "Oslo"), ("text", "Rome")]
-
-
-def test_holding_out_loses_no_label_and_no_row():
-    rows = [Row(str(index), "x", str(min(index // 2, 20))) for index in range(200)]
-    train, held = hold_out(rows, 0)
-    assert (len(held), {row.label for row in held}) == (20, {"20"})
-    assert sorted(train + held) == sorted(rows)
-    assert hold_out(rows[:30], 0) == (rows[:30], [])

@@ -1,0 +1,47 @@
+"""Parquet files and the splits of a `datasets` data set."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, BinaryIO
+
+from ..columns import Columns
+from .source import Source, chosen
+
+BATCH_ROWS = 4096
+
+
+def read_parquet(file: BinaryIO, columns: Columns, name: str) -> Source:
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(file)
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"{name} cannot be read as Parquet: {error}") from error
+    return _read(table.schema_arrow, lambda keys: table.iter_batches(BATCH_ROWS, columns=keys), columns, name)
+
+
+def read_split(split: Any, columns: Columns, name: str) -> Source:
+    def batches(keys: list[str]) -> Iterable[Any]:
+        return split.select_columns(keys).with_format("arrow").iter(BATCH_ROWS)
+
+    return _read(split.features.arrow_schema, batches, columns, name)
+
+
+def _read(schema: Any, batches: Callable[[list[str]], Iterable[Any]], columns: Columns, name: str) -> Source:
+    indices, names = chosen(schema.names, columns.find(schema.names, name))
+    keys = [schema.names[index] for index in indices]
+    # `datasets` stores a ClassLabel as ids, with -1 for none, and its names in the schema.
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+
+    classes = {
+        key: {-1: None, **dict(enumerate(feature["names"]))}
+        for key, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
+
+    def cells(batch: Any, key: str) -> list[Any]:
+        values = batch[key].to_pylist()
+        return [classes[key].get(value, value) for value in values] if key in classes else values
+
+    rows = (row for batch in batches(keys) for row in zip(*(cells(batch, key) for key in keys), strict=True))
+    return Source(enumerate(rows, 1), "row", "", names)

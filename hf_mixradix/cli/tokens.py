@@ -1,0 +1,39 @@
+"""Fitting a tokenizer to its model, and to the user's texts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from .console import say
+
+LONGEST = 4096
+"""Tokens, for a model that states no limit."""
+SAMPLE_TEXTS = 1000
+MOST_UNKNOWN = 0.05
+
+
+def prepare_tokenizer(tokenizer: Any, model: Any, max_length: int | None = None) -> None:
+    """Give the tokenizer a padding token, and no more length than the model has positions for."""
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    limits = [max_length, getattr(model.config.get_text_config(), "max_position_embeddings", None)]
+    for name, table in model.named_modules():
+        # RoBERTa and its kin count positions from after the padding id, so their 514 hold 512 tokens.
+        if name.endswith("position_embeddings") and isinstance(table, nn.Embedding) and table.padding_idx is not None:
+            limits.append(table.num_embeddings - table.padding_idx - 1)
+    tokenizer.model_max_length = min(
+        tokenizer.model_max_length, min((n for n in limits if n and n > 0), default=LONGEST)
+    )
+
+
+def mention_unknown(tokenizer: Any, texts: Sequence[str]) -> None:
+    """Say so if the tokenizer cannot spell much of the texts, as with a script that it was not made for."""
+    sample = list(texts[:: len(texts) // SAMPLE_TEXTS + 1])
+    rows = tokenizer(sample, add_special_tokens=False, truncation=True)["input_ids"] if sample else []
+    unknown, total = sum(ids.count(tokenizer.unk_token_id) for ids in rows), sum(map(len, rows))
+    if unknown > MOST_UNKNOWN * total:
+        say(
+            f"Warning: {unknown / total:.0%} of the tokens are {tokenizer.unk_token}, which all look alike. "
+            "Train with a --model whose tokenizer knows this language, such as "
+            "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+        )

@@ -1,0 +1,32 @@
+from collections import Counter
+
+from hf_mixradix.cli.holdout import hold_out
+from hf_mixradix.cli.tables import Row
+
+
+def numbered(pairs):
+    return [Row(number, *pair) for number, pair in enumerate(pairs)]
+
+
+def test_a_tenth_is_held_out_and_no_row_is_lost():
+    rows = numbered((f"text {index}", str(index % 40)) for index in range(200))
+    train, held = hold_out(rows, 0)
+    assert len(held) == len({row.label for row in held}) == 20
+    assert sorted(train + held) == rows
+    assert hold_out(rows[:49], 0) == (rows[:49], [])
+
+
+def test_repeats_of_a_held_text_are_neither_trained_on_nor_counted():
+    forms = ("job {}", "job {}", " Job  {}.")
+    train, held = hold_out(numbered((form.format(i), str(i % 5)) for i in range(100) for form in forms), 0)
+    jobs = [{row.text.split()[1].rstrip(".") for row in rows} for rows in (train, held)]
+    assert (len(train), len(held), len(jobs[0]), len(jobs[1])) == (270, 10, 90, 10)
+
+
+def test_no_label_is_starved():
+    rare = [(f"rare {index}", f"rare {index // 2}") for index in range(900)]
+    common = [(f"common {index}", "common") for index in range(30)]
+    mostly_one_text = [("teacher", "t")] * 500 + [(f"tutor {index}", "t") for index in range(9)]
+    for seed in range(10):
+        counts = Counter(row.label for row in hold_out(numbered(rare + common + mostly_one_text), seed)[0])
+        assert (counts.pop("common"), counts.pop("t"), set(counts.values()), len(counts)) == (27, 508, {2}, 450)
