@@ -37,6 +37,11 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__len__")
 
 
+def is_read_once(dataset: Any) -> bool:
+    """Whether this is a stream whose rows are gone once read."""
+    return is_stream(dataset) and not isinstance(dataset, DataLoader) and iter(dataset) is iter(dataset)
+
+
 def row_count(dataset: Any) -> int | None:
     """Return the number of rows, or None for a stream that does not say."""
     rows = dataset.dataset if isinstance(dataset, DataLoader) else dataset

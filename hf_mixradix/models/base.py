@@ -92,8 +92,10 @@ class MixedRadixModel(MixedRadixNetwork):
             data_collator: Makes a batch from rows. The default pads on the right.
             restart: See the head's `place_labels`.
         """
-        head, shared = self.head, dist.is_initialized()
-        features, labels, counts = Sampler(self, data_collator, batch_size, progress).labelled(dataset)
+        sampler, head, shared = Sampler(self, data_collator, batch_size, progress), self.head, dist.is_initialized()
+        if not head.adopted and (not head.is_trained if restart is None else restart):
+            sampler.estimate_batch_norm(dataset)
+        features, labels, counts = sampler.labelled(dataset)
         # Rows that were trained without routing may need any beam, so some examples are kept to measure it.
         held = min(BEAM_SAMPLE, len(labels) // 8) if head.is_trained and head.plan.routed and not restart else 0
         if not shared or dist.get_rank() == 0:

@@ -46,6 +46,8 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     """`mean`, `first` (or `cls`), `last`, `max`, `pooler`, or `none` to predict at every position."""
     hidden_size: int | None = None
     """The width of the backbone's features. The default is measured."""
+    freeze_batch_norm: bool | None = None
+    """Whether training leaves BatchNorm's statistics alone, as by default for a new tree on a trained backbone."""
     num_classes: int | None = None
     label_names_sha256: str | None = None
 

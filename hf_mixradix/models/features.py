@@ -13,10 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..backbones.batch_norm import batch_norms, estimate_statistics
 from ..backbones.batches import (
     Collator,
     batches,
     is_batch,
+    is_read_once,
     is_stream,
     is_table,
     label_column,
@@ -38,6 +40,7 @@ LEAST_SCAN = 2**16
 PATIENCE = 2**18
 """Labels that are read from a stream before it may be left with some still unseen."""
 MAX_SCAN = 2**26
+STATISTICS_BATCHES = 32
 
 
 def table_labels(model: MixedRadixNetwork, dataset: Any) -> Tensor:
@@ -77,6 +80,19 @@ class Sampler:
     progress: bool = True
     max_tokens: int = 2**62
     """Batches of long texts are made smaller, to stay within this many tokens."""
+
+    @torch.no_grad()
+    def estimate_batch_norm(self, dataset: Any) -> None:
+        """Make BatchNorm layers that training will update give, in evaluation mode, what they will give in training."""
+        model = self.model
+        if model.config.freeze_batch_norm or not batch_norms(model.backbone) or is_read_once(dataset):
+            return
+        rows = shuffled_rows(dataset, STATISTICS_BATCHES * self.batch_size)
+        pending = batches(rows, self.collator or padding_collator(model), self.batch_size)
+        usable = (batch for batch in pending if len(batch.rows) > 1 or is_batch(batch.rows[0]))
+        with evaluating(model):
+            passes = (model.examples(batch()) for batch in itertools.islice(usable, STATISTICS_BATCHES))
+            estimate_statistics(model.backbone, passes)
 
     def labelled(self, dataset: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return `[n, hidden]` features and `[n]` labels, a bounded number for each label, and label counts."""

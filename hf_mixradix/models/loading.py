@@ -158,6 +158,7 @@ def _load_saved(
     if changes:
         model = _with_new_head(model, config)
     model.freeze_unused()
+    model.choose_batch_norm()
     model.sync_config()
     return model, info
 

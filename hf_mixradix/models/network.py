@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..backbones import inspection, pooling
+from ..backbones.batch_norm import batch_norms
 from ..backbones.batches import label_column
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED, checked_labels
@@ -126,6 +127,20 @@ class MixedRadixNetwork(PreTrainedModel):
     def get_expanded_tied_weights_keys(self, all_submodels: bool = False) -> dict[str, str]:
         return super().get_expanded_tied_weights_keys(True) if all_submodels else dict(self._tied_weights_keys or {})
 
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in batch_norms(self.backbone) if mode and self.config.freeze_batch_norm else ():
+            layer.eval()
+        return self
+
+    def choose_batch_norm(self) -> None:
+        """Give `freeze_batch_norm` its default, which depends on the weights and so must follow loading."""
+        if self.config.freeze_batch_norm is None and batch_norms(self.backbone):
+            starts_from_features = self.head.plan.has_rows and not self.head.adopted
+            self.config.freeze_batch_norm = starts_from_features and inspection.is_pretrained(self.backbone)
+        if self.config.freeze_batch_norm:
+            self.train(self.training)
+
     def freeze_unused(self) -> None:
         """Freeze a pooler that nothing reads: DDP would wait for its gradient."""
         pooler = getattr(self.backbone, "pooler", None)
@@ -153,6 +168,7 @@ class MixedRadixNetwork(PreTrainedModel):
         config = MixedRadixConfig(backbone_config=backbone.config, **{"base_model_name": base, **implied, **settings})
         model = cls(config, backbone)
         model.name_or_path = config.name_or_path = backbone.name_or_path
+        model.choose_batch_norm()
         for name, value in weights.items():
             setattr(model.head, name, value)
         return model

@@ -16,7 +16,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import EvalLoopOutput
 
-from ..backbones.batches import is_stream, is_table
+from ..backbones.batches import is_read_once, is_stream, is_table
 from ..backbones.inspection import is_pretrained
 from ..heads.labels import IGNORED, checked_labels
 from ..hub.card import CARD_FILE
@@ -174,7 +174,7 @@ class MixedRadixTrainer(Trainer):
         trainable = any(parameter.requires_grad for parameter in head.parameters())
         if mode == "never" or (head.is_placed and not again) or not (useful and trainable):
             return
-        if is_stream(stream := self.train_dataset) and iter(stream) is iter(stream):  # type: ignore[arg-type]
+        if is_read_once(self.train_dataset):
             raise ValueError(
                 "train_dataset can be read only once, and placing the labels would use up its first rows; make its "
                 "__iter__ start again, or call model.place_labels on other rows first"
