@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,7 @@ from .arguments import option
 from .callbacks import Records, Schedule, core_model
 from .checkpoints import check_checkpoint, last_whole_checkpoint
 from .metrics import as_top_k, example_sums, summarise
+from .numerics import check_not_diverged, widen_weights
 from .optimizer import RowAdamW, head_learning_rate, set_sparse_gradients, tree_levels
 
 WARMUP_SHARE = 0.1
@@ -57,6 +59,7 @@ class MixedRadixTrainer(Trainer):
     """Takes `Trainer`'s arguments; `args` may be `TrainingArguments` or `MixedRadixTrainingArguments`."""
 
     _totals: Tensor | None = None
+    _last_batch: Any = None
     _dense_predictions = _resuming = False
 
     @functools.wraps(Trainer.__init__)  # type: ignore[misc]
@@ -104,14 +107,26 @@ class MixedRadixTrainer(Trainer):
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
         self._resuming = bool(resume_from_checkpoint)
+        widen_weights(self.core, keep_bfloat16=self.args.bf16)
         if self._resuming and not self.is_fsdp_enabled:
             check_checkpoint(self.core, Path(resume_from_checkpoint), with_optimizer=not self.args.save_only_model)
         try:
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             set_sparse_gradients(self.core, False)
+        self._check_not_diverged()
         self._settle_beam()
         return output
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        model = super().call_model_init(trial)
+        widen_weights(core_model(model), keep_bfloat16=self.args.bf16)
+        return model
+
+    def _check_not_diverged(self) -> None:
+        # A search goes on to its next trial, and scores this one as it is.
+        if self.state.global_step and self.hp_search_backend is None:
+            check_not_diverged(self.core, None if self.is_fsdp_enabled else self._last_batch, self.state.global_step)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
         """Also ready the model: this is the one public call of a run between loading it and wrapping or sharding it."""
@@ -265,6 +280,7 @@ class MixedRadixTrainer(Trainer):
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         batches, count = super().get_batch_samples(map(self._without_repeats, epoch_iterator), num_batches, device)
+        self._last_batch = batches[-1] if batches else self._last_batch
         core, head = self.core, self.core.head
         if count is None or (head.class_weights is None and len(head.plan.shape) == 1):
             return batches, count
@@ -292,6 +308,8 @@ class MixedRadixTrainer(Trainer):
         return (loss, output) if return_outputs else loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if not math.isfinite(logs.get("grad_norm", 0)):  # Under fp16 this may only be a step that was skipped.
+            self._check_not_diverged()
         if "loss" in logs and isinstance(sums := self._records.axis_losses, Tensor):
             sums = self.accelerator.reduce(sums, "sum" if self.args.average_tokens_across_devices else "mean")
             logs |= {f"axis_{axis}_loss": total / self._records.steps for axis, total in enumerate(sums.tolist())}
@@ -348,6 +366,7 @@ class MixedRadixTrainer(Trainer):
         return loss, output.logits if keeps_logits else (top, scores), labels
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        self._check_not_diverged()
         if _internal_call and output_dir is not None:
             # The state file marks a checkpoint as whole, so an earlier run's must go before its folder is rewritten.
             if self.args.should_save:

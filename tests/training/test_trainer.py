@@ -255,3 +255,26 @@ def test_mixed_precision_with_row_updates(tmp_path, backbone):
     training = trainer(load(backbone, num_labels=4000), tmp_path, data, data, max_steps=8, bf16=True, max_grad_norm=0)
     training.train()
     assert training.evaluate()["eval_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_checkpoint_trains_as_its_fp32_copy_does(tmp_path, backbone, dtype):
+    tf.AutoModel.from_pretrained(backbone, dtype=dtype).save_pretrained(tmp_path / "half")
+    half, full = load(tmp_path / "half", num_labels=30), load(tmp_path / "half", num_labels=30, dtype=torch.float32)
+    assert half.dtype == dtype
+    for model in (full, half):
+        training = trainer(model, tmp_path, rows(30, 64), max_steps=4)
+        training.train()
+    training.save_model()
+    assert_close(load(tmp_path).state_dict(), full.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [1, 6])
+def test_a_diverged_run_is_an_error_and_replaces_no_model(tmp_path, backbone, steps):
+    model = load(backbone, num_labels=30)
+    model.save_pretrained(tmp_path)
+    training = trainer(model, tmp_path, rows(30, 64), max_steps=steps, learning_rate=1e30, logging_steps=1)
+    for call in (training.train, training.save_model):
+        with pytest.raises(ValueError, match="training diverged: at step [12] "):
+            call()
+    assert load(tmp_path)(**batch()).logits.isfinite().all()
