@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import EvalPrediction, Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
 
 from ..backbones.batches import is_read_once, is_stream, is_table
 from ..backbones.inspection import is_pretrained
@@ -27,7 +27,7 @@ from ..models.features import table_labels
 from ..models.names import NAMES_FILE, NamedLabelCollator
 from ..models.saving import SHIM_FILE, write_card
 from .arguments import option
-from .callbacks import Records, Schedule, core_model
+from .callbacks import SPEED_METRICS, Records, Schedule, core_model
 from .checkpoints import check_checkpoint, last_whole_checkpoint
 from .metrics import as_top_k, example_sums, summarise
 from .numerics import check_not_diverged, widen_weights
@@ -66,6 +66,7 @@ class MixedRadixTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._schedule, self._records = Schedule(), Records()
+        self._added_metrics: set[str] = set()
         self.add_callback(self._schedule)
         self.add_callback(self._records)
         self.label_smoother = None  # It would need every logit; the head smooths instead.
@@ -178,7 +179,10 @@ class MixedRadixTrainer(Trainer):
 
     def _sampling(self) -> dict[str, Any]:
         collator = NamedLabelCollator(self._get_collator_with_removed_columns(self.data_collator), self.core.label_ids)
-        size = max(self.args.per_device_eval_batch_size, self.args.per_device_train_batch_size)
+        args = self.args
+        size = self.get_total_train_batch_size(args) // (args.gradient_accumulation_steps * args.world_size)
+        size = max(1, size // max(1, args.n_gpu))  # Encoding runs on one device, within what training found to fit.
+        size = size if args.auto_find_batch_size else max(size, args.per_device_eval_batch_size)
         return {"data_collator": collator, "batch_size": size}
 
     def _schedule_placement(self, max_steps: int, resuming: bool) -> None:
@@ -257,7 +261,8 @@ class MixedRadixTrainer(Trainer):
 
         stock = args.optim in ROW_OPTIMIZERS and self.optimizer_cls_and_kwargs is None
         if option(args, "row_updates") and stock and tree_levels(core) and not self.is_fsdp_enabled and args.n_gpu <= 1:
-            self.optimizer = RowAdamW(self.model, groups)  # type: ignore[arg-type]
+            # Schedules with a floor scale it by the optimizer's default rate.
+            self.optimizer = RowAdamW(self.model, groups, lr=args.learning_rate)  # type: ignore[arg-type]
         return self.optimizer
 
     @property
@@ -340,9 +345,21 @@ class MixedRadixTrainer(Trainer):
             own = {f"{prefix}_{name}": value for name, value in summarise(core.head, self._totals, k).items()}
             # The stock loss is a mean of batch means, and counts the examples that pad the processes' last batch.
             exact = {} if self.has_own_loss else {name: own[name] for name in own if name == f"{prefix}_loss"}
+            self._added_metrics |= own.keys() - metrics.keys()
             metrics = own | metrics | exact
         predictions = output.predictions if dense else as_top_k(output.predictions, labels)
         return output._replace(predictions=predictions, metrics=metrics)
+
+    def hyperparameter_search(
+        self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The default objective is the stock one: the sum of `compute_metrics`' values, or without those the loss."""
+
+        def stock_objective(metrics: dict[str, float]) -> float:
+            kept = (name for name in metrics if name not in self._added_metrics and not name.endswith(SPEED_METRICS))
+            return default_compute_objective({name: metrics[name] for name in kept})
+
+        return super().hyperparameter_search(hp_space, compute_objective or stock_objective, *args, **kwargs)
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None

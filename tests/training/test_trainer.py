@@ -278,3 +278,32 @@ def test_a_diverged_run_is_an_error_and_replaces_no_model(tmp_path, backbone, st
         with pytest.raises(ValueError, match="training diverged: at step [12] "):
             call()
     assert load(tmp_path)(**batch()).logits.isfinite().all()
+
+
+def test_a_schedule_with_a_floor_ends_on_it_under_row_updates(tmp_path, backbone):
+    schedule = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 1e-5}}
+    training = trainer(load(backbone, num_labels=4000), tmp_path, rows(4000, 16), max_steps=2, **schedule)
+    training.train()
+    assert isinstance(training.optimizer.optimizer, mr.RowAdamW)
+    assert training.lr_scheduler.get_last_lr()[0] == pytest.approx(1e-5)
+
+
+def test_placement_and_settling_follow_the_batch_size_that_was_found_to_fit(tmp_path, backbone):
+    def run_out_of_memory(module, args, inputs):
+        if len(inputs["input_ids"]) > 20:
+            raise RuntimeError("CUDA out of memory.")
+
+    model = load(backbone, num_labels=4000)
+    model.backbone.register_forward_pre_hook(run_out_of_memory, with_kwargs=True)
+    options = {"auto_find_batch_size": True, "per_device_train_batch_size": 22}
+    training = trainer(model, tmp_path, rows(4000, 64), max_steps=1, **options)
+    assert training.train().global_step == 1
+    assert model.head.is_placed
+
+
+@pytest.mark.parametrize(("metrics", "name"), [(None, "eval_loss"), (lambda _: {"accuracy": 0.25}, "eval_accuracy")])
+def test_a_search_has_the_stock_objective(tmp_path, monkeypatch, metrics, name):
+    monkeypatch.setattr(tf.Trainer, "hyperparameter_search", lambda self, space, objective: objective)
+    training = trainer(tiny_model(num_labels=30), tmp_path, None, rows(30, 8), metrics)
+    objective, found = training.hyperparameter_search(), training.evaluate()
+    assert objective(found) == found[name]
