@@ -1,6 +1,7 @@
 """A backbone joined to a head: how the two are built, and how inputs pass through them."""
 
 import functools
+import logging
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from ..hub.adapters import describe_saved_heads
 from .config import MixedRadixConfig, split_options
 from .names import names_to_ids
 from .output_layer import remove_output_layer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -55,6 +58,9 @@ class MixedRadixNetwork(PreTrainedModel):
     modality: ClassVar[str] = "text"
     fixed_pooling: ClassVar[str | None] = None
     names_check: Tensor
+    training_returns_logits = False
+    """Whether a training pass with labels scores every label too. `MixedRadixTrainer` sets it for a user's own loss."""
+    hints_at_trainer = True
 
     def __init__(self, config: MixedRadixConfig, backbone: PreTrainedModel | None = None) -> None:
         if config.backbone_config is None:
@@ -246,13 +252,25 @@ class MixedRadixNetwork(PreTrainedModel):
         total, as_dict = inputs.pop("num_items_in_batch", None), inputs.pop("return_dict", None)
         if self.training and labels is not None:
             self._check_adapter_saves_head()
+            self._hint_at_trainer(in_stock_trainer=total is not None)
         features, output = self.encode(inputs)
-        wants_logits = top_k is None and (labels is None or not self.training)
+        wants_logits = top_k is None and (labels is None or not self.training or self.training_returns_logits)
         result = self.classifier(
             features, self.targets(labels), top_k=top_k, logits=wants_logits, num_items_in_batch=total
         )
         full = MixedRadixOutput(**result._asdict(), **self.passed_on(output))
         return full if (self.config.return_dict if as_dict is None else as_dict) else full.to_tuple()
+
+    def _hint_at_trainer(self, in_stock_trainer: bool) -> None:
+        if not self.hints_at_trainer or torch.compiler.is_compiling():
+            return
+        head, self.hints_at_trainer = self.head, False
+        if not (head.is_placed or head.adopted) and (head.plan.has_rows or in_stock_trainer):
+            logger.warning(
+                "This new head is training without MixedRadixTrainer, which starts it from your data, gives it its own "
+                "learning rate and takes labels by name; without those it learns far more slowly. Use that in place of "
+                "Trainer, or call model.place_labels(dataset) first and use head_learning_rate(model.head)."
+            )
 
     def _check_adapter_saves_head(self) -> None:
         if not hasattr(self, "peft_config") or self.classifier is not self.head:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -96,10 +96,8 @@ class MixedRadixTrainer(Trainer):
 
     def _configure_model(self) -> None:
         core = self.core
-        if self.args.label_smoothing_factor:
-            core.head.label_smoothing = self.args.label_smoothing_factor
-        if option(self.args, "axis_weights") is not None:
-            core.head.axis_weights = option(self.args, "axis_weights")
+        with self.compute_loss_context_manager():  # It refuses axis_weights that do not fit the head.
+            pass
         if self.is_fsdp_enabled:
             _shard_embeddings_once(core)
         core.processing_class = self.processing_class or getattr(self.data_collator, "tokenizer", None)
@@ -287,7 +285,7 @@ class MixedRadixTrainer(Trainer):
         batches, count = super().get_batch_samples(map(self._without_repeats, epoch_iterator), num_batches, device)
         self._last_batch = batches[-1] if batches else self._last_batch
         core, head = self.core, self.core.head
-        if count is None or (head.class_weights is None and len(head.plan.shape) == 1):
+        if count is None or (len(head.plan.shape) == 1 and (head.class_weights is None or self.compute_loss_func)):
             return batches, count
         # The stock count is of label entries, but the loss is a mean over labels, by their weights.
         total = torch.zeros((), device=device)
@@ -305,6 +303,23 @@ class MixedRadixTrainer(Trainer):
             batch["labels"] = labels = batch["labels"].clone()
             labels[max(0, state.remainder - self.args.process_index * len(labels)) :] = IGNORED
         return batch
+
+    @contextlib.contextmanager
+    def compute_loss_context_manager(self) -> Iterator[None]:  # type: ignore[override]
+        """Also apply the arguments that shape the loss. They belong to this Trainer, and are not left on the model."""
+        core, head, weights = self.core, self.core.head, option(self.args, "axis_weights")
+        with contextlib.ExitStack() as stack:
+            for owner, name, value in (
+                (head, "label_smoothing", self.args.label_smoothing_factor or None),
+                (head, "axis_weights", weights),
+                (core, "training_returns_logits", self.has_own_loss or None),
+                (core, "hints_at_trainer", False),
+            ):
+                if value is not None:
+                    stack.callback(setattr, owner, name, getattr(owner, name))
+                    setattr(owner, name, value)
+            stack.enter_context(super().compute_loss_context_manager())
+            yield
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: Any = False, num_items_in_batch: Any = None) -> Any:
         loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
@@ -342,7 +357,8 @@ class MixedRadixTrainer(Trainer):
 
         prefix, metrics = kwargs.get("metric_key_prefix", "eval"), output.metrics or {}
         if self._totals is not None:
-            own = {f"{prefix}_{name}": value for name, value in summarise(core.head, self._totals, k).items()}
+            with self.compute_loss_context_manager():
+                own = {f"{prefix}_{name}": value for name, value in summarise(core.head, self._totals, k).items()}
             # The stock loss is a mean of batch means, and counts the examples that pad the processes' last batch.
             exact = {} if self.has_own_loss else {name: own[name] for name in own if name == f"{prefix}_loss"}
             self._added_metrics |= own.keys() - metrics.keys()
@@ -369,8 +385,9 @@ class MixedRadixTrainer(Trainer):
         labels, keeps_logits = inputs.get("labels"), self._dense_predictions and not prediction_loss_only
         if not (keeps_logits or self.has_own_loss):
             inputs = {**inputs, "top_k": k}
+        count = super().get_batch_samples(iter([inputs]), 1, self.args.device)[1] if self.has_own_loss else None
         with torch.no_grad(), self.compute_loss_context_manager():
-            loss, output = (None, model(**inputs)) if labels is None else self.compute_loss(model, inputs, True)
+            loss, output = (None, model(**inputs)) if labels is None else self.compute_loss(model, inputs, True, count)
         scores, top = (output.top_log_probs, output.top_labels) if output.logits is None else output.logits.topk(k)
 
         if labels is not None:

@@ -155,7 +155,7 @@ def test_a_users_own_loss_and_logit_preprocessing_get_every_logit(tmp_path, back
 
     def loss(output, labels, num_items_in_batch=None):
         shapes.add(output.logits.shape[1])
-        return torch.nn.functional.cross_entropy(output.logits, labels)
+        return torch.nn.functional.cross_entropy(output.logits, labels, reduction="sum") / num_items_in_batch
 
     training = mr.MixedRadixTrainer(
         load(backbone, num_labels=4000),
@@ -307,3 +307,37 @@ def test_a_search_has_the_stock_objective(tmp_path, monkeypatch, metrics, name):
     training = trainer(tiny_model(num_labels=30), tmp_path, None, rows(30, 8), metrics)
     objective, found = training.hyperparameter_search(), training.evaluate()
     assert objective(found) == found[name]
+
+
+def test_the_trainers_loss_settings_apply_and_do_not_outlive_it(tmp_path, backbone):
+    model, data = load(backbone, num_labels=30), rows(30, 16)
+    training = trainer(model, tmp_path, data, data, max_steps=1, label_smoothing_factor=0.2, axis_weights=[2.0, 2.0])
+    training.train()
+    training.save_model()
+    inputs = tf.DataCollatorWithPadding(tokenizer())(data)
+    for found in (model.eval()(**inputs), load(tmp_path)(**inputs)):
+        assert_close(found.loss, torch.nn.functional.cross_entropy(found.logits, inputs["labels"]))
+    smoothed = torch.nn.functional.cross_entropy(found.logits, inputs["labels"], label_smoothing=0.2)
+    assert training.evaluate()["eval_loss"] == pytest.approx(2 * smoothed.item(), 1e-4)
+
+
+@pytest.mark.parametrize("count", [30, 4000])
+def test_the_usual_compute_loss_subclass_gets_logits(tmp_path, backbone, count):
+    class Weighted(mr.MixedRadixTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            output = model(**inputs)
+            loss = torch.nn.functional.cross_entropy(output.get("logits"), inputs["labels"], torch.ones(count))
+            return (loss, output) if return_outputs else loss
+
+    model, data = load(backbone, num_labels=count), rows(count, 32)
+    training = Weighted(model, arguments(tmp_path, max_steps=3), None, data, data, tokenizer())
+    training.train()
+    assert training.evaluate()["eval_accuracy"] > 0.9
+    assert model.train()(**batch(), labels=torch.arange(4)).logits is None
+
+
+@pytest.mark.parametrize(("trainer_class", "hints"), [(tf.Trainer, 1), (mr.MixedRadixTrainer, 0)])
+def test_swapping_only_the_model_class_gets_one_hint(tmp_path, caplog, trainer_class, hints):
+    args = arguments(tmp_path, max_steps=3, placement_warmup_steps=2)
+    trainer_class(tiny_model(num_labels=30), args, None, rows(30, 32), None, tokenizer()).train()
+    assert caplog.text.count("without MixedRadixTrainer") == hints
