@@ -34,7 +34,7 @@ class _Ranked(transformers.Pipeline):
         if "top_labels" not in model_outputs:
             return super().postprocess(model_outputs, **options)  # type: ignore[safe-super]
         labels, scores = model_outputs["top_labels"][0].tolist(), model_outputs["top_log_probs"][0].exp().tolist()
-        ranked = [{"label": self.model.config.id2label[i], "score": p} for i, p in zip(labels, scores, strict=True)]
+        ranked = [{"label": self.model.config.labels_by_id[i], "score": p} for i, p in zip(labels, scores, strict=True)]
         return ranked[0] if self.default_k == 1 and options.get("_legacy", True) else ranked
 
 

@@ -14,7 +14,7 @@ from ..backbones.pooling import POOLINGS
 from ..codes.planner import whole_number
 from ..heads.head import resolve_taxonomy
 from ..heads.options import OPTION_NAMES, HeadOptions, plan_head
-from .names import NAMES_FILE, IdToLabel, LabelNames, LabelToId
+from .names import NAMES_FILE, IdToLabel, LabelNames, LabelToId, ListedLabels, listed
 
 FORMAT_VERSION = 1
 LABEL_KEYS = ("num_labels", "id2label", "label2id")
@@ -135,13 +135,19 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
             self.num_classes = whole_number("the number of label_names", len(names.names), 2)
         self._names, self.label_names_sha256 = names, names and names.digest
 
+    @property
+    def labels_by_id(self) -> IdToLabel:
+        """`id2label` as a view, which costs nothing at any number of labels."""
+        return IdToLabel(self.num_labels, self.names)
+
     @property  # type: ignore[misc]
     def id2label(self) -> Any:
         ready = getattr(self, "_post_init_done", False) and self.num_classes is not None
-        return IdToLabel(self.num_labels, self.names) if ready else None
+        return listed(self.num_labels, self.names, by_name=False) if ready else None
 
     @id2label.setter
     def id2label(self, mapping: Mapping[Any, str] | None) -> None:
+        mapping = mapping.view if isinstance(mapping, ListedLabels) else mapping  # type: ignore[assignment]
         if isinstance(mapping, IdToLabel) and mapping.names is None:
             self.__dict__["_given"] = len(mapping)
         elif mapping is not None:
@@ -150,11 +156,12 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
 
     @property  # type: ignore[misc]
     def label2id(self) -> Any:
-        return None if self.id2label is None else LabelToId(self.id2label)
+        ready = getattr(self, "_post_init_done", False) and self.num_classes is not None
+        return listed(self.num_labels, self.names, by_name=True) if ready else None
 
     @label2id.setter
     def label2id(self, mapping: Any) -> None:
-        if mapping is not None and not isinstance(mapping, LabelToId):
+        if mapping is not None and not isinstance(mapping, LabelToId | ListedLabels):
             # Beside an `id2label` with repeated names, it holds only one id of each.
             known = self.__dict__.get("_given") or self.__dict__.get("_names")
             if not (isinstance(known, LabelNames) and known.repeated and mapping.keys() == known.ids.keys()):

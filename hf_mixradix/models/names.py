@@ -2,18 +2,20 @@
 
 import hashlib
 import json
+import numbers
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self
+from functools import cached_property, lru_cache
+from typing import Any, NoReturn, Self
 
 from ..backbones.batches import Collator, label_column
 from ..heads.labels import IGNORED
 from ..hub.files import find_file
 
 NAMES_FILE = "label_names.json"
+MAX_LISTED = 2**20
 
 
 class LabelNames:
@@ -26,7 +28,14 @@ class LabelNames:
     def __init__(self, names: Iterable[str], distinct: bool = True) -> None:
         if isinstance(names, str | Mapping | set | frozenset):
             raise ValueError(f"label_names is a {type(names).__name__}, but must be a list of names in id order")
-        self.names = tuple(map(str, names))
+        given = tuple(names.tolist() if hasattr(names, "tolist") else names)
+        self.names = tuple(map(str, given))
+        for index, name in enumerate(given if distinct else ()):
+            if isinstance(name, numbers.Real) and name != index and name % 1 == 0 and 0 <= float(name) < len(given):
+                raise ValueError(
+                    f"label_names gives the number {name} the id {index}, but a label that is a number is read as an "
+                    "id; make the names and the data's labels strings"
+                )
         if distinct and self.repeated:
             raise ValueError(f"label_names holds {min(self.repeated)!r} more than once; each label needs its own name")
 
@@ -81,7 +90,10 @@ class LabelNames:
         return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, LabelNames) and self.names == other.names
+        return isinstance(other, LabelNames) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
 
 
 class IdToLabel(Mapping[int, str]):
@@ -103,6 +115,29 @@ class IdToLabel(Mapping[int, str]):
 
     def __repr__(self) -> str:
         return repr(dict(self)) if self.count <= 100 else f"<{self.count:,} labels: {self[0]!r}, {self[1]!r}, ...>"
+
+
+class ListedLabels(dict[Any, Any]):
+    """`id2label` or `label2id` as a real dict, which `json` and the like need. It is as read-only as its `view`."""
+
+    def __init__(self, view: "IdToLabel | LabelToId") -> None:
+        super().__init__(view.items())
+        self.view = view
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # A copy is the caller's to change.
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("id2label and label2id are read-only; assign config.label_names to rename labels")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+
+@lru_cache(maxsize=4)
+def listed(count: int, names: LabelNames | None, by_name: bool) -> Mapping[Any, Any]:
+    """Return `label2id` if `by_name`, and otherwise `id2label`: a dict, or past `MAX_LISTED` labels a lazy view."""
+    view = LabelToId(IdToLabel(count, names)) if by_name else IdToLabel(count, names)
+    return ListedLabels(view) if count <= MAX_LISTED else view
 
 
 class LabelToId(Mapping[str, int]):

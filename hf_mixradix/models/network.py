@@ -20,7 +20,7 @@ from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED, checked_labels
 from ..hub.adapters import describe_saved_heads
 from .config import MixedRadixConfig, split_options
-from .names import names_to_ids
+from .names import LabelToId, names_to_ids
 from .output_layer import remove_output_layer
 
 logger = logging.getLogger(__name__)
@@ -212,7 +212,7 @@ class MixedRadixNetwork(PreTrainedModel):
     @property
     def label_ids(self) -> Any:
         """A function that replaces label names by ids."""
-        return functools.partial(names_to_ids, label2id=self.config.label2id)
+        return functools.partial(names_to_ids, label2id=LabelToId(self.config.labels_by_id))
 
     def encode(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         """Return the features that the head reads, and the backbone's own output."""

@@ -8,7 +8,7 @@ import torch
 from ..backbones.batches import Collator
 from ..heads.tree.new_labels import with_more_labels
 from .features import MAX_SAMPLE_VALUES, Sampler
-from .names import LabelNames, NamedLabelCollator
+from .names import LabelNames, LabelToId, NamedLabelCollator
 from .network import MixedRadixNetwork
 from .saving import source_processor
 
@@ -21,9 +21,9 @@ def add_labels(model: MixedRadixNetwork, names: Sequence[str], dataset: Any, col
     if not (added := LabelNames(names).names):
         return
     old, before = head.num_labels, config.names
-    if taken := [name for name in added if name in config.label2id]:
+    if taken := [name for name in added if name in LabelToId(config.labels_by_id)]:
         raise ValueError(f"the model already has a label named {taken[0]!r}")
-    config.label_names = LabelNames([*config.id2label.values(), *added], distinct=False)
+    config.label_names = LabelNames([*config.labels_by_id.values(), *added], distinct=False)
     try:
         limit = MAX_SAMPLE_VALUES // head.hidden_size
         features, labels = torch.zeros(0, head.hidden_size), torch.zeros(0, dtype=torch.long)
@@ -37,10 +37,10 @@ def add_labels(model: MixedRadixNetwork, names: Sequence[str], dataset: Any, col
             tokenizer = source_processor(model) if model.task == "text-classification" else None
             if tokenizer is None or model.is_per_position:
                 raise ValueError(
-                    f"the new label {config.id2label[absent[0]]!r} has no example, and its name cannot be read: "
+                    f"the new label {config.labels_by_id[absent[0]]!r} has no example, and its name cannot be read: "
                     "give examples, or set model.processing_class to a text model's tokenizer"
                 )
-            rows = [{**tokenizer(config.id2label[label], truncation=True), "labels": label} for label in absent]
+            rows = [{**tokenizer(config.labels_by_id[label], truncation=True), "labels": label} for label in absent]
             named, named_labels = Sampler(model, progress=False).features(rows, limit, "Reading names")
             features, labels = torch.cat([features, named]), torch.cat([labels, torch.as_tensor(named_labels)])
         model.classifier = with_more_labels(head, features, labels, len(added))

@@ -43,6 +43,8 @@ def test_each_way_of_naming_labels_builds_the_same_model(labels):
     ("options", "message"),
     [
         ({"label_names": ["a", "a"]}, "'a' more than once"),
+        ({"label_names": [2, 0, 1]}, "the number 2 the id 0"),
+        ({"label_names": np.array([1.0, 2.0, 3.0])}, "the number 1.0 the id 0"),
         ({"label_names": {"a", "b"}}, "list of names"),
         ({"label_names": ["a", "b"], "num_labels": 3}, "2 label names"),
         ({"id2label": {0: "a", 2: "b"}}, "no id 1"),
@@ -55,3 +57,18 @@ def test_each_way_of_naming_labels_builds_the_same_model(labels):
 def test_bad_settings(options, message):
     with pytest.raises(ValueError, match=message):
         MixedRadixConfig(backbone_config=bert_config(), **options)
+
+
+@pytest.mark.parametrize("names", [None, ["a", "b"], [0, 1], [1001, 7]])
+def test_id2label_is_a_dict_that_only_a_copy_can_change(names):
+    config = MixedRadixConfig(backbone_config=bert_config(), label_names=names, num_labels=2)
+    first, second = map(str, names or ["LABEL_0", "LABEL_1"])
+    assert json.loads(json.dumps([config.id2label, config.label2id])) == [
+        {"0": first, "1": second},
+        {first: 0, second: 1},
+    ]
+    with pytest.raises(TypeError, match="assign config.label_names"):
+        config.id2label[0] = "other"
+    copy.deepcopy(config.id2label)[0] = "other"
+    again = MixedRadixConfig(backbone_config=bert_config(), id2label=config.id2label, label2id=config.label2id)
+    assert again.label_names == config.label_names
