@@ -1,4 +1,12 @@
-"""The classification tasks. Each names its inputs, since the Trainer keeps only the columns that `forward` names."""
+"""The classification tasks. Each names its inputs, since the Trainer keeps only the columns that `forward` names.
+
+Beside the backbone's inputs, every `forward` takes:
+
+- `labels`: ids or names, for the loss.
+- `top_k`: return this many likeliest labels, in place of every label's score.
+- `mask`: true where a label is allowed, as for the head's `distribution`.
+- `features`: from `precompute_features`, in place of the backbone's inputs.
+"""
 
 from typing import Any
 
@@ -26,6 +34,7 @@ class _TextModel(MixedRadixModel):
         bbox: Tensor | None = None,
         global_attention_mask: Tensor | None = None,
         pixel_values: Tensor | None = None,
+        features: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
@@ -39,6 +48,7 @@ class _TextModel(MixedRadixModel):
             "bbox": bbox,
             "global_attention_mask": global_attention_mask,
             "pixel_values": pixel_values,
+            "features": features,
         }
         return self.run(inputs | kwargs, labels, top_k)
 
@@ -66,9 +76,16 @@ class MixedRadixForImageClassification(MixedRadixModel):
     modality = "image"
     main_input_name = "pixel_values"
 
-    def forward(self, pixel_values: Tensor, labels: Any = None, top_k: int | None = None, **kwargs: Any) -> Any:
+    def forward(
+        self,
+        pixel_values: Tensor | None = None,
+        labels: Any = None,
+        top_k: int | None = None,
+        features: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
-        return self.run({"pixel_values": pixel_values, **kwargs}, labels, top_k)
+        return self.run({"pixel_values": pixel_values, "features": features, **kwargs}, labels, top_k)
 
 
 class MixedRadixForAudioClassification(MixedRadixModel):
@@ -86,8 +103,10 @@ class MixedRadixForAudioClassification(MixedRadixModel):
         input_features: Tensor | None = None,
         labels: Any = None,
         top_k: int | None = None,
+        features: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
         audio = input_features if input_values is None else input_values
-        return self.run({self.main_input_name: audio, "attention_mask": attention_mask, **kwargs}, labels, top_k)
+        inputs = {self.main_input_name: audio, "attention_mask": attention_mask, "features": features}
+        return self.run(inputs | kwargs, labels, top_k)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn, Self
 
+from transformers import DataCollatorWithPadding, default_data_collator
+
 from ..backbones.batches import Collator, label_column
 from ..heads.labels import IGNORED
 from ..hub.files import find_file
@@ -189,4 +191,6 @@ class NamedLabelCollator:
         column = label_column(rows[0]) if rows and isinstance(rows[0], Mapping) else None
         if column is not None:
             rows = [{**row, column: self.label_ids(row[column])} for row in rows]
-        return self.collator(rows)
+        # The collator that a Trainer makes for its tokenizer would ask precomputed rows for tokens to pad.
+        precomputed = isinstance(self.collator, DataCollatorWithPadding) and "features" in rows[0]
+        return default_data_collator(rows) if precomputed else self.collator(rows)

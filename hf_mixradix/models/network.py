@@ -253,12 +253,20 @@ class MixedRadixNetwork(PreTrainedModel):
         if self.training and labels is not None:
             self._check_adapter_saves_head()
             self._hint_at_trainer(in_stock_trainer=total is not None)
+        mask = None if "mask" in self.input_names else inputs.pop("mask", None)
         features, output = self.encode(inputs)
         wants_logits = top_k is None and (labels is None or not self.training or self.training_returns_logits)
-        result = self.classifier(
-            features, self.targets(labels), top_k=top_k, logits=wants_logits, num_items_in_batch=total
-        )
-        full = MixedRadixOutput(**result._asdict(), **self.passed_on(output))
+        if mask is None:
+            options = {"top_k": top_k, "logits": wants_logits, "num_items_in_batch": total}
+            result = self.classifier(features, self.targets(labels), **options)._asdict()
+        elif labels is not None:
+            raise ValueError("mask is for prediction; for a loss use model.head.distribution(features, mask=mask)")
+        elif top_k is None:
+            result = {"logits": self.head.distribution(features, mask=mask).logits}
+        else:
+            best = self.head.topk(features, top_k, mask=mask)
+            result = {"top_labels": best.labels, "top_log_probs": best.log_probs}
+        full = MixedRadixOutput(**result, **self.passed_on(output))
         return full if (self.config.return_dict if as_dict is None else as_dict) else full.to_tuple()
 
     def _hint_at_trainer(self, in_stock_trainer: bool) -> None:

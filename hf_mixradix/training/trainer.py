@@ -176,7 +176,7 @@ class MixedRadixTrainer(Trainer):
         return list(found.values()) if isinstance(found, dict) else [] if found is None else [found]
 
     def _sampling(self) -> dict[str, Any]:
-        collator = NamedLabelCollator(self._get_collator_with_removed_columns(self.data_collator), self.core.label_ids)
+        collator = self._get_collator_with_removed_columns(NamedLabelCollator(self.data_collator, self.core.label_ids))
         args = self.args
         size = self.get_total_train_batch_size(args) // (args.gradient_accumulation_steps * args.world_size)
         size = max(1, size // max(1, args.n_gpu))  # Encoding runs on one device, within what training found to fit.

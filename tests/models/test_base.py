@@ -138,3 +138,13 @@ def test_a_label_can_be_added_from_its_name():
     model.add_labels(["w70 w71 w72"])
     assert model.classifier.radices == radices  # It takes the one spare code.
     assert model(**tokenizer()("w70 w71 w72", return_tensors="pt")).logits.argmax() == 29
+
+
+def test_a_mask_rules_labels_out():
+    model, allowed = tiny_model(num_labels=30).eval(), torch.rand(4, 30) < 0.5
+    expected = model(**batch()).logits.masked_fill(~allowed, -torch.inf).log_softmax(1)
+    best = model(**batch(), top_k=3, mask=allowed)
+    assert_close(model(**batch(), mask=allowed).logits, expected)
+    assert_close((best.top_log_probs, best.top_labels), tuple(expected.topk(3)))
+    with pytest.raises(ValueError, match="mask is for prediction"):
+        model(**batch(), labels=torch.arange(4), mask=allowed)

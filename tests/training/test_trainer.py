@@ -341,3 +341,16 @@ def test_swapping_only_the_model_class_gets_one_hint(tmp_path, caplog, trainer_c
     args = arguments(tmp_path, max_steps=3, placement_warmup_steps=2)
     trainer_class(tiny_model(num_labels=30), args, None, rows(30, 32), None, tokenizer()).train()
     assert caplog.text.count("without MixedRadixTrainer") == hints
+
+
+@pytest.mark.parametrize("modality", ["text", "table", "image"])
+def test_precomputed_rows_keep_their_order_and_train_the_head(tmp_path, backbone, modality):
+    model, data = load(backbone, num_labels=30), rows(30, 40)
+    if modality == "image":
+        model, data = vision_model(), [{"pixel_values": torch.randn(3, 8, 8), "labels": label} for label in range(40)]
+    found = model.precompute_features(data, progress=False)
+    assert [row["labels"] for row in found] == [row["labels"] for row in data]
+    found = datasets.Dataset.from_list(found) if modality == "table" else found
+    training = trainer(model, tmp_path, found, found, max_steps=2, placement_warmup_steps=0)
+    training.train()
+    assert training.evaluate()["eval_accuracy"] > 0.9
