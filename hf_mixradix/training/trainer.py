@@ -106,13 +106,15 @@ class MixedRadixTrainer(Trainer):
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
         self._resuming = bool(resume_from_checkpoint)
-        widen_weights(self.core, keep_bfloat16=self.args.bf16)
-        if self._resuming and not self.is_fsdp_enabled:
-            check_checkpoint(self.core, Path(resume_from_checkpoint), with_optimizer=not self.args.save_only_model)
+        if self.model is not None:  # A search drops each trial's model, and the next is yet to be made.
+            widen_weights(self.core, keep_bfloat16=self.args.bf16)
+            if self._resuming and not self.is_fsdp_enabled:
+                check_checkpoint(self.core, Path(resume_from_checkpoint), with_optimizer=not self.args.save_only_model)
         try:
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
-            set_sparse_gradients(self.core, False)
+            if self.model is not None:
+                set_sparse_gradients(self.core, False)
         self._check_not_diverged()
         self._settle_beam()
         return output

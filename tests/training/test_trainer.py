@@ -354,3 +354,13 @@ def test_precomputed_rows_keep_their_order_and_train_the_head(tmp_path, backbone
     training = trainer(model, tmp_path, found, found, max_steps=2, placement_warmup_steps=0)
     training.train()
     assert training.evaluate()["eval_accuracy"] > 0.9
+
+
+def test_model_init_works_after_a_search_has_dropped_the_model(tmp_path):
+    options = {"train_dataset": rows(30, 16), "processing_class": tokenizer()}
+    training = mr.MixedRadixTrainer(
+        None, arguments(tmp_path, max_steps=1), model_init=lambda: tiny_model(num_labels=30), **options
+    )
+    training.model = None
+    training.train()
+    assert training.model.head.is_placed
