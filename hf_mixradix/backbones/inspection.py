@@ -62,6 +62,14 @@ def takes_input(module: nn.Module) -> bool:
     return any(name in INPUT_RANKS and name != "inputs_embeds" for name in input_names(module))
 
 
+def max_length(backbone: nn.Module) -> int | None:
+    """Return how many tokens a text may have, if the backbone has a limit."""
+    limit = getattr(getattr(backbone, "config", None), "max_position_embeddings", None)
+    positions = getattr(getattr(backbone, "embeddings", None), "position_embeddings", None)
+    padding = getattr(positions, "padding_idx", None)  # RoBERTa and its kin count positions from just past this.
+    return limit if limit is None or padding is None else limit - padding - 1
+
+
 def is_causal(backbone: nn.Module) -> bool:
     """Whether a position sees only those before it, so that just the last one has read the whole input."""
     flags = [flag for module in backbone.modules() if isinstance(flag := getattr(module, "is_causal", None), bool)]

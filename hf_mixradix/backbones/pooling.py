@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from .inspection import input_names, is_causal
 
-POOLINGS = ("mean", "first", "last", "max", "pooler", "none")
+POOLINGS = ("mean", "weighted_mean", "sqrt_mean", "first", "last", "max", "pooler", "none")
 
 
 def default_pooling(backbone: nn.Module, output: Any) -> str:
@@ -31,7 +31,7 @@ def feature_width(config: PreTrainedConfig, output: Any, pooling: str) -> int:
     for source in (config.get_text_config(), config):
         for name in ("hidden_size", "hidden_sizes", "d_model", "embed_dim"):
             if width := getattr(source, name, None):
-                return int(width[-1] if isinstance(width, list | tuple) else width)
+                return int(width[-1] if isinstance(width, list | tuple) else width) * len(pooling.split("+"))
     raise ValueError(f"the width of a {config.model_type} backbone's features could not be found; pass hidden_size=")
 
 
@@ -61,8 +61,15 @@ def hidden_states(output: Any) -> Tensor:
     return states.flatten(2).transpose(1, 2) if states.ndim > 3 else states if states.ndim == 3 else states[:, None]
 
 
-def pool(output: Any, mask: Tensor | None, pooling: str) -> Tensor:
-    """Return `[batch, width]` features, or `[batch, positions, width]` for the pooling `none`."""
+def pool(output: Any, mask: Tensor | None, pooling: str, skipped: int = 0) -> Tensor:
+    """Return `[batch, width]` features, or `[batch, positions, width]` for the pooling `none`.
+
+    Args:
+        mask: `[batch, positions]`, true where there is input and not padding.
+        skipped: The number of positions at the start, those of a prompt, that are left out.
+    """
+    if "+" in pooling:
+        return torch.cat([pool(output, mask, part, skipped) for part in pooling.split("+")], dim=-1)
     if pooling == "pooler":
         if getattr(output, "pooler_output", None) is None:
             raise ValueError("pooling is 'pooler', but this backbone has no pooler_output; use 'mean' or 'first'")
@@ -73,8 +80,13 @@ def pool(output: Any, mask: Tensor | None, pooling: str) -> Tensor:
     real = (
         torch.ones_like(states[..., :1], dtype=torch.bool) if mask is None else mask.to(states.device).bool()[..., None]
     )
-    if pooling == "mean":
-        return states.masked_fill(~real, 0).sum(1, dtype=torch.float32) / real.sum(1).clamp_min(1)
+    counted = real.cumsum(1) if skipped or pooling == "weighted_mean" else real
+    real = real & (counted > skipped) if skipped else real
+    if pooling == "weighted_mean":  # Later positions of a decoder have read more.
+        return (states.masked_fill(~real, 0).float() * counted).sum(1) / (counted * real).sum(1).clamp_min(1)
+    if pooling in ("mean", "sqrt_mean"):
+        count = real.sum(1).clamp_min(1)
+        return states.masked_fill(~real, 0).sum(1, dtype=torch.float32) / (count if pooling == "mean" else count.sqrt())
     if pooling == "max":
         return states.masked_fill(~real & real.any(1, keepdim=True), -torch.inf).amax(1)
     order = torch.arange(1, states.shape[1] + 1, device=states.device)[:, None]

@@ -43,7 +43,11 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     tied_embedding: str | None = None
     """The backbone's weight that is also the label rows."""
     pooling: str | None = None
-    """`mean`, `first` (or `cls`), `last`, `max`, `pooler`, or `none` to predict at every position."""
+    """One of `POOLINGS`, or several joined by `+` to concatenate them. `none` predicts at every position."""
+    prompt: dict[str, Any] | None = None
+    """Token `ids` to put in each text `after` so many special tokens, and whether their positions are `pooled`."""
+    dense_layers: list[dict[str, Any]] | None = None
+    """The arguments of each `Dense` layer between pooling and the head."""
     hidden_size: int | None = None
     """The width of the backbone's features. The default is measured."""
     freeze_batch_norm: bool | None = None
@@ -78,7 +82,7 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     def check(self) -> None:
         """Raise a ValueError for a setting that no model can be built from."""
         self.pooling = "first" if self.pooling == "cls" else self.pooling
-        if self.pooling not in (None, *POOLINGS):
+        if self.pooling not in (None, "none") and not set(str(self.pooling).split("+")) <= set(POOLINGS) - {"none"}:
             raise ValueError(f"pooling is {self.pooling!r}, but must be one of {', '.join(POOLINGS)}")
         if self.problem_type not in (None, "single_label_classification"):
             raise ValueError(f"problem_type is {self.problem_type!r}, but a mixed-radix head predicts one label")

@@ -1,7 +1,6 @@
 """`from_pretrained`: telling a plain backbone from a saved mixed-radix model, and loading either one safely."""
 
 import copy
-import json
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -13,6 +12,7 @@ from ..backbones.inspection import probe
 from ..heads.options import OPTION_NAMES
 from ..hub.adapters import saved_description
 from ..hub.files import HUB_OPTIONS, find_file
+from ..hub.sentence_transformers import read_sentence_model
 from .checkpoint import check_backbone_loaded, differences
 from .config import LABEL_KEYS, SETTINGS, MixedRadixConfig, split_options
 from .names import LabelNames
@@ -28,7 +28,6 @@ STOCK_MODELS = {
 }
 Options = dict[str, Any]
 ROUTING_SETTINGS = {"radices", "placement", "beam_width"}
-SENTENCE_POOLINGS = {"cls_token": "first", "lasttoken": "last", "max_tokens": "max", "mean_tokens": "mean"}
 
 
 def load(cls: type[MixedRadixNetwork], source: Any, *args: Any, **options: Any) -> Any:
@@ -78,9 +77,13 @@ def _load_backbone(
     root, info = loader.from_pretrained(source, *args, output_loading_info=True, **rest)
     if trained:
         settings |= _checked_classifier(root, info, source)
-    elif cls.task == "text-classification" and "pooling" not in settings:
-        settings["pooling"] = _sentence_pooling(source, hub)
+    weights: Options = {}
+    if cls.task == "text-classification" and not trained and ("pooling" not in settings or "dense_layers" in settings):
+        found, weights = read_sentence_model(source, **hub)
+        settings = found | settings
     model = cls.from_backbone(root, **settings)
+    if weights:
+        model.dense.load_state_dict(weights)
     check_backbone_loaded(root, (p for p in model.backbone.parameters() if p.requires_grad), info, source)
     if hasattr(root, "hf_device_map"):
         model.hf_device_map = root.hf_device_map
@@ -110,13 +113,6 @@ def _settings_of(config: MixedRadixConfig) -> dict[str, Any]:
     names = SETTINGS - {*LABEL_KEYS, "label_names", "backbone_config", "backbone_class", "label_names_sha256"}
     found = {"label_names": config.names, **{name: getattr(config, name) for name in sorted(names)}}
     return {name: value for name, value in found.items() if value is not None}
-
-
-def _sentence_pooling(source: str, hub: dict[str, Any]) -> str | None:
-    """Return the pooling that a Sentence Transformers model was trained with."""
-    modes = json.loads(path.read_bytes()) if (path := find_file(source, "1_Pooling/config.json", **hub)) else {}
-    chosen = (pooling for mode, pooling in SENTENCE_POOLINGS.items() if modes.get(f"pooling_mode_{mode}"))
-    return next(chosen, {"cls": "first", "lasttoken": "last", "max": "max"}.get(str(modes.get("pooling_mode"))))
 
 
 def _load_saved(
@@ -166,10 +162,12 @@ def _load_saved(
 def _with_new_head(saved: MixedRadixNetwork, wanted: MixedRadixConfig) -> MixedRadixNetwork:
     """Return a model with the saved one's backbone. Of its head's options, only those that were changed apply."""
     old, new = _settings_of(saved.config), _settings_of(wanted)
-    kept = ("num_classes", "label_names", "pooling", "base_model_name")
+    kept = ("num_classes", "label_names", "pooling", "prompt", "dense_layers", "base_model_name")
     settings = {name: value for name, value in new.items() if name in kept or value != old.get(name)}
     body = {"backbone_config": saved.config.backbone_config, "backbone_class": saved.config.backbone_class}
     model = type(saved)(MixedRadixConfig(**body, **settings))
     model.backbone, model.name_or_path = saved.backbone, saved.name_or_path
+    if wanted.dense_layers:
+        model.dense = saved.dense
     model.classifier.to(saved.backbone.device, saved.backbone.dtype)
     return model

@@ -16,6 +16,7 @@ from transformers.utils import ModelOutput
 from ..backbones import inspection, pooling
 from ..backbones.batch_norm import batch_norms
 from ..backbones.batches import label_column
+from ..backbones.embedding_steps import Dense, with_prompt
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED, checked_labels
 from ..hub.adapters import describe_saved_heads
@@ -80,6 +81,8 @@ class MixedRadixNetwork(PreTrainedModel):
         head = MixedRadixClassificationHead(cast(int, config.hidden_size), config.num_labels, **config.head_options())
         weight = next(parameter for parameter in reversed(list(root.parameters())) if parameter.is_floating_point())
         self.classifier = head.to(device=None if weight.is_meta else weight.device, dtype=weight.dtype)
+        if config.dense_layers:
+            self.dense = nn.Sequential(*(Dense(**sizes) for sizes in config.dense_layers)).to(head.device, weight.dtype)
         config.adopt(head.plan.options)
         # A digest of the label names, which are saved in another file, so that a mismatch shows on loading.
         self.register_buffer("names_check", torch.tensor(config.names_check, device=head.device))
@@ -107,6 +110,8 @@ class MixedRadixNetwork(PreTrainedModel):
         else:
             self.backbone = inspection.encoder_of(root, self.modality)
             config.pooling = self.fixed_pooling or config.pooling
+            if config.dense_layers:
+                config.hidden_size = config.dense_layers[-1]["out_features"]
             if config.pooling is None or config.hidden_size is None:
                 _, output = inspection.probe(self.backbone)
                 config.pooling = config.pooling or pooling.default_pooling(self.backbone, output)
@@ -222,6 +227,8 @@ class MixedRadixNetwork(PreTrainedModel):
         if self.config.output_layer:
             output = self.backbone(**inputs, return_dict=True)
             return output.logits, output
+        if prompt := self.config.prompt:
+            inputs = with_prompt(inputs, prompt["ids"], prompt["after"], inspection.max_length(self.backbone))
         if "use_cache" in self.input_names:
             inputs.setdefault("use_cache", False)
         mask = inputs.get("attention_mask")
@@ -234,7 +241,9 @@ class MixedRadixNetwork(PreTrainedModel):
             if "attention_mask" not in inputs and "input_ids" in inputs and method == "last" and pad is not None:
                 inputs["attention_mask"] = inputs["input_ids"] != pad
             mask = pooling.position_mask(self.backbone, inputs, pooling.hidden_states(output).shape[1])
-        features = pooling.pool(output, mask, method)
+        skipped = prompt["after"] + len(prompt["ids"]) if prompt and not prompt["pooled"] else 0
+        features = pooling.pool(output, mask, method, skipped)
+        features = self.dense(features) if self.config.dense_layers else features
         if features.shape[-1] != self.config.hidden_size:
             raise ValueError(
                 f"the backbone gives features of width {features.shape[-1]}, but the head was built for "

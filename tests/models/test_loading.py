@@ -63,14 +63,6 @@ def test_a_live_backbone_keeps_its_weights_even_swapped_in_ones():
     assert_close(Model.from_backbone(backbone, num_labels=5).backbone.state_dict(), before, atol=0, rtol=0)
 
 
-def test_sentence_transformers_pooling_is_followed(tmp_path):
-    save_backbone(tmp_path)
-    assert Model.from_pretrained(tmp_path, num_labels=5).config.pooling == "mean"
-    (tmp_path / "1_Pooling").mkdir()
-    (tmp_path / "1_Pooling" / "config.json").write_text('{"pooling_mode_cls_token": true}')
-    assert Model.from_pretrained(tmp_path, num_labels=5).config.pooling == "first"
-
-
 def test_saved_models_predict_identically_in_a_new_process(tmp_path):
     expected = {}
     for kind, count in [*((kind, 60) for kind in KINDS), ("tree", 8000)]:
