@@ -7,15 +7,13 @@ import torch
 
 from ..heads.labels import IGNORED
 from ..training.metrics import example_sums, summarise
-from .files import check_output, replacing
+from .files import replacing
 from .predictor import ROWS_AT_ONCE, Predictor
 from .report import report_page
 from .tables import Table
 
 
 def evaluate_file(source: str, table: Table, report: Path | None) -> dict[str, Any]:
-    if report:
-        check_output(report, table.path)
     predictor = Predictor(source)
     head, ids = predictor.model.head, predictor.model.config.label2id
     k, totals, count, unseen = (

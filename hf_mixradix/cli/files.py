@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import signal
+import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -13,9 +16,24 @@ def check_free(path: Path, overwrite: bool, way_out: str = "") -> None:
         raise ValueError(f"{path} is already in use; choose another, or pass --overwrite{way_out}")
 
 
-def check_output(output: Path, source: Path) -> None:
-    if output.exists() and source.exists() and output.samefile(source):
+def check_output(output: Path | None, source: Path, overwrite: bool) -> None:
+    if output and output.exists() and source.exists() and output.samefile(source):
         raise ValueError(f"{output} is the input file, which would be lost; choose another output")
+    if output:
+        check_free(output, overwrite)
+
+
+@contextlib.contextmanager
+def cleaning_up_on_sigterm() -> Iterator[None]:
+    """Make SIGTERM run `finally` blocks, as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():  # Only that one can handle signals.
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import click
 from .. import __version__
 from ..heads.options import KINDS, option_help
 from .columns import Columns
+from .files import check_free, check_output, cleaning_up_on_sigterm
 from .formats.detect import FORMATS
 from .formats.source import Reading
 from .tables import Table
@@ -27,7 +28,8 @@ FILES = "A table or a text file (see --format), or - for standard input."
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with cleaning_up_on_sigterm():
+                return super().invoke(ctx)
         except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit):
             raise
         except Exception as error:
@@ -143,8 +145,12 @@ def train(**options: Any) -> None:
 @click.option("--input-file", type=INPUT, required=True, help=FILES)
 @_reads_tables(labelled=True)
 @click.option("--report", type=OUTPUT, help="Write a self-contained HTML page here.")
-def evaluate(model: str, input_file: Path, report: Path | None, columns: Columns, reading: Reading) -> None:
+@_overwrite
+def evaluate(
+    model: str, input_file: Path, report: Path | None, overwrite: bool, columns: Columns, reading: Reading
+) -> None:
     """Print MODEL's accuracy on a labelled file, as JSON."""
+    check_output(report, input_file, overwrite)
     from .evaluate import evaluate_file
 
     click.echo(json.dumps(evaluate_file(model, Table(input_file, columns, reading), report), indent=1))
@@ -156,10 +162,18 @@ def evaluate(model: str, input_file: Path, report: Path | None, columns: Columns
 @click.option("--output-file", type=OUTPUT, help="A .jsonl or .csv file. The default is JSON Lines on standard output.")
 @_reads_tables(labelled=False)
 @click.option("--top-k", type=POSITIVE, default=5, help="Labels for each row.")
+@_overwrite
 def predict(
-    model: str, input_file: Path, output_file: Path | None, top_k: int, columns: Columns, reading: Reading
+    model: str,
+    input_file: Path,
+    output_file: Path | None,
+    top_k: int,
+    overwrite: bool,
+    columns: Columns,
+    reading: Reading,
 ) -> None:
     """Write MODEL's best labels for each row of a file, in order."""
+    check_output(output_file, input_file, overwrite)
     from .predict import predict_file
 
     predict_file(model, Table(input_file, columns, reading), output_file, top_k)
@@ -184,8 +198,6 @@ def convert(
     reading: Reading,
 ) -> None:
     """Convert MODEL, a trained flat text classifier or causal language model."""
-    from .files import check_free
-
     check_free(output_dir, overwrite)
     from .deploy import convert_model
 
@@ -200,9 +212,8 @@ def convert(
 @_overwrite
 def export(model: str, output_file: Path, top_k: int, overwrite: bool) -> None:
     """Export MODEL and its search as ONNX, with its label names in a file beside it."""
-    from .files import check_free
-
-    check_free(output_file, overwrite)
+    for path in (output_file, output_file.with_suffix(".labels.json")):
+        check_free(path, overwrite)
     from .deploy import export_model
 
     export_model(model, output_file, top_k)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .files import check_output, replacing
+from .files import replacing
 from .predictor import Predictor
 from .tables import Table
 
@@ -35,8 +35,6 @@ def predict_file(source: str, table: Table, output_file: Path | None, k: int) ->
     suffix = output_file.suffix.lower() if output_file else ".jsonl"
     if suffix not in (".csv", ".jsonl"):
         raise ValueError(f"--output-file is {output_file}, but must end in .jsonl or .csv")
-    if output_file:
-        check_output(output_file, table.path)
     predictor = Predictor(source)
     k = min(k, predictor.model.head.num_labels)
     answers = _answers(predictor, table, k)

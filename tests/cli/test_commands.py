@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixTrainer
 from hf_mixradix.cli.main import main
+from hf_mixradix.cli.predictor import Predictor
 from tests.helpers import bert_config, run_python, save_backbone, text_of, tokenizer
 from tests.training.test_distributed import torchrun
 
@@ -129,12 +131,16 @@ def test_a_librarys_own_error_is_no_traceback(folder, tmp_path):
         command("--traceback", *arguments)
 
 
-def test_a_failed_prediction_leaves_files_as_they_were(folder, tmp_path):
+def test_a_failed_prediction_leaves_files_as_they_were(folder, tmp_path, monkeypatch):
     source, output = write(tmp_path / "a.csv", [["text"], ["w1"], ["w2", "extra"]]), tmp_path / "a.jsonl"
     output.write_text("earlier")
-    assert (
-        "line 3" in command("predict", folder / "out", "--input-file", source, "--output-file", output, code=1).output
-    )
+    predict = "predict", folder / "out", "--input-file", source, "--output-file", output
+    assert "--overwrite" in command(*predict, code=1).output
+    assert "--overwrite" in command("evaluate", *predict[1:4], "--report", output, code=1).output
+    assert "line 3" in command(*predict, "--overwrite", code=1).output
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictor, "rows", lambda *_: signal.raise_signal(signal.SIGTERM))
+        command(*predict, "--overwrite", code=143)
     assert (
         "input file"
         in command("predict", folder / "out", "--input-file", source, "--output-file", source, code=1).output
