@@ -17,10 +17,11 @@ class StandInHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.blobs = {}, {}
-        self.refuse_once = set()
+        self.refuse_once, self.created = set(), {}
 
     def commit(self, repo, branch, changes):
         files = self.commits[repo].get(branch, self.commits[repo]["main"]) | changes
+        files = {path: content for path, content in files.items() if content is not None}
         self.commits[repo] |= {branch: files, sha_of(files): files}
         return sha_of(files)
 
@@ -55,6 +56,7 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             request = json.loads(body)
             repo = f"{request['organization']}/{request['name']}"
+            hub.created.setdefault(repo, request)
             hub.commits.setdefault(repo, {"main": {}})
             return self.reply({"url": f"{hub.url}/{repo}"})
         repo, action, rest = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/.]+)(?:\.git)?/?([^/]*)/?(.*)", path).groups()
@@ -84,7 +86,10 @@ class Handler(BaseHTTPRequestHandler):
         sha = hub.commit(
             repo,
             branch,
-            {e["path"]: hub.blobs[e["oid"]] if "oid" in e else base64.b64decode(e["content"]) for e in entries},
+            {
+                e["path"]: hub.blobs[e["oid"]] if "oid" in e else e.get("content") and base64.b64decode(e["content"])
+                for e in entries
+            },
         )
         return self.reply({"commitOid": sha, "commitUrl": f"{hub.url}/{repo}/commit/{sha}"})
 

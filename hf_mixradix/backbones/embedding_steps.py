@@ -26,11 +26,8 @@ def with_prompt(inputs: Mapping[str, Any], ids: list[int], after: int, limit: in
     moved = {name: inputs[name].gather(1, source) for name in ("input_ids", "token_type_ids") if name in inputs}
     prompt = given.new_tensor(ids)[(at - after).clamp(0, len(ids) - 1)]
     moved["input_ids"] = torch.where((at >= after) & (at < after + len(ids)), prompt, moved["input_ids"])
-    return (
-        {name: inputs[name] for name in inputs if name != "position_ids"}
-        | moved
-        | {"attention_mask": (at < length).long()}
-    )
+    kept = {name: value for name, value in inputs.items() if name != "position_ids"}
+    return kept | moved | {"attention_mask": (at < length).long()}
 
 
 class Dense(nn.Module):

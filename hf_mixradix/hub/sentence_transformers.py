@@ -60,15 +60,12 @@ def read_sentence_model(source: str, **hub: Any) -> tuple[dict[str, Any], dict[s
         # The space that ends a prompt belongs to the text's first token.
         ids = tokenizer(text.rstrip(" "), add_special_tokens=False)["input_ids"]
         after = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"].index(0)
-        return settings | {
-            "prompt": {"ids": ids, "after": after, "pooled": pooling.get("include_prompt", True)}
-        }, weights
+        settings["prompt"] = {"ids": ids, "after": after, "pooled": pooling.get("include_prompt", True)}
     return settings, weights
 
 
 def _pooling_name(options: dict[str, Any]) -> str:
     flagged = [mode for mode, (flag, _) in POOLINGS.items() if options.get(f"pooling_mode_{flag}")]
     modes = options.get("pooling_mode") or flagged or "mean"
-    return "+".join(
-        POOLINGS[mode][1] if mode in POOLINGS else mode for mode in ([modes] if isinstance(modes, str) else modes)
-    )
+    modes = [modes] if isinstance(modes, str) else modes
+    return "+".join(POOLINGS[mode][1] if mode in POOLINGS else mode for mode in modes)

@@ -8,23 +8,31 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from huggingface_hub import create_repo
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, row_count, shuffled_rows
 from ..heads.tree.settle import BeamReport
-from ..hub.files import upload
+from ..hub.staging import destination, staged
 from .checkpoint import check_weight_files
 from .features import MAX_SAMPLE_VALUES, Sampler
 from .loading import load
 from .network import MixedRadixNetwork
 from .new_labels import add_labels
-from .saving import add_processor, write_card, write_shim
+from .saving import push_saved, write_card, write_shim
 
 BEAM_SAMPLE = 2048
 """Examples that a beam is settled on."""
-PUSH_OPTIONS = ("repo_id", "token", "private", "revision", "commit_message", "commit_description", "create_pr")
+PUSH_OPTIONS = (
+    "repo_id",
+    "token",
+    "private",
+    "revision",
+    "subfolder",
+    "commit_message",
+    "commit_description",
+    "create_pr",
+)
 
 
 class MixedRadixModel(MixedRadixNetwork):
@@ -45,30 +53,35 @@ class MixedRadixModel(MixedRadixNetwork):
         return PreTrainedModel._load_pretrained_model(model, state_dict, files, load_config, *args)
 
     def save_pretrained(
-        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
-    ) -> None:
-        """Save the weights, config, label names and card. Takes the stock method's keywords."""
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        push_to_hub: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Save the weights, config, label names and card, all or nothing. Takes the stock method's arguments."""
         self.sync_config()
-        directory, pushes = Path(save_directory), kwargs.pop("push_to_hub", False)
-        hub = {name: kwargs.pop(name) for name in PUSH_OPTIONS if name in kwargs}
-        directory.mkdir(parents=True, exist_ok=True)
-        if saves := self.should_save_on_this_rank(is_main_process):
-            write_shim(self, directory)
-            write_card(self, directory, str(directory))
+        folder, hub = Path(save_directory), {name: kwargs.pop(name) for name in PUSH_OPTIONS if name in kwargs}
         # Under their original names, some backbones' weights are silently skipped when the Trainer resumes.
-        super().save_pretrained(directory, is_main_process, *args, **{**kwargs, "save_original_format": False})
-        if pushes and saves:
-            self.push_to_hub(**{"repo_id": directory.name, **hub})
+        kwargs["save_original_format"] = False
+        if not self.should_save_on_this_rank(is_main_process):  # It may still hold shards that the first one gathers.
+            return super().save_pretrained(folder, is_main_process, state_dict, False, *args, **kwargs)
+        with staged(folder) as staging:
+            write_shim(self, staging)
+            write_card(self, staging, str(destination(folder)))
+            super().save_pretrained(staging, is_main_process, state_dict, False, *args, **kwargs)
+            files = os.listdir(staging)
+        return push_saved(self, folder, files, **{"repo_id": folder.resolve().name, **hub}) if push_to_hub else None
 
-    def push_to_hub(self, repo_id: str, *, token: Any = None, revision: str | None = None, **options: Any) -> Any:
-        """Upload the model, its label names, card, and tokenizer or processor. Takes the stock method's keywords."""
-        self.add_model_tags(options.pop("tags", None) or [])
-        repo_id = create_repo(repo_id, private=options.pop("private", None), token=token, exist_ok=True).repo_id
+    def push_to_hub(self, repo_id: str, *, tags: list[str] | None = None, **options: Any) -> Any:
+        """Upload the model, label names, card, and tokenizer or processor. Takes the stock keywords and `subfolder`."""
+        if unknown := options.keys() - {*PUSH_OPTIONS, "max_shard_size"}:
+            raise TypeError(f"push_to_hub got unexpected keyword arguments: {', '.join(sorted(unknown))}")
+        self.add_model_tags(tags or [])
         with tempfile.TemporaryDirectory() as folder:
-            self.save_pretrained(folder, max_shard_size=options.pop("max_shard_size", "50GB"))
-            add_processor(self, Path(folder), repo_id, token=token, revision=revision)
-            write_card(self, Path(folder), repo_id)
-            return upload(Path(folder), repo_id, token, revision, **{"commit_message": "Upload model", **options})
+            return self.save_pretrained(folder, push_to_hub=True, repo_id=repo_id, **options)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
@@ -106,6 +119,7 @@ class MixedRadixModel(MixedRadixNetwork):
                 head.settle_beam(features[order[:held]], least=head.plan.default_beam)
         if shared:
             head.broadcast()
+        self.results = {}
 
     def settle_beam(
         self, dataset: Any, data_collator: Collator | None = None, *, batch_size: int = 32, **options: Any

@@ -190,12 +190,11 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
         # Defaults are written too, so that a later change of default cannot change a saved model.
         return {key: value for key, value in self.to_dict().items() if key != "_name_or_path"}
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
-        directory = Path(save_directory)
-        directory.mkdir(parents=True, exist_ok=True)
+    def to_json_file(self, json_file_path: str | os.PathLike[str], use_diff: bool = True) -> None:
+        """Also write the label names beside it. Every stock way of saving or pushing a config comes through here."""
         if self.names is not None:
-            (directory / NAMES_FILE).write_bytes(self.names.to_bytes())
-        super().save_pretrained(save_directory, push_to_hub, **kwargs)
+            Path(json_file_path).with_name(NAMES_FILE).write_bytes(self.names.to_bytes())
+        super().to_json_file(json_file_path, use_diff)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:

@@ -36,12 +36,13 @@ def load(cls: type[MixedRadixNetwork], source: Any, *args: Any, **options: Any) 
     settings, weights, rest = split_options(options)
     hub = {name: rest[name] for name in HUB_OPTIONS if name in rest}
     saved, _ = PreTrainedConfig.get_config_dict(source, **hub)
-    if not saved and find_file(source, ADAPTER_CONFIG_NAME, **hub):
+    if find_file(source, ADAPTER_CONFIG_NAME, **hub) and not saved:
         return _load_adapter(cls, source, hub, **options)
     loader = _load_saved if saved.get("model_type") == MixedRadixConfig.model_type else _load_backbone
     model, info = loader(cls, source, saved, settings, hub, *args, **rest)
     for name, value in weights.items():
         setattr(model.head, name, value)
+    model.source_options = {name: value for name, value in hub.items() if name != "force_download"}
     model.eval()
     return (model, info) if wants_info else model
 

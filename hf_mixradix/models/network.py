@@ -88,6 +88,8 @@ class MixedRadixNetwork(PreTrainedModel):
         self.register_buffer("names_check", torch.tensor(config.names_check, device=head.device))
         self.head_is_stored = layer is not None
         """Whether the checkpoint that `name_or_path` names holds the head's weights."""
+        self.source_options: dict[str, Any] = {}
+        """The revision, subfolder, token and so on that `name_or_path` was loaded with."""
         self.processing_class: Any = None
         self.results: dict[str, float] = {}
         """The tokenizer or processor to upload, and the metrics for the card. `MixedRadixTrainer` sets both."""

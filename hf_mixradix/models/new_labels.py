@@ -48,4 +48,4 @@ def add_labels(model: MixedRadixNetwork, names: Sequence[str], dataset: Any, col
         config.label_names, config.num_classes = before, old
         raise
     config.adopt(model.head.plan.options)
-    model.head_is_stored = False
+    model.head_is_stored, model.results = False, {}

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import file_exists
+from huggingface_hub import create_repo, file_exists
 from transformers import AutoFeatureExtractor, AutoImageProcessor, AutoTokenizer
 
-from ..hub.card import CARD_FILE, HUB_ID, is_edited, model_card
+from ..hub.card import CARD_FILE, HUB_ID, model_card
 from ..hub.files import find_file
+from ..hub.staging import staged
+from ..hub.upload import upload
 from .network import MixedRadixNetwork
 
 logger = logging.getLogger(__name__)
@@ -37,29 +39,39 @@ def source_processor(model: MixedRadixNetwork) -> Any:
     """Return the tokenizer or processor that the model was trained with or loaded beside, or None."""
     if model.processing_class is not None or not model.name_or_path:
         return model.processing_class
-    auto_class, file = PROCESSORS[model.modality]
+    return _processor_in(model.name_or_path, model.modality, **model.source_options)
+
+
+def _processor_in(source: str, modality: str, **hub: Any) -> Any:
+    auto_class, file = PROCESSORS[modality]
     # Without any of its files, AutoTokenizer would make an empty tokenizer from the model type.
-    names = (file, "tokenizer.json") if model.modality == "text" else (file,)
-    if not any(find_file(model.name_or_path, name) for name in names):
-        return None
-    return auto_class.from_pretrained(model.name_or_path)
+    names = (file, "tokenizer.json") if modality == "text" else (file,)
+    return auto_class.from_pretrained(source, **hub) if any(find_file(source, name, **hub) for name in names) else None
 
 
-def add_processor(model: MixedRadixNetwork, directory: Path, repo_id: str, **hub: Any) -> None:
-    """Put a tokenizer or processor in an upload, unless the model was given none and the repository has one."""
-    if model.processing_class is None and file_exists(repo_id, PROCESSORS[model.modality][1], **hub):
-        return
-    if (processor := source_processor(model)) is None:
-        logger.warning("No tokenizer or processor is known for this model; push yours to %s as well.", repo_id)
-    else:
-        processor.save_pretrained(directory)
+def push_saved(model: MixedRadixNetwork, folder: Path, files: list[str], repo_id: str, **options: Any) -> Any:
+    """Upload the `files` that a save wrote into `folder`, with the card and a tokenizer or processor, and no others."""
+    token, revision, subfolder = (options.get(name) for name in ("token", "revision", "subfolder"))
+    repo_id = create_repo(repo_id, private=options.pop("private", None), token=token, exist_ok=True).repo_id
+    processor = model.processing_class or _processor_in(str(folder), model.modality)
+    theirs = PurePosixPath(subfolder or "", PROCESSORS[model.modality][1])
+    if processor is None and not file_exists(repo_id, str(theirs), token=token, revision=revision):
+        processor = source_processor(model)
+        if processor is None:
+            logger.warning("No tokenizer or processor is known for this model; push yours to %s as well.", repo_id)
+    with staged(folder) as staging:
+        write_card(model, staging, repo_id)
+        if processor is not None:
+            processor.save_pretrained(staging)
+        files = [*files, *(str(path.relative_to(staging)) for path in staging.rglob("*"))]
+    return upload(folder, repo_id, allow_patterns=files, **{"commit_message": "Upload model", **options})
 
 
 def write_card(model: MixedRadixNetwork, directory: Path, name: str, tags: Sequence[str] = (), **details: Any) -> None:
-    """Write the card of a model to be loaded as `name`, unless the folder has one that the user wrote or edited."""
+    """Write the card of a model to be loaded as `name` into a staging folder, whose commit spares an edited card."""
     config, base = model.config, model.config.base_model_name
     base = base if base and HUB_ID.fullmatch(base) else None
     backbone, labels = base or config.backbone_config.model_type, config.names.names if config.names else ()
     details = {"base_model": base, "tags": [*tags, *(model.model_tags or ())], **details}
-    if not is_edited(path := directory / CARD_FILE):
-        path.write_text(model_card(model.head, name, model.task, backbone, labels, model.results, **details), "utf-8")
+    card = model_card(model.head, name, model.task, backbone, labels, model.results, **details)
+    (directory / CARD_FILE).write_text(card, "utf-8")

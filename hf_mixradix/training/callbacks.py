@@ -47,11 +47,19 @@ class Records(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.steps += 1
+        core_model(kwargs["model"]).results = {}  # They were measured on other weights.
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        logs = kwargs["logs"]
-        if "loss" in logs or "train_loss" in logs:
+        if "loss" in kwargs["logs"] or "train_loss" in kwargs["logs"]:
             self.axis_losses = self.steps = 0
-        if names := [name for name in logs if name.startswith("eval_") and not name.endswith(SPEED_METRICS)]:
-            numbers = {name.removeprefix("eval_"): logs[name] for name in names if isinstance(logs[name], int | float)}
-            core_model(kwargs["model"]).results = numbers
+        core_model(kwargs["model"]).results |= _results(kwargs["logs"])
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            best = (entry for entry in state.log_history if entry["step"] == state.best_global_step)
+            core_model(kwargs["model"]).results = _results({name: entry[name] for entry in best for name in entry})
+
+
+def _results(logs: dict[str, Any]) -> dict[str, float]:
+    names = (name for name in logs if name.startswith("eval_") and not name.endswith(SPEED_METRICS))
+    return {name.removeprefix("eval_"): logs[name] for name in names if isinstance(logs[name], int | float)}

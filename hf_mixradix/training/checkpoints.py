@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import zipfile
 from pathlib import Path
 
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.utils import CONFIG_NAME
 
+from ..hub.staging import staged
 from ..models.base import MixedRadixModel
 from ..models.checkpoint import check_weight_files, differences
 
@@ -27,6 +29,13 @@ def last_whole_checkpoint(output_dir: str) -> str:
         if is_whole(checkpoint):
             return str(checkpoint)
     raise ValueError(f"{output_dir} holds no whole checkpoint to resume from")
+
+
+def copy_model(checkpoint: Path, folder: Path) -> None:
+    """Put a checkpoint's model into a folder, all or nothing, without the files that only resuming reads."""
+    with staged(folder) as staging:
+        resuming = shutil.ignore_patterns("*.pt", "*.pth", "*fsdp*", "optimizer*", TRAINER_STATE_NAME)
+        shutil.copytree(checkpoint, staging, ignore=resuming, dirs_exist_ok=True)
 
 
 def check_checkpoint(model: MixedRadixModel, checkpoint: Path, with_optimizer: bool) -> None:

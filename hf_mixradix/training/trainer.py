@@ -3,35 +3,39 @@
 import contextlib
 import functools
 import itertools
+import logging
 import math
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
+from huggingface_hub import run_as_future
 from torch import Tensor, nn
 from transformers import EvalPrediction, Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
+from transformers.utils.hub import PushInProgress
 
 from ..backbones.batches import is_read_once, is_stream, is_table
 from ..backbones.inspection import is_pretrained
 from ..heads.labels import IGNORED, checked_labels
-from ..hub.card import CARD_FILE
-from ..hub.files import would_replace_edited_card
+from ..hub.staging import staged
+from ..hub.upload import upload
 from ..models.base import MixedRadixModel
 from ..models.features import table_labels
-from ..models.names import NAMES_FILE, NamedLabelCollator
-from ..models.saving import SHIM_FILE, write_card
+from ..models.names import NamedLabelCollator
+from ..models.saving import write_card
 from .arguments import option
 from .callbacks import SPEED_METRICS, Records, Schedule, core_model
-from .checkpoints import check_checkpoint, last_whole_checkpoint
+from .checkpoints import check_checkpoint, copy_model, last_whole_checkpoint
 from .metrics import as_top_k, example_sums, summarise
 from .numerics import check_not_diverged, widen_weights
 from .optimizer import RowAdamW, head_learning_rate, set_sparse_gradients, tree_levels
+
+logger = logging.getLogger(__name__)
 
 WARMUP_SHARE = 0.1
 MAX_WARMUP_STEPS = 500
@@ -53,6 +57,11 @@ def _shard_embeddings_once(model: Any) -> None:
         embedding = model.get_input_embeddings()
         around = {type(module).__name__ for module in model.modules() if embedding in set(module.children())}
         model._no_split_modules = set(model._no_split_modules) - around
+
+
+def _warn_if_failed(job: Any) -> None:
+    if not job.cancelled() and job.exception():
+        logger.warning("A checkpoint did not reach the Hub, and training goes on: %s", job.exception())
 
 
 class MixedRadixTrainer(Trainer):
@@ -402,33 +411,74 @@ class MixedRadixTrainer(Trainer):
         return loss, output.logits if keeps_logits else (top, scores), labels
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model with its tokenizer or processor, all or nothing."""
         self._check_not_diverged()
-        if _internal_call and output_dir is not None:
-            # The state file marks a checkpoint as whole, so an earlier run's must go before its folder is rewritten.
+        folder, is_checkpoint = Path(output_dir or str(self.args.output_dir)), _internal_call and output_dir
+        with staged(folder) if self.args.should_save else contextlib.nullcontext(folder) as staging:
+            super().save_model(str(staging), _internal_call=True)
             if self.args.should_save:
-                Path(output_dir, TRAINER_STATE_NAME).unlink(missing_ok=True)
+                write_card(self.core, staging, self.hub_model_id or str(folder))
+                if is_checkpoint:  # Its state file marks it as whole, so an earlier run's goes before it is rewritten.
+                    (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+        if is_checkpoint:
             self.accelerator.wait_for_everyone()
-        super().save_model(output_dir, _internal_call)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save")
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()  # The state file follows, and must follow every process's part.
 
     def create_model_card(self, *, model_name: str | None = None, **details: Any) -> None:  # type: ignore[override]
-        """Write the card, unless the user has edited it here or on the Hub. Takes the stock method's keywords."""
+        """Write the card, unless the user has edited it. Takes the stock method's keywords."""
         if not self.is_world_process_zero():
             return
         tags, dataset = ([v] if isinstance(v := details.get(name), str) else v or [] for name in ("tags", "dataset"))
         metadata = {key: details[name] for name, key in CARD_FIELDS.items() if details.get(name)}
-        folder, repo = Path(str(self.args.output_dir)), self.hub_model_id
-        write_card(self.core, folder, repo or model_name or str(folder), tags, dataset=", ".join(dataset), **metadata)
-        if repo and would_replace_edited_card(folder, repo, self.args.hub_token, self.args.hub_revision):
-            (folder / CARD_FILE).unlink()
+        with staged(folder := Path(str(self.args.output_dir))) as staging:
+            name = self.hub_model_id or model_name or str(folder)
+            write_card(self.core, staging, name, tags, dataset=", ".join(dataset), **metadata)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Save the model and its card in `output_dir`, and upload them after any checkpoint that is on its way."""
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        if self.hub_model_id is None:
+            self.init_hf_repo(token, private)
+        self.save_model(_internal_call=True)
+        if not self.is_world_process_zero():
+            return None
+        self.create_model_card(**kwargs)
+        job = self._upload(Path(str(self.args.output_dir)), token, revision, commit_message=commit_message)
+        return job.result() if blocking else job
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        busy = self.push_in_progress is not None and not self.push_in_progress.is_done()
-        if self.is_world_process_zero() and (self.args.hub_always_push or not busy):
-            for source in filter(Path.exists, (Path(checkpoint_folder, name) for name in (NAMES_FILE, SHIM_FILE))):
-                shutil.copy(source, str(self.args.output_dir))
-            self.create_model_card()
-        super()._push_from_checkpoint(checkpoint_folder)
+        """Upload in the background. The stock method would leave out the label names, and replace an edited card."""
+        args, checkpoint, folder = self.args, Path(checkpoint_folder), Path(str(self.args.output_dir))
+        if not self.is_world_process_zero() or args.hub_strategy == "end":
+            return
+        if args.hub_always_push or self.push_in_progress is None or self.push_in_progress.is_done():
+            self.callback_handler.on_push_begin(args, self.state, self.control)
+            copy_model(checkpoint, folder)
+            message = f"Training in progress, step {self.state.global_step}"
+            self._upload(folder, commit_message=message).add_done_callback(_warn_if_failed)
+            if args.hub_strategy != "every_save":
+                inner = "last-checkpoint" if args.hub_strategy == "checkpoint" else checkpoint.name
+                job = self._upload(checkpoint, subfolder=inner, commit_message=f"{message}, checkpoint")
+                job.add_done_callback(_warn_if_failed)
+
+    def _upload(self, folder: Path, token: str | None = None, revision: str | None = None, **options: Any) -> Any:
+        """Queue an upload, and return its future. One thread takes them in turn, so only the last need be awaited."""
+        token, revision = self.args.hub_token if token is None else token, revision or self.args.hub_revision
+        job = run_as_future(
+            upload, folder, self.hub_model_id, token, revision, ignore=["_*", "checkpoint-*"], **options
+        )
+        self.push_in_progress = PushInProgress([job])  # type: ignore[assignment, arg-type]
+        return job

@@ -1,5 +1,6 @@
 """The real Hub client against a loopback stand-in. It reads its address on import, so it runs in new processes."""
 
+import json
 import re
 import threading
 
@@ -22,7 +23,8 @@ COMPLETE = {
 PUSH = f"""
 import pytest, torch, huggingface_hub as hub
 from hf_mixradix import MixedRadixForSequenceClassification as Model
-from tests.helpers import batch, rows, trainer
+from pathlib import Path
+from tests.helpers import batch, rows, tokenizer, trainer
 token = {TOKEN!r}
 model = Model.from_pretrained("backbone", label_names=[f"n{{i}}" for i in range(30)])
 model.place_labels(rows(30, 100))
@@ -44,6 +46,32 @@ for repo in ("trained", "saved"):
     training.push_to_hub(dataset="jobs: [x]", license="mit")
 model.push_to_hub("user/saved", token=token)
 model.push_to_hub("user/model", token=token, revision="later")
+
+Path("own").mkdir()
+Path("own/README.md").write_text("Local")
+Path("own/private.csv").touch()
+model.save_pretrained("own", push_to_hub=True, repo_id="user/own", token=token, private=True)
+model.config.save_pretrained("config", push_to_hub=True, repo_id="user/config", token=token)
+tokenizer().push_to_hub("user/sharded", token=token)
+model.push_to_hub("user/sharded", token=token)
+model.push_to_hub("user/sharded", token=token, max_shard_size="30KB")
+
+other = type(tokenizer())(vocab={{word: index for index, word in enumerate(["[UNK]", "[CLS]", "[SEP]", "other"])}})
+model.processing_class = other
+model.push_to_hub("user/model", token=token, revision="v2", subfolder="inner")
+Model.from_pretrained("user/model", token=token, revision="v2", subfolder="inner").push_to_hub("user/copy", token=token)
+
+training = trainer(model, "branch-out", None, hub_model_id="user/branch")
+training.push_to_hub(token=token)
+hub.create_branch("user/branch", branch="dev", token=token)
+hub.upload_file(repo_id="user/branch", path_or_fileobj=b"Mine", path_in_repo="README.md", token=token, revision="dev")
+training.push_to_hub(token=token, revision="dev")
+
+training = trainer(model, "outage-out", rows(30, 16), hub_model_id="user/outage", hub_strategy="checkpoint", **options)
+training.args.hub_token = "refused"
+assert training.train().global_step == 2
+training.args.hub_token = token
+training.train()
 """
 LOAD = f"""
 import torch, transformers as tf
@@ -96,14 +124,14 @@ def pushed(tmp_path_factory):
         return run_python("-c", script, cwd=folder, env=env, check=check, timeout=200)
 
     run(PUSH)
-    yield hub.commits, run
+    yield hub, run
     hub.shutdown()
     hub.server_close()
 
 
 def test_every_way_of_pushing_uploads_all_that_is_needed(pushed):
-    commits, _ = pushed
-    for repo in ("user/model", "user/saved", "user/trained"):
+    commits = pushed[0].commits
+    for repo in ("user/model", "user/saved", "user/trained", "user/own", "user/branch", "user/outage"):
         assert commits[repo]["main"].keys() >= COMPLETE
     assert commits["user/saved"]["main"]["README.md"] == b"Mine"
     card = ModelCard(commits["user/trained"]["main"]["README.md"].decode())
@@ -113,8 +141,24 @@ def test_every_way_of_pushing_uploads_all_that_is_needed(pushed):
     assert "extra" in ModelCard(commits["user/model"]["main"]["README.md"].decode()).data.tags
 
 
+def test_a_push_honours_its_options_and_leaves_nothing_of_an_earlier_model(pushed):
+    commits, created = pushed[0].commits, pushed[0].created
+    assert not created["user/model"].keys() & {"visibility", "private"}
+    assert created["user/own"]["visibility"] == "private"
+    assert commits["user/own"]["main"]["README.md"] == b"Local"
+    assert "private.csv" not in commits["user/own"]["main"]
+    assert "label_names.json" in commits["user/config"]["main"]
+    assert commits["user/branch"]["dev"]["README.md"] == b"Mine"
+    assert "last-checkpoint/optimizer.pt" in commits["user/outage"]["main"]
+    assert "optimizer.pt" not in commits["user/outage"]["main"]
+    sharded = commits["user/sharded"]["main"]
+    assert sharded.keys() & {"model.safetensors", "model.safetensors.index.json"} == {"model.safetensors.index.json"}
+    assert b"30 labels" in sharded["README.md"]  # In place of the blank card that came with the tokenizer.
+    assert "other" in json.loads(commits["user/copy"]["main"]["tokenizer.json"])["model"]["vocab"]
+
+
 def test_every_way_of_loading_works_online_and_from_the_cache(pushed):
-    commits, run = pushed
+    commits, run = pushed[0].commits, pushed[1]
     snippet = re.search(r"```python\n(.*?)```", commits["user/model"]["main"]["README.md"].decode(), re.DOTALL)[1]
     run(LOAD)
     assert "'label': 'n" in run(LOAD + snippet, HF_HUB_OFFLINE="1").stdout
