@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ..conversion import from_flat
 from ..export import export_onnx
+from ..hub.staging import staged
 from ..models import MODEL_CLASSES, MixedRadixConfig
 from ..models.checkpoint import check_backbone_loaded
 from ..models.saving import source_processor
@@ -30,10 +31,11 @@ def convert_model(source: str, output_dir: Path, calibration: Table | None, agre
     flat, info = stock_class.from_pretrained(source, output_loading_info=True)
     check_backbone_loaded(flat, flat.parameters(), info, source)
     tokenizer = AutoTokenizer.from_pretrained(source)
-    prepare_tokenizer(tokenizer, flat)
+    prepare_tokenizer(tokenizer, flat.base_model)
     model = from_flat(flat, texts, agreement=agreement, tokenizer=tokenizer)
-    model.save_pretrained(output_dir)
-    tokenizer.save_pretrained(output_dir)
+    with staged(output_dir) as staging:
+        model.save_pretrained(staging)
+        tokenizer.save_pretrained(staging)
     return f"Saved {output_dir}. {model.conversion_report}"
 
 
@@ -51,7 +53,8 @@ def export_model(source: str, output_file: Path, top_k: int) -> None:
     else:
         blank = "an example of some words" if model.modality == "text" else np.zeros((224, 224, 3), np.uint8)
         example = processor(blank, return_tensors="pt")
-    output_file.parent.mkdir(parents=True, exist_ok=True)
-    export_onnx(model, output_file, model.backbone_inputs(example), min(top_k, model.head.num_labels))
-    if model.config.names is not None:
-        output_file.with_suffix(".labels.json").write_bytes(model.config.names.to_bytes())
+    with staged(output_file.parent) as staging:
+        path = staging / output_file.name
+        export_onnx(model, path, model.backbone_inputs(example), min(top_k, model.head.num_labels))
+        if model.config.names is not None:
+            path.with_suffix(".labels.json").write_bytes(model.config.names.to_bytes())

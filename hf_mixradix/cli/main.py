@@ -126,7 +126,7 @@ def plan(num_labels: int, hidden_size: int) -> None:
 @click.option("--resume", is_flag=True, help="Go on from the last whole checkpoint in the output folder.")
 @_overwrite
 @click.option("--push-to-hub", metavar="USER/NAME", help="Upload the trained model to this repository.")
-@click.option("--private", is_flag=True, help="Make a new repository private.")
+@click.option("--private", is_flag=True, help="Make a new repository private, whatever its owner's default.")
 def train(**options: Any) -> None:
     """Train a text classifier."""
     if bool(options["train_file"]) == bool(options["dataset"]):

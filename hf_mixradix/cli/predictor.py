@@ -48,7 +48,7 @@ class Predictor:
         self.tokenizer = source_processor(self.model)
         if self.tokenizer is None or self.model.is_per_position:
             raise ValueError(f"{source} must be a classifier of whole texts, with its tokenizer saved beside it")
-        prepare_tokenizer(self.tokenizer, self.model)
+        prepare_tokenizer(self.tokenizer, self.model.backbone.base_model)
         path = cached_file(source, RECORD_FILE, _raise_exceptions_for_missing_entries=False)
         self.record: dict[str, Any] = json.loads(Path(path).read_bytes()) if path else {}
 

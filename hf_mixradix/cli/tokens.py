@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..backbones.inspection import max_length
 from .console import say
 
 LONGEST = 4096
@@ -13,17 +14,11 @@ SAMPLE_TEXTS = 1000
 MOST_UNKNOWN = 0.05
 
 
-def prepare_tokenizer(tokenizer: Any, model: Any, max_length: int | None = None) -> None:
-    """Give the tokenizer a padding token, and no more length than the model has positions for."""
+def prepare_tokenizer(tokenizer: Any, backbone: nn.Module, longest: int | None = None) -> None:
+    """Give the tokenizer a padding token, and no more length than the backbone has positions for."""
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    limits = [max_length, getattr(model.config.get_text_config(), "max_position_embeddings", None)]
-    for name, table in model.named_modules():
-        # RoBERTa and its kin count positions from after the padding id, so their 514 hold 512 tokens.
-        if name.endswith("position_embeddings") and isinstance(table, nn.Embedding) and table.padding_idx is not None:
-            limits.append(table.num_embeddings - table.padding_idx - 1)
-    tokenizer.model_max_length = min(
-        tokenizer.model_max_length, min((n for n in limits if n and n > 0), default=LONGEST)
-    )
+    limits = [limit for limit in (longest, max_length(backbone)) if limit and limit > 0]
+    tokenizer.model_max_length = min(tokenizer.model_max_length, *(limits or [LONGEST]))
 
 
 def mention_unknown(tokenizer: Any, texts: Sequence[str]) -> None:

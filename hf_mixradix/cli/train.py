@@ -1,29 +1,35 @@
-"""`train`: choosing the settings for a data set's size, and running the Trainer."""
+"""`train`: choosing the settings for a data set's size, running the Trainer, and saving what it made."""
 
+import contextlib
 import hashlib
 import json
 import math
-import shutil
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import click
 import torch
 from huggingface_hub import create_repo
 from transformers import AutoTokenizer, default_data_collator, set_seed
+from transformers.trainer import TRAINING_ARGS_NAME
 
-from ..models import MixedRadixForSequenceClassification
+from ..hub.staging import staged
+from ..hub.upload import upload
+from ..models.saving import write_card
 from ..training.arguments import MixedRadixTrainingArguments
 from ..training.trainer import MixedRadixTrainer
+from .files import replacing
+from .first_model import fingerprint, first_model
 from .predictor import RECORD_FILE, quiet_libraries
+from .runs import RUN_FILE, interrupted_run_folder, new_run_folder, remove_runs
 from .tables import Row
 from .tokens import mention_unknown, prepare_tokenizer
 from .training_data import TrainingData, TrainOptions
 
 LARGE_BACKBONE = 50_000_000
 LEAST_STEPS = 30
-RUN_FILE = "unfinished_run.json"
 
 
 def _settings(options: TrainOptions, rows: int, backbone_size: int) -> dict[str, Any]:
@@ -41,28 +47,13 @@ def _settings(options: TrainOptions, rows: int, backbone_size: int) -> dict[str,
     }
 
 
-def _check_same_run(options: TrainOptions, data: TrainingData, settings: dict[str, Any], is_main: bool) -> None:
-    """Record what a run trains on, since a checkpoint continues only that."""
+def _identity(options: TrainOptions, rows: list[Row], backbone: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return what a run trains on, since a checkpoint continues only that."""
     digest = hashlib.sha256()
-    for row in data.train:
+    for row in rows:
         digest.update(json.dumps([row.text, row.label]).encode())
-    run = {"training rows": digest.hexdigest(), "seed": options.seed, "max_length": options.max_length, **settings}
-    path = options.output_dir / RUN_FILE
-    if options.resume:
-        saved = json.loads(path.read_bytes()) if path.exists() else run
-        if changed := [name for name in run if saved.get(name) != run[name]]:
-            raise ValueError(
-                f"--resume needs the interrupted run's file and flags, but these differ: {', '.join(changed)}"
-            )
-    elif is_main:
-        _remove_checkpoints(options)
-        path.write_text(json.dumps(run))
-
-
-def _remove_checkpoints(options: TrainOptions) -> None:
-    for checkpoint in options.output_dir.glob("checkpoint-*"):
-        if checkpoint.name.removeprefix("checkpoint-").isdigit():
-            shutil.rmtree(checkpoint)
+    flags = {name: getattr(options, name) for name in ("seed", "max_length", "freeze_backbone", "kind", "rank")}
+    return {"training rows": digest.hexdigest(), "model": backbone, **flags, **settings}
 
 
 def _summary(data: TrainingData, counts: Mapping[str, int], results: Mapping[str, float]) -> str:
@@ -77,23 +68,18 @@ def _summary(data: TrainingData, counts: Mapping[str, int], results: Mapping[str
     return summary
 
 
-def train_model(options: TrainOptions, data: TrainingData) -> None:
-    quiet_libraries()
-    repo = options.push_to_hub and create_repo(options.push_to_hub, private=options.private, exist_ok=True).repo_id
+def _trained(options: TrainOptions, data: TrainingData, names: list[str]) -> MixedRadixTrainer:
     set_seed(options.seed)
+    model = first_model(options.model, names, kind=options.kind, rank=options.rank)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    counts = Counter(row.label for row in data.train)
-    names = sorted(counts)
-    model = MixedRadixForSequenceClassification.from_pretrained(
-        options.model, label_names=names, kind=options.kind, rank=options.rank
-    )
-    prepare_tokenizer(tokenizer, model, options.max_length)
+    prepare_tokenizer(tokenizer, model.backbone.base_model, options.max_length)
     mention_unknown(tokenizer, [row.text for row in data.train])
-    known = [row for row in data.validation if row.label in counts]
 
     settings = _settings(options, len(data.train), model.backbone.num_parameters())
+    run = _identity(options, data.train, fingerprint(model, tokenizer), settings)
+    folder = interrupted_run_folder(options.output_dir, run) if options.resume else new_run_folder(options.output_dir)
     args = MixedRadixTrainingArguments(
-        str(options.output_dir),
+        str(folder),
         seed=options.seed,
         save_steps=0.2,
         save_total_limit=1,
@@ -102,8 +88,9 @@ def train_model(options: TrainOptions, data: TrainingData) -> None:
         use_cpu=not torch.accelerator.is_available(),
         **settings,
     )
-    options.output_dir.mkdir(parents=True, exist_ok=True)
-    _check_same_run(options, data, settings, args.should_save)
+    if args.should_save and not options.resume:
+        with replacing(folder / RUN_FILE) as file:
+            json.dump(run, file)
 
     def encoded(rows: list[Row]) -> Any:
         found = []
@@ -120,6 +107,7 @@ def train_model(options: TrainOptions, data: TrainingData) -> None:
             else found
         )
 
+    known = [row for row in data.validation if row.label in model.config.label2id]
     model.backbone.requires_grad_(not options.freeze_backbone)
     model.freeze_unused()
     collator = default_data_collator if options.freeze_backbone else None
@@ -130,14 +118,26 @@ def train_model(options: TrainOptions, data: TrainingData) -> None:
         # As in `evaluate`, a row whose label the model lacks counts as wrong.
         share = len(known) / len(data.validation)
         model.results = {name: value * share if "accuracy" in name else value for name, value in model.results.items()}
-    trainer.save_model()
-    if not args.should_save:
-        return
-    record = {"columns": data.columns, "counts": [counts[name] for name in names]}
-    (options.output_dir / RECORD_FILE).write_text(json.dumps(record))
-    trainer.create_model_card(dataset=data.origin)
-    _remove_checkpoints(options)
-    (options.output_dir / RUN_FILE).unlink(missing_ok=True)
-    click.echo(f"Saved {options.output_dir}: {_summary(data, counts, model.results)}.")
+    return trainer
+
+
+def train_model(options: TrainOptions, data: TrainingData) -> None:
+    quiet_libraries()
+    # Made first, so that a wrong name or token costs no training. None follows the organisation's own visibility.
+    private = options.private or None
+    repo = options.push_to_hub and create_repo(options.push_to_hub, private=private, exist_ok=True).repo_id
+    counts, folder = Counter(row.label for row in data.train), options.output_dir
+    trainer = _trained(options, data, sorted(counts))
+    model, saves = trainer.core, trainer.args.should_save
+    with staged(folder) if saves else contextlib.nullcontext(folder) as staging:
+        trainer.save_model(str(staging))
+        if not saves:
+            return
+        record = {"columns": data.columns, "counts": [counts[name] for name in model.config.id2label.values()]}
+        (staging / RECORD_FILE).write_text(json.dumps(record))
+        write_card(model, staging, repo or str(folder), dataset=data.origin)
+        files = [path.name for path in staging.iterdir() if path.name != TRAINING_ARGS_NAME]
+    remove_runs(folder, Path(options.model))
+    click.echo(f"Saved {folder}: {_summary(data, counts, model.results)}.")
     if repo:
-        trainer.core.push_to_hub(repo)
+        upload(folder, repo, allow_patterns=files, commit_message="Upload model")

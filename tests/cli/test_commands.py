@@ -3,6 +3,7 @@ import json
 import shutil
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import onnxruntime
@@ -18,6 +19,7 @@ from hf_mixradix import MixedRadixTrainer
 from hf_mixradix.cli.main import main
 from hf_mixradix.cli.predictor import Predictor
 from tests.helpers import bert_config, run_python, save_backbone, text_of, tokenizer
+from tests.stand_in_hub import TOKEN, StandInHub
 from tests.training.test_distributed import torchrun
 
 NAMES = ["007", "7", "1.10", "1.1", "NA", "=1+1", "<b>x</b>", "-1"]
@@ -172,9 +174,7 @@ def test_a_model_is_overwritten_only_when_asked(folder, tmp_path):
     )
 
 
-def test_resuming_ends_where_an_unbroken_run_does(folder, tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)  # Equal bits are promised on a CPU only.
-    command(*train(folder, unbroken := tmp_path_factory.mktemp("unbroken")))
+def interrupt(monkeypatch, *args):
     step = MixedRadixTrainer.training_step
 
     def interrupted(self, *args):
@@ -184,13 +184,71 @@ def test_resuming_ends_where_an_unbroken_run_does(folder, tmp_path, tmp_path_fac
 
     with monkeypatch.context() as patch:
         patch.setattr(MixedRadixTrainer, "training_step", interrupted)
-        command(*train(folder, tmp_path), code=1)
-    assert "these differ: seed" in command(
-        *train(folder, tmp_path), "--resume", "--seed", 42 + 2**20, code=1
-    ).output.replace("training rows, ", "")
+        assert "Aborted" in command(*args, code=1).output
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_resuming_ends_where_an_unbroken_run_does(folder, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)  # Equal bits are promised on a CPU only.
+    command(*train(folder, unbroken := tmp_path_factory.mktemp("unbroken")))
+    assert "no interrupted run" in command(*train(folder, tmp_path), "--resume", code=1).output
+    interrupt(monkeypatch, *train(folder, tmp_path))
+    assert "differ: training rows, seed" in command(*train(folder, tmp_path), "--resume", "--seed", 1, code=1).output
+    other = shutil.copytree(folder / "backbone", tmp_path_factory.mktemp("other"), dirs_exist_ok=True)
+    tf.BertModel(bert_config()).save_pretrained(other)
+    assert "differ: model" in command(*train(folder, tmp_path, model=other), "--resume", code=1).output
     command(*train(folder, tmp_path), "--resume")
     assert (tmp_path / "model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
     assert not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_overwriting_loses_nothing_before_the_new_model_is_whole(folder, tmp_path, monkeypatch):
+    shutil.copytree(folder / "out", tmp_path, dirs_exist_ok=True)
+    for name in ("checkpoint-1", "checkpoint-5000"):
+        shutil.copytree(folder / "out", tmp_path / name)
+    before, arguments = contents(tmp_path), train(folder, tmp_path, model=tmp_path / "checkpoint-5000")
+    assert "diverged" in command(*arguments, "--overwrite", "--learning-rate", 1e30, code=1).output
+    interrupt(monkeypatch, *arguments, "--overwrite")
+
+    def full_disk(*args, **options):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_mixradix.cli.train.write_card", full_disk)
+        assert "No space" in command(*arguments, "--resume", code=1).output
+    assert before.items() <= contents(tmp_path).items()
+    command(*arguments, "--resume")
+    after = contents(tmp_path)
+    assert after.keys() == before.keys()
+    assert {path.parent for path in after if after[path] != before[path]} == {tmp_path}
+
+
+def test_a_saved_model_keeps_its_head_only_for_its_own_labels(folder, tmp_path):
+    texts = [text_of(index, 0) for index in range(8)]
+    for index, labels in enumerate([NAMES, [*"hgfedcba"], NAMES[:3]]):
+        file = write(tmp_path / "a.csv", [("text", "label"), *zip(texts, labels, strict=False)])
+        # One step is too few to mend rows that stood for other labels.
+        said = command(*train(folder, tmp_path / str(index), file, "out"), "--epochs", 1).output
+        assert ("Going on from the head" in said) == (labels == NAMES)
+        assert best_labels(tmp_path / str(index), file) == labels
+
+
+def test_pushing_sends_the_columns_and_leaves_visibility_to_the_owner(folder, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with StandInHub() as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
+        env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        run_python("-m", "hf_mixradix", *train(folder, tmp_path), "--overwrite", "--push-to-hub", "org/m", env=env)
+        hub.shutdown()
+    files = hub.commits["org/m"]["main"]
+    assert not hub.created["org/m"].keys() & {"visibility", "private"}
+    assert files.keys() == {path.name for path in (folder / "out").iterdir()} - {"training_args.bin"}
+    assert json.loads(files["training_data.json"])["columns"] == {"text": ["Job"], "label": ["Label"]}
+    assert b'model="org/m"' in files["README.md"]
 
 
 def test_a_data_set_by_name_on_two_processes(folder, tmp_path):
