@@ -9,7 +9,11 @@ from torch import Tensor
 from transformers.pipelines import PIPELINE_REGISTRY, get_task
 from transformers.pipelines.token_classification import AggregationStrategy
 
-from .models.base import MixedRadixModel
+from .models.config import MixedRadixConfig
+
+
+def _is_ours(model: Any) -> bool:
+    return isinstance(model.config, MixedRadixConfig)  # Also under an adapter.
 
 
 class _Ranked(transformers.Pipeline):
@@ -25,7 +29,7 @@ class _Ranked(transformers.Pipeline):
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
         k, function = options.get("top_k", self.default_k), options.get("function_to_apply") or "softmax"
         plain = getattr(function, "value", function) == "softmax"
-        if not (isinstance(self.model, MixedRadixModel) and plain and 0 < (k or 0) < self.model.config.num_labels):
+        if not (_is_ours(self.model) and plain and 0 < (k or 0) < self.model.config.num_labels):
             return super()._forward(model_inputs)  # type: ignore[safe-super]
         output = self.model(**model_inputs, top_k=k)
         return {"top_labels": output.top_labels, "top_log_probs": output.top_log_probs}
@@ -75,7 +79,7 @@ class TokenPipeline(transformers.TokenClassificationPipeline):
 
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
         averages = options.get("aggregation_strategy") == AggregationStrategy.AVERAGE  # That needs every score.
-        if averages or not isinstance(self.model, MixedRadixModel):
+        if averages or not _is_ours(self.model):
             return super()._forward(model_inputs)
         found: dict[str, Tensor] = {}
 

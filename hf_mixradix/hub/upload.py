@@ -1,12 +1,15 @@
 """The one way to the Hub, for the models and the Trainer alike."""
 
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import create_branch, hf_hub_download, upload_folder
 from huggingface_hub.errors import RemoteEntryNotFoundError
+from transformers.utils import ADAPTER_CONFIG_NAME
 
+from .adapters import BASE_FILE, name_as_own_base
 from .card import CARD_FILE, is_edited
 from .staging import REPLACED, STAGING, holds_weights
 
@@ -37,5 +40,13 @@ def upload(
         ignore += [CARD_FILE] if is_edited(theirs) and not is_edited(folder / CARD_FILE) else []
     except RemoteEntryNotFoundError:
         pass
-    options["delete_patterns"] = list(REPLACED) if holds_weights(folder) else None
-    return upload_folder(folder_path=folder, path_in_repo=subfolder, ignore_patterns=ignore, **where, **options)
+    options |= {"path_in_repo": subfolder, "ignore_patterns": ignore, **where}
+    if holds_weights(folder):
+        return upload_folder(folder_path=folder, delete_patterns=list(REPLACED), **options)
+    if subfolder or not (folder / ADAPTER_CONFIG_NAME).exists():
+        return upload_folder(folder_path=folder, **options)
+    with tempfile.TemporaryDirectory() as copy:
+        name_as_own_base(folder, Path(copy), repo_id)
+        if options.get("allow_patterns"):
+            options["allow_patterns"] = [*options["allow_patterns"], BASE_FILE]
+        return upload_folder(folder_path=copy, **options)

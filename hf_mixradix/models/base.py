@@ -1,5 +1,6 @@
 """The methods that every task class offers: loading, saving, pushing, and fitting the head to data."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Sequence
@@ -13,7 +14,15 @@ from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, row_count, shuffled_rows
 from ..heads.tree.settle import BeamReport
+from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
+from ..hub.files import HUB_OPTIONS
 from ..hub.staging import destination, staged
+from .adapters import (
+    check_description,
+    describe_saved_heads,
+    refuse_foreign_weights,
+    save_config_with_adapters,
+)
 from .checkpoint import check_weight_files
 from .features import MAX_SAMPLE_VALUES, Sampler
 from .loading import load
@@ -47,10 +56,45 @@ class MixedRadixModel(MixedRadixNetwork):
         return load(cls, pretrained_model_name_or_path, *args, **kwargs)
 
     @staticmethod
-    def _load_pretrained_model(model: Any, state_dict: Any, files: Any, load_config: Any, *args: Any) -> Any:
-        if files and not load_config.is_quantized:
-            check_weight_files(model, files)
-        return PreTrainedModel._load_pretrained_model(model, state_dict, files, load_config, *args)
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if checkpoint_files and not load_config.is_quantized:
+            check_weight_files(model, checkpoint_files)
+        return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Notice PEFT, which replaces `classifier` by a wrapper, and sets `peft_config` when it is done."""
+        if name == "classifier":
+            describe_saved_heads(value, self.config)
+        elif name == "peft_config":
+            save_config_with_adapters(self, value)
+            self.freeze_unused()
+            self.register_load_state_dict_pre_hook(refuse_foreign_weights)
+        super().__setattr__(name, value)
+
+    def add_adapter(self, adapter_config: Any, adapter_name: str | None = None) -> None:
+        """As the stock method; a classification task also trains and saves the head, as under `get_peft_model`."""
+        if getattr(adapter_config, "task_type", None) in ("SEQ_CLS", "TOKEN_CLS"):
+            adapter_config = copy.copy(adapter_config)
+            adapter_config.modules_to_save = sorted({*(adapter_config.modules_to_save or ()), "classifier"})
+        super().add_adapter(adapter_config, adapter_name)
+        self.freeze_unused()
+
+    def load_adapter(self, peft_model_id: Any = None, *args: Any, **options: Any) -> Any:
+        """As the stock method, but an adapter that does not fit is an error."""
+        if options.get("adapter_state_dict") is None:
+            hub = options.get("adapter_kwargs") or {}
+            adapter = SavedAdapter(str(peft_model_id), **{name: hub.get(name) for name in HUB_OPTIONS})
+            options = {"peft_config": adapter.config, **options, "adapter_state_dict": adapter.weights}
+        weights = options["adapter_state_dict"] = dict(options["adapter_state_dict"])
+        for name in [name for name in weights if name.endswith(f"classifier.{DESCRIPTION}")]:
+            check_description(self.config, weights[name])
+            weights[name] = weights[name].new_zeros(1)  # The size of the buffer that holds its place.
+        info = super().load_adapter(peft_model_id, *args, **options)
+        check_all_loaded(info.missing_keys, info.unexpected_keys, peft_model_id)
+        self.head.check_loaded(f"the adapter {peft_model_id}")
+        return info
 
     def save_pretrained(
         self,
@@ -69,7 +113,7 @@ class MixedRadixModel(MixedRadixNetwork):
         if not self.should_save_on_this_rank(is_main_process):  # It may still hold shards that the first one gathers.
             return super().save_pretrained(folder, is_main_process, state_dict, False, *args, **kwargs)
         with staged(folder) as staging:
-            write_shim(self, staging)
+            write_shim(type(self), self.config, staging)
             write_card(self, staging, str(destination(folder)))
             super().save_pretrained(staging, is_main_process, state_dict, False, *args, **kwargs)
             files = os.listdir(staging)

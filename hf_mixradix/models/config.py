@@ -14,6 +14,7 @@ from ..backbones.pooling import POOLINGS
 from ..codes.planner import whole_number
 from ..heads.head import resolve_taxonomy
 from ..heads.options import OPTION_NAMES, HeadOptions, plan_head
+from ..hub.adapters import lend_peft_defaults
 from .names import NAMES_FILE, IdToLabel, LabelNames, LabelToId, ListedLabels, listed
 
 FORMAT_VERSION = 1
@@ -181,6 +182,7 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
 
     def to_dict(self) -> dict[str, Any]:
         output = super().to_dict()
+        lend_peft_defaults(getattr(self.backbone_config, "model_type", None), self.model_type)
         output.pop("_names", None)
         for key in (*LABEL_KEYS, "_name_or_path", "auto_map") if output.get("backbone_config") else ():
             output["backbone_config"].pop(key, None)

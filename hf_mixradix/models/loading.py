@@ -2,15 +2,17 @@
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, cast
 
+import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..backbones.inspection import probe
 from ..heads.options import OPTION_NAMES
-from ..hub.adapters import saved_description
+from ..hub.adapters import PREFIX, SavedAdapter, check_all_loaded
 from ..hub.files import HUB_OPTIONS, find_file
 from ..hub.sentence_transformers import read_sentence_model
 from .checkpoint import check_backbone_loaded, differences
@@ -31,34 +33,53 @@ ROUTING_SETTINGS = {"radices", "placement", "beam_width"}
 
 
 def load(cls: type[MixedRadixNetwork], source: Any, *args: Any, **options: Any) -> Any:
-    """Load `source` as `cls`."""
+    """Load `source`, which is an adapter, one of our models or a stock one, as `cls`."""
     source, wants_info = str(source), options.pop("output_loading_info", False)
-    settings, weights, rest = split_options(options)
-    hub = {name: rest[name] for name in HUB_OPTIONS if name in rest}
-    saved, _ = PreTrainedConfig.get_config_dict(source, **hub)
-    if find_file(source, ADAPTER_CONFIG_NAME, **hub) and not saved:
-        return _load_adapter(cls, source, hub, **options)
-    loader = _load_saved if saved.get("model_type") == MixedRadixConfig.model_type else _load_backbone
-    model, info = loader(cls, source, saved, settings, hub, *args, **rest)
-    for name, value in weights.items():
-        setattr(model.head, name, value)
-    model.source_options = {name: value for name, value in hub.items() if name != "force_download"}
-    model.eval()
+    hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
+    options.pop("_from_auto", None)  # Another Auto class may load the backbone, and would pass it twice.
+    # The Auto classes may have put an adapter's base model in its place.
+    if (passed := options.pop("adapter_kwargs", None) or {}).get("_adapter_model_path"):
+        source, hub["revision"] = str(passed["_adapter_model_path"]), passed.get("revision")
+    loader = _load_adapter if find_file(source, ADAPTER_CONFIG_NAME, **hub) else _load_model
+    model, info = loader(cls, source, hub, *args, **options)
     return (model, info) if wants_info else model
 
 
-def _load_adapter(cls: type[MixedRadixNetwork], source: str, hub: Options, **options: Any) -> Any:
-    from peft import PeftConfig, PeftModel
+def _load_model(cls: type[MixedRadixNetwork], source: str, hub: Options, *args: Any, **options: Any) -> tuple[Any, Any]:
+    settings, weights, rest = split_options(options)
+    saved, _ = PreTrainedConfig.get_config_dict(source, **hub)
+    loader = _load_saved if saved.get("model_type") == MixedRadixConfig.model_type else _load_backbone
+    model, info = loader(cls, source, saved, settings, hub, *args, **hub, **rest)
+    for name, value in weights.items():
+        setattr(model.head, name, value)
+    model.source_options = {name: value for name, value in hub.items() if name != "force_download"}
+    return model.eval(), info
 
-    if not (base := PeftConfig.from_pretrained(source, **hub).base_model_name_or_path):
+
+def _load_adapter(cls: type[MixedRadixNetwork], source: str, hub: Options, **options: Any) -> tuple[Any, Any]:
+    """Return a `PeftModel`; or, for the adapter of a stock model, a plain model into which it is merged."""
+    adapter, trainable = SavedAdapter(source, **hub), options.pop("is_trainable", False)
+    if not (base := adapter.config.base_model_name_or_path):
         raise ValueError(f"{source} does not name its base model; build that, and call PeftModel.from_pretrained")
-    if saved := saved_description(source, **hub):
+    if saved := adapter.description:
         names = saved["label_names"] and LabelNames(saved["label_names"], distinct=False)
         options["config"] = MixedRadixConfig(**{**saved, "label_names": names})
-    for name in ("revision", "subfolder", "adapter_kwargs"):  # They are the adapter's, and not its base model's.
-        options.pop(name, None)
-    trainable = options.pop("is_trainable", False)
-    return PeftModel.from_pretrained(cls.from_pretrained(base, **options), source, is_trainable=trainable, **hub)
+    # The adapter's revision and subfolder are not its base model's.
+    base_hub = hub | {"revision": adapter.config.revision, "subfolder": ""}
+    if beside := Path(base).resolve() == Path(source).resolve():
+        options["adapter_kwargs"] = {"subfolder": "none"}  # Or the stock loader would find it and add it too.
+    if adapter.is_stock:
+        model, info = _load_model(cls, base, base_hub, stock_adapter=adapter, **options)
+        model.name_or_path, model.source_options = source, adapter.hub  # The base alone no longer has its weights.
+        return model, info
+    if beside:
+        model, info = _load_model(cls, base, base_hub, **options)
+    else:
+        model, info = load(cls, base, output_loading_info=True, **base_hub, **options)
+    saved_head = (tensor for name, tensor in adapter.weights.items() if name.startswith(f"{PREFIX}classifier."))
+    if not model.config.tied_embedding and any(tensor.dtype == torch.float32 for tensor in saved_head):
+        model.head.float()  # It was trained in fp32, whatever the backbone's precision.
+    return adapter.attach(model, trainable), info
 
 
 def _load_backbone(
@@ -72,12 +93,20 @@ def _load_backbone(
         rest["config"] = None if given.output_layer else given.backbone_config
     elif isinstance(given, PreTrainedConfig) and not generates and not settings.keys() & {*LABEL_KEYS, "label_names"}:
         settings["id2label"] = given.id2label
-    MixedRadixConfig(**settings)  # Bad settings are refused before anything is downloaded.
-    trained = not generates and _keeps_classifier(cls, saved, settings)
-    loader = cls.auto_model if generates or trained or "output_layer" in settings else AutoModel
+    wanted = MixedRadixConfig(**settings).num_labels  # Bad settings are refused before anything is downloaded.
+    trained, adapter = not generates and _keeps_classifier(cls, saved, settings), rest.pop("stock_adapter", None)
+    if count := adapter and adapter.stock_labels:  # An adapter's head has no names, so any given ones are its own.
+        trained = wanted in (None, count) and settings.keys() <= {*ROUTING_SETTINGS, *LABEL_KEYS, "label_names"}
+        rest |= {"num_labels": count, "ignore_mismatched_sizes": True}
+    loader = cls.auto_model if generates or trained or count or "output_layer" in settings else AutoModel
     root, info = loader.from_pretrained(source, *args, output_loading_info=True, **rest)
+    if adapter:
+        root, given_by_it = adapter.attach(root).merge_and_unload(), {n.removeprefix(PREFIX) for n in adapter.weights}
+        info["missing_keys"] = set(info["missing_keys"]) - given_by_it
+        info["mismatched_keys"] = {key for key in info["mismatched_keys"] if key[0] not in given_by_it}
+        root.requires_grad_(True)
     if trained:
-        settings |= _checked_classifier(root, info, source)
+        settings = _checked_classifier(root, info, source) | settings
     weights: Options = {}
     if cls.task == "text-classification" and not trained and ("pooling" not in settings or "dense_layers" in settings):
         found, weights = read_sentence_model(source, **hub)
@@ -120,6 +149,8 @@ def _load_saved(
     cls: type[MixedRadixNetwork], source: str, saved: Options, settings: Options, hub: Options, *args: Any, **rest: Any
 ) -> tuple[Any, Any]:
     """Load one of our own checkpoints, refusing `settings` that its head does not fit. Return the loading info too."""
+    if adapter := rest.get("stock_adapter"):
+        check_all_loaded((), adapter.weights, adapter.source)
     stored = MixedRadixConfig(**saved)
     stored.load_names(source, **hub)
     if cls.auto_model.__name__ not in saved.get("auto_map", [cls.auto_model.__name__]):

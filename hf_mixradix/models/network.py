@@ -19,7 +19,6 @@ from ..backbones.batches import label_column
 from ..backbones.embedding_steps import Dense, with_prompt
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED, checked_labels
-from ..hub.adapters import describe_saved_heads
 from .config import MixedRadixConfig, split_options
 from .names import LabelToId, names_to_ids
 from .output_layer import remove_output_layer
@@ -124,11 +123,6 @@ class MixedRadixNetwork(PreTrainedModel):
         self.input_names += ("features",)
         self.counts_positions = "position_ids" in self.input_names and inspection.is_causal(self.backbone)
         return layer
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "classifier":
-            describe_saved_heads(value, lambda: {**self.config.to_diff_dict(), "label_names": self.config.label_names})
-        super().__setattr__(name, value)
 
     def init_weights(self) -> None:
         """Only tie weights. The backbone and the head initialise themselves, and a live backbone must not be reset."""

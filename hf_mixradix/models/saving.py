@@ -12,6 +12,7 @@ from ..hub.card import CARD_FILE, HUB_ID, model_card
 from ..hub.files import find_file
 from ..hub.staging import staged
 from ..hub.upload import upload
+from .config import MixedRadixConfig
 from .network import MixedRadixNetwork
 
 logger = logging.getLogger(__name__)
@@ -25,10 +26,10 @@ PROCESSORS: dict[str, tuple[Any, str]] = {
 }
 
 
-def write_shim(model: MixedRadixNetwork, directory: Path) -> None:
+def write_shim(model_class: type[MixedRadixNetwork], config: MixedRadixConfig, directory: Path) -> None:
     """Let `trust_remote_code=True` import the plugin. The saved model holds none of its code."""
-    name = next(base.__name__ for base in type(model).__mro__ if base.__module__.startswith("hf_mixradix."))
-    model.config.auto_map = {"AutoConfig": f"{SHIM}.MixedRadixConfig", model.auto_model.__name__: f"{SHIM}.{name}"}
+    name = next(base.__name__ for base in model_class.__mro__ if base.__module__.startswith("hf_mixradix."))
+    config.auto_map = {"AutoConfig": f"{SHIM}.MixedRadixConfig", model_class.auto_model.__name__: f"{SHIM}.{name}"}
     (directory / SHIM_FILE).write_text(
         f'"""This model needs the hf_mixradix plugin, installed from its source folder or git URL."""\n\n'
         f"from hf_mixradix import MixedRadixConfig, {name}  # noqa: F401\n"

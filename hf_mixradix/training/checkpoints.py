@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
-from transformers.utils import CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..hub.staging import staged
 from ..models.base import MixedRadixModel
@@ -45,8 +45,8 @@ def check_checkpoint(model: MixedRadixModel, checkpoint: Path, with_optimizer: b
     for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if with_optimizer else ():
         if not zipfile.is_zipfile(checkpoint / name):
             raise ValueError(f"{checkpoint / name} is missing or truncated, so training cannot go on as it was")
-    if not (checkpoint / CONFIG_NAME).exists():  # An adapter's or a sharded checkpoint; the head checks its own part.
-        return
+    if (checkpoint / ADAPTER_CONFIG_NAME).exists() or not (checkpoint / CONFIG_NAME).exists():
+        return  # The head of an adapter or of a sharded checkpoint checks its own part.
     saved = json.loads((checkpoint / CONFIG_NAME).read_bytes())
     changes = differences(model.config, saved)
     if saved.get("label_names_sha256") != model.config.label_names_sha256:

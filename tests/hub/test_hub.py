@@ -61,6 +61,14 @@ model.processing_class = other
 model.push_to_hub("user/model", token=token, revision="v2", subfolder="inner")
 Model.from_pretrained("user/model", token=token, revision="v2", subfolder="inner").push_to_hub("user/copy", token=token)
 
+from peft import LoraConfig, get_peft_model
+adapted = Model.from_pretrained("backbone", label_names=["a", "b", "c"])
+training = trainer(get_peft_model(adapted, LoraConfig(task_type="SEQ_CLS")), "lora", rows(3, 16), max_steps=1)
+training.args.hub_model_id = "user/lora"
+training.train()
+training.push_to_hub(token=token)
+torch.save(training.model.eval()(**batch()).logits, "adapted.pt")
+
 training = trainer(model, "branch-out", None, hub_model_id="user/branch")
 training.push_to_hub(token=token)
 hub.create_branch("user/branch", branch="dev", token=token)
@@ -85,9 +93,11 @@ for loader in (tf.AutoModelForSequenceClassification, mr.MixedRadixForSequenceCl
         model = loader.from_pretrained(name, **options, **extra)
         assert torch.equal(model(**batch).logits, expected) and model.config.id2label[3] == "n3"
     assert not torch.equal(loader.from_pretrained("user/model", revision="later", **options)(**batch).logits, expected)
+    assert torch.equal(loader.from_pretrained("user/lora", **options)(**batch).logits, torch.load("adapted.pt"))
 assert tf.AutoConfig.from_pretrained("user/saved", subfolder="inner", **options).num_labels == 30
 for make in (tf.pipeline, mr.pipeline):
     assert make("text-classification", model="user/model", device="cpu", **options)("w7 w30 w60")[0]["label"] == "n7"
+    assert make("text-classification", model="user/lora", device="cpu", **options)("w2 w30 w60")[0]["label"] == "c"
 """
 WITHOUT_THE_PLUGIN = """
 import sys, transformers as tf
