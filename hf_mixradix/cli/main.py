@@ -37,9 +37,10 @@ class _Commands(click.Group):
                 raise
             if isinstance(error, ValueError | OSError | ImportError):
                 raise click.ClickException(str(error)) from error
-            # Libraries have their own types for a damaged file or a full disk.
+            # Libraries have their own types for a damaged file or a full disk, and torch.save names neither.
+            hint = "a checkpoint could not be written or read; is the disk full? " * ("inline_container" in str(error))
             raise click.ClickException(
-                f"{error} ({type(error).__name__}; `hf-mixradix --traceback` shows where)"
+                f"{hint}{error} ({type(error).__name__}; `hf-mixradix --traceback` shows where)"
             ) from error
 
 

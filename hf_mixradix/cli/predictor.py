@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ def quiet_libraries() -> None:
 
 
 def saved_config(source: str) -> MixedRadixConfig:
-    if not Path(source).exists() and "/" not in source.strip("/"):
+    if not Path(source).exists() and not re.fullmatch(r"\w[^/]*/[^/]+", source):
         raise ValueError(f"there is no folder {source}; give a saved model's folder, or a Hub id such as user/model")
     config = AutoConfig.from_pretrained(source)
     if not isinstance(config, MixedRadixConfig):

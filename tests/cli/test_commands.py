@@ -147,6 +147,7 @@ def test_a_failed_prediction_leaves_files_as_they_were(folder, tmp_path, monkeyp
         "input file"
         in command("predict", folder / "out", "--input-file", source, "--output-file", source, code=1).output
     )
+    assert "no folder" in command("predict", tmp_path / "gone", "--input-file", source, code=1).output
     assert "not a mixed-radix" in command("predict", folder / "backbone", "--input-file", source, code=1).output
     assert (output.read_text(), len(list(tmp_path.iterdir()))) == ("earlier", 2)
 

@@ -181,7 +181,8 @@ def test_one_text_a_line_and_fasttext(file):
     lines = ['"a, b', "", "title", "c; d", ""]
     assert texts(file("\r\n".join(lines) + "\r\n", "a.txt")) == lines
     assert texts(file('["a", null, "b"]', "a.json")) == ["a", "", "b"]
-    for content in ("title\ncook\n", "1\tcook\n2\tnurse\n"):
+    assert texts(file("[]", "a.json")) == []
+    for content in ("title\ncook\n", "hello, text\ncook\n", "1\tcook\n2\tnurse\n"):
         with pytest.raises(ValueError, match="--format csv or --format lines"):
             texts(file(content, "a.txt"))
         assert texts(file(content, "a.txt"), format="lines") == content.splitlines()
@@ -224,6 +225,7 @@ def test_bad_rows_are_reported_together_and_skipped_on_request(file, capsys):
         ("a.csv", CLEAN.encode("cp1252"), "--encoding"),
         ("a.csv", CLEAN.encode("utf-16-le"), "--encoding"),
         ("a.csv", b"", "empty"),
+        ("a.csv", b'"text\na\n', "line 1: .*<has a broken quotation>"),
         ("a.csv", b"text,label\n" + b"x" * (MAX_CELL + 1) + b",1\n", "line 2.*limit of 100,000"),
         ("a.csv", b"text,label\n" + b"x," * MAX_LINE, "line 2.*limit of 1,000,000"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "cannot be read"),

@@ -74,10 +74,12 @@ def _format_of(top: list[str], columns: Columns, reading: Reading, name: str) ->
         return "fasttext"
     if "label" in columns.asked or columns.given or reading.delimiter or reading.header_row:
         return "tsv"
-    number, header = next(iter(headers(top, columns, reading).values()), (0, []))
+    delimiter, (number, header) = next(iter(headers(top, columns, reading).items()), (",", (0, [])))
     # Among plain lines a lone word such as "title" is just another text, unless it is the first.
     named = columns.roles_named(header) if len(header) > 1 or not "".join(top[: number - 1]).strip() else 0
-    if named == 2 or (named and columns.roles_named(header, usual=False)):
+    splits = [delimiter in line for line in top[number:] if line.strip()]
+    is_even = len(header) == 1 or 2 * sum(splits) > len(splits) or not splits
+    if is_even and (named == 2 or (named and columns.roles_named(header, usual=False))):
         return "tsv"
     if named or (filled and all("\t" in line.strip() for line in filled)):
         raise ValueError(f"{name} could be a table or one text a line; pass --format csv or --format lines")

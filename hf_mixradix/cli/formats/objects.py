@@ -10,7 +10,7 @@ from ..columns import Columns, folded
 from .source import Fault, Record, Source, chosen
 
 TOP_OBJECTS = 50
-SHAPE = "JSON must have one object on each line, or be one array of objects"
+SHAPE = "JSON must have one object on each line, or be one array of objects (for plain text, pass --format lines)"
 # A number stays as it is written, so that the code 1.10 is not 1.1; but 1.0 is the number 1.
 _decode = json.JSONDecoder(
     parse_float=lambda text: re.sub(r"\.0+$", "", text), parse_int=str, parse_constant=lambda _: None
@@ -41,7 +41,7 @@ def read_json(lines: Iterator[str], columns: Columns, name: str) -> Source:
 def _read_objects(values: Iterable[tuple[int, Any]], columns: Columns, name: str, unit: str, how: str) -> Source:
     values, ahead = itertools.tee(values)
     top = [value for _, value in itertools.islice(ahead, TOP_OBJECTS)]
-    if top and all(isinstance(value, str | None) for value in top) and "label" not in columns.asked:
+    if all(isinstance(value, str | None) for value in top) and "label" not in columns.asked:
         return Source(((number, [value]) for number, value in values), unit, f"{how} of texts")
     objects = [value for value in top if isinstance(value, dict)]
     if not objects:

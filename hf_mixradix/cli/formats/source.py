@@ -25,6 +25,9 @@ class Fault:
     problem: str
     """Completes "line 3 ...", and gives the way out."""
 
+    def __str__(self) -> str:
+        return f"<{self.problem.partition(';')[0]}>"
+
 
 Record = tuple[int, Sequence[Any] | Fault | None]
 """A row's number and cells. None is an empty row, which is passed over."""
