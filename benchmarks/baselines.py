@@ -1,6 +1,7 @@
 """The PyTorch peers, with the interface of our head, and the one training loop that all heads go through."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +84,12 @@ class Adaptive(nn.Module):
 
     def predict(self, features: Tensor) -> Tensor:
         return self.by_frequency[self.softmax.predict(self.state(features))]
+
+
+def in_onednn(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """Return the layer in oneDNN's own layout, which spares each call the rearranging that dominates small batches."""
+    weight, bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 64), layer.bias.detach()
+    return lambda features: torch.ops.mkldnn._linear_pointwise.default(features, weight, bias, "none", [], "")
 
 
 def fit(

@@ -50,7 +50,7 @@ def language_model(args: Any) -> list[dict[str, Any]]:
         print(converted.conversion_report, row, flush=True)
         converted.save_pretrained(folder)
     converted = mr.MixedRadixForCausalLM.from_pretrained(folder).to(args.device)
-    row |= {"beam": converted.head.beam_width, "screened": converted.head.prefers_screening}
+    row |= {"beam": converted.head.beam_width, "screened": converted.head.scorer.screens}
 
     for name, texts in (("wikitext2", articles["test"]), ("Python's manual", pydoc_data.topics.topics.values())):
         windows = torch.cat([torch.tensor(tokenizer(text, verbose=False)["input_ids"]) for text in texts]).unfold(
@@ -59,9 +59,6 @@ def language_model(args: Any) -> list[dict[str, Any]]:
         chosen = windows[:: len(windows) // args.windows][: args.windows].to(args.device)
         features = torch.cat([converted.encode({"input_ids": ids})[0].flatten(0, 1) for ids in chosen.split(16)])
         row[f"agreement, {name}"] = agreement(converted.head, features)
-        converted.head.beam_width = row["beam"]
-        row[f"by the beam, {name}"] = agreement(converted.head, features)
-        converted.head.beam_width = None
     prompt = tokenizer("The history of the city begins", return_tensors="pt").to(args.device)
     settings = {"max_new_tokens": 48, "min_new_tokens": 48, "do_sample": False, "pad_token_id": 0}
     models = {"flat": flat, "ours": converted}
@@ -69,16 +66,12 @@ def language_model(args: Any) -> list[dict[str, Any]]:
         {name: lambda _, model=model: model.generate(**prompt, **settings) for name, model in models.items()}
     )
 
-    # Sampling from the searched tokens alone moves the probability of all the others.
-    states = converted.encode(
-        {"input_ids": torch.tensor([tokenizer(articles["test"][0])["input_ids"][:512]], device=args.device)}
-    )[0]
-    scores = [converted.head.scorer.raw_logits(states, beam, row["screened"]) for beam in (None, row["beam"])]
-    for name, keep in (("all", scores[0].shape[-1]), ("top 50", 50)):
-        exact, searched = (
-            part.where(part >= part.topk(keep).values[..., -1:], -torch.inf).softmax(-1) for part in scores
-        )
-        row[f"total variation, {name}"] = float((exact - searched).abs().sum(-1).mean() / 2)
+    ids = torch.tensor([tokenizer(articles["test"][0])["input_ids"][:512]], device=args.device)
+    states = converted.encode({"input_ids": ids})[0]
+    # The default sampling keeps 50 tokens, which the search must find.
+    scores = [converted(ids, generation_scores=wanted).logits for wanted in ("all", 50)]
+    exact, searched = (part.where(part >= part.topk(50).values[..., -1:], -torch.inf).softmax(-1) for part in scores)
+    row["total variation, top 50"] = float((exact - searched).abs().sum(-1).mean() / 2)
     return [row | {"generate x": times["flat"] / times["ours"], **head_speed_ups(converted.head, states[0])}]
 
 
@@ -89,7 +82,7 @@ def classifier(args: Any) -> list[dict[str, Any]]:
     with torch.enable_grad():
         flat = runs.best("flat")
     head = mr.MixedRadixClassificationHead(flat.linear.in_features, flat.linear.out_features, normalize=False)
-    head.to(args.device).eval().scorer.adopt(flat.linear)
+    head.to(args.device).eval().adopt(flat.linear)
     unseen, test = (flat.state(runs.splits[split][0]) for split in ("validation", "test"))
     path = args.cache / "geonames-converted.pt"
     if not path.exists():
@@ -97,7 +90,7 @@ def classifier(args: Any) -> list[dict[str, Any]]:
         head.settle_beam(unseen[:8192], agreement=0.995)
         torch.save(head.state_dict(), path)
     head.load_state_dict(torch.load(path))
-    found = {"beam": head.beam_width, "screened": head.prefers_screening}
+    found = {"beam": head.beam_width, "screened": head.scorer.screens}
     return [{**found, "test agreement": agreement(head, test[:16384]), **head_speed_ups(head, test)}]
 
 

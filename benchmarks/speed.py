@@ -13,9 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_mixradix import MixedRadixClassificationHead, RowAdamW
-from hf_mixradix.heads.tree.packing import PackedLinear
 
-from .baselines import Adaptive, Flat
+from .baselines import Adaptive, Flat, in_onednn
 from .common import milliseconds, parser, report
 
 BATCH_SIZE = 64
@@ -61,7 +60,7 @@ def prediction(hidden: int, labels: int, device: torch.device, compile_too: bool
         "adaptive": lambda x: adaptive.topk(x, 5),
     }
     if device.type == "cpu":
-        packed = PackedLinear(flat.weight, flat.bias)
+        packed = in_onednn(flat)
         heads["flat in oneDNN"] = lambda x: packed(x).topk(5)
     if compile_too:
         heads["ours compiled"] = torch.compile(heads["ours"], dynamic=False)

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .backbones.batches import Collator, batches, shuffled_rows
-from .heads.tree.settle import BeamReport
-from .heads.tree.tree import Tree
+from .heads.scorer import IndexState
 from .models import MODEL_CLASSES, MixedRadixForCausalLM
 from .models.base import MixedRadixModel
 from .models.features import MAX_SAMPLE_VALUES, Sampler, padding_collator
@@ -37,8 +36,9 @@ OWN_TEXTS = 384
 @dataclass(frozen=True)
 class ConversionReport:
     beam_width: int
+    """The fixed beam of an exported graph."""
     screened: bool
-    """Whether this CPU screens every label in int8 instead; other devices use the beam."""
+    """Whether the search gives every label a rough score, and passes over none."""
     agreement: float
     """How often the converted model picked the original's top label, on inputs held out from the fit."""
     held_out: int
@@ -47,7 +47,7 @@ class ConversionReport:
     warning: str | None
 
     def __str__(self) -> str:
-        method = "Screening in int8" if self.screened else f"Beam {self.beam_width}"
+        method = "Screening every label" if self.screened else "Searching"
         text = f"{method}: {self.agreement:.2%} agreement on {self.held_out:,} held-out inputs; "
         return f"{text}the head is {self.speed_up:.1f}x as fast. {self.warning or ''}".strip()
 
@@ -160,13 +160,11 @@ def _calibrate(model: MixedRadixModel, features: Tensor, agreement: float) -> Co
     count, needed, warning = int(held.sum()), math.ceil(3 / max(1 - agreement, 1e-4)), None
     if count < needed:
         warning = f"Too little calibration data: showing {agreement:.1%} agreement takes {5 * needed:,} inputs."
-        # A beam that was lucky on a few inputs must not be trusted, so every label is scored.
-        head.write_status(True, head.num_labels)
-        found = BeamReport(head.num_labels, 1.0, screened=False)
-        warning += " Every label is scored, which is exact but no faster."
-    elif not (found.screened or head.scorer.searches(found.beam_width)):
-        warning = "No search reached the agreement, so every label is scored. More calibration data may help."
-    rows, inputs = cast(Tree, head.scorer).rows, features[held][:32].to(head.status.device, head.scorer.dtype).split(1)
+        # A search that was lucky on a few inputs must not be trusted.
+        head.write_status(IndexState.FRESH, head.num_labels, scans=True)
+        found = found._replace(beam_width=head.num_labels, screened=head.scorer.screens)
+        warning += " No label is passed over, which is safe but slower."
+    rows, inputs = head.tree.rows, features[held][:32].to(head.device, head.scorer.dtype).split(1)
     speed_up = _seconds(lambda x: rows(x).argmax(1).tolist(), inputs) / _seconds(
         lambda x: head.topk(x)[1].tolist(), inputs
     )
@@ -196,7 +194,7 @@ def to_flat(model: MixedRadixModel, *, share: bool = False) -> PreTrainedModel:
             + ("normalises its features before its rows" if head.plan.has_rows else "has no row for each label")
             + "; to_flat takes language models and the results of from_flat. Export this one to ONNX instead"
         )
-    rows = cast(Tree, head.scorer).rows
+    rows = head.tree.rows
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())} if share else {}
     flat, weight, bias = copy.deepcopy((model.backbone, rows.weight, rows.bias), shared)
     layer = nn.Linear(head.hidden_size, head.num_labels, bias=config.bias, device="meta")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .heads.head import MixedRadixClassificationHead
-from .heads.tree.grouping import with_grouped_levels
+from .heads.tree.grouping import with_grouped_tables
 from .models.base import MixedRadixModel
 
 OUTPUT_NAMES = ("top_log_probs", "top_labels")
@@ -46,9 +46,8 @@ def export_program(
     inputs = {name: torch.cat([tensor, tensor]) for name, tensor in example.items() if name != "labels"}
     free = torch.export.Dim.AUTO
     shapes = {name: {0: free} if name in FIXED_SIZE_INPUTS else {0: free, 1: free} for name in inputs}
-    head = model if isinstance(model, MixedRadixClassificationHead) else model.head
     with torch.no_grad():
-        module = _top_k_module(with_grouped_levels(model, max(head.beam_width, top_k)), inputs, top_k)
+        module = _top_k_module(with_grouped_tables(model, top_k), inputs, top_k)
         return torch.export.export(module, (), inputs, dynamic_shapes=shapes)
 
 

@@ -32,6 +32,14 @@ def blobs(num_labels, hidden=16, each=2, noise=0.3, seed=0):
     ), labels
 
 
+def clustered(num_labels, hidden):
+    """One feature for each label, in families of 40 that lie close together, so that a search can pass most over."""
+    generator = torch.Generator().manual_seed(5)
+    families = torch.randn(num_labels // 40 + 1, hidden, generator=generator)
+    members = families[torch.randperm(num_labels, generator=generator) // 40]
+    return members + 0.7 * torch.randn(num_labels, hidden, generator=generator)
+
+
 def random_head(num_labels, hidden=16, place=True, **options):
     head = mr.MixedRadixClassificationHead(hidden, num_labels, **options)
     if place:

@@ -60,7 +60,7 @@ def test_the_reported_agreement_holds_on_new_inputs_and_too_little_data_is_said(
     )
     assert report.warning is None
     assert report.agreement >= 0.95
-    assert converted.head.scorer.searches(report.beam_width)
+    assert converted.head.plan.search_pays(report.beam_width)
     assert (converted(**inputs, top_k=1).top_labels[:, 0] == flat(**inputs).logits.argmax(1)).float().mean() > 0.92
 
     scarce = mr.from_flat(flat, rows(VOCABULARY, 100), progress=False)
@@ -118,15 +118,27 @@ class TestLanguageModels:
             outputs.append(model.generate(prompts, attention_mask=(prompts > 0).long(), max_new_tokens=6, **options))
         assert torch.equal(*outputs)
 
-    def test_search_scores_few_tokens_unless_a_processor_may_need_another(self, model_type):
+    @pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 7, "temperature": 2.0, "min_new_tokens": 4}])
+    def test_generation_through_the_search_is_the_originals(self, model_type, options, monkeypatch):
+        flat, prompts = language_model(model_type, vocab_size=6000), torch.tensor([[5, 6, 7], [8, 9, 10]])
+        converted, outputs = convert(flat), []
+        monkeypatch.setattr(converted.head.scorer.rows, "forward", None)
+        for model in (flat, converted):
+            torch.manual_seed(1)
+            outputs.append(model.generate(prompts, max_new_tokens=12, **options))
+        assert torch.equal(*outputs)
+
+    def test_every_token_is_scored_where_a_setting_may_need_it(self, model_type):
         flat = language_model(model_type)
         converted, prompt = convert(flat), torch.tensor([[5, 6, 7]])
         converted.head.beam_width = 4
-        settings = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
-        searched, raw = converted.generate(prompt, **settings).logits[0][0], flat(prompt).logits[0, -1]
-        assert 4 <= searched.isfinite().sum() <= 4 * 16
-        assert_close(searched[searched.isfinite()], raw[searched.isfinite()], atol=1e-4, rtol=1e-4)
-        left_out = int(searched.argmin())
+        settings = {"max_new_tokens": 3, "return_dict_in_generate": True}
+        for options, name in [
+            ({"output_logits": True}, "logits"),
+            ({"num_beams": 3, "output_scores": True}, "sequences_scores"),
+        ]:
+            assert_close(*(model.generate(prompt, **settings, **options)[name] for model in (converted, flat)))
+        left_out = int(flat(prompt).logits[0, -1].argmin())
         for options in ({"prefix_allowed_tokens_fn": lambda *_: [left_out]}, {"sequence_bias": [[[left_out], 100.0]]}):
             assert converted.generate(prompt, max_new_tokens=1, **options)[0, -1] == left_out
 

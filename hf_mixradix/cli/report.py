@@ -44,18 +44,14 @@ def _by_frequency(counts: Tensor, pairs: Tensor) -> Iterable[Sequence[Any]]:
 
 
 def _by_beam(head: Any, features: Tensor, labels: Tensor) -> Iterable[Sequence[Any]]:
-    chosen, in_use = head.chosen_beam, head.beam_in_use
-    widths = {1, 4, 16, 64, in_use} if head.is_placed else ()
-    beams = sorted(beam for beam in widths if head.plan.search_pays(beam) and beam < head.num_labels)
-    for beam in (*beams, None):
-        head.beam_width, start = beam, time.perf_counter()
-        top = torch.cat([head.topk(batch, 1, exact=beam is None).labels[:, 0].cpu() for batch in features.split(64)])
-        mark = " (in use)" if beam == (in_use if in_use in beams else None) else ""
-        yield (
-            f"{beam or 'every label'}{mark}",
-            float((top == labels).double().mean()),
-            f"{(time.perf_counter() - start) * 1e6 / len(top):.1f}",
-        )
+    chosen, fixed = head.chosen_beam, (1, 4, 16, 64) if head.index_state == "fresh" else ()
+    beams = {str(beam): beam for beam in fixed if head.plan.search_pays(beam) and beam < head.num_labels}
+    for name, beam in {"as saved (in use)": chosen, **beams, "every label": None}.items():
+        head.beam_width, exact = beam, name == "every label"
+        head.topk(features[:1], 1, exact=exact)  # The first call may build the search.
+        start = time.perf_counter()
+        top = torch.cat([head.topk(batch, 1, exact=exact).labels[:, 0].cpu() for batch in features.split(64)])
+        yield name, float((top == labels).double().mean()), f"{(time.perf_counter() - start) * 1e6 / len(top):.1f}"
     head.beam_width = chosen
 
 

@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
 from ..codes.planner import whole_number
+from ..kernels.reference import BLOCK, NO_LABEL
+from .digits.kinds import Independent
 from .digits.masks import ComponentMask, Components, Listed, Paths, Tempered, masked
-from .digits.walk import NO_LABEL, Kind, list_all, root, search, walk
+from .digits.walk import Kind, list_all, root, search, walk
 from .labels import checked_labels
 from .layout import GridLayout
-from .limits import BLOCK, MAX_SCORES, MAX_TABLE_LABELS, check_size
-from .scorer import HeadKind, without_autocast
+from .limits import MAX_SCORES, MAX_TABLE_LABELS, check_size
+from .scorer import Scorer, without_autocast
 
 Mask = Tensor | Sequence[ComponentMask]
 LISTED_LABELS = 2**16
@@ -28,7 +30,7 @@ class LabelDistribution(Distribution):
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
 
     def __init__(
-        self, kind: HeadKind, features: Tensor, batch_shape: torch.Size, temperature: float, mask: Mask | None
+        self, kind: Scorer, features: Tensor, batch_shape: torch.Size, temperature: float, mask: Mask | None
     ) -> None:
         super().__init__(batch_shape, validate_args=False)
         if not 0 < temperature < math.inf:
@@ -36,13 +38,12 @@ class LabelDistribution(Distribution):
         if not math.isfinite(features.detach().sum(dtype=torch.float32)):
             raise ValueError("features holds NaN or infinite values")
         plan = kind.plan
-        self.shape, self.num_labels, self.beam = plan.shape, plan.num_labels, plan.default_beam
+        self.shape, self.num_labels, self.beam = plan.shape, plan.num_labels, kind.beam_width
         self.start = root(features)
-        self.steps: Kind = kind
+        self.steps: Kind
         self.state: Any
-        is_tree = plan.options.kind == "tree"
         if mask is not None and not isinstance(mask, Tensor):
-            if len(mask) != len(plan.shape) or is_tree or plan.has_table:
+            if len(mask) != len(plan.shape) or not isinstance(kind, Independent) or plan.has_table:
                 raise ValueError(
                     f"a list of masks needs an entry for each of the {len(plan.shape)} components of an ordered "
                     "chained or independent head; otherwise give one bool tensor over all labels"
@@ -51,7 +52,11 @@ class LabelDistribution(Distribution):
             self.steps = Components(kind, mask, tuple(batch_shape))
             with without_autocast(features):
                 self.state = Paths(kind.begin(features), self.start == 0)
-        elif is_tree or mask is not None or (temperature != 1 and plan.num_labels <= LISTED_LABELS):
+        elif (
+            not isinstance(kind, Independent)
+            or mask is not None
+            or (temperature != 1 and plan.num_labels <= LISTED_LABELS)
+        ):
             self._check_listable()
             with without_autocast(features):
                 self.steps, self.state = Listed(plan.num_labels), kind.log_probs(features)
@@ -62,7 +67,7 @@ class LabelDistribution(Distribution):
                 self.state = log_probs.view_as(self.state)
         else:
             with without_autocast(features):
-                self.state = kind.begin(features)
+                self.steps, self.state = kind, kind.begin(features)
         self.is_listed = type(self.steps) is Listed
         if temperature != 1:
             self.steps = Tempered(self.steps, temperature)
@@ -154,7 +159,7 @@ class LabelDistribution(Distribution):
 
     @property
     def mode(self) -> Tensor:
-        exact = self.num_labels <= LISTED_LABELS and self.is_affordable
+        exact = self.is_listed or (self.num_labels <= LISTED_LABELS and self.is_affordable)
         return self.topk(1, None if exact else self.beam)[1].squeeze(-1)
 
     @property

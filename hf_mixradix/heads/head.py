@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -13,22 +13,16 @@ from ..codes.planner import whole_number
 from ..codes.radix import MixedRadix
 from .digits.kinds import Chained, Independent
 from .distribution import LabelDistribution, Mask
-from .labels import IGNORED, checked_labels, neighbours
+from .labels import IGNORED, checked_labels, counted_rows, neighbours
 from .layout import TableLayout
 from .limits import MAX_SCORES, check_size
-from .options import MAX_DENSE_GPU_LABELS, HeadOptions, plan_head
-from .scorer import HeadKind, evaluating, without_autocast
-from .tree.settle import BeamReport, choose_beam
+from .options import HeadOptions, plan_head
+from .scorer import IndexState, Scorer, Searched, Targets, TopK, without_autocast
+from .settle import BeamReport, settle
+from .tree.policy import Method
 from .tree.tree import Tree
 
-KIND_CLASSES: dict[str | None, type[HeadKind]] = {"tree": Tree, "chained": Chained, "independent": Independent}
-
-
-class TopK(NamedTuple):
-    """The likeliest labels, best first; both are `[..., k]`."""
-
-    log_probs: Tensor
-    labels: Tensor
+KIND_CLASSES: dict[str | None, type[Scorer]] = {"tree": Tree, "chained": Chained, "independent": Independent}
 
 
 class HeadOutput(NamedTuple):
@@ -92,17 +86,15 @@ class MixedRadixClassificationHead(nn.Module):
         self.code = MixedRadix(self.radices)
         self.label_smoothing = given.label_smoothing
         self.class_weights, self.axis_weights = class_weights, axis_weights
-        self.chosen_beam = given.beam_width
-        """The beam that the user asked for, which outranks a settled one."""
         self.adopted = False
         """Whether the rows are those of a converted model's output layer."""
-        self.settled_beam, self.settled_on_screening = 0, False
 
         self.scorer = KIND_CLASSES[self.kind](self.plan)
-        # `write_status`'s arguments. Python copies of them spare `topk` a read from the device.
+        # The scorer's `SearchState`, as it is saved.
         self.register_buffer("status", torch.zeros(3, dtype=torch.long))
         # Heads that read the same weights in different ways must not load each other's.
         self.register_buffer("signature", torch.tensor(self.plan.signature))
+        self.register_state_dict_pre_hook(_store_status)
         self.register_load_state_dict_pre_hook(_check_signature)
         self.register_load_state_dict_post_hook(_read_status)
         if not self.status.is_meta:
@@ -115,22 +107,31 @@ class MixedRadixClassificationHead(nn.Module):
         return f"{self.hidden_size}, {self.num_labels}, kind={self.kind!r}, radices={self.radices}"
 
     @property
+    def tree(self) -> Tree:
+        """The scorer, for what only a tree can do."""
+        if not isinstance(self.scorer, Tree):
+            raise ValueError(f"this needs a tree, which has a row for each label, but the head's kind is {self.kind!r}")
+        return self.scorer
+
+    @property
     def device(self) -> torch.device:
         return self.status.device
 
     @property
     def outputs_scored(self) -> int:
-        """How many logits one prediction usually takes."""
+        """How many logits one prediction takes with a fixed beam."""
         return self.plan.outputs_scored(self.beam_width if self.is_placed else self.num_labels)
 
     def adopt(self, layer: nn.Linear | None) -> None:
         """Take the place of a model's output layer, whose own weights become the rows; None if they load later."""
         self.adopted = True
         if layer is not None:
-            self.scorer.adopt(layer)
+            rows = self.tree.rows
+            rows.weight, rows.bias = cast(nn.Parameter, layer.weight), rows.bias if layer.bias is None else layer.bias
 
     def broadcast(self) -> None:
         """Overwrite the weights and the placement with the first process's."""
+        _store_status(self)
         for tensor in (*self.parameters(), *self.buffers()):
             sent = tensor.detach().cuda() if dist.get_backend() == "nccl" else tensor.detach()
             dist.broadcast(sent, src=0)
@@ -139,30 +140,40 @@ class MixedRadixClassificationHead(nn.Module):
 
     @property
     def is_placed(self) -> bool:
-        return self.scorer.placed
+        return self.scorer.search.index != IndexState.ABSENT
 
     @property
     def is_trained(self) -> bool:
-        return self.scorer.is_trained
+        """Whether the weights hold something learnt, which `place_labels` keeps."""
+        return self.adopted or self.scorer.is_trained
+
+    @property
+    def index_state(self) -> str:
+        """`absent` before placement, `stale` if a tree's weights changed since placing or settling, or `fresh`."""
+        state = self.scorer.review()
+        return "fresh" if state.is_fresh else state.index.name.lower()
+
+    @property
+    def chosen_beam(self) -> int | None:
+        return self.scorer.search.chosen_beam
+
+    @property
+    def settled_beam(self) -> int:
+        return self.scorer.search.settled_beam
 
     @property
     def beam_width(self) -> int:
-        return self.chosen_beam or self.settled_beam or self.plan.default_beam
+        """The fixed beam: the one that was set, or else the settled or default one."""
+        return self.scorer.beam_width
 
     @beam_width.setter
     def beam_width(self, width: int | None) -> None:
-        self.chosen_beam = None if width is None else whole_number("beam_width", width, 1)
+        self.scorer.search.chosen_beam = None if width is None else whole_number("beam_width", width, 1)
 
     @property
     def beam_in_use(self) -> int:
-        """`beam_width`, or the label count where this device scores every label sooner and the user chose no beam."""
-        launch_bound = self.status.is_cuda and self.kind == "tree" and self.num_labels <= MAX_DENSE_GPU_LABELS
-        dense = launch_bound and self.chosen_beam is None and not torch.compiler.is_compiling()
-        return self.num_labels if dense else self.beam_width
-
-    @property
-    def prefers_screening(self) -> bool:
-        return self.settled_on_screening and self.chosen_beam is None
+        """`beam_width`, or the label count if `topk` scores every label on this device."""
+        return self.num_labels if self.plan.has_rows and self.tree.method(1) is Method.EXACT else self.beam_width
 
     @property
     def class_weights(self) -> Any:
@@ -183,8 +194,8 @@ class MixedRadixClassificationHead(nn.Module):
     def read_status(self) -> None:
         """Take up the `status` buffer after it was loaded."""
         if not self.status.is_meta:
-            placed, self.settled_beam, screened = self.status.tolist()
-            self.scorer.placed, self.settled_on_screening = bool(placed), bool(screened)
+            index, beam, scans = self.status.tolist()
+            self.write_status(index, beam, bool(scans))
 
     def check_loaded(self, source: str) -> None:
         """Raise a ValueError unless the tensors just loaded from `source` are those of a head like this one."""
@@ -194,9 +205,9 @@ class MixedRadixClassificationHead(nn.Module):
             if isinstance(self.scorer.layout, TableLayout) and not self.scorer.layout.is_consistent():
                 raise ValueError(f"the placement table of {source} is damaged, so the labels would be wrong")
 
-    def write_status(self, placed: bool, beam: int, screened: bool = False) -> None:
-        self.status.copy_(torch.tensor([placed, beam, screened]))
-        self.read_status()
+    def write_status(self, index: int, beam: int, scans: bool = False) -> None:
+        """Declare the `SearchState` of the weights as they are now."""
+        self.scorer.declare(IndexState(index), beam, scans)
 
     def digits(self, labels: Tensor) -> Tensor:
         """Return the `[..., axes]` digits that `[...]` labels are placed at, least significant first."""
@@ -210,6 +221,8 @@ class MixedRadixClassificationHead(nn.Module):
         top_k: int | None = None,
         logits: bool | None = None,
         num_items_in_batch: Tensor | float | None = None,
+        sample_weights: Tensor | None = None,
+        reduction: str = "mean",
     ) -> HeadOutput:
         """Return the loss if there are labels, the best labels if `top_k` is given, and otherwise all scores.
 
@@ -218,44 +231,57 @@ class MixedRadixClassificationHead(nn.Module):
             labels: `[...]` ids, or `[..., components]` with `label_shape`. -100 is ignored.
             logits: Whether to return all scores, whatever else is returned.
             num_items_in_batch: Divide the summed loss by this, so that accumulated batches add up.
+            sample_weights: `[...]` factors of the examples' losses. The mean's divisor stays as it is.
+            reduction: `mean`, `sum`, or `none` for a `[...]` loss, as in `F.cross_entropy`.
         """
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f"reduction is {reduction!r}, but must be one of 'mean', 'sum', 'none'")
         wanted = labels is None and top_k is None if logits is None else logits
         scores = self.log_probs(features) if wanted else None
-        loss = axis_losses = label_losses = None
-        if labels is not None:
-            axis_losses, label_losses = self._losses(features, labels, scores, num_items_in_batch)
-            weights = self.axis_weights
-            loss = (axis_losses if weights is None else axis_losses * weights.to(axis_losses)).sum()
-        return HeadOutput(
-            loss, axis_losses, label_losses, scores, *(() if top_k is None else self.topk(features, top_k))
-        )
-
-    def _losses(self, features: Tensor, labels: Tensor, known: Tensor | None, total: Any) -> tuple[Tensor, Tensor]:
+        best = () if top_k is None else self.topk(features, top_k)
+        if labels is None:
+            return HeadOutput(None, None, None, scores, *best)
         if self.training:
             self.check_not_quantized()
-        flat = self._flat(features)
-        labels = checked_labels(labels, features.shape[:-1], self.plan.shape).flatten().to(flat.device)
-        known = None if known is None else known.view(-1, self.num_labels)
-        kept = (labels != IGNORED).nonzero().squeeze(1)
-        each = flat.new_zeros(len(labels), len(self.radices), dtype=torch.float32)
-        if not len(kept):
-            # One example of weight zero gives every parameter its zero gradient.
-            flat, labels, known = flat[:0].sum(0, keepdim=True), labels.new_zeros(1), None
-        elif len(kept) < len(labels):
-            flat, labels, known = flat[kept], labels[kept], None if known is None else known[kept]
-        weights = self.example_weights(labels) * bool(len(kept))
-
+        flat, shape = self._flat(features), (*features.shape[:-1], len(self.radices))
+        labels = checked_labels(labels, shape[:-1], self.plan.shape).flatten()
         with without_autocast(flat):
-            losses = self.scorer.losses(flat, labels, self.label_smoothing, known)
-            if share := self.plan.options.neighbour_smoothing:
-                near = neighbours(labels, self.plan.shape, self.plan.orders)
-                repeated = flat.repeat_interleave(near.shape[1], dim=0)
-                near_losses = self.scorer.losses(repeated, near.flatten(), self.label_smoothing, None)
-                losses = torch.lerp(losses, near_losses.view(*near.shape, -1).mean(1), share)
-            total = weights.sum() if total is None else torch.as_tensor(total).to(weights).reshape(())
-            losses = losses.flip(1)
-            each[kept] = losses.detach()[: len(kept)]
-            return weights @ losses / total.where(total > 0, 1), each.view(*features.shape[:-1], len(self.radices))
+            losses, weights = self._losses(flat, labels, None if scores is None else scores.view(-1, self.num_labels))
+            label_losses = (losses.detach() / weights.where(weights > 0, 1)[:, None]).view(shape)
+            if sample_weights is not None:
+                losses = losses * _checked_sample_weights(sample_weights, shape[:-1]).to(losses).view(-1, 1)
+            axes = losses.view(shape) if reduction == "none" else losses.sum(0)
+            if reduction == "mean":
+                total = weights.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).reshape(())
+                axes = axes / total.where(total > 0, 1)
+            loss = (axes if self.axis_weights is None else axes * self.axis_weights.to(axes)).sum(-1)
+        return HeadOutput(loss, axes, label_losses, scores, *best)
+
+    def _losses(self, features: Tensor, labels: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the `[n, axes]` losses of `[n]` checked labels, times their `[n]` class weights, and those weights."""
+        rows, labels = counted_rows(labels), labels.to(features.device)
+        weights = self.example_weights(labels)
+        if rows is None and len(labels):
+            ignored = (labels == IGNORED).unsqueeze(1)
+            own = Targets(labels.clamp_min(0), weights, self.label_smoothing, self._class_weights)
+            return self._smoothed_losses(features.masked_fill(ignored, 0), own, known).masked_fill(ignored, 0), weights
+        losses = features.new_zeros(len(labels), len(self.radices), dtype=torch.float32)
+        if rows is None or not len(rows):
+            # One example of weight zero gives every parameter its zero gradient.
+            nothing = Targets(labels.new_zeros(1), weights.new_zeros(1), 0.0, None)
+            return losses + self._smoothed_losses(features[:0].sum(0, keepdim=True), nothing, None), weights
+        own = Targets(labels[rows], weights[rows], self.label_smoothing, self._class_weights)
+        losses[rows] = self._smoothed_losses(features[rows], own, None if known is None else known[rows])
+        return losses, weights
+
+    def _smoothed_losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
+        losses = self.scorer.losses(features, targets, known)
+        if share := self.plan.options.neighbour_smoothing:
+            near = neighbours(targets.labels, self.plan.shape, self.plan.orders)
+            repeated, weights = (part.repeat_interleave(near.shape[1], dim=0) for part in (features, targets.weights))
+            near_losses = self.scorer.losses(repeated, Targets(near.flatten(), weights, *targets[2:]), None)
+            losses = torch.lerp(losses, near_losses.view(*near.shape, -1).mean(1), share)
+        return losses.flip(1)
 
     def example_weights(self, labels: Tensor) -> Tensor:
         """Return the weight of each label id in the loss: 0 where it is ignored."""
@@ -273,17 +299,10 @@ class MixedRadixClassificationHead(nn.Module):
             if not len(flat):
                 return flat.new_zeros(*features.shape[:-1], self.num_labels, dtype=torch.float32)
         with without_autocast(flat):
-            log_probs = self.scorer.log_probs(flat).view(*features.shape[:-1], self.num_labels)
-        return self._watched(log_probs)
-
-    def _watched(self, scores: Tensor) -> Tensor:
-        """Training on all scores moves a tree's rows and not its routing, so search stops until it is settled again."""
-        if self.training and scores.requires_grad and self.is_placed and self.plan.routed:
-            scores.register_hook(lambda _: self.write_status(True, self.num_labels))
-        return scores
+            return self.scorer.log_probs(flat).view(*features.shape[:-1], self.num_labels)
 
     def topk(self, features: Tensor, k: int = 1, *, exact: bool = False, mask: Mask | None = None) -> TopK:
-        """Return the `k` likeliest labels, best first, without gradients.
+        """Return the `k` likeliest labels, best first, without gradients. The result's `exact` says how.
 
         Args:
             features: `[..., hidden]`.
@@ -291,25 +310,19 @@ class MixedRadixClassificationHead(nn.Module):
             mask: As for `distribution`. If fewer than `k` labels are allowed, the rest have -inf.
         """
         flat, k = self._flat(features), whole_number("k", k, 1, self.num_labels)
-        beam, shape = max(self.beam_in_use, k), (*features.shape[:-1], k)
-        if not (compiling := torch.compiler.is_compiling()):
-            check_size("The number of scores", len(flat) * k, MAX_SCORES, "use a smaller k or batch")
-            if not len(flat):
+        shape = (*features.shape[:-1], k)
+        if not torch.compiler.is_compiling():
+            check_size("The number of scores", flat.shape[0] * k, MAX_SCORES, "use a smaller k or batch")
+            if not flat.shape[0]:
                 return TopK(flat.new_zeros(shape, dtype=torch.float32), flat.new_zeros(shape, dtype=torch.long))
         if mask is not None:
             with torch.no_grad():
-                return TopK(*self.distribution(features, mask=mask).topk(k, None if exact else beam))
-        scorer = self.scorer
-        # Inference mode spares each small operation its bookkeeping; the copies are ordinary tensors again.
-        with without_autocast(flat), torch.no_grad() if compiling else torch.inference_mode():
-            if not exact and self.prefers_screening and scorer.can_screen(k):
-                scores, labels = scorer.screen(flat, k)
-            elif exact or not scorer.searches(beam):
-                scores, labels = scorer.exact_topk(flat, k)
-            else:
-                scores, labels = scorer.search(flat, beam, k)
-        scores, labels = scores.clone(), labels.clone()
-        return TopK(scores, labels) if features.ndim == 2 else TopK(scores.view(shape), labels.view(shape))
+                found = self.distribution(features, mask=mask)
+            exact = exact or found.is_listed
+            return (TopK if exact else Searched)(*found.topk(k, None if exact else self.beam_width))
+        with without_autocast(flat):
+            best = self.scorer.topk(flat, k, exact)
+        return best if features.ndim == 2 else type(best)(best.log_probs.view(shape), best.labels.view(shape))
 
     def distribution(
         self, features: Tensor, *, temperature: float = 1.0, mask: Mask | None = None
@@ -321,10 +334,7 @@ class MixedRadixClassificationHead(nn.Module):
                 component of `label_shape`: None, a `[..., values]` tensor, or a function that returns one from
                 the earlier components' `[paths, ..., components so far]` values.
         """
-        found = LabelDistribution(self.scorer, self._flat(features), features.shape[:-1], temperature, mask)
-        if self.kind == "tree":
-            self._watched(found.state)
-        return found
+        return LabelDistribution(self.scorer, self._flat(features), features.shape[:-1], temperature, mask)
 
     @torch.no_grad()
     def place_labels(
@@ -338,7 +348,7 @@ class MixedRadixClassificationHead(nn.Module):
             features: `[n, hidden]`, on any device.
             labels: `[n]`.
             counts: `[labels]` frequencies in the whole data set, if these examples are a sample of it.
-            restart: Whether to treat the head as untrained. The default is to look at its weights.
+            restart: Whether to treat the head as untrained. The default is `not is_trained`.
         """
         self.check_not_quantized()
         flat = self._checked(features).detach().reshape(-1, self.hidden_size)
@@ -351,30 +361,29 @@ class MixedRadixClassificationHead(nn.Module):
             raise ValueError("features holds NaN or infinite values, so the labels cannot be placed")
         with without_autocast(self.status):
             self.scorer.place(flat, labels, counts, not self.is_trained if restart is None else restart)
-        self.write_status(True, 0)
 
     @torch.no_grad()
     def settle_beam(self, features: Tensor, *, agreement: float | None = None, least: int = 1) -> BeamReport:
-        """Adopt the narrowest beam that loses next to nothing on `[n, hidden]` features not used in training.
+        """Measure the search on `[n, hidden]` features not used in training, and adopt the narrowest good beam.
+
+        A tree's routing is fresh afterwards, so that `beam_width` and exported graphs can follow it.
 
         Args:
             agreement: Ask instead that the search finds the exact top label this often.
             least: The narrowest beam to consider.
         """
         flat = self._flat(features.to(self.status.device))
-        with without_autocast(flat), evaluating(self):
-            report = choose_beam(self.scorer, flat, agreement, least)
-        self.write_status(self.is_placed, report.beam_width, report.screened)
-        return report
+        with without_autocast(flat):
+            return settle(self.scorer, flat, agreement, least)
 
     @torch.no_grad()
     def quantize(self) -> None:
         """Hold a trained tree's rows as int8, in a quarter of the bytes. It can then predict, but not learn."""
-        if not isinstance(self.scorer, Tree) or self.adopted:
+        if not self.plan.has_rows or self.adopted:
             raise ValueError("quantize is for trees with rows of their own, not for other kinds or converted models")
         if not self.plan.options.quantized:
-            self.scorer.quantize()
-            self.plan = self.scorer.plan = replace(self.plan, options=replace(self.plan.options, quantized=True))
+            self.tree.quantize()
+            self.plan = self.scorer.plan
 
     def check_not_quantized(self) -> None:
         if self.plan.options.quantized:
@@ -399,8 +408,23 @@ def _check_signature(head: MixedRadixClassificationHead, state: dict[str, Tensor
             raise ValueError(f"the checkpoint lacks its placement table, {absent}, so the labels would be wrong")
 
 
+def _store_status(head: MixedRadixClassificationHead, *_: Any, **options: Any) -> None:
+    state = head.scorer.review()
+    if not head.status.is_meta:
+        head.status = head.status.new_tensor([state.index, state.settled_beam, state.scans])
+
+
 def _read_status(head: MixedRadixClassificationHead, incompatible_keys: Any) -> None:
     head.read_status()
+
+
+def _checked_sample_weights(weights: Any, shape: tuple[int, ...]) -> Tensor:
+    tensor = torch.as_tensor(weights)
+    if tensor.shape != shape:
+        raise ValueError(
+            f"sample_weights has shape {tuple(tensor.shape)}, but needs one weight for each label: {shape}"
+        )
+    return tensor.flatten()
 
 
 def _checked_weights(name: str, weights: Any, count: int, each: str) -> Tensor | None:

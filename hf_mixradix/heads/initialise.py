@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .limits import BLOCK
+from ..kernels.reference import BLOCK
 from .options import MAX_DENSE_LABELS
 
 STATISTICS_SAMPLE = 65_536

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,21 +50,31 @@ def checked_labels(labels: Any, examples: Sequence[int] | None, shape: Sequence[
         )
     labels = checked_integers("labels", labels)
     if given != examples and given[-1] > 1:
-        outside = ((labels < 0) | (labels >= labels.new_tensor(shape))) & (labels != IGNORED)
-        if outside.any():
-            component = int(outside.nonzero()[0, -1])
-            raise ValueError(
-                f"labels holds {int(labels[outside][0])} for component {component}, "
-                f"which has {shape[component]} values (0 to {shape[component] - 1})"
-            )
+        for component, (values, size) in enumerate(zip(labels.unbind(-1), shape, strict=True)):
+            _check_range(values, size, f" for component {component}, which has {size} values (0 to {size - 1})")
         return join_components(labels, shape).masked_fill((labels == IGNORED).any(-1), IGNORED)
-    outside = ((labels < 0) | (labels >= count)) & (labels != IGNORED)
-    if outside.any():
-        raise ValueError(
-            f"labels holds {int(labels[outside][0])}, but this head has {count} labels (0 to {count - 1}); "
-            f"use {IGNORED} for positions to skip"
-        )
+    allowed = f", but this head has {count} labels (0 to {count - 1}); use {IGNORED} for positions to skip"
+    _check_range(labels, count, allowed)
     return labels.reshape(examples)
+
+
+def _check_range(labels: Tensor, count: int, allowed: str) -> None:
+    """Raise a ValueError. A GPU checks its own labels, as for a stock loss, so that nothing waits for it."""
+    on_device = labels.is_cuda or torch.compiler.is_compiling()
+    values: Any = labels if on_device else labels.numpy(force=True)
+    outside = ((values < 0) | (values >= count)) & (values != IGNORED)
+    if on_device:
+        torch._assert_async(~outside.any(), f"labels holds a wrong id{allowed}")
+    elif outside.any():
+        raise ValueError(f"labels holds {values[outside].flat[0]}{allowed}")
+
+
+def counted_rows(labels: Tensor) -> Tensor | None:
+    """Return the rows of `[n]` labels that are not ignored; None if that is all of them, or would take a wait."""
+    if not labels.is_cpu or torch.compiler.is_compiling():
+        return None
+    rows = np.flatnonzero(labels.numpy() != IGNORED)
+    return None if len(rows) == len(labels) else torch.from_numpy(rows)
 
 
 def neighbours(labels: Tensor, shape: Sequence[int], orders: Sequence[str | None]) -> Tensor:

@@ -9,11 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..codes.radix import MixedRadix
 
+MAX_PADDING = 2
 REMEMBERED_CHILDREN = 2**16
 """Up to here a level of a grid looks its children up: one operation, where the arithmetic takes ten."""
 
@@ -85,6 +87,19 @@ class TableLayout(Layout):
     def parents(self, labels: slice) -> Tensor:
         """Return the prefixes directly above some labels."""
         return self.prefixes(torch.arange(*labels.indices(self.num_labels), device=self.codes.device))[-2]
+
+    def is_even(self, level: int) -> bool:
+        """Whether a copy of a level's rows, with every group padded to the radix, is mostly rows and not gaps."""
+        return self.table(level)[:-1].numel() <= MAX_PADDING * self.counts[level]
+
+    def even_groups(self) -> Tensor:
+        """Return the labels as `[groups, 16 or 32]`, padded with -1: the last level's groups, cut up if larger."""
+        size, table = 16 if self.radices[-1] <= 16 else 32, self.table(len(self.radices) - 1).numpy(force=True)
+        groups = np.pad(table, ((0, 0), (0, -table.shape[1] % size)), constant_values=-1).reshape(-1, size)
+        groups = groups[groups.max(1) >= 0]
+        if groups.size > MAX_PADDING * self.num_labels:  # Tiny groups join their neighbours.
+            groups = np.pad(groups[groups >= 0], (0, -self.num_labels % size), constant_values=-1).reshape(-1, size)
+        return torch.from_numpy(groups).to(self.codes.device)
 
     def is_consistent(self) -> bool:
         """Whether the tables describe one placement of all labels, as they do unless a file was damaged."""

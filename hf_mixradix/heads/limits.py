@@ -7,8 +7,6 @@ MAX_TABLE_LABELS = 2**26
 MAX_TABLE_ENTRIES = 2**28
 MAX_SCORES = 2**30
 """Entries of a dense `[examples, labels]` matrix: 4 GiB."""
-BLOCK = 2**22
-"""Scores held at once where a job can be done in pieces."""
 
 
 def check_size(what: str, size: int, limit: int, way_out: str) -> None:

@@ -16,9 +16,8 @@ MAX_DENSE_LABELS = 2048
 LEAST_DEFAULT_RANK = 256
 """A tree of few labels is no wider than this: a narrower one loses accuracy, and a wider one gains little."""
 SEARCH_COST = 8
-"""Scoring a row through a tree's search costs about this many rows of a dense product."""
-MAX_DENSE_GPU_LABELS = 2**18
-"""Up to here a GPU scores every label of a tree in less time than it takes to launch a search's kernels."""
+"""Scoring a row through a tree's fixed beam costs about this many rows of a dense product."""
+SAMPLED_NEGATIVES = 512
 DEFAULT_BEAMS = {True: (5000, 16), False: (1024, 32)}
 """For a tree, and for the other kinds: the labels up to which the default beam holds every prefix, and the beam."""
 
@@ -41,7 +40,9 @@ class HeadOptions:
     label_shape: Sequence[int] | None = _option(None, "The sizes of a grid's components. Label ids are row-major.")
     placement: Any = _option(None, "learned, positional, gray, or a taxonomy: a list of categories for each label.")
     rank: int | None = _option(None, "The width that features are projected to: a tree's rows, or a chain's state.")
-    beam_width: int | None = _option(None, "Prefixes that topk keeps on each level.")
+    beam_width: int | None = _option(
+        None, "Prefixes that topk keeps on each level. By default a tree keeps as many as each input needs."
+    )
     normalize: bool = _option(
         True, "Whether a tree centres, projects and normalises features. If not, its rows are a plain linear layer's."
     )
@@ -99,22 +100,29 @@ class HeadPlan:
     @property
     def routed(self) -> bool:
         """Whether this is a tree with routing weights."""
-        return self.options.kind == "tree" and self.num_labels > MAX_DENSE_LABELS and len(self.radices) > 1
+        return self.has_rows and self.num_labels > MAX_DENSE_LABELS and len(self.radices) > 1
 
     @property
     def default_beam(self) -> int:
-        exact, beam = DEFAULT_BEAMS[self.options.kind == "tree"]
+        exact, beam = DEFAULT_BEAMS[self.has_rows]
         return self.num_labels if self.num_labels <= exact else beam
 
     def search_pays(self, beam: int) -> bool:
-        """Whether a search with this beam costs less than scoring every label."""
-        return self.options.kind != "tree" or (self.routed and SEARCH_COST * beam <= self.counts[-2])
+        """Whether a search with this fixed beam costs less than scoring every label."""
+        return not self.has_rows or (self.routed and SEARCH_COST * beam * self.radices[0] <= self.num_labels)
 
     def outputs_scored(self, beam: int) -> int:
-        """Return the logits of one prediction: a tree's search, or one path of the other kinds."""
-        if self.options.kind != "tree":
+        """Return the logits of one prediction: a tree's fixed beam and its sample, or one path of the other kinds."""
+        if not self.has_rows:
             return sum(self.radices)
-        return self.radices[-1] + beam * sum(self.radices[:-1]) if self.search_pays(beam) else self.num_labels
+        if not self.search_pays(beam):
+            return self.num_labels
+        return self.radices[-1] + beam * sum(self.radices[:-1]) + len(self.sampled_negatives)
+
+    @property
+    def sampled_negatives(self) -> range:
+        """Evenly spaced labels, from which a tree estimates the probability of those outside its beam."""
+        return range(0, self.num_labels, max(1, self.num_labels // SAMPLED_NEGATIVES))
 
     @property
     def signature(self) -> list[int]:
@@ -133,7 +141,7 @@ class HeadPlan:
     @property
     def num_parameters(self) -> int:
         front = self.hidden_size * self.width * self.projected
-        if self.options.kind == "tree":
+        if self.has_rows:
             return front + (sum(self.counts) if self.routed else self.num_labels) * (self.width + 1)
         moves = (1 + 2 * sum(self.radices[1:])) * self.width if self.options.kind == "chained" else 0
         return front + moves + sum(self.radices) * (self.width + 1)

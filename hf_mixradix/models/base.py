@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, row_count, shuffled_rows
-from ..heads.tree.settle import BeamReport
+from ..heads.settle import BeamReport
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
 from ..hub.files import HUB_OPTIONS
 from ..hub.staging import destination, staged

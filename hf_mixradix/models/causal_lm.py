@@ -1,7 +1,7 @@
 """A causal language model whose own output layer has become a tree's label rows."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 
 from ..heads.labels import IGNORED
-from ..heads.tree.tree import Tree
+from ..heads.tree.policy import Method
 from .base import MixedRadixModel
 from .config import MixedRadixConfig
 from .network import MixedRadixOutput
@@ -26,6 +26,19 @@ RESHAPING = (
     transformers.LogitNormalization,
 )
 """Logits processors that can bring no token into play that search would have left out."""
+SPARE_TOKENS = 3
+"""Searched beyond those needed, since rounding to the model's dtype may reorder near ties."""
+
+
+def _tokens_in_play(settings: Any, processors: Any) -> str | int:
+    """Return how many of the best tokens decide a step of `generate`, or `all`."""
+    reports = settings.return_dict_in_generate and (settings.output_scores or settings.output_logits)
+    best = settings.top_k if settings.do_sample else 1
+    if reports or (settings.num_beams or 1) > 1 or not best or any(type(step) not in RESHAPING for step in processors):
+        return "all"
+    # A minimum length takes the end tokens out first.
+    ends = sum(step.eos_token_id.numel() for step in processors if hasattr(step, "eos_token_id"))
+    return int(best + ends + SPARE_TOKENS)
 
 
 class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
@@ -72,13 +85,13 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         top_k: int | None = None,
         logits_to_keep: int | Tensor = 0,
         token_type_ids: Tensor | None = None,
-        generation_scores: str | None = None,
+        generation_scores: str | int | None = None,
         **kwargs: Any,
     ) -> Any:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone.
 
         Args:
-            generation_scores: Set by `generate`, for raw logits: of `all` tokens, or of the `searched` ones.
+            generation_scores: Set by `generate`, for raw logits: of `all` tokens, or of this many best ones.
         """
         inputs = {
             "input_ids": input_ids,
@@ -94,10 +107,21 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
             return self.run(inputs, labels, top_k)
         inputs.pop("return_dict", None)
         features, output = self.encode(inputs)
-        head = self.head
-        beam = head.beam_in_use if generation_scores == "searched" else None
-        logits = cast(Tree, head.scorer).raw_logits(features, beam, head.prefers_screening)
+        logits = self._raw_logits(features, generation_scores)
         return MixedRadixOutput(logits=logits, **self.passed_on(output))
+
+    @torch.no_grad()
+    def _raw_logits(self, features: Tensor, wanted: str | int) -> Tensor:
+        """Return the output layer's `[..., vocabulary]` logits; all but the `wanted` best may be -inf."""
+        tree, vocabulary = self.head.tree, self.head.num_labels
+        features = features.to(tree.dtype)
+        if isinstance(wanted, str) or wanted > vocabulary or tree.method(wanted) is Method.EXACT:
+            return tree.rows(features)
+        flat = features.flatten(0, -2)
+        best = tree.topk(flat, wanted, scan=True).labels
+        exact = torch.baddbmm(tree.rows.bias[best].unsqueeze(2), tree.rows.read(best), flat.unsqueeze(2))
+        logits = torch.full((len(flat), vocabulary), -torch.inf, device=flat.device)
+        return logits.scatter_(1, best, exact.squeeze(2).float()).view(*features.shape[:-1], vocabulary)
 
     def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:
         scores = kwargs.pop("generation_scores", "all")
@@ -107,8 +131,7 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
     def _get_logits_processor(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         processors = super()._get_logits_processor(generation_config, *args, **kwargs)  # type: ignore[misc]
         if (model_kwargs := kwargs.get("model_kwargs")) is not None:
-            safe = all(type(processor) in RESHAPING for processor in processors)
-            model_kwargs.setdefault("generation_scores", "searched" if safe else "all")
+            model_kwargs.setdefault("generation_scores", _tokens_in_play(generation_config, processors))
         return processors
 
     def _supports_default_dynamic_cache(self) -> bool:  # type: ignore[override]

@@ -17,7 +17,7 @@ from ..heads.options import OPTION_NAMES, HeadOptions, plan_head
 from ..hub.adapters import lend_peft_defaults
 from .names import NAMES_FILE, IdToLabel, LabelNames, LabelToId, ListedLabels, listed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LABEL_KEYS = ("num_labels", "id2label", "label2id")
 MAX_REPEATS = 4096
 """Layers, blocks or experts in a saved backbone. Building millions would hang before any weight is read."""
@@ -62,6 +62,7 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
                 f"this model was saved in format {self.format_version}, but this hf_mixradix reads up to format "
                 f"{FORMAT_VERSION}; upgrade hf_mixradix"
             )
+        self.format_version = FORMAT_VERSION  # Whatever format 1 holds means the same in format 2.
         if isinstance(self.backbone_config, Mapping):
             self.backbone_config = _backbone_config(self.backbone_config)
         self._take_given_labels()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..heads.head import MixedRadixClassificationHead
-from ..heads.tree.table import gradient_rows, sparse_rows
+from ..kernels.reference import gradient_rows, sparse_rows
 
 
 def is_distributed() -> bool:

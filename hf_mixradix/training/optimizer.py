@@ -1,5 +1,6 @@
 """An optimizer whose step costs what the batch touched, not what the head holds."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..heads.head import MixedRadixClassificationHead
-from ..heads.tree.table import Level, gradient_rows, sparse_rows
+from ..heads.tree.table import Table
 from ..heads.tree.tree import Tree
+from ..kernels.reference import gradient_rows, sparse_rows
 from .distributed import average_over_processes, is_distributed, take_out_of_ddp
 
 RARE_ROW_FLOOR = 0.02
@@ -25,12 +27,12 @@ def head_learning_rate(head: MixedRadixClassificationHead, batch_size: int = 256
     return float(rate * min(1.0, batch_size / 256) ** 0.5)
 
 
-def tree_levels(model: nn.Module) -> list[Level]:
+def tree_levels(model: nn.Module) -> list[Table]:
     """Return the trainable levels of the trees in `model` that are large enough to search."""
     trees = (module for module in model.modules() if isinstance(module, Tree) and module.plan.routed)
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     # Rows tied to an embedding get a dense gradient from it.
-    return [level for tree in trees for level in tree.levels if level.weight.requires_grad and uses[level.weight] == 1]
+    return [level for tree in trees for level in tree.tables if level.weight.requires_grad and uses[level.weight] == 1]
 
 
 def set_sparse_gradients(model: nn.Module, sparse: bool) -> None:
@@ -115,7 +117,7 @@ class RowAdamW(torch.optim.AdamW):
         groups = self.param_groups
         self.param_groups = [group for group in groups if not group.get("by_row")]
         try:
-            torch.optim.Adam.step(self)
+            inspect.unwrap(torch.optim.Adam.step)(self)  # Without the hooks, which this step has run.
         finally:
             self.param_groups = groups
         for group in groups:
@@ -140,7 +142,7 @@ class RowAdamW(torch.optim.AdamW):
         moments[where] += (1 - beta) * squares
         moments[-1] += (1 - beta) * (squares / squares.sum().clamp_min(1e-38)) @ squares
         scale = ((moments[where] + RARE_ROW_FLOOR * moments[-1]) / (1 - beta ** state["step"])).sqrt_()
-        steps = (-group["lr"] / (scale + group["eps"])).unsqueeze(1)
+        steps = ((1 if group["maximize"] else -1) * group["lr"] / (scale + group["eps"])).unsqueeze(1)
         if group["weight_decay"]:
             weights[where] *= 1 - group["lr"] * group["weight_decay"]
         if rows is None:

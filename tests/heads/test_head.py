@@ -75,6 +75,27 @@ def test_smoothing_and_class_weights_match_cross_entropy(kind, options):
     assert_close(head(features, labels).loss, F.cross_entropy(scores, labels, weights))
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_trees_loss_options_combine_as_in_cross_entropy(reduction):
+    weights, features, labels = (
+        torch.rand(60).index_fill(0, torch.tensor([5]), 0),
+        torch.randn(12, 16),
+        torch.arange(12),
+    )
+    head, labels[3] = random_head(60, class_weights=weights, label_smoothing=0.2), -100
+    expected = F.cross_entropy(head.log_probs(features), labels, weights, reduction=reduction, label_smoothing=0.2)
+    assert_close(head(features, labels, reduction=reduction).loss, expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_sample_weights_scale_each_examples_loss(kind):
+    head, features, labels = random_head(60, kind=kind), torch.randn(2, 3, 16), torch.randint(60, (2, 3))
+    weights, each = torch.rand(2, 3), F.nll_loss(head.log_probs(features).mT, labels, reduction="none")
+    assert_close(head(features, labels, sample_weights=weights).loss, (weights * each).mean())
+    with pytest.raises(ValueError, match="one weight for each label"):
+        head(features, labels, sample_weights=weights[0])
+
+
 @pytest.mark.parametrize(("order", "beside"), [("circular", [359, 1]), ("linear", [0, 1])])
 def test_neighbour_smoothing(order, beside):
     head, features = random_head(360, label_order=order, neighbour_smoothing=0.2), torch.randn(1, 16)
@@ -185,15 +206,25 @@ class Watcher(TorchDispatchMode):
         return result
 
 
+@pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize(
     ("kind", "place"), [("tree", True), ("tree", False), ("chained", False), ("independent", False)]
 )
-def test_topk_builds_no_dense_scores_and_reads_no_value_back(kind, place):
-    head, features = random_head(40_000, kind=kind, place=place), torch.randn(64, 16)
+def test_topk_builds_no_dense_scores_and_no_step_reads_a_value_back(kind, place, training):
+    head, features = random_head(20_000, kind=kind, place=place).train(training), torch.randn(128, 16)
     with Watcher() as watcher:
         head.topk(features, 5)
-    assert max(shape.numel() for shape in watcher.shapes) < 64 * 40_000 / 2
+        assert max(shape.numel() for shape in watcher.shapes) < 128 * 20_000 / 2
+        head(features[:3], torch.tensor([7, -100, 9])).loss.backward()
     assert not watcher.names & {"_local_scalar_dense", "nonzero", "equal"}
+
+
+def test_mode_follows_the_beam():
+    head, features = random_head(10**6, place=False, kind="chained", beam_width=1), 9 * torch.randn(50, 16)
+    narrow = head.distribution(features).mode
+    assert torch.equal(narrow, head.topk(features).labels[:, 0])
+    head.beam_width = 64
+    assert not torch.equal(head.distribution(features).mode, narrow)
 
 
 def test_a_trillion_labels():

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
-from hf_mixradix.heads.tree.screening import has_int8_products, int8_product
-from hf_mixradix.heads.tree.tree import BACKGROUND_CAP, BACKGROUND_LABELS, ROUTING_WEIGHT, TRAINING_BEAM
+from hf_mixradix.heads.options import SAMPLED_NEGATIVES
+from hf_mixradix.heads.tree.objective import ROUTING_WEIGHT, SAMPLED_CAP, TRAINING_BEAM
 from tests.helpers import blobs, gradients, random_head, reference_log_probs, tree_state
 
 COUNT = 3001
@@ -24,7 +24,7 @@ def reference_search(head, state, beam, own=None):
     tree, labels = head.scorer, torch.arange(head.num_labels)
     paths = head.digits(labels).flip(-1).tolist()
     kept, levels = {()}, []
-    for depth, (level, rows) in enumerate(zip(tree.levels, tree.layout.prefixes(labels), strict=True)):
+    for depth, (level, rows) in enumerate(zip(tree.tables, tree.layout.prefixes(labels), strict=True)):
         found = {
             tuple(path[: depth + 1]): row
             for path, row in zip(paths, rows.tolist(), strict=True)
@@ -40,12 +40,11 @@ def reference_search(head, state, beam, own=None):
 
 @pytest.mark.parametrize("options", SHAPES, ids=lambda options: str(options)[:40])
 class TestAgainstSets:
-    @pytest.mark.parametrize("mode", ["packed", "in place", "gathered"])
-    def test_search(self, options, mode):
-        head, features = random_head(COUNT, beam_width=4, **options).train(mode != "packed"), torch.randn(5, 16)
-        assert head.scorer.searches(4)
-        if mode == "gathered":
-            head, features = head.double(), features.double()
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+    def test_a_fixed_beam(self, options, dtype):
+        head, features = random_head(COUNT, beam_width=4, **options).to(dtype), torch.randn(5, 16, dtype=dtype)
+        head.settle_beam(features)
+        assert not head.topk(features, 3).exact
         scores, top = head.topk(features, 3)
         for example, state in enumerate(tree_state(head.scorer, features)):
             _, labels, logits = reference_search(head, state, 4)[0][-1]
@@ -62,9 +61,9 @@ class TestAgainstSets:
                 own = prefixes.index(tuple(paths[label][: len(prefixes[0])]))
                 expected = expected - ROUTING_WEIGHT * logits.log_softmax(0)[own] / 4
             _, candidates, logits = levels[-1]
-            sampled = list(range(0, COUNT, COUNT // BACKGROUND_LABELS))
+            sampled = list(range(0, COUNT, COUNT // SAMPLED_NEGATIVES))
             sample = tree.rows.weight[sampled].detach() @ state + tree.rows.bias[sampled].detach()
-            sample = sample.clamp_max((sample.mean() + BACKGROUND_CAP * sample.std(correction=0)).detach())
+            sample = sample.clamp_max((sample.mean() + SAMPLED_CAP * sample.std(correction=0)).detach())
             unsearched = sample[[other not in candidates for other in sampled]]
             normaliser = (logits.exp().sum() + unsearched.exp().sum() * COUNT / len(sampled)).log()
             expected = expected + (normaliser - logits[candidates.index(label)]) / 4
@@ -89,51 +88,53 @@ def test_an_unplaced_tree_scores_every_label():
     assert torch.equal(head.topk(features, 5).labels, head.log_probs(features).topk(5).indices)
 
 
-def test_a_placed_tree_is_accurate_and_its_probabilities_are_close_to_exact():
+@pytest.mark.parametrize("familiar", [True, False])
+def test_the_default_search_finds_the_exact_labels_without_settling(familiar):
+    head = Head(64, 8000)
+    head.place_labels(*blobs(8000, 64, each=3, noise=1.0))
+    features = blobs(8000, 64, noise=1.0, seed=1)[0][:500] if familiar else torch.randn(500, 64) + 1
+    found, exact = head.topk(features, 5), head.log_probs(features)
+    assert (found.exact, head.topk(features, 5, exact=True).exact) == (False, True)
+    assert (found.labels[:, 0] == exact.argmax(1)).float().mean() >= 0.997
+    assert (found.log_probs.exp() - exact.gather(1, found.labels).exp()).abs().max() < 0.03
+    alone = head.eval().topk(features[7], 5)
+    assert_close(tuple(alone), (found.log_probs[7], found.labels[7]), atol=0, rtol=0)
+
+
+def test_settling_finds_a_fixed_beam_with_the_agreement_asked_for():
     head = Head(32, 8000)
     head.place_labels(*blobs(8000, 32, each=3, noise=0.7))
-    features, labels = (part[:500] for part in blobs(8000, 32, noise=0.7, seed=1))
-    report = head.eval().settle_beam(features, agreement=0.9)
-    scores, top = head.topk(features, 1)
-    exact = head.log_probs(features)
-    assert head.scorer.searches(report.beam_width)
-    assert (top[:, 0] == exact.argmax(1)).float().mean() == pytest.approx(report.agreement)
-    assert report.agreement >= 0.9
-    assert (top[:, 0] == labels).float().mean() > 0.75
-    assert (scores.exp() - exact.gather(1, top).exp()).abs().mean() < 0.05
+    features = blobs(8000, 32, noise=0.7, seed=1)[0][:500]
+    report, exact = head.settle_beam(features, agreement=0.9), head.log_probs(features).argmax(1)
+    assert (head.topk(features).labels[:, 0] == exact).float().mean() == pytest.approx(report.agreement)
+    head.beam_width = report.beam_width
+    assert 0.9 <= (head.topk(features).labels[:, 0] == exact).float().mean() < report.agreement
 
 
-def test_a_beam_that_cannot_be_good_enough_falls_back_on_every_label():
-    head, features = random_head(8000).eval(), torch.randn(200, 16)
+def test_no_fixed_beam_is_adopted_where_routing_is_useless():
+    head, features = random_head(8000), torch.randn(200, 16)
     with torch.no_grad():
         head.scorer.routing[0].weight.normal_()
     assert head.settle_beam(features) == (8000, 1.0, False)
-    assert torch.equal(head.topk(features, 1).labels[:, 0], head.log_probs(features).argmax(1))
 
 
-def fused_step(head):
-    for parameter in head.parameters():
-        parameter.grad = torch.randn_like(parameter)
-    torch.optim.AdamW(head.parameters(), 0.1, fused=True).step()
+def test_a_large_k_scores_every_label():
+    head, features = random_head(8000), torch.randn(150, 16)
+    found = head.topk(features, 1000)
+    assert found.exact
+    assert_close(found.log_probs, head.log_probs(features).topk(1000).values)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        fused_step,
-        lambda head: head.scorer.rows.weight[100:].neg_(),
-        lambda head: head.scorer.rows.bias[100:].normal_(0, 5),
-        lambda head: head.load_state_dict(random_head(8000).state_dict()),
-        lambda head: head.place_labels(*blobs(8000, seed=3), restart=True),
-        lambda head: head.double(),
-    ],
-)
-def test_the_packed_copy_follows_the_weights(change):
-    head, features = random_head(8000).eval(), torch.randn(20, 16)
-    head.topk(features, 3)
-    with torch.no_grad():
-        change(head)
-    assert_close(head.topk(features, 3), head.train().topk(features, 3), atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("dropped", [0, 1])
+def test_placing_again_restarts_a_head_until_it_has_learnt_something(dropped):
+    (features, labels), head, order = blobs(3000, noise=0.0), Head(16, 3000), torch.randperm(3000)
+    head.place_labels(features[dropped:], labels[dropped:])
+    head.place_labels(features, order[labels])
+    assert not head.is_trained
+    assert torch.equal(head.topk(features[:300]).labels[:, 0], order[:300])
+    for learner in (head, Head(16, 3000)):
+        learner.scorer.rows.weight.data[5] += 0.2
+        assert learner.is_trained
 
 
 def test_quantizing_keeps_the_predictions_and_ends_training():
@@ -147,38 +148,15 @@ def test_quantizing_keeps_the_predictions_and_ends_training():
         head(features, before.labels[:, 0])
 
 
-@pytest.mark.parametrize("scores", [lambda head, x: head.log_probs(x), lambda head, x: head.distribution(x).logits])
-def test_training_on_all_scores_stops_the_search_until_labels_are_placed_again(scores):
-    head, features = random_head(8000), torch.randn(4, 16)
-    loss = scores(head, features)[:, 0].sum()
-    assert head.scorer.searches(head.beam_width)
-    loss.backward()
-    assert not head.scorer.searches(head.beam_width)
-    head.place_labels(*blobs(8000, each=1))
-    assert head.scorer.searches(head.beam_width)
-
-
-@pytest.mark.skipif(not has_int8_products(), reason="needs an x86 CPU")
-@pytest.mark.parametrize("options", [{}, {"radices": [8, 30, 90]}, {"normalize": False}])
-def test_screening_finds_the_exact_labels_where_routing_cannot(options):
-    head, features = Head(32, 20_001, **options).eval(), torch.randn(300, 32) + 5 * torch.randn(32)
+@pytest.mark.parametrize("options", [{}, {"radices": [8, 30, 90]}])
+def test_plain_rows_are_all_screened_unless_a_search_was_measured(options):
+    head, features = Head(32, 9001, normalize=False, **options), torch.randn(300, 32) + 5 * torch.randn(32)
     with torch.no_grad():
         head.scorer.centre.copy_(features.mean(0))
         for parameter in head.scorer.rows.parameters():
             parameter.normal_(0.5, 0.3)
-    head.write_status(placed=True, beam=0)
-    report = head.settle_beam(features, agreement=0.99)
-    assert (report.beam_width, report.screened) == (20_001, True)
+    head.write_status(True, 0)
     exact, found = head.log_probs(features).topk(5), head.topk(features, 5)
     assert torch.equal(found.labels, exact.indices)
-    assert_close(found.log_probs.diff(), exact.values.diff(), atol=1e-3, rtol=1e-3)
-    assert torch.equal(head.topk(features[:1], 5).labels, exact.indices[:1])
-    head.beam_width = 20_001
-    assert_close(head.topk(features, 5).log_probs, exact.values, atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.skipif(not has_int8_products(), reason="needs an x86 CPU")
-def test_int8_products_do_not_overflow_at_the_extremes():
-    weight = torch.tensor([127, -127, 1], dtype=torch.int8)[:, None].repeat(1, 385)
-    features = torch.tensor([127.0, -127.0, 0.0, 50.0])[:, None].repeat(1, 385)
-    assert_close(int8_product(weight)(features).float(), features @ weight.float().T, atol=0, rtol=0.01)
+    assert_close(found.log_probs.exp(), exact.values.exp(), atol=0.02, rtol=0)
+    assert head.settle_beam(features, agreement=0.99) == (9001, 1.0, True)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
 from hf_mixradix import RowAdamW, set_sparse_gradients
-from hf_mixradix.heads.tree import table as level
+from hf_mixradix.heads.tree import table
 from tests.helpers import blobs, gradients, random_head
 
 COUNT = 7000
@@ -25,7 +25,7 @@ def steps(head, optimizer, seeds, pieces=1):
 
 
 def test_sparse_gradients_and_their_clipping_equal_dense_ones(monkeypatch):
-    monkeypatch.setattr(level, "UPDATED_ROWS", 10**6)
+    monkeypatch.setattr(table, "UPDATED_ROWS", 10**6)
     head, features, labels = random_head(COUNT, radices=[16, 16, 28]), torch.randn(8, 16), torch.randint(COUNT, (8,))
     dense = copy.deepcopy(head)
     optimizer = RowAdamW(head)
@@ -50,8 +50,21 @@ def test_a_step_touches_few_rows_and_keeps_one_moment_a_row():
     head = random_head(COUNT)
     before, optimizer = head.scorer.rows.weight.detach().clone(), RowAdamW(head, lr=0.01, weight_decay=0.1)
     steps(head, optimizer, [0])
-    assert 8 <= (head.scorer.rows.weight != before).any(1).sum() <= 8 * level.UPDATED_ROWS
+    assert 8 <= (head.scorer.rows.weight != before).any(1).sum() <= 8 * table.UPDATED_ROWS
     assert sum(value.numel() for value in optimizer.state[head.scorer.rows.weight].values()) == COUNT + 2
+
+
+def test_hooks_run_once_and_maximize_reverses_the_step():
+    head, calls = random_head(COUNT), []
+    start, other = copy.deepcopy(head), copy.deepcopy(head)
+    torch.optim.Adam(head.parameters())  # This makes Adam's own step run the hooks too.
+    optimizer = RowAdamW(head, lr=0.01)
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    steps(head, optimizer, [0])
+    steps(other, RowAdamW(other, lr=0.01, maximize=True), [0])
+    assert calls == [1]
+    for before, down, up in zip(start.parameters(), head.parameters(), other.parameters(), strict=True):
+        assert_close(down - before, before - up)
 
 
 def test_accumulation_equals_the_full_batch():

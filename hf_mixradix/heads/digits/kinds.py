@@ -8,15 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...codes.clustering import cluster_codes, with_free_codes
+from ...kernels.reference import BLOCK, NO_LABEL, joined
 from ..initialise import class_sums, mean_feature
 from ..layout import TableLayout
-from ..limits import BLOCK, MAX_TABLE_LABELS, check_size
+from ..limits import MAX_TABLE_LABELS, check_size
 from ..options import HeadPlan
-from ..scorer import HeadKind, joined, smoothed_loss
-from .walk import NO_LABEL, follow, list_all, root, search
+from ..scorer import IndexState, Scorer, Searched, Targets, TopK, cross_entropy
+from .walk import follow, list_all, root, search
 
 
-class Independent(HeadKind):
+class Independent(Scorer):
     """One linear layer, split by axis. The state is `[n, 1, width]`, whatever the prefix."""
 
     def __init__(self, plan: HeadPlan) -> None:
@@ -33,7 +34,7 @@ class Independent(HeadKind):
 
     @property
     def is_trained(self) -> bool:
-        return bool(self.bias.any())
+        return bool(self.bias.any())  # Biases start at zero, placement leaves them, and any step moves them.
 
     def reset_parameters(self) -> None:
         for matrix in (self.projection, self.weight):
@@ -42,6 +43,7 @@ class Independent(HeadKind):
         self.bias.zero_()
 
     def begin(self, features: Tensor) -> Tensor:
+        """Return the state of the empty prefix."""
         return (features if self.projection is None else F.linear(features, self.projection)).unsqueeze(1)
 
     def read(self, state: Tensor) -> Tensor:
@@ -54,10 +56,13 @@ class Independent(HeadKind):
             return logits.log_softmax(-1).expand(children.shape)
         return torch.where(children < 0, NO_LABEL, logits).log_softmax(-1)
 
-    def losses(self, features: Tensor, labels: Tensor, smoothing: float, known: Tensor | None) -> Tensor:
-        digits = self.layout.digits(labels)
+    def advance(self, level: int, state: Tensor, picks: Tensor) -> Tensor:
+        return state
+
+    def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
+        digits = self.layout.digits(targets.labels)
         levels = zip(follow(self, self.begin(features), digits), digits.unbind(1), strict=True)
-        return torch.stack([smoothed_loss(log_probs, own, smoothing) for log_probs, own in levels], dim=1)
+        return torch.stack([cross_entropy(log_probs, own, targets) for log_probs, own in levels], dim=1)
 
     def _listed(self, features: Tensor) -> Tensor:
         return list_all(self, self.begin(features), root(features))[0]
@@ -70,14 +75,15 @@ class Independent(HeadKind):
     def log_probs(self, features: Tensor) -> Tensor:
         return torch.cat([self._listed(piece) for piece in self._pieces(features)])
 
-    def exact_topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return joined(self._listed(piece).topk(k) for piece in self._pieces(features))
+    @torch.no_grad()
+    def topk(self, features: Tensor, k: int, exact: bool = False) -> TopK:
+        if exact:
+            return TopK(*joined(self._listed(piece).topk(k) for piece in self._pieces(features)))
+        return self.beam_topk(features, k, max(k, self.beam_width))
 
-    def searches(self, beam: int) -> bool:
-        return True
-
-    def search(self, features: Tensor, beam: int, k: int | None) -> tuple[Tensor, Tensor]:
-        return search(self, self.begin(features), root(features), beam, k)
+    def beam_topk(self, features: Tensor, k: int, beam: int) -> TopK:
+        complete = beam >= max(self.plan.counts[:-1], default=0)
+        return (TopK if complete else Searched)(*search(self, self.begin(features), root(features), beam, k))
 
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
         # Digits mean what training taught them, so a trained head keeps its placement.
@@ -88,6 +94,7 @@ class Independent(HeadKind):
             sums = class_sums(features, members, lambda x: x - centre, len(seen), len(centre), centre.device)
             codes = cluster_codes(sums, self.layout.code)
             self.layout.place(with_free_codes(seen.to(codes.device), codes, self.plan.num_labels))
+        self.declare(IndexState.FRESH)
 
 
 class Chained(Independent):

@@ -7,10 +7,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ...kernels.reference import NO_LABEL
 from ..labels import split_components
 from ..layout import GridLayout, Layout
-from ..scorer import HeadKind
-from .walk import NO_LABEL, Kind, list_all, root
+from .kinds import Independent
+from .walk import Kind, list_all, root
 
 ComponentMask = Tensor | Callable[[Tensor], Tensor] | None
 
@@ -35,7 +36,6 @@ class Listed:
     """One step, among all labels. The state is their `[n, labels]` log-probabilities."""
 
     layout: Layout
-    sums_scores = True
 
     def __init__(self, num_labels: int) -> None:
         self.layout = _one_axis_each((num_labels,))
@@ -57,7 +57,7 @@ class Paths:
 class Components(Listed):
     """A step for each component of a grid: its values are listed, masked and renormalised."""
 
-    def __init__(self, kind: HeadKind, masks: Sequence[ComponentMask], batch_shape: tuple[int, ...]) -> None:
+    def __init__(self, kind: Independent, masks: Sequence[ComponentMask], batch_shape: tuple[int, ...]) -> None:
         self.kind, self.masks, self.batch_shape = kind, masks, batch_shape
         self.layout = _one_axis_each(kind.plan.shape)
 
@@ -91,7 +91,7 @@ class Tempered:
 
     def __init__(self, kind: Kind, temperature: float) -> None:
         self.kind, self.temperature = kind, temperature
-        self.layout, self.advance, self.sums_scores = kind.layout, kind.advance, kind.sums_scores
+        self.layout, self.advance = kind.layout, kind.advance
 
     def digit_scores(self, level: int, state: Any, prefixes: Tensor, children: Tensor) -> Tensor:
         log_probs = self.kind.digit_scores(level, state, prefixes, children)

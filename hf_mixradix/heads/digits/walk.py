@@ -8,20 +8,15 @@ from torch import Tensor
 
 from ..layout import Layout
 
-NO_LABEL = -1e30
-"""The logit of a digit with no label below it. It is finite so that a softmax over nothing else is not NaN."""
-
 Pick = Callable[[int, Tensor, Tensor], Tensor]
 """`(level, scores, children) -> picks`. The first two tensors are `[n, beam, radix]`; the picks are
 `[n, new beam]` indices into `beam * radix`."""
 
 
 class Kind(Protocol):
-    """How to score the next digit for given prefixes, and how scores combine along a path."""
+    """How to score the next digit for given prefixes. A path scores the sum of its digits' scores."""
 
     layout: Layout
-    sums_scores: bool
-    """Whether a path scores the sum of its digits' scores, or its last one's alone."""
 
     def digit_scores(self, level: int, state: Any, prefixes: Tensor, children: Tensor) -> Tensor:
         """Return fp32 `[n, beam, radix]` scores of the `children` of `[n, beam]` prefixes."""
@@ -53,35 +48,29 @@ class Scored:
 
     scores: Tensor
 
-    def __init__(self, kind: Kind, select: Pick) -> None:
-        self.sums, self.last, self.select = kind.sums_scores, len(kind.layout.radices) - 1, select
+    def __init__(self, select: Pick) -> None:
+        self.select = select
 
     def __call__(self, level: int, scores: Tensor, children: Tensor) -> Tensor:
         if hasattr(self, "scores"):
             scores = scores + self.scores.unsqueeze(-1)
         picks = self.select(level, scores, children)
-        if self.sums or level == self.last:
-            self.scores = scores.flatten(1).gather(1, picks)
+        self.scores = scores.flatten(1).gather(1, picks)
         return picks
 
 
-def search(
-    kind: Kind, state: Any, start: Tensor, beam: int, k: int | None, levels: range | None = None
-) -> tuple[Tensor, Tensor]:
-    """Return the `[n, k]` log-probabilities and labels that a beam of at least `k` prefixes finds, best first.
-
-    With `k=None`, return every label that was scored, in no order; -1 stands for a code with no label.
-    """
+def search(kind: Kind, state: Any, start: Tensor, beam: int, k: int) -> tuple[Tensor, Tensor]:
+    """Return the `[n, k]` log-probabilities and labels that a beam of at least `k` prefixes finds, best first."""
     last = len(kind.layout.radices) - 1
 
     def best(level: int, scores: Tensor, children: Tensor) -> Tensor:
         scores = scores.flatten(1)
         if level < last:
             return scores.topk(min(beam, scores.shape[1]), sorted=False).indices
-        return scores.topk(k).indices if k else torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+        return scores.topk(k).indices
 
-    pick = Scored(kind, best)
-    labels, _ = walk(kind, state, start, pick, levels)
+    pick = Scored(best)
+    labels, _ = walk(kind, state, start, pick)
     return pick.scores, labels.long()
 
 
@@ -98,26 +87,18 @@ def list_all(kind: Kind, state: Any, start: Tensor, levels: range | None = None)
         # All examples have the same children, and those with no label are numbered lowest.
         return children[:1].flatten(1).topk(counts[level] // above).indices.flip(1).expand(scores.shape[0], -1)
 
-    pick = Scored(kind, alive)
+    pick = Scored(alive)
     _, state = walk(kind, state, start, pick, levels)
     return pick.scores, state
 
 
-def follow(kind: Kind, state: Any, digits: Tensor, beam: int = 1) -> list[Tensor]:
-    """Walk the path of `[n, levels]` digits, keeping the best `beam - 1` rival prefixes beside it.
-
-    Returns:
-        For each level, the `[n, candidates]` scores. The path's own children come first, so a digit
-        indexes them.
-    """
+def follow(kind: Kind, state: Any, digits: Tensor) -> list[Tensor]:
+    """Walk the path of `[n, levels]` digits, and return each level's `[n, radix]` scores."""
     seen: list[Tensor] = []
 
-    def own_and_rivals(level: int, scores: Tensor, children: Tensor) -> Tensor:
+    def own(level: int, scores: Tensor, children: Tensor) -> Tensor:
         seen.append(scores.flatten(1))
-        own = digits[:, level : level + 1]
-        if beam == 1 or level == digits.shape[1] - 1:
-            return own
-        return seen[-1].detach().scatter(1, own, torch.inf).topk(min(beam, seen[-1].shape[1])).indices
+        return digits[:, level : level + 1]
 
-    walk(kind, state, root(digits), own_and_rivals)
+    walk(kind, state, root(digits), own)
     return seen

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch import Tensor
 from ...codes.clustering import assign_with_room, rank_among_equals
 from ..head import MixedRadixClassificationHead
 from ..initialise import class_sums, row_length
-from ..layout import TableLayout
+from ..scorer import IndexState
 from .routing import start_routing
 from .tree import Tree
 
@@ -26,11 +25,11 @@ def with_more_labels(
 ) -> MixedRadixClassificationHead:
     """Return a head with `count` more labels, made from `[n, hidden]` features and their `[n]` new ids."""
     plan, old = head.plan, head.num_labels
-    if not isinstance(head.scorer, Tree) or plan.options.label_shape or any(plan.orders):
+    if not plan.has_rows or plan.options.label_shape or any(plan.orders):
         raise ValueError("labels can be added only to a tree of unordered labels, since only it has a row for each")
     head.check_not_quantized()
-    tree, rows = head.scorer, head.scorer.rows.weight
-    sums = class_sums(features, labels - old, lambda x: tree.begin(x.to(rows.dtype)), count, plan.width, rows.device)
+    tree, rows = head.tree, head.tree.rows.weight
+    sums = class_sums(features, labels - old, lambda x: tree.queries(x.to(rows.dtype)), count, plan.width, rows.device)
     means = sums / (labels - old).bincount(minlength=count).to(sums)[:, None]
     radix, codes = _new_codes(head, tree, means)
 
@@ -44,25 +43,26 @@ def with_more_labels(
     grown.to(rows.device, rows.dtype).train(head.training)
     if head.class_weights is not None:
         grown.class_weights = F.pad(head.class_weights, (0, count), value=float(head.class_weights.mean()))
-    new = cast(Tree, grown.scorer)
+    new = grown.tree
     tensors = new.state_dict()
     for name, tensor in tree.state_dict().items():
         if not name.startswith("layout."):
             tensors[name][: len(tensor)] = tensor
     new.rows.weight[old:], new.rows.bias[old:] = _new_rows(tree, means)
-    cast(TableLayout, new.layout).place(codes)
+    new.placement.place(codes)
 
-    beam = head.settled_beam
+    state = tree.review()
+    index = state.index
     if grown.plan.routed and not plan.routed:
         everyone = new.layout.prefixes(torch.arange(old + count, device=rows.device))
-        start_routing(new.levels[:-1], new.rows, everyone, unit=plan.options.normalize)
-        beam = old  # Until this routing is trained, every label is scored.
-    grown.write_status(head.is_placed, beam, head.settled_on_screening)
+        start_routing(new.tables[:-1], new.rows, everyone, unit=plan.options.normalize)
+        index = IndexState.STALE if head.is_placed else index  # This routing has not been measured.
+    grown.write_status(index, state.settled_beam, state.scans)
     return grown
 
 
 def _new_rows(tree: Tree, means: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `[count, width]` rows and `[count]` biases for labels whose mean states are `means`."""
+    """Return `[count, width]` rows and `[count]` biases for labels whose mean queries are `means`."""
     weight, bias = tree.rows.weight.float(), tree.rows.bias.float()
     if tree.plan.options.normalize:
         return F.normalize(means) * row_length(len(weight)), bias.median().expand(len(means))
@@ -80,7 +80,7 @@ def _new_codes(head: MixedRadixClassificationHead, tree: Tree, means: Tensor) ->
     prefixes, members, sizes = (old_codes // radix).unique(return_inverse=True, return_counts=True)
     if tree.plan.routed:
         centres = torch.zeros(len(prefixes), means.shape[1], device=means.device)
-        centres[members] = tree.levels[-2].weight[tree.layout.prefixes(everyone)[-2]].float()
+        centres[members] = tree.tables[-2].weight[tree.layout.prefixes(everyone)[-2]].float()
     else:
         centres = means.new_zeros(len(prefixes), means.shape[1]).index_add_(0, members, tree.rows.weight.float())
     vectors = means if tree.plan.options.normalize else means - tree.centre.float()

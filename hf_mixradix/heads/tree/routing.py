@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..initialise import STATISTICS_SAMPLE, mean_feature, whitening
-from .table import Level
+from .table import Table
 
 BATCH = 256
 EPOCHS = 2
@@ -19,7 +19,7 @@ TARGET_RANGE = 2.0
 """In nats, from the best of an input's labels to the last. Soft targets teach the rare prefixes too."""
 
 
-def start_routing(routing: Sequence[Level], rows: Level, prefixes: Sequence[Tensor], unit: bool) -> None:
+def start_routing(routing: Sequence[Table], rows: Table, prefixes: Sequence[Tensor], unit: bool) -> None:
     """Set each prefix's weights to the mean of the label rows below it.
 
     Args:
@@ -33,11 +33,11 @@ def start_routing(routing: Sequence[Level], rows: Level, prefixes: Sequence[Tens
         level.bias.copy_(torch.zeros_like(level.bias).index_add_(0, above, rows.bias) / sizes)
 
 
-def distil_routing(level: Level, states: Tensor, targets: Tensor, log_probs: Tensor) -> None:
-    """Teach a level how much probability lies below each of its prefixes.
+def distil_routing(level: Table, queries: Tensor, targets: Tensor, log_probs: Tensor) -> None:
+    """Teach a routing level how much probability lies below each of its prefixes.
 
     Args:
-        states: `[n, width]` inputs to the level.
+        queries: `[n, width]` inputs to the level.
         targets: `[n, k]` prefixes of each input's likeliest labels.
         log_probs: `[n, k]`, of those labels, best first.
     """
@@ -46,20 +46,20 @@ def distil_routing(level: Level, states: Tensor, targets: Tensor, log_probs: Ten
     probabilities = (scale * log_probs).softmax(1)
     scale *= START_SHARPNESS
     # Whitened inputs make one rate suit features and rows of any scale.
-    centre = mean_feature(states)
-    sample = states[:: -(-len(states) // STATISTICS_SAMPLE)].float() - centre
+    centre = mean_feature(queries)
+    sample = queries[:: -(-len(queries) // STATISTICS_SAMPLE)].float() - centre
     forward = whitening(sample, SHRINKAGE)
     forward /= (sample @ forward).square().sum(1).mean().sqrt().clamp_min(1e-6)
-    inputs = (states.float() - centre) @ forward
+    inputs = (queries.float() - centre) @ forward
     weight = (scale * level.weight.float() @ torch.linalg.inv(forward)).requires_grad_()
     bias = (scale * (level.bias.float() + level.weight.float() @ centre)).requires_grad_()
-    steps = max(LEAST_STEPS, EPOCHS * len(states) // BATCH)
-    optimizer = torch.optim.Adam([weight, bias], lr=RATE / states.shape[1] ** 0.5, fused=True)
+    steps = max(LEAST_STEPS, EPOCHS * len(queries) // BATCH)
+    optimizer = torch.optim.Adam([weight, bias], lr=RATE / queries.shape[1] ** 0.5, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     generator = torch.Generator().manual_seed(0)
     with torch.enable_grad():
         for _ in range(steps):
-            batch = torch.randint(len(states), (BATCH,), generator=generator).to(states.device)
+            batch = torch.randint(len(queries), (BATCH,), generator=generator).to(queries.device)
             log_probs = F.linear(inputs[batch], weight, bias).log_softmax(1)
             optimizer.zero_grad()
             (-log_probs.gather(1, targets[batch]) * probabilities[batch]).sum(1).mean().backward()

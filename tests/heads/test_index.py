@@ -1,0 +1,154 @@
+"""However the weights change, the search answers from them as they are now."""
+
+import copy
+import pickle
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import hf_mixradix as mr
+from hf_mixradix.heads.tree.new_labels import with_more_labels
+from hf_mixradix.heads.tree.tree import Tree
+from tests.helpers import clustered
+
+COUNT, HIDDEN = 6000, 96
+FEATURES = clustered(COUNT, HIDDEN)
+
+
+@pytest.fixture(scope="module")
+def placed():
+    torch.manual_seed(0)
+    head = mr.MixedRadixClassificationHead(HIDDEN, COUNT)
+    head.place_labels(FEATURES, torch.arange(COUNT))
+    return head
+
+
+def train(head, chance):
+    """Teach the first features other labels, in any mode, with any optimizer and loss."""
+    make = chance.choice(
+        [
+            lambda: torch.optim.AdamW(head.parameters(), 0.05, fused=True),
+            lambda: torch.optim.AdamW([head.scorer.rows.weight], 0.05, fused=True),
+            lambda: torch.optim.SGD(head.parameters(), 3.0),
+            lambda: mr.RowAdamW(head, lr=0.05),
+        ]
+    )
+    loss = chance.choice(
+        [
+            lambda x, y: head(x, y).loss,
+            lambda x, y: torch.nn.functional.nll_loss(head.log_probs(x), y),
+            lambda x, y: -head.distribution(x).log_prob(y).mean(),
+        ]
+    )
+    head.train(chance.random() < 0.5)
+    optimizer, labels = make(), torch.randint(COUNT, (64,))
+    for _ in range(2):
+        head.zero_grad()
+        loss(FEATURES[:64], labels).backward()
+        head.topk(FEATURES[:1])  # Between the gradient and its step.
+        optimizer.step()
+    head.zero_grad()
+    mr.set_sparse_gradients(head, False)
+
+
+def move_a_row(head, chance):
+    rows, source = head.scorer.rows.weight, chance.randrange(64)
+    rows.data[chance.randrange(64, COUNT)] = 1.1 * rows.detach()[source]
+
+
+def shuffle_rows(head, chance):
+    rows, some = head.scorer.rows.weight, torch.randperm(COUNT)[: chance.choice([300, COUNT])]
+    rows.data = rows.detach().index_copy(0, some, rows.detach()[some.roll(1)])
+
+
+def retire_labels(head, chance):
+    head.scorer.rows.bias.data[head.topk(FEATURES[:8]).labels] = -1e4
+
+
+def raise_a_bias(head, chance):
+    head.scorer.rows.bias.data[chance.randrange(COUNT)] += 15
+
+
+def scramble_routing(head, chance):
+    with torch.no_grad():
+        head.scorer.routing[0].weight.normal_()
+
+
+def edit_through_numpy(head, chance):
+    rows = head.scorer.rows.weight.detach().numpy()
+    rows[:] = rows[::-1].copy()
+
+
+def add_labels(head, chance):
+    return with_more_labels(head, FEATURES[:40] + 0.3 * torch.randn(40, HIDDEN), head.num_labels + torch.arange(40), 40)
+
+
+def reload(head, chance):
+    other = copy.deepcopy(head)
+    other.write_status(False, 0)
+    other.load_state_dict(head.state_dict())
+    return chance.choice([other, pickle.loads(pickle.dumps(head))])
+
+
+EDITS = [train, move_a_row, shuffle_rows, retire_labels, raise_a_bias, scramble_routing]
+
+
+def assert_as_good_as_exact(head, search=None):
+    features = FEATURES[:200] + 0.1 * torch.randn(200, HIDDEN)
+    found, exact = (search or head.topk)(features, 3), head.log_probs(features).detach()
+    true = exact.gather(1, found.labels)
+    assert (true[:, 0] > exact.amax(1) - 1e-4).all()
+    assert_close(found.log_probs.diff(), true.diff(), atol=2e-3, rtol=1e-3)
+    assert (found.log_probs.exp() - true.exp()).abs().mean() < 0.01
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_search_matches_exact_scoring_after_any_sequence_of_changes(placed, seed):
+    torch.manual_seed(seed)
+    head, chance = copy.deepcopy(placed), random.Random(seed)
+    for _ in range(8):
+        change = chance.choice([*EDITS, train, edit_through_numpy, add_labels, reload])
+        head = change(head, chance) or head
+        if chance.random() < 0.7:
+            assert_as_good_as_exact(head)
+
+
+@pytest.mark.parametrize("change", EDITS)
+def test_stale_routing_is_not_followed_by_a_set_beam_a_saved_head_or_a_graph(placed, change):
+    head = copy.deepcopy(placed)
+    head.beam_width = 3
+    torch.compiler.reset()
+    compiled = torch.compile(head.topk, fullgraph=True, backend="eager")
+    assert_close(compiled(FEATURES[:200], 3), head.topk(FEATURES[:200], 3))
+    assert head.index_state == "fresh"
+    change(head, random.Random(0))
+    assert_as_good_as_exact(head, compiled)
+    assert reload(head, random.Random(1)).index_state == head.index_state == "stale"
+    program = mr.export_program(head.eval(), {"features": FEATURES[:2]}, top_k=3).module()
+    assert torch.equal(program(features=FEATURES[:200])[1], head.topk(FEATURES[:200], 3, exact=True).labels)
+    head.settle_beam(FEATURES[:100])
+    assert head.index_state == "fresh"
+
+
+def test_reading_copying_or_rounding_the_weights_is_no_change(placed):
+    head = copy.deepcopy(placed)
+    head.topk(FEATURES[:1])
+    loss = head(FEATURES[:4], torch.arange(4)).loss
+    assert all(parameter.data.isfinite().all() and parameter.grad is None for parameter in head.parameters())
+    loss.backward()
+    assert {type(parameter) for parameter in head.parameters()} == {torch.nn.Parameter}
+    assert (head.bfloat16().index_state, head.is_trained) == ("fresh", False)
+    head.quantize()
+    assert head.index_state == "fresh"
+
+
+def test_threads_share_one_kernel(placed, monkeypatch):
+    head, builds, build = copy.deepcopy(placed), [], Tree._build_kernel
+    monkeypatch.setattr(Tree, "_build_kernel", lambda tree: builds.append(1) or build(tree))
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(lambda features: head.topk(features, 3).labels, FEATURES[:160].split(10)))
+    assert builds == [1]
+    assert torch.equal(torch.cat(found), head.topk(FEATURES[:160], 3).labels)

@@ -1,0 +1,99 @@
+"""The compiled search against exact scoring."""
+
+import multiprocessing
+import platform
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from hf_mixradix import MixedRadixClassificationHead as Head
+from tests.helpers import random_head, run_python
+
+COUNT = 5003
+PRODUCTS = """
+import numba, numpy as np, torch
+from hf_mixradix.kernels import cpu, simd
+
+@numba.njit
+def multiply(codes, queries, out):
+    simd.store(out, 0, simd.products(codes, 1, queries, 1))
+
+rows, queries = torch.randint(-7, 8, (32, 96)).float(), torch.randint(-127, 128, (2, 96), dtype=torch.int8)
+rows[16], rows[17], queries[1, :40], queries[1, 40:80], out = 7, -7, 127, -127, np.empty(16, np.float32)
+multiply(cpu._packed(rows).numpy(), queries.numpy(), out)
+assert out.tolist() == ((rows[16:] + 8) @ queries[1].float()).tolist()
+"""
+
+
+def assert_finds_the_best(head, features, k=4):
+    scanned, widened = head.scorer.topk(features, k, scan=True), head.topk(features, k)
+    exact = head.float().log_probs(features)
+    best = exact.topk(k).values
+    assert_close(exact.gather(1, scanned.labels), best, atol=1e-4, rtol=1e-4)
+    assert (exact.gather(1, widened.labels) > best[:, -1:] - 1e-4).float().mean() > 0.995
+    for found in (scanned, widened):
+        assert not found.exact
+        assert_close(found.log_probs.exp(), best.exp(), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "options"),
+    [
+        (3, {}),
+        (33, {"radices": [100, 51]}),
+        (20, {"radices": [8, 7, 95], "placement": "gray", "rank": 7}),
+        (16, {"placement": [[label % 2400 if label % 3 else -1] for label in range(COUNT)]}),
+    ],
+    ids=["narrow", "large groups", "three levels", "uneven"],
+)
+def test_awkward_shapes(hidden, options):
+    head = random_head(COUNT, hidden, **options)
+    for examples, k in [(1, 1), (65, 4), (131, 30)]:
+        assert_finds_the_best(head, torch.randn(hidden, examples).T, k)
+
+
+@pytest.mark.parametrize(("dtype", "quantized"), [(torch.bfloat16, False), (torch.float16, True)])
+def test_stored_types(dtype, quantized):
+    head = random_head(COUNT).to(dtype)
+    if quantized:
+        head.quantize()
+    assert_finds_the_best(head, torch.randn(20, 16).to(dtype).float())
+
+
+def test_what_is_not_finite_gives_what_exact_scoring_does():
+    head, features = random_head(COUNT), torch.randn(4, 16)
+    features[1, 3], features[2, 0] = torch.nan, torch.inf
+    head.scorer.rows.bias.data[10:] = -torch.inf
+    for k in (3, 12):
+        found, exact = head.topk(features, k), head.topk(features, k, exact=True)
+        assert_close(found.log_probs, exact.log_probs, equal_nan=True, atol=0.05, rtol=0)
+        assert 0 <= found.labels.min() <= found.labels.max() < COUNT
+    head.scorer.rows.weight.data[77] = torch.nan
+    assert head.topk(features, 3).log_probs.isnan().all()
+
+
+def test_rows_that_all_tie():
+    head = Head(16, COUNT)
+    head.scorer.rows.weight.data[:] = 0.1
+    head.write_status(True, 0)
+    found = head.topk(torch.randn(3, 16), 5)
+    assert_close(found.log_probs.exp(), torch.full((3, 5), 1 / COUNT), atol=0, rtol=0.01)
+    assert all(len(set(row)) == 5 for row in found.labels.tolist())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_can_search():
+    head, features = random_head(COUNT), torch.randn(300, 16)
+    expected, context = head.topk(features, 3).labels.tolist(), multiprocessing.get_context("fork")
+    results = context.Queue()
+    child = context.Process(target=lambda: results.put(head.topk(features, 3).labels.tolist()), daemon=True)
+    child.start()
+    assert results.get(timeout=60) == expected
+
+
+@pytest.mark.parametrize("features", ["", "+avx,+avx2"], ids=["portable", "avx2"])
+def test_products_are_exact_with_other_instructions(features):
+    if features and (platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"):
+        pytest.skip("needs AVX2")
+    run_python("-c", PRODUCTS, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features})
