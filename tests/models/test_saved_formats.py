@@ -6,24 +6,28 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForSequenceClassification
 
+import hf_mixradix as mr
 from hf_mixradix.models.config import FORMAT_VERSION
-from tests.helpers import KINDS
 
 SAVED = Path(__file__).parent / "saved"
-NAMES = [*KINDS, "routed-tree"]
+FOLDERS = sorted(path.parent for path in SAVED.glob("format-*/*/expected.json"))
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_saved_model_predicts_what_it_did(version, name):
-    folder = SAVED / f"format-{version}" / name
-    expected, model = (
-        json.loads((folder / "expected.json").read_text()),
-        AutoModelForSequenceClassification.from_pretrained(folder),
-    )
-    ids = torch.tensor(expected["input_ids"])
-    top = model(ids, top_k=3).top_labels
-    assert [[model.config.id2label[label] for label in row] for row in top.tolist()] == expected["labels"]
-    assert_close(model(ids).logits.gather(1, top), torch.tensor(expected["log_probs"]), atol=1e-3, rtol=1e-3)
+def test_every_format_has_a_saved_model():
+    assert {folder.parent.name for folder in FOLDERS} == {f"format-{n}" for n in range(1, FORMAT_VERSION + 1)}
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
+def test_a_saved_model_predicts_what_it_did_also_when_saved_again(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder.parent)  # An adapter names its base model by a relative path.
+    expected = json.loads((folder / "expected.json").read_text())
+    ids, load = torch.tensor(expected["input_ids"]), mr.MixedRadixForSequenceClassification.from_pretrained
+    load(folder).save_pretrained(tmp_path)
+    for model in (load(folder), load(tmp_path)):
+        top = model(input_ids=ids, top_k=3).top_labels
+        assert [[model.config.id2label[label] for label in row] for row in top.tolist()] == expected["labels"]
+        scores = model(input_ids=ids).logits.gather(1, top)
+        assert_close(scores, torch.tensor(expected["log_probs"]), atol=1e-3, rtol=1e-3)
+        assert model.head.index_state == expected.get("index_state", model.head.index_state)
+        assert model.config.format_version == FORMAT_VERSION
