@@ -45,12 +45,15 @@ class Records(TrainerCallback):
     axis_losses: Tensor | int = 0
     steps = 0
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.axis_losses = self.steps = 0
+
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.steps += 1
         core_model(kwargs["model"]).results = {}  # They were measured on other weights.
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if "loss" in kwargs["logs"] or "train_loss" in kwargs["logs"]:
+        if "loss" in kwargs["logs"]:
             self.axis_losses = self.steps = 0
         core_model(kwargs["model"]).results |= _results(kwargs["logs"])
 

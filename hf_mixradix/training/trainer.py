@@ -136,7 +136,9 @@ class MixedRadixTrainer(Trainer):
     def _check_not_diverged(self) -> None:
         # A search goes on to its next trial, and scores this one as it is.
         if self.state.global_step and self.hp_search_backend is None:
-            check_not_diverged(self.core, None if self.is_fsdp_enabled else self._last_batch, self.state.global_step)
+            # A sharded backbone cannot be run alone, and a user's own loss may take batches that it cannot read.
+            batch = None if self.is_fsdp_enabled or self.has_own_loss else self._last_batch
+            check_not_diverged(self.core, batch, self.state.global_step)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
         """Also ready the model: this is the one public call of a run between loading it and wrapping or sharding it."""
@@ -343,7 +345,8 @@ class MixedRadixTrainer(Trainer):
             self._check_not_diverged()
         if "loss" in logs and isinstance(sums := self._records.axis_losses, Tensor):
             sums = self.accelerator.reduce(sums, "sum" if self.args.average_tokens_across_devices else "mean")
-            logs |= {f"axis_{axis}_loss": total / self._records.steps for axis, total in enumerate(sums.tolist())}
+            steps = max(1, self._records.steps)
+            logs |= {f"axis_{axis}_loss": total / steps for axis, total in enumerate(sums.tolist())}
         super().log(logs, start_time)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
@@ -398,7 +401,10 @@ class MixedRadixTrainer(Trainer):
             inputs = {**inputs, "top_k": k}
         count = super().get_batch_samples(iter([inputs]), 1, self.args.device)[1] if self.has_own_loss else None
         with torch.no_grad(), self.compute_loss_context_manager():
-            loss, output = (None, model(**inputs)) if labels is None else self.compute_loss(model, inputs, True, count)
+            if labels is None:
+                loss, output = None, model(**inputs)
+            else:
+                loss, output = self.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
         scores, top = (output.top_log_probs, output.top_labels) if output.logits is None else output.logits.topk(k)
 
         if labels is not None:

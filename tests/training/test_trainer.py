@@ -206,10 +206,11 @@ def vision_model():
     return mr.MixedRadixForImageClassification.from_backbone(tf.ViTModel(config), num_labels=4000)
 
 
-@pytest.mark.parametrize("case", [*KINDS, "large", "vision", "during warm-up"])
+@pytest.mark.parametrize("case", [*KINDS, "large", "vision", "during warm-up", "by length"])
 def test_resuming_gives_the_weights_of_an_unbroken_run(tmp_path, case):
     def start():
         options = {"max_steps": 8, "save_strategy": "steps", "save_steps": 3}
+        options |= {"train_sampling_strategy": "group_by_length", "save_steps": 2} if case == "by length" else {}
         args = arguments(tmp_path, placement_warmup_steps=5 if case == "during warm-up" else 1, **options)
         if case == "vision":
             model = vision_model()
@@ -325,7 +326,7 @@ def test_the_trainers_loss_settings_apply_and_do_not_outlive_it(tmp_path, backbo
 @pytest.mark.parametrize("count", [30, 4000])
 def test_the_usual_compute_loss_subclass_gets_logits(tmp_path, backbone, count):
     class Weighted(mr.MixedRadixTrainer):
-        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
             output = model(**inputs)
             loss = torch.nn.functional.cross_entropy(output.get("logits"), inputs["labels"], torch.ones(count))
             return (loss, output) if return_outputs else loss
