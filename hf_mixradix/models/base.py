@@ -3,7 +3,7 @@
 import copy
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -183,12 +183,24 @@ class MixedRadixModel(MixedRadixNetwork):
         too_many = f"dataset has {limit:,} rows or more, whose features would pass 4 GiB; train on the rows themselves"
         if (row_count(dataset) or 0) >= limit:
             raise ValueError(too_many)
-        features, labels = Sampler(self, data_collator, batch_size, progress).features(dataset, limit, "Encoding")
+        weights: list[Tensor] = []
+
+        def noting_weights() -> Iterator[Any]:
+            for item in dataset:
+                if isinstance(item, Mapping) and "sample_weights" in item:
+                    weights.extend(torch.as_tensor(item["sample_weights"]).flatten())
+                yield item
+
+        sampler = Sampler(self, data_collator, batch_size, progress)
+        features, labels = sampler.features(noting_weights(), limit, "Encoding", row_count(dataset))
         if len(features) >= limit:
             raise ValueError(too_many)
         if labels is None:
             raise ValueError("precompute_features needs rows with a column named labels, label or label_ids")
-        return [{"features": row, "labels": label} for row, label in zip(features, labels, strict=True)]
+        columns: dict[str, Any] = {"features": features, "labels": labels} | (
+            {"sample_weights": weights} if weights else {}
+        )
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
     def add_labels(self, names: Sequence[str], dataset: Any = None, data_collator: Collator | None = None) -> None:
         """Add labels to a tree, after the old ones, whose ids, names and weights stay. Optimizers must be built anew.

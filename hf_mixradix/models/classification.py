@@ -3,6 +3,8 @@
 Beside the backbone's inputs, every `forward` takes:
 
 - `labels`: ids or names, for the loss.
+- `sample_weights`: a factor of the loss for each row, or for each label.
+- `reduction`: `mean`, `sum`, or `none` for each label's own loss.
 - `top_k`: return this many likeliest labels, in place of every label's score.
 - `mask`: true where a label is allowed, as for the head's `distribution`.
 - `features`: from `precompute_features`, in place of the backbone's inputs.
@@ -35,6 +37,7 @@ class _TextModel(MixedRadixModel):
         global_attention_mask: Tensor | None = None,
         pixel_values: Tensor | None = None,
         features: Tensor | None = None,
+        sample_weights: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
@@ -49,6 +52,7 @@ class _TextModel(MixedRadixModel):
             "global_attention_mask": global_attention_mask,
             "pixel_values": pixel_values,
             "features": features,
+            "sample_weights": sample_weights,
         }
         return self.run(inputs | kwargs, labels, top_k)
 
@@ -82,10 +86,12 @@ class MixedRadixForImageClassification(MixedRadixModel):
         labels: Any = None,
         top_k: int | None = None,
         features: Tensor | None = None,
+        sample_weights: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
-        return self.run({"pixel_values": pixel_values, "features": features, **kwargs}, labels, top_k)
+        inputs = {"pixel_values": pixel_values, "features": features, "sample_weights": sample_weights}
+        return self.run(inputs | kwargs, labels, top_k)
 
 
 class MixedRadixForAudioClassification(MixedRadixModel):
@@ -104,9 +110,10 @@ class MixedRadixForAudioClassification(MixedRadixModel):
         labels: Any = None,
         top_k: int | None = None,
         features: Tensor | None = None,
+        sample_weights: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
         audio = input_features if input_values is None else input_values
         inputs = {self.main_input_name: audio, "attention_mask": attention_mask, "features": features}
-        return self.run(inputs | kwargs, labels, top_k)
+        return self.run(inputs | {"sample_weights": sample_weights} | kwargs, labels, top_k)

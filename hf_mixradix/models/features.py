@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,6 @@ from ..backbones.batches import (
     batches,
     is_batch,
     is_read_once,
-    is_stream,
     is_table,
     label_column,
     padded,
@@ -107,6 +106,8 @@ class Sampler:
         if model.can_generate():  # Its rows are trained, so it needs typical inputs, and not one of every token.
             rows, limit = shuffled_rows(dataset, usual), usual
         elif every is not None and not model.is_per_position:
+            if "sample_weights" in dataset.column_names:
+                every[torch.tensor(dataset.with_format(None)["sample_weights"][:]) == 0] = IGNORED
             order = torch.randperm(len(every), generator=torch.Generator().manual_seed(0))
             order = order[(rank_among_equals(every[order]) < quota) & (every[order] != IGNORED)]
             rows = dataset.select(order[:limit].sort().values.tolist())
@@ -136,7 +137,7 @@ class Sampler:
         stopped coming, unless it is sorted, when they may still lie ahead.
         """
         model, label_ids, count = self.model, self.model.label_ids, self.model.head.num_labels
-        read = last_new = changes = 0
+        shape, read, last_new, changes = model.head.plan.shape, 0, 0, 0
         previous, enough = None, 1 if model.is_per_position else quota
         endless = row_count(dataset) is None
         satisfied: set[int] = set()
@@ -147,7 +148,10 @@ class Sampler:
                     return
                 continue
             batched, wanted = is_batch(item), []
-            for label in _flat_ids(label_ids(item[column]), batched + model.is_per_position, model.head.plan.shape):
+            ids = _flat_ids(label_ids(item[column]), batched + model.is_per_position, shape)
+            if "sample_weights" in item and not model.is_per_position:  # An example of weight 0 is to teach nothing.
+                ids = np.where(np.ravel(item["sample_weights"]) == 0, IGNORED, ids).tolist()
+            for label in ids:
                 wanted.append(label != IGNORED and seen[label] < enough)
                 if label != IGNORED:
                     seen[label] += 1
@@ -165,14 +169,17 @@ class Sampler:
                 return
 
     @torch.no_grad()
-    def features(self, rows: Iterable[Any], limit: int = 2**62, title: str = "") -> tuple[Tensor, Tensor | None]:
+    def features(
+        self, rows: Iterable[Any], limit: int = 2**62, title: str = "", size: int | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """Return `[n, hidden]` features on the CPU, and `[n]` labels if the rows have some, stopping near `limit`.
 
         Rows are encoded in batches of similar length, and returned in their own order. A model that predicts at
         every position gives its positions one after another, batch by batch.
         """
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        total = -(-len(rows) // self.batch_size) if isinstance(rows, Sized) and not is_stream(rows) else None
+        size = size or row_count(rows)  # For the progress bar.
+        total = size and -(-size // self.batch_size)
         pending = batches(rows, self.collator or padding_collator(self.model), self.batch_size, self.max_tokens)
         found: list[tuple[Tensor, Tensor, Any]] = []
         count = 0

@@ -3,7 +3,7 @@
 import functools
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
@@ -251,6 +251,15 @@ class MixedRadixNetwork(PreTrainedModel):
         """Return the label that each feature should predict."""
         return labels if labels is None or isinstance(labels, Tensor) else self.label_ids(labels)
 
+    def target_weights(self, weights: Any, shape: Sequence[int]) -> Tensor | None:
+        """Return `sample_weights`, given for each row or for each label, as one for each of the `shape` targets."""
+        if weights is None:
+            return None
+        weights = torch.as_tensor(weights)
+        if len(shape) == 2 and weights.shape == tuple(shape[:1]):
+            return weights[:, None].expand(*shape)
+        return weights.roll(-1, -1) if self.can_generate() else weights  # Its targets are the next labels.
+
     def run(self, inputs: Mapping[str, Any], labels: Any, top_k: int | None) -> Any:
         """Do the work of every task's `forward`: encode the inputs, and apply the head."""
         inputs = dict(inputs)
@@ -259,10 +268,12 @@ class MixedRadixNetwork(PreTrainedModel):
             self._check_adapter_saves_head()
             self._hint_at_trainer(in_stock_trainer=total is not None)
         mask = None if "mask" in self.input_names else inputs.pop("mask", None)
+        weights, reduction = inputs.pop("sample_weights", None), inputs.pop("reduction", "mean")
         features, output = self.encode(inputs)
         wants_logits = top_k is None and (labels is None or not self.training or self.training_returns_logits)
         if mask is None:
-            options = {"top_k": top_k, "logits": wants_logits, "num_items_in_batch": total}
+            options = {"top_k": top_k, "logits": wants_logits, "num_items_in_batch": total, "reduction": reduction}
+            options["sample_weights"] = self.target_weights(weights, features.shape[:-1])
             result = self.classifier(features, self.targets(labels), **options)._asdict()
         elif labels is not None:
             raise ValueError("mask is for prediction; for a loss use model.head.distribution(features, mask=mask)")

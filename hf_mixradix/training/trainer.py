@@ -182,7 +182,8 @@ class MixedRadixTrainer(Trainer):
     def _set_signature_columns_if_needed(self) -> None:
         if self._signature_columns is None:
             super()._set_signature_columns_if_needed()
-            self._signature_columns = [*dict.fromkeys([*(self._signature_columns or ()), *self.core.input_names])]  # type: ignore[assignment]
+            columns = [*(self._signature_columns or ()), *self.core.input_names, "sample_weights"]
+            self._signature_columns = list(dict.fromkeys(columns))  # type: ignore[assignment]
 
     def _evaluation_sets(self) -> list[Any]:
         found = self.eval_dataset
@@ -409,7 +410,9 @@ class MixedRadixTrainer(Trainer):
 
         if labels is not None:
             ids = checked_labels(core.targets(labels), top.shape[:-1], core.head.plan.shape)
-            sums = self.accelerator.gather_for_metrics(example_sums(core.head, ids, top, output.label_losses))
+            losses, weights = output.label_losses, core.target_weights(inputs.get("sample_weights"), ids.shape)
+            losses = losses if losses is None or weights is None else losses * weights.unsqueeze(-1)
+            sums = self.accelerator.gather_for_metrics(example_sums(core.head, ids, top, losses))
             self._totals = sums.cpu().double().sum(0) + (0 if self._totals is None else self._totals)
         loss = None if loss is None else loss.detach().mean()
         if prediction_loss_only:

@@ -148,3 +148,17 @@ def test_a_mask_rules_labels_out():
     assert_close((best.top_log_probs, best.top_labels), tuple(expected.topk(3)))
     with pytest.raises(ValueError, match="mask is for prediction"):
         model(**batch(), labels=torch.arange(4), mask=allowed)
+
+
+@pytest.mark.parametrize("task", ["tokens", "language model"])
+@pytest.mark.parametrize("shape", [(2,), (2, 5)])
+def test_each_label_has_its_own_loss_and_weight(task, shape):
+    ids, weights, shift = torch.randint(5, 30, (2, 5)), torch.rand(shape), int(task == "language model")
+    if shift:
+        config = tf.GPT2Config(vocab_size=30, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+        model = mr.MixedRadixForCausalLM.from_backbone(tf.GPT2LMHeadModel(config))
+    else:
+        model = tiny_model(mr.MixedRadixForTokenClassification, num_labels=30)
+    output = model.eval()(ids, labels=ids, sample_weights=weights, reduction="none")
+    losses = -output.logits[:, : 5 - shift].gather(2, ids[:, shift:, None]).squeeze(2)
+    assert_close(output.loss[:, : 5 - shift], losses * weights.view(2, -1).expand(2, 5)[:, shift:])

@@ -381,3 +381,17 @@ def test_the_card_gives_only_the_saved_weights_metrics(tmp_path, backbone, best)
     shown = re.findall(r"\| loss \| ([\d.]+)", (tmp_path / "README.md").read_text())
     assert training.state.best_global_step != 6
     assert shown == ([str(round(training.evaluate()["eval_loss"], 4))] if best else [])
+
+
+@pytest.mark.parametrize("wrap", [list, datasets.Dataset.from_list, "precomputed"])
+def test_sample_weights_reach_placement_training_and_the_evaluation_loss(tmp_path, backbone, wrap):
+    model, good = load(backbone, num_labels=10), [{**row, "sample_weights": 2.0} for row in rows(10, 40)]
+    data = good + [{**row, "labels": (row["labels"] + 1) % 10, "sample_weights": 0.0} for row in good * 3]
+    given = model.precompute_features(data, progress=False) if wrap == "precomputed" else wrap(data)
+    training = trainer(model, tmp_path, given, given, max_steps=10, head_learning_rate=0.02)
+    training.train()
+    inputs = tf.DataCollatorWithPadding(tokenizer())(good)
+    logits = model.eval()(**inputs).logits
+    assert (logits.argmax(1) == inputs["labels"]).float().mean() > 0.9
+    expected = 2 * torch.nn.functional.cross_entropy(logits, inputs["labels"], reduction="sum") / len(data)
+    assert training.evaluate()["eval_loss"] == pytest.approx(expected.item(), rel=1e-3, abs=1e-6)
