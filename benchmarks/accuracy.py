@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_mixradix import MixedRadixClassificationHead, head_learning_rate
-from hf_mixradix.training.trainer import LEAST_BEAM
+from hf_mixradix.training.placement import LEAST_BEAM
 
 from .baselines import Adaptive, Flat, fit, top5
 from .common import hit_rates, parser, report

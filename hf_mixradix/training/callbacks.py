@@ -1,6 +1,5 @@
 """The parts of `MixedRadixTrainer` that only follow its events."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,20 +22,15 @@ def core_model(model: nn.Module) -> MixedRadixModel:
     return found
 
 
-class Schedule(TrainerCallback):
-    """Runs `action` once before the given `step`, and seeds `order` anew for each epoch."""
+class EpochOrder(TrainerCallback):
+    """Seeds a sampler's `generator` from the epoch's number, so that a resumed epoch has the order that it had."""
 
     def __init__(self) -> None:
-        self.step, self.order = 0, torch.Generator()
-        self.action: Callable[[], None] | None = None
+        self.generator = torch.Generator()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.order.manual_seed((args.seed if args.data_seed is None else args.data_seed) + int(state.epoch or 0))
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.action is not None and state.global_step >= self.step:
-            action, self.action = self.action, None
-            action()
+        seed = args.seed if args.data_seed is None else args.data_seed
+        self.generator.manual_seed(seed + int(state.epoch or 0))
 
 
 class Records(TrainerCallback):

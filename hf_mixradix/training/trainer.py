@@ -19,8 +19,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
 from transformers.utils.hub import PushInProgress
 
-from ..backbones.batches import is_read_once, is_stream, is_table
-from ..backbones.inspection import is_pretrained
+from ..backbones.batches import is_table
 from ..heads.labels import IGNORED, checked_labels
 from ..hub.staging import staged
 from ..hub.upload import upload
@@ -29,20 +28,15 @@ from ..models.features import table_labels
 from ..models.names import NamedLabelCollator
 from ..models.saving import write_card
 from .arguments import option
-from .callbacks import SPEED_METRICS, Records, Schedule, core_model
+from .callbacks import SPEED_METRICS, EpochOrder, Records, core_model
 from .checkpoints import check_checkpoint, copy_model, last_whole_checkpoint
 from .metrics import as_top_k, example_sums, summarise
 from .numerics import check_not_diverged, widen_weights
 from .optimizer import RowAdamW, head_learning_rate, set_sparse_gradients, tree_levels
+from .placement import Placement, evaluation_sets
 
 logger = logging.getLogger(__name__)
 
-WARMUP_SHARE = 0.1
-MAX_WARMUP_STEPS = 500
-WARMUP_SCORES = 2**25
-"""Warm-up steps times labels, at most: an unplaced tree scores every label."""
-WARM_ROWS = 4
-LEAST_BEAM = 16
 ROW_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
 DENSE_LABELS = 1024
 DENSE_SCORES = 2**24
@@ -74,10 +68,10 @@ class MixedRadixTrainer(Trainer):
     @functools.wraps(Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._schedule, self._records = Schedule(), Records()
+        self._placement, self._order, self._records = Placement(self, self._raw_row_collator), EpochOrder(), Records()
+        for callback in (self._placement, self._order, self._records):
+            self.add_callback(callback)
         self._added_metrics: set[str] = set()
-        self.add_callback(self._schedule)
-        self.add_callback(self._records)
         self.label_smoother = None  # It would need every logit; the head smooths instead.
         self._configure_model()
         parallel = getattr(self.accelerator, "parallelism_config", None)
@@ -125,7 +119,7 @@ class MixedRadixTrainer(Trainer):
             if self.model is not None:
                 set_sparse_gradients(self.core, False)
         self._check_not_diverged()
-        self._settle_beam()
+        self._placement.settle_beam()
         return output
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
@@ -145,9 +139,9 @@ class MixedRadixTrainer(Trainer):
         values = super().set_initial_training_values(*args, **kwargs)
         self._configure_model()
         set_sparse_gradients(self.core, self._row_optimizer is not None)
-        for dataset in filter(is_table, self._evaluation_sets()):
+        for dataset in filter(is_table, evaluation_sets(self)):
             table_labels(self.core, dataset)
-        self._schedule_placement(max_steps=values[-1], resuming=self._resuming)
+        self._placement.schedule(max_steps=values[-1], resuming=self._resuming)
         if self.model_wrapped is self.model and not self.is_fsdp_enabled:
             # An earlier evaluate() leaves this mark, and Accelerate would then skip DDP.
             vars(self.model).pop("_is_accelerate_prepared", None)
@@ -158,7 +152,7 @@ class MixedRadixTrainer(Trainer):
         while getattr(batcher, "batch_sampler", None) is not None:
             batcher = batcher.batch_sampler
         if isinstance(sampler := getattr(batcher, "sampler", None), LengthGroupedSampler):
-            sampler.generator = self._schedule.order  # The global one would give a resumed epoch another order.
+            sampler.generator = self._order.generator  # The global one would give a resumed epoch another order.
         return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -185,73 +179,8 @@ class MixedRadixTrainer(Trainer):
             columns = [*(self._signature_columns or ()), *self.core.input_names, "sample_weights"]
             self._signature_columns = list(dict.fromkeys(columns))  # type: ignore[assignment]
 
-    def _evaluation_sets(self) -> list[Any]:
-        found = self.eval_dataset
-        return list(found.values()) if isinstance(found, dict) else [] if found is None else [found]
-
-    def _sampling(self) -> dict[str, Any]:
-        collator = self._get_collator_with_removed_columns(NamedLabelCollator(self.data_collator, self.core.label_ids))
-        args = self.args
-        size = self.get_total_train_batch_size(args) // (args.gradient_accumulation_steps * args.world_size)
-        size = max(1, size // max(1, args.n_gpu))  # Encoding runs on one device, within what training found to fit.
-        size = size if args.auto_find_batch_size else max(size, args.per_device_eval_batch_size)
-        return {"data_collator": collator, "batch_size": size}
-
-    def _schedule_placement(self, max_steps: int, resuming: bool) -> None:
-        """Place the labels now, or after a warm-up if the features of an untrained backbone would mean nothing yet."""
-        head, mode, self._schedule.action = self.core.head, option(self.args, "place_labels"), None
-        again = mode == "again" and not resuming
-        useful = head.plan.has_rows or head.plan.options.placement == "learned"
-        trainable = any(parameter.requires_grad for parameter in head.parameters())
-        if mode == "never" or (head.is_placed and not again) or not (useful and trainable):
-            return
-        if is_read_once(self.train_dataset):
-            raise ValueError(
-                "train_dataset can be read only once, and placing the labels would use up its first rows; make its "
-                "__iter__ start again, or call model.place_labels on other rows first"
-            )
-        if self.is_fsdp_enabled:
-            # Sharded weights cannot be written later, and a checkpoint brings its own placement.
-            if not resuming:
-                self.core.to(self.args.device)
-                self._place(restart=None)
-            return
-        steps = option(self.args, "placement_warmup_steps")
-        if steps is None:
-            backbone = self.core.backbone
-            untrained = not is_pretrained(backbone) and any(p.requires_grad for p in backbone.parameters())
-            fresh = not head.is_trained or head.adopted
-            steps = min(int(WARMUP_SHARE * max_steps), MAX_WARMUP_STEPS, WARMUP_SCORES // head.num_labels)
-            steps *= resuming or (untrained and fresh and not again)
-        if steps:
-            self._schedule.step = min(steps, max_steps - 1)
-            # Rows that saw too few examples in the warm-up say less about their labels than class means do.
-            seen = steps * self.get_total_train_batch_size(self.args)
-            thin = not head.plan.has_rows or seen < WARM_ROWS * head.num_labels
-            restart = thin and (resuming or not head.is_trained)
-            self._schedule.action = functools.partial(self._place, restart=restart)
-        else:
-            self._place(restart=None)
-
-    def _place(self, restart: bool | None) -> None:
-        progress = not self.args.disable_tqdm
-        with self.accelerator.autocast():
-            self.core.place_labels(self.train_dataset, **self._sampling(), progress=progress, restart=restart)
-        # Moments from a warm-up describe weights that have just been replaced.
-        if restart and self.optimizer is not None:
-            for parameter in self.core.head.parameters():
-                self.optimizer.state.pop(parameter, None)
-
-    def _settle_beam(self) -> None:
-        head = self.core.head
-        if option(self.args, "settle_beam") and head.plan.routed and head.is_placed and not self.is_fsdp_enabled:
-            # Training inputs are easy to route, so they can only show that a beam is too narrow.
-            held_out = self._evaluation_sets()
-            if not held_out and is_stream(self.train_dataset) and next(iter(self.train_dataset), None) is None:  # type: ignore[arg-type]
-                return
-            least = LEAST_BEAM if held_out else max(head.settled_beam, head.plan.default_beam)
-            with self.accelerator.autocast():
-                self.core.settle_beam((held_out or [self.train_dataset])[0], **self._sampling(), least=least)
+    def _raw_row_collator(self) -> Any:
+        return self._get_collator_with_removed_columns(NamedLabelCollator(self.data_collator, self.core.label_ids))
 
     def create_optimizer(self, model: Any = None) -> Any:
         """Give the head its own rate, and a large tree `RowAdamW`."""
@@ -354,7 +283,7 @@ class MixedRadixTrainer(Trainer):
         """Also report top-1, top-k and per-axis accuracy, from running sums that `prediction_step` keeps."""
         core, compute_metrics = self.core, self.compute_metrics
         if self.is_fsdp_enabled and not self.is_in_train and self.train_dataset is not None and not core.head.is_placed:
-            self._schedule_placement(0, resuming=False)  # Evaluation shards the model for good.
+            self._placement.schedule(0, resuming=False)  # Evaluation shards the model for good.
         labels, dataset = core.head.num_labels, getattr(dataloader, "dataset", None)
         k = min(option(self.args, "eval_top_k"), labels)
         rows = len(dataset) if dataset is not None and hasattr(dataset, "__len__") else DENSE_SCORES
