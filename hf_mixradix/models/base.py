@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, row_count, shuffled_rows
+from ..heads.head import MixedRadixClassificationHead
 from ..heads.settle import BeamReport
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
 from ..hub.files import HUB_OPTIONS
@@ -61,7 +62,14 @@ class MixedRadixModel(MixedRadixNetwork):
     ) -> Any:
         if checkpoint_files and not load_config.is_quantized:
             check_weight_files(model, checkpoint_files)
-        return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+        loaded = PreTrainedModel._load_pretrained_model(
+            model, state_dict, checkpoint_files, load_config, *args, **kwargs
+        )
+        # The stock loader runs no hooks, and may next ask for the state dict, where a head would write its old state.
+        for head in model.modules():
+            if isinstance(head, MixedRadixClassificationHead):
+                head.read_status()
+        return loaded
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Notice PEFT, which replaces `classifier` by a wrapper, and sets `peft_config` when it is done."""

@@ -65,6 +65,7 @@ def test_the_backbones_own_features_work(tmp_path, model_type):
     assert model.resize_token_embeddings(140, mean_resizing=False).num_embeddings == 140
     model.set_attn_implementation("eager")
     assert model(ids, output_attentions=True).attentions[0].shape == (2, 2, 6, 6)
+    model.place_labels([{"input_ids": row, "labels": row[0] % 20} for row in ids], progress=False)
     model.save_pretrained(tmp_path)
     offloaded = {
         "device_map": {"backbone": "disk", "classifier": "cpu", "names_check": "cpu"},
@@ -73,6 +74,7 @@ def test_the_backbones_own_features_work(tmp_path, model_type):
     for options in ({"attn_implementation": "sdpa"}, {"device_map": "auto"}, offloaded):
         loaded = tf.AutoModelForSequenceClassification.from_pretrained(tmp_path, **options)
         assert_close(loaded(ids + 110).logits, model(ids + 110).logits)
+        assert loaded.head.is_placed
 
     model.activation_checkpointing_enable()
     assert model.backbone.is_activation_checkpointing

@@ -36,7 +36,7 @@ SETTINGS = [
     {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True, **STEPS},
     {"save_only_model": True, "save_total_limit": 1, "save_on_each_node": True, **STEPS},
     {"train_sampling_strategy": "batch_rebalance", "length_column_name": "size"},
-    {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "dataloader_prefetch_factor": 1},
+    {"dataloader_num_workers": 1, "dataloader_prefetch_factor": 1},
     {"accelerator_config": {"split_batches": True}, "dataloader_in_order": False},
 ]
 NOT_COMPARED = {
@@ -46,7 +46,8 @@ NOT_COMPARED = {
     "need a GPU, a compiler or another package": "fp16 tf32 torch_compile torch_compile_backend torch_compile_mode "
     "use_liger_kernel liger_kernel_config optim_target_modules",
     "are passed on to torch or Accelerate": "ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers "
-    "ddp_static_graph ddp_backend ddp_timeout dataloader_multiprocessing_context full_determinism",
+    "ddp_static_graph ddp_backend ddp_timeout dataloader_multiprocessing_context dataloader_persistent_workers "
+    "full_determinism",
     "never meet the model": "output_dir use_cpu log_on_each_node log_level log_level_replica disable_tqdm report_to "
     "run_name project trackio_space_id trackio_bucket_id trackio_static_space_id skip_memory_metrics do_train do_eval "
     "do_predict resume_from_checkpoint ignore_data_skip restore_callback_states_from_checkpoint enable_jit_checkpoint",
