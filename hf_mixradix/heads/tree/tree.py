@@ -223,7 +223,7 @@ class Tree(Scorer):
 _trees: weakref.WeakValueDictionary[int, Tree] = weakref.WeakValueDictionary()
 
 
-@torch.library.custom_op("hf_mixradix::topk", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("hf_mixradix::topk", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _outside_the_graph(features: Tensor, tree: int, k: int, scan: bool) -> tuple[Tensor, Tensor]:
     """The search as one step of a compiled graph, so that each call still looks for changes to the weights."""
     log_probs, labels = _trees[tree].topk(features, k, scan=scan)
