@@ -128,6 +128,12 @@ class MixedRadixNetwork(PreTrainedModel):
         """Only tie weights. The backbone and the head initialise themselves, and a live backbone must not be reset."""
         self.tie_weights(recompute_mapping=False)
 
+    def initialize_weights(self) -> None:
+        """Have the backbone fill its unsaved buffers: under a plugin's model, the loader would skip some of them."""
+        if isinstance(self.backbone, PreTrainedModel):
+            self.backbone.initialize_weights()
+        super().initialize_weights()
+
     def _init_weights(self, module: nn.Module) -> None:
         """Do nothing: a checkpoint that lacks one of the head's tensors is refused."""
 
