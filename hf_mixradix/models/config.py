@@ -76,6 +76,7 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
             self.num_labels = math.prod(self.label_shape)
         # The base class would walk `id2label`, and would reset a live backbone's attention.
         kwargs.setdefault("attn_implementation", getattr(self.backbone_config, "_attn_implementation", None))
+        kwargs.setdefault("experts_implementation", {})  # Likewise its experts' kernel; this names no change.
         count = self.num_classes
         super().__post_init__(**kwargs)
         self.num_classes = count
