@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 from transformers.pipelines import PIPELINE_REGISTRY, get_task
 from transformers.pipelines.token_classification import AggregationStrategy
+from transformers.utils import ModelOutput
 
 from .models.config import MixedRadixConfig
 
@@ -29,6 +30,10 @@ class _Ranked(transformers.Pipeline):
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
         k, function = options.get("top_k", self.default_k), options.get("function_to_apply") or "softmax"
         plain = getattr(function, "value", function) == "softmax"
+        if _is_ours(self.model) and not plain and self.model.head.adopted:
+            # These functions tell the original's raw logits from log-probabilities.
+            features, _ = self.model.encode(self.model.backbone_inputs(model_inputs))
+            return ModelOutput(logits=self.model.head.tree.rows(features.to(self.model.head.tree.dtype)))
         if not (_is_ours(self.model) and plain and 0 < (k or 0) < self.model.config.num_labels):
             return super()._forward(model_inputs)  # type: ignore[safe-super]
         output = self.model(**model_inputs, top_k=k)
