@@ -1,5 +1,6 @@
 """Exporting a backbone and its top-k search as one graph, with dynamic batch and length."""
 
+import copy
 import importlib.util
 import inspect
 import os
@@ -31,6 +32,27 @@ def _top_k_module(model: nn.Module, names: Iterable[str], k: int) -> nn.Module:
     return module.eval()
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    if tensor.dtype not in (torch.bfloat16, torch.float16):
+        return tensor
+    return nn.Parameter(tensor.float(), tensor.requires_grad) if isinstance(tensor, nn.Parameter) else tensor.float()
+
+
+def _export(model: nn.Module, example: Mapping[str, Tensor], top_k: int, widen: bool) -> torch.export.ExportedProgram:
+    if model.training:
+        raise ValueError("the model is in training mode, and its dropout would be exported; call model.eval() first")
+    # The exporter would fix a dimension of size 1.
+    inputs = {name: torch.cat([tensor, tensor]) for name, tensor in example.items() if name != "labels"}
+    free = torch.export.Dim.AUTO
+    shapes = {name: {0: free} if name in FIXED_SIZE_INPUTS else {0: free, 1: free} for name in inputs}
+    with torch.no_grad():
+        model = with_grouped_tables(model, top_k)
+        if widen:  # In a copy: `float()` would change the weights that are shared with the caller's model.
+            model = copy.deepcopy(model, {id(t): _widened(t) for t in (*model.parameters(), *model.buffers())})
+            inputs = {name: _widened(tensor) for name, tensor in inputs.items()}
+        return torch.export.export(_top_k_module(model, inputs, top_k), (), inputs, dynamic_shapes=shapes)
+
+
 def export_program(
     model: MixedRadixModel | MixedRadixClassificationHead, example: Mapping[str, Tensor], top_k: int = 5
 ) -> torch.export.ExportedProgram:
@@ -40,15 +62,7 @@ def export_program(
         model: A model, or a bare head, whose one input is `features`.
         example: A batch of inputs. Its batch size, and a text's or a waveform's length, stay free.
     """
-    if model.training:
-        raise ValueError("the model is in training mode, and its dropout would be exported; call model.eval() first")
-    # The exporter would fix a dimension of size 1.
-    inputs = {name: torch.cat([tensor, tensor]) for name, tensor in example.items() if name != "labels"}
-    free = torch.export.Dim.AUTO
-    shapes = {name: {0: free} if name in FIXED_SIZE_INPUTS else {0: free, 1: free} for name in inputs}
-    with torch.no_grad():
-        module = _top_k_module(with_grouped_tables(model, top_k), inputs, top_k)
-        return torch.export.export(module, (), inputs, dynamic_shapes=shapes)
+    return _export(model, example, top_k, widen=False)
 
 
 def export_onnx(
@@ -57,9 +71,12 @@ def export_onnx(
     example: Mapping[str, Tensor],
     top_k: int = 5,
 ) -> None:
-    """Write `export_program`'s graph as ONNX. Weights past 2 GB go into a second file, `path` + ".data"."""
+    """Write `export_program`'s graph as ONNX. Weights past 2 GB go into a second file, `path` + ".data".
+
+    A bf16 or fp16 model is written in fp32, inputs included: ONNX Runtime's CPU kernels lack those types.
+    """
     if importlib.util.find_spec("onnxscript") is None:
         raise ImportError("ONNX export needs an extra: in the hf_mixradix source folder, run pip install '.[onnx]'")
-    program = torch.onnx.export(export_program(model, example, top_k), output_names=OUTPUT_NAMES, verbose=False)
+    program = torch.onnx.export(_export(model, example, top_k, widen=True), output_names=OUTPUT_NAMES, verbose=False)
     assert program is not None
     program.save(path)

@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from tests.helpers import batch, rows, tiny_model
+from tests.helpers import batch, clustered, rows, tiny_model
 
 HEADS = [
     {"num_labels": 50},
@@ -27,6 +27,19 @@ def test_exports_give_the_same_labels_at_any_batch_and_length(tmp_path, options)
         arrays = session.run(["top_log_probs", "top_labels"], {name: tensor.numpy() for name, tensor in inputs.items()})
         for found in (program(**inputs), tuple(map(torch.from_numpy, arrays))):
             assert_close(found, (output.top_log_probs, output.top_labels), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_exports_to_a_file_that_runs_and_keeps_its_beam(tmp_path, dtype):
+    features = clustered(7000, 32).to(dtype)
+    head = mr.MixedRadixClassificationHead(32, 7000, radices=[8, 900], beam_width=2).to(dtype).eval()
+    head.place_labels(features, torch.arange(7000))
+    mr.export_onnx(head, tmp_path / "head.onnx", {"features": features[:1]}, top_k=1)
+    inputs = torch.randn(200, 32).to(dtype)
+    _, labels = onnxruntime.InferenceSession(tmp_path / "head.onnx").run(None, {"features": inputs.float().numpy()})
+    searched, exact = (head.topk(inputs, 1, exact=exact).labels.numpy() for exact in (False, True))
+    assert (labels == searched).mean() > 0.93 > (labels == exact).mean()  # Rounding decides a few near ties.
+    assert (head.tree.rows.weight.dtype, head.index_state) == (dtype, "fresh")
 
 
 def test_a_training_model_is_refused():
