@@ -12,7 +12,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .backbones.batches import Collator, batches, shuffled_rows
 from .heads.scorer import IndexState
@@ -31,6 +32,7 @@ HELD_OUT = 16_384
 WINDOW = 128
 """Tokens in a piece of calibration text."""
 OWN_TEXTS = 384
+OWN_TOP_K = 200
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,9 @@ def _model_class(model: Any) -> type[MixedRadixModel]:
             stock: Any = STOCK_MODELS[model_class.task].get(type(model.config), ())
             if isinstance(model, stock):
                 return model_class
+        # The language part of a multimodal model is listed under the whole model's config, and not its own.
+        if type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+            return MixedRadixForCausalLM
     raise ValueError(
         f"a {type(model).__name__} cannot be converted: from_flat takes a stock sequence, token, image or audio "
         "classifier, or a causal language model"
@@ -132,14 +137,17 @@ def _own_text(model: Any) -> Iterator[Any]:
     """Yield sequences that the language model writes from random first tokens."""
     config = model.config.get_text_config()
     length = min(WINDOW, getattr(config, "max_position_embeddings", None) or WINDOW)
-    settings = {"do_sample": True, "top_k": 200, "top_p": 1.0, "temperature": 1.0, "pad_token_id": 0}
-    for seed in range(OWN_TEXTS // 64):
-        with torch.random.fork_rng([]):
-            torch.manual_seed(seed)
-            first = torch.randint(config.vocab_size, (64, 1), device=model.device)
-            ids = model.generate(
-                first, attention_mask=torch.ones_like(first), min_length=length, max_new_tokens=length - 1, **settings
-            )
+    # `generate` samples from torch's global generators, which are the user's. So it is left only one token to choose.
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(ids: Tensor, scores: Tensor) -> Tensor:
+        best = scores.topk(min(OWN_TOP_K, scores.shape[1]))
+        drawn = torch.multinomial(best.values.softmax(1).cpu(), 1, generator=generator).to(scores.device)
+        return torch.zeros_like(scores).scatter_(1, best.indices.gather(1, drawn), 1.0)
+
+    model.generation_config = GenerationConfig(max_new_tokens=length - 1, pad_token_id=0)
+    for first in torch.randint(config.vocab_size, (OWN_TEXTS, 1), generator=generator).to(model.device).split(64):
+        ids = model.generate(first, attention_mask=torch.ones_like(first), logits_processor=LogitsProcessorList([draw]))
         yield from ({"input_ids": row} for row in ids.tolist())
 
 
@@ -204,7 +212,10 @@ def to_flat(model: MixedRadixModel, *, share: bool = False) -> PreTrainedModel:
     flat.set_submodule(config.output_layer, layer)
     del flat._tied_weights_keys  # The class's own ties apply again.
     flat.all_tied_weights_keys = flat.get_expanded_tied_weights_keys(all_submodels=True)
-    if not isinstance(model, MixedRadixForCausalLM):
+    if isinstance(model, MixedRadixForCausalLM):
+        flat.generation_config = copy.deepcopy(model.generation_config)
+        del flat._loss_function
+    else:
         flat.config.id2label, flat.config.label2id = dict(config.id2label), dict(config.label2id)
         flat.num_labels = head.num_labels
     return cast(PreTrainedModel, flat)

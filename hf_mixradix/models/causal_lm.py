@@ -1,44 +1,25 @@
 """A causal language model whose own output layer has become a tree's label rows."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 
 from ..heads.labels import IGNORED
-from ..heads.tree.policy import Method
 from .base import MixedRadixModel
 from .config import MixedRadixConfig
-from .network import MixedRadixOutput
-from .output_layer import check_logits_come_from, output_layer_settings
-
-RESHAPING = (
-    transformers.TemperatureLogitsWarper,
-    transformers.TopKLogitsWarper,
-    transformers.TopPLogitsWarper,
-    transformers.MinPLogitsWarper,
-    transformers.MinLengthLogitsProcessor,
-    transformers.MinNewTokensLengthLogitsProcessor,
-    transformers.LogitNormalization,
-)
-"""Logits processors that can bring no token into play that search would have left out."""
-SPARE_TOKENS = 3
-"""Searched beyond those needed, since rounding to the model's dtype may reorder near ties."""
+from .generation import generate, raw_logits
+from .language_checks import check_language_model, no_loss, routes_to_experts
+from .output_layer import output_layer_settings
 
 
-def _tokens_in_play(settings: Any, processors: Any) -> str | int:
-    """Return how many of the best tokens decide a step of `generate`, or `all`."""
-    reports = settings.return_dict_in_generate and (settings.output_scores or settings.output_logits)
-    best = settings.top_k if settings.do_sample else 1
-    if reports or (settings.num_beams or 1) > 1 or not best or any(type(step) not in RESHAPING for step in processors):
-        return "all"
-    # A minimum length takes the end tokens out first.
-    ends = sum(step.eos_token_id.numel() for step in processors if hasattr(step, "eos_token_id"))
-    return int(best + ends + SPARE_TOKENS)
+class _Shifted(NamedTuple):
+    """Labels that already name each position's next token."""
+
+    ids: Tensor
 
 
 class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
@@ -53,6 +34,13 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
             raise ValueError("build a MixedRadixForCausalLM with from_pretrained, from_backbone or from_flat")
         super().__init__(config, backbone)
         self.generation_config = self.backbone.generation_config
+        # The head computes the tokens' loss, so the backbone's own is only what it adds to that.
+        self.backbone.loss_function = no_loss
+        ties = type(self.backbone)._tied_weights_keys or {}
+        if config.tied_embedding and (bias := ties.get(f"{config.output_layer}.bias")):  # BERT's has a second name.
+            self._tied_weights_keys = {**self._tied_weights_keys, "classifier.scorer.rows.bias": f"backbone.{bias}"}
+            self.all_tied_weights_keys = self.get_expanded_tied_weights_keys(all_submodels=True)
+            self.tie_weights(recompute_mapping=False)
 
     @classmethod
     def prepare_backbone(cls, model: PreTrainedModel, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -61,11 +49,12 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
                 f"{type(model).__name__} is not a causal language model; load it with AutoModelForCausalLM"
             )
         implied = output_layer_settings(model)
-        ids = torch.arange(1, 9, device=model.device)[None] % implied["num_labels"]
-        check_logits_come_from(model, implied["output_layer"], {"input_ids": ids})
+        check_language_model(model, implied["output_layer"])
         return model, implied
 
     def targets(self, labels: Any) -> Any:
+        if isinstance(labels, _Shifted):
+            return labels.ids
         return None if labels is None else F.pad(torch.as_tensor(labels)[..., 1:], (0, 1), value=IGNORED)
 
     def examples(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
@@ -86,12 +75,15 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         token_type_ids: Tensor | None = None,
         generation_scores: str | int | None = None,
+        shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone.
 
         Args:
-            generation_scores: Set by `generate`, for raw logits: of `all` tokens, or of this many best ones.
+            generation_scores: Set by `generate`, for raw logits: of `all` tokens, or of this many best ones. The
+                output is then the stock model's own.
+            shift_labels: Each position's next token, to use in place of `labels`.
         """
         inputs = {
             "input_ids": input_ids,
@@ -103,39 +95,40 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
             "use_cache": use_cache,
             "logits_to_keep": logits_to_keep if "logits_to_keep" in self.input_names else None,
         } | kwargs
-        if generation_scores is None:
-            return self.run(inputs, labels, top_k)
-        inputs.pop("return_dict", None)
-        features, output = self.encode(inputs)
-        logits = self._raw_logits(features, generation_scores)
-        return MixedRadixOutput(logits=logits, **self.passed_on(output))
+        if generation_scores is not None:
+            inputs.pop("return_dict", None)
+            features, output = self.encode(inputs)
+            return type(output)(**{**output, "logits": raw_logits(self.head.tree, features, generation_scores)})
+        if labels is not None and routes_to_experts(self.backbone, inputs.get("output_router_logits")):
+            inputs["labels"] = labels
+        return self.run(inputs, labels if labels is None or shift_labels is None else _Shifted(shift_labels), top_k)
 
-    @torch.no_grad()
-    def _raw_logits(self, features: Tensor, wanted: str | int) -> Tensor:
-        """Return the output layer's `[..., vocabulary]` logits; all but the `wanted` best may be -inf."""
-        tree, vocabulary = self.head.tree, self.head.num_labels
-        features = features.to(tree.dtype)
-        if isinstance(wanted, str) or wanted > vocabulary or tree.method(wanted) is Method.EXACT:
-            return tree.rows(features)
-        flat = features.flatten(0, -2)
-        best = tree.topk(flat, wanted, scan=True).labels
-        exact = torch.baddbmm(tree.rows.bias[best].unsqueeze(2), tree.rows.read(best), flat.unsqueeze(2))
-        logits = torch.full((len(flat), vocabulary), -torch.inf, device=flat.device)
-        return logits.scatter_(1, best, exact.squeeze(2).float()).view(*features.shape[:-1], vocabulary)
+    @staticmethod
+    def passed_on(output: Any) -> dict[str, Any]:
+        routing = {name: getattr(output, name, None) for name in ("aux_loss", "router_logits")}
+        return MixedRadixModel.passed_on(output) | routing
 
-    def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:
-        scores = kwargs.pop("generation_scores", "all")
-        inputs = self.backbone.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
-        return {**inputs, "generation_scores": scores}
+    def generate(self, *args: Any, generation_scores: str | None = None, **kwargs: Any) -> Any:
+        """Run the stock model's own `generate`, which searches wherever only the best tokens decide.
 
-    def _get_logits_processor(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        processors = super()._get_logits_processor(generation_config, *args, **kwargs)  # type: ignore[misc]
-        if (model_kwargs := kwargs.get("model_kwargs")) is not None:
-            model_kwargs.setdefault("generation_scores", _tokens_in_play(generation_config, processors))
-        return processors
+        Args:
+            generation_scores: `all` scores the whole vocabulary whatever the settings.
+        """
+        if "logits_to_keep" not in self.input_names:  # A model that this one assists goes by `forward`'s signature.
+            kwargs.pop("logits_to_keep", None)
+        return generate(self, generation_scores, *args, **kwargs)
 
-    def _supports_default_dynamic_cache(self) -> bool:  # type: ignore[override]
-        return self.backbone._supports_default_dynamic_cache()
+    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        return self.backbone.prepare_inputs_for_generation(*args, **kwargs)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.head.tree.rows
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        raise ValueError(
+            "a tree's output layer cannot be replaced, as sampling with an assistant_tokenizer does to its "
+            "assistant_model; use to_flat(model) for that"
+        )
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         raise ValueError(

@@ -39,6 +39,8 @@ class MixedRadixOutput(ModelOutput):
     top_log_probs: Any = None
     axis_losses: Any = None
     label_losses: Any = None
+    aux_loss: Any = None
+    router_logits: Any = None
 
 
 class MixedRadixNetwork(PreTrainedModel):
@@ -281,6 +283,8 @@ class MixedRadixNetwork(PreTrainedModel):
             options = {"top_k": top_k, "logits": wants_logits, "num_items_in_batch": total, "reduction": reduction}
             options["sample_weights"] = self.target_weights(weights, features.shape[:-1])
             result = self.classifier(features, self.targets(labels), **options)._asdict()
+            if reduction == "mean" and getattr(output, "loss", None) is not None:  # Such as a router's balancing loss.
+                result["loss"] = result["loss"] + output.loss.to(result["loss"].device)
         elif labels is not None:
             raise ValueError("mask is for prediction; for a loss use model.head.distribution(features, mask=mask)")
         elif top_k is None:

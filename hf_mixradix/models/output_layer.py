@@ -10,12 +10,24 @@ from transformers import PreTrainedModel
 from ..heads.scorer import evaluating
 
 
+class Removed(nn.Identity):
+    """Stands where the output layer was. Some models read that layer's dtype or device from its `weight`."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.register_buffer("weight", layer.weight.new_empty(0), persistent=False)
+
+
 def output_layer_settings(model: PreTrainedModel) -> dict[str, Any]:
     """Return the config settings under which a head takes over the model's output layer."""
     name = _find(model)
     layer = cast(nn.Linear, model.get_submodule(name))
     if type(layer) is not nn.Linear or layer.weight.is_meta:
-        raise ValueError(f"{type(model).__name__} cannot be converted: its output layer is quantised or offloaded")
+        found = "offloaded" if layer.weight.is_meta else f"a {type(layer).__name__}"
+        raise ValueError(
+            f"{type(model).__name__} cannot be converted: its output layer is {found}, but must be a plain nn.Linear "
+            "in memory; if the model was quantised or offloaded, load it without that"
+        )
     return {
         "output_layer": name,
         "tied_embedding": _tied_name(model, name),
@@ -61,8 +73,8 @@ def remove_output_layer(model: PreTrainedModel, name: str) -> nn.Linear:
     layer = dict(model.named_modules()).get(name)
     if not isinstance(layer, nn.Linear):
         raise ValueError(f"output_layer is {name!r}, which is not a linear layer of {type(model).__name__}")
-    model.set_submodule(name, nn.Identity())
     ties = model.get_expanded_tied_weights_keys()
+    model.set_submodule(name, Removed(layer))
     model._tied_weights_keys = {a: b for a, b in ties.items() if not any(key.startswith(f"{name}.") for key in (a, b))}
     model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
     return layer
