@@ -25,6 +25,7 @@ from ..hub.staging import staged
 from ..hub.upload import upload
 from ..models.base import MixedRadixModel
 from ..models.features import table_labels
+from ..models.language_checks import routes_to_experts
 from ..models.names import NamedLabelCollator
 from ..models.saving import write_card
 from .arguments import option
@@ -304,7 +305,8 @@ class MixedRadixTrainer(Trainer):
             with self.compute_loss_context_manager():
                 own = {f"{prefix}_{name}": value for name, value in summarise(core.head, self._totals, k).items()}
             # The stock loss is a mean of batch means, and counts the examples that pad the processes' last batch.
-            exact = {} if self.has_own_loss else {name: own[name] for name in own if name == f"{prefix}_loss"}
+            adds_terms = self.has_own_loss or (core.can_generate() and routes_to_experts(core))
+            exact = {} if adds_terms else {name: own[name] for name in own if name == f"{prefix}_loss"}
             self._added_metrics |= own.keys() - metrics.keys()
             metrics = own | metrics | exact
         predictions = output.predictions if dense else as_top_k(output.predictions, labels)
@@ -338,7 +340,8 @@ class MixedRadixTrainer(Trainer):
         scores, top = (output.top_log_probs, output.top_labels) if output.logits is None else output.logits.topk(k)
 
         if labels is not None:
-            ids = checked_labels(core.targets(labels), top.shape[:-1], core.head.plan.shape)
+            targets = inputs["shift_labels"] if "shift_labels" in inputs else core.targets(labels)
+            ids = checked_labels(targets, top.shape[:-1], core.head.plan.shape)
             losses, weights = output.label_losses, core.target_weights(inputs.get("sample_weights"), ids.shape)
             losses = losses if losses is None or weights is None else losses * weights.unsqueeze(-1)
             sums = self.accelerator.gather_for_metrics(example_sums(core.head, ids, top, losses))
