@@ -1,5 +1,8 @@
 """Which architectures work: a tiny model of every type trains a step, saves and reloads, with its stock head and ours.
 
+The `causal` table converts every language model instead. One matches if, after saving and reloading, it has the
+original's loss, logits and greedy text, and `to_flat` gives the original back.
+
 Types are shrunk by one generic rule. One that the rule breaks fails with its stock head too, and is not counted.
 """
 
@@ -14,7 +17,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, PreTrainedConfig
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hf_mixradix as mr
 
@@ -54,6 +58,16 @@ SIZES = {
 }
 MAX_PARAMETERS = 40_000_000
 NUM_LABELS = 12
+LANGUAGE_SETTINGS = {
+    "vocab_size": 6000,  # Enough for `generate` to search.
+    "initializer_range": 0.2,
+    "is_decoder": True,
+    **dict.fromkeys(("head_dim", "qk_rope_head_dim", "rotary_dim", "mamba_d_head", "mamba_d_state"), 16),
+    **dict.fromkeys(("mamba_n_heads", "num_experts", "n_routed_experts"), 4),
+    **dict.fromkeys(("num_key_value_heads", "num_experts_per_tok"), 2),
+    "attention_hidden_size": 32,
+    "mamba_d_ssm": 64,
+}
 SECONDS = 40
 
 
@@ -142,6 +156,76 @@ def check_ours(task: str, model_type: str, folder: str | None = None) -> None:
         train_save_reload(task, TASKS[task].from_pretrained(folder or bare, num_labels=NUM_LABELS), config)
 
 
+def language_results(model: Any) -> dict[str, torch.Tensor]:
+    """Return the loss and log-probabilities of a batch, and the greedy text of one that is padded on the left."""
+    ids = torch.randint(5, 100, (2, 8), generator=torch.Generator().manual_seed(0))
+    mask = torch.ones_like(ids)
+    routers = {"output_router_logits": True} if hasattr(model.config.get_text_config(), "output_router_logits") else {}
+    with torch.no_grad():
+        output = model(input_ids=ids, attention_mask=mask, labels=ids, **routers)
+    mask[0, :2] = 0
+    text = model.generate(ids, attention_mask=mask, max_new_tokens=6, do_sample=False, pad_token_id=0)
+    return {"loss": output.loss, "log_probs": output.logits.float().log_softmax(-1), "text": text}
+
+
+def stock_language_model(model_type: str, keep_layers: bool = False) -> Any:
+    """Return a tiny model. Some list a setting for each layer, and can only be built with all of them."""
+
+    def adjusted(full: dict[str, Any], small: dict[str, Any]) -> dict[str, Any]:
+        for key, value in small.items():
+            if isinstance(value, dict) and "model_type" in value:
+                small[key] = adjusted(full[key], value)
+            elif keep_layers and "layer" in key:
+                small[key] = full[key]
+        return small | {key: value for key, value in LANGUAGE_SETTINGS.items() if key in small}
+
+    config = AutoConfig.for_model(model_type)
+    small = adjusted(config.to_dict(), _shrunk(config.to_dict()))
+    return _build(AutoModelForCausalLM, type(config).from_dict(small)).eval()
+
+
+def check_converted(flat: Any, converted: Any) -> None:
+    expected = language_results(flat)
+    with tempfile.TemporaryDirectory() as folder:
+        converted.save_pretrained(folder)
+        loaded = AutoModelForCausalLM.from_pretrained(folder)
+        for model in (converted, loaded, mr.to_flat(loaded)):
+            torch.testing.assert_close(language_results(model), expected, atol=1e-4, rtol=1e-4)
+
+
+def language_outcome(model_type: str) -> tuple[str, str]:
+    """Return the column of the causal table that a type belongs in, and why."""
+    flat = converted = None
+
+    def build(keep_layers: bool) -> None:
+        nonlocal flat
+        flat = stock_language_model(model_type, keep_layers)
+        if not language_results(flat)["loss"].isfinite():
+            raise ValueError("the stock loss is not finite")
+
+    def convert() -> None:
+        nonlocal converted
+        converted = mr.from_flat(flat, torch.randint(5, 100, (8, 16)), agreement=0.5, progress=False)
+
+    if error := _failure(build, False) and _failure(build, True):
+        return "not buildable", error
+    if error := _failure(convert):
+        return "refused" if re.match(
+            r"ValueError: \w+ (cannot be converted|is not a causal)", error
+        ) else "wrong", error
+    error = _failure(check_converted, flat, converted)
+    return ("wrong", error) if error else ("match", "")
+
+
+def causal_table(types: list[str] | None) -> list[dict[str, Any]]:
+    found: dict[str, list[str]] = {outcome: [] for outcome in ("match", "refused", "not buildable", "wrong")}
+    for model_type in types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        outcome, reason = language_outcome(model_type)
+        found[outcome].append(model_type)
+        print(f"{model_type}: {outcome}. {reason}", flush=True)
+    return [{"outcome": outcome, "count": len(names), "types": ", ".join(names)} for outcome, names in found.items()]
+
+
 def _failure(check: Callable[..., None], *arguments: Any) -> str | None:
     signal.alarm(SECONDS)
     try:
@@ -157,20 +241,13 @@ def _time_out(*_: Any) -> None:
     raise TimeoutError
 
 
-def main() -> None:
-    arguments = parser(__doc__)
-    arguments.add_argument("--types", nargs="+", help="check only these model types")
-    args = arguments.parse_args()
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    signal.signal(signal.SIGALRM, _time_out)
+def classifier_table(types: list[str] | None) -> list[dict[str, Any]]:
     rows = []
     for task, model_class in TASKS.items():
         stock_types = list(model_class.auto_model._model_mapping._model_mapping)
         passed, failed, extra = 0, [], []
         for model_type in (*stock_types, *WITHOUT_STOCK_HEAD.get(task, [])):
-            if args.types and model_type not in args.types:
+            if types and model_type not in types:
                 continue
             has_head = model_type in stock_types
             with tempfile.TemporaryDirectory() as folder:
@@ -187,7 +264,20 @@ def main() -> None:
             "and with ours": passed,
         }
         rows.append({"task": task, **counts, "fail": ", ".join(failed), "pass with no stock head": ", ".join(extra)})
-    report(rows, args.output)
+    return rows
+
+
+def main() -> None:
+    tables = {"classifiers": classifier_table, "causal": causal_table}
+    arguments = parser(__doc__)
+    arguments.add_argument("table", nargs="?", choices=list(tables), default="classifiers")
+    arguments.add_argument("--types", nargs="+", help="check only these model types")
+    args = arguments.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    signal.signal(signal.SIGALRM, _time_out)
+    report(tables[args.table](args.types), args.output)
 
 
 if __name__ == "__main__":

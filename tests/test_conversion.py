@@ -1,12 +1,14 @@
 import copy
+import functools
 
+import peft
 import pytest
 import torch
 import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from benchmarks.coverage import TASKS, example_inputs, tiny_config
+from benchmarks.coverage import TASKS, example_inputs, language_outcome, tiny_config
 from tests.helpers import arguments, bert_config, rows, text_of, tokenizer
 
 VOCABULARY = 4000
@@ -20,6 +22,19 @@ def language_model(model_type="gpt2", **options):
 
 def convert(flat):
     return mr.from_flat(flat, torch.randint(VOCABULARY, (64, 32)).split(8), agreement=0.5, progress=False)
+
+
+@functools.cache
+def searching_pair():
+    """A stock model and its conversion, with enough tokens to search among. Tests must leave them as they are."""
+    torch.manual_seed(0)
+    flat = language_model("llama", vocab_size=8000, num_hidden_layers=2, eos_token_id=None)
+    return flat, convert(flat)
+
+
+def generated(model, prompts=((5, 6, 7),), **options):
+    torch.manual_seed(1)
+    return model.generate(torch.tensor(prompts), **{"max_new_tokens": 5, **options})
 
 
 @pytest.mark.parametrize(
@@ -73,6 +88,8 @@ def test_the_reported_agreement_holds_on_new_inputs_and_too_little_data_is_said(
 def test_what_cannot_be_converted_says_why():
     with pytest.raises(ValueError, match="scaled, capped"):
         convert(language_model("gemma2", final_logit_softcapping=1.0))
+    with pytest.raises(ValueError, match="its loss is not"):
+        convert(language_model("bart"))
     with pytest.raises(ValueError, match="takes a stock"):
         mr.from_flat(tf.BertModel(bert_config()), rows(5, 5))
     with pytest.raises(ValueError, match="one label"):
@@ -143,7 +160,134 @@ class TestLanguageModels:
             assert converted.generate(prompt, max_new_tokens=1, **options)[0, -1] == left_out
 
 
-def test_a_language_model_calibrates_itself_streams_and_serves(tmp_path):
+def sure_of_the_worst(model, input_ids, logits_processor, stopping_criteria, generation_config, **inputs):
+    return model(**model.prepare_inputs_for_generation(input_ids, **inputs)).logits[:, -1].argmin(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "searches"),
+    [
+        ({"num_return_sequences": 2, "top_k": 9, "do_sample": True, "top_p": 0.8, "min_p": 0.01}, True),
+        ({"do_sample": True, "top_k": 20, "typical_p": 0.5, "eta_cutoff": 0.01, "renormalize_logits": True}, True),
+        ({"do_sample": True, "top_k": 20, "watermarking_config": tf.WatermarkingConfig()}, True),
+        ({"prefill_chunk_size": 2, "cache_implementation": "static"}, True),
+        ({"generation_scores": "all"}, False),
+        ({"do_sample": True, "top_k": 0, "temperature": 1.5}, False),
+        ({"do_sample": True, "top_k": 20, "top_h": 0.5}, False),
+        ({"do_sample": True, "top_k": 20, "logits_processor": [tf.TopPLogitsWarper(0.3)]}, False),
+        ({"do_sample": True, "top_k": 0, "logits_processor": [tf.TopKLogitsWarper(5, filter_value=0.0)]}, False),
+        ({"guidance_scale": 3.0}, False),
+        ({"prompt_lookup_num_tokens": 2}, False),
+        ({"assistant_early_exit": 1}, False),
+        ({"custom_generate": sure_of_the_worst}, False),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
+)
+def test_generate_searches_only_where_the_best_tokens_decide(options, searches):
+    (flat, converted), dense = searching_pair(), []
+    with converted.head.tree.rows.register_forward_hook(lambda *_: dense.append(True)):
+        found = generated(converted, **options)
+    assert torch.equal(found, generated(flat, **{key: options[key] for key in options.keys() - {"generation_scores"}}))
+    assert bool(dense) != searches
+
+
+def test_a_minimum_length_reaches_past_every_end_token():
+    flat, converted = searching_pair()
+    options = {"eos_token_id": flat(torch.tensor([[5, 6, 7]])).logits[0, -1].topk(6).indices.tolist(), "min_length": 6}
+    assert torch.equal(generated(converted, **options), generated(flat, **options))
+
+
+def test_tied_tokens_all_stay_in_play_and_a_fixed_beam_is_not_followed():
+    flat = copy.deepcopy(searching_pair()[0])
+    prompts, options = [[5, 6, 7]] * 32, {"do_sample": True, "top_k": 3, "max_new_tokens": 1}
+    with torch.no_grad():
+        flat.lm_head.weight[100:140] = 2 * flat.lm_head.weight[generated(flat)[0, 3]]
+    converted = convert(flat)
+    assert torch.equal(generated(converted, prompts, **options), generated(flat, prompts, **options))
+    converted.head.beam_width = 1
+    assert torch.equal(generated(converted, [[9, 8], [7, 3]]), generated(flat, [[9, 8], [7, 3]]))
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"assistant_ensemble_weight": 0.5}], ids=str)
+def test_a_converted_model_is_assisted_and_assists(options):
+    (flat, converted), other = searching_pair(), language_model("gpt2", vocab_size=8000)
+    assert torch.equal(*(generated(model, assistant_model=other, **options) for model in (converted, flat)))
+    assert torch.equal(*(generated(other, assistant_model=model, **options) for model in (converted, flat)))
+    assert torch.equal(*(generated(model, assistant_model=model, **options) for model in (converted, flat)))
+
+
+def test_generate_runs_hooks_once_a_step_and_takes_adapters():
+    (flat, converted), calls = map(copy.deepcopy, searching_pair()), []
+    for module in (converted, converted.backbone):
+        module.register_forward_hook(lambda module, *_: calls.append(type(module)))
+    generated(converted, max_new_tokens=1)
+    assert calls == [type(flat), type(converted)]
+    peft.get_peft_model(copy.deepcopy(converted), peft.LoraConfig(target_modules="all-linear"))
+    texts = []
+    for model in (flat, converted):
+        torch.manual_seed(0)
+        sizes = {"token_dim": 32, "num_layers": 2, "num_attention_heads": 2}
+        tuned = peft.get_peft_model(
+            model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, **sizes)
+        )
+        texts.append(
+            tuned.generate(input_ids=(ids := torch.tensor([[5, 6]])), attention_mask=ids > 0, max_new_tokens=4)
+        )
+    assert torch.equal(*texts)
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "rwkv", "falcon_h1", "bert", "mllama"])
+def test_unusual_architectures_match_their_originals(model_type):
+    assert language_outcome(model_type) == ("match", "")
+
+
+def test_a_compiled_step_is_one_graph_with_the_originals_text():
+    flat, converted = searching_pair()[0], copy.deepcopy(searching_pair()[1])
+    converted.forward = torch.compile(converted.forward, backend="eager", fullgraph=True)
+    assert torch.equal(*(generated(model, max_new_tokens=1) for model in (converted, flat)))
+
+
+def test_the_loss_takes_shift_labels_and_adds_the_routers(tmp_path):
+    flat = language_model("mixtral", vocab_size=300, output_router_logits=True, router_aux_loss_coef=1.0)
+    converted, ids = mr.MixedRadixForCausalLM.from_backbone(copy.deepcopy(flat)), torch.randint(300, (2, 6))
+    for options in ({"shift_labels": ids.flip(1)}, {"output_router_logits": False}, {"num_items_in_batch": 40}):
+        ours, stock = (model.train()(ids, labels=ids, **options) for model in (converted, flat))
+        assert_close((ours.loss, ours.aux_loss), (stock.loss, stock.aux_loss))
+    routers = (model.model.layers[0].mlp.gate.weight for model in (converted.backbone, flat))
+    assert_close(*map(torch.autograd.grad, (ours.loss, stock.loss), routers))
+    assert converted.backbone.get_experts_implementation() == flat.get_experts_implementation()
+
+    for routed in (True, False):
+        flat.config.output_router_logits = converted.backbone.config.output_router_logits = routed
+        data = [{"input_ids": row, "labels": row, "shift_labels": row.flip(0)} for row in ids]
+        trainer = mr.MixedRadixTrainer(converted, arguments(tmp_path), eval_dataset=data)
+        expected = flat(ids, labels=ids, shift_labels=ids.flip(1)).loss.item()
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_generation_config_survives_both_ways(tmp_path):
+    flat = language_model(vocab_size=300)
+    flat.generation_config.update(eos_token_id=[2, 77], do_sample=True, temperature=0.6)
+    mr.MixedRadixForCausalLM.from_backbone(copy.deepcopy(flat)).save_pretrained(tmp_path)
+    loaded = mr.MixedRadixForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(generated(loaded), generated(flat))
+    back = mr.to_flat(loaded).generation_config
+    assert (back.eos_token_id, back.do_sample, back.temperature) == ([2, 77], True, 0.6)
+
+
+@pytest.mark.parametrize("function", ["sigmoid", "none"])
+def test_a_pipeline_applies_its_function_to_the_originals_logits(function):
+    flat = tf.BertForSequenceClassification(bert_config(num_labels=5, initializer_range=0.2)).eval()
+    scores = [
+        [found["score"] for found in mr.pipeline("text-classification", model, **options)("w1 w2", top_k=3)]
+        for options in [{"tokenizer": tokenizer(), "function_to_apply": function, "device": "cpu"}]
+        for model in (mr.from_flat(flat, rows(5, 4), progress=False), flat)
+    ]
+    assert_close(*scores, atol=1e-5, rtol=1e-5)
+
+
+def test_a_language_model_calibrates_itself_streams_and_serves(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", None)  # The user's generators are not ours to seed.
     config = tf.GPT2Config(
         vocab_size=2100, n_positions=16, n_embd=8, n_layer=1, n_head=1, eos_token_id=3, bos_token_id=2
     )
