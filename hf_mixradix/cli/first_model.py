@@ -1,6 +1,5 @@
 """The model that `train` starts from."""
 
-import copy
 import hashlib
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..models import MixedRadixConfig, MixedRadixForSequenceClassification
-from ..models.loading import _with_new_head
 from .console import say
 
 
@@ -30,9 +28,7 @@ def first_model(source: str, names: list[str], **head_options: Any) -> Any:
             "give the model that it was converted from"
         )
     say(f"Starting a new head on the backbone of {source}, which has other {' and '.join(changed)}.")
-    wanted = copy.deepcopy(saved.config)
-    wanted.update({"label_names": names, **given})
-    return _with_new_head(saved, wanted)
+    return saved.with_new_head(label_names=names, **given)
 
 
 def fingerprint(model: Any, tokenizer: Any) -> str:

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,7 @@ from .adapters import (
 )
 from .checkpoint import check_weight_files
 from .features import MAX_SAMPLE_VALUES, Sampler
-from .loading import load
+from .loading import load, with_new_head
 from .network import MixedRadixNetwork
 from .new_labels import add_labels
 from .saving import push_saved, write_card, write_shim
@@ -55,6 +55,14 @@ class MixedRadixModel(MixedRadixNetwork):
         A trained stock classifier keeps its labels and scores, unless you give labels or ask for another head.
         """
         return load(cls, pretrained_model_name_or_path, *args, **kwargs)
+
+    def with_new_head(self, **options: Any) -> Self:
+        """Return a model that shares this one's backbone and pooling, and has an untrained head.
+
+        Args:
+            **options: As for `from_backbone`. The labels stay unless others are given; the head's options do not.
+        """
+        return with_new_head(self, **options)
 
     @staticmethod
     def _load_pretrained_model(

@@ -184,22 +184,34 @@ def _load_saved(
         raise ValueError(f"model.safetensors in {source} was saved with other label names than its config.json")
     model.head_is_stored = not changes
     if changes:
-        model = _with_new_head(model, config)
+        # Of the saved head's options, only those that were asked for apply.
+        old, new = _settings_of(model.config), _settings_of(config)
+        asked = {*settings, "num_classes", "label_names"}
+        model = with_new_head(model, **{name: new[name] for name in new if name in asked or new[name] != old.get(name)})
     model.freeze_unused()
     model.choose_batch_norm()
     model.sync_config()
     return model, info
 
 
-def _with_new_head(saved: MixedRadixNetwork, wanted: MixedRadixConfig) -> MixedRadixNetwork:
-    """Return a model with the saved one's backbone. Of its head's options, only those that were changed apply."""
-    old, new = _settings_of(saved.config), _settings_of(wanted)
-    kept = ("num_classes", "label_names", "pooling", "prompt", "dense_layers", "base_model_name")
-    settings = {name: value for name, value in new.items() if name in kept or value != old.get(name)}
-    body = {"backbone_config": saved.config.backbone_config, "backbone_class": saved.config.backbone_class}
-    model = type(saved)(MixedRadixConfig(**body, **settings))
+def with_new_head(saved: Any, **options: Any) -> Any:
+    """Do `saved.with_new_head`."""
+    settings, weights, unknown = split_options(options)
+    if unknown:
+        raise TypeError(f"with_new_head got unexpected keyword arguments: {', '.join(unknown)}")
+    if saved.config.output_layer or hasattr(saved, "peft_config"):
+        raise ValueError("a converted model cannot take a new head, nor can one under PEFT before merge_and_unload")
+    kept = ["backbone_config", "backbone_class", "base_model_name", "pooling", "prompt", "dense_layers"]
+    old = {name: getattr(saved.config, name) for name in kept}
+    if not settings.keys() & {*LABEL_KEYS, "label_names", "label_shape", "num_classes"}:
+        old |= {"label_names": saved.config.names, "num_classes": saved.config.num_classes}
+    model = type(saved)(MixedRadixConfig(**old | settings))
     model.backbone, model.name_or_path = saved.backbone, saved.name_or_path
-    if wanted.dense_layers:
+    model.source_options, model.processing_class = saved.source_options, saved.processing_class
+    if model.config.dense_layers:
         model.dense = saved.dense
     model.classifier.to(saved.backbone.device, saved.backbone.dtype)
-    return model
+    for name, value in weights.items():
+        setattr(model.head, name, value)
+    model.choose_batch_norm()
+    return model.train(saved.training)

@@ -206,3 +206,14 @@ def test_id2label_may_repeat_a_name_which_then_needs_its_id(tmp_path):
         model(**batch(1), labels=["crane"])
     model.add_labels(["stork"], [{**rows(3, 1)[0], "labels": "stork"}])
     assert model.config.label_names == ["crane", "crane", "heron", "stork"]
+
+
+def test_a_new_head_has_the_options_given_even_if_the_old_one_had_them(tmp_path):
+    old = tiny_model(label_names=["a", "b", "c"], kind="chained", rank=8, pooling="max")
+    old.save_pretrained(tmp_path)
+    options = {"label_names": ["x", "y"], "kind": "chained"}
+    for new in (old.with_new_head(**options), Model.from_pretrained(tmp_path, ignore_mismatched_sizes=True, **options)):
+        assert (new.head.kind, new.config.label_names, new.config.pooling) == ("chained", ["x", "y"], "max")
+        assert new.config.rank != 8
+        assert_close(new.backbone.state_dict(), old.backbone.state_dict())
+    assert (old.with_new_head().head.kind, old.with_new_head().config.label_names) == ("tree", ["a", "b", "c"])
