@@ -28,7 +28,7 @@ from ..backbones.batches import (
 from ..codes.clustering import rank_among_equals
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.scorer import evaluating
-from .names import NamedLabelCollator
+from .collator import LabelCollator, checked_weights
 from .network import MixedRadixNetwork
 
 MAX_PER_LABEL = 32
@@ -60,13 +60,14 @@ def table_labels(model: MixedRadixNetwork, dataset: Any) -> Tensor:
 def _flat_ids(labels: Any, dimensions: int, shape: Sequence[int]) -> list[int]:
     if type(labels) is int and 0 <= labels < math.prod(shape):  # The usual row, for which a tensor would be slow.
         return [labels]
+    labels = labels.cpu() if isinstance(labels, Tensor) else labels
     return checked_labels(labels, np.shape(labels)[:dimensions], shape).flatten().tolist()
 
 
 def padding_collator(model: MixedRadixNetwork) -> Collator:
     """Return a collator that keeps the model's inputs, pads them on the right, and takes labels by name."""
     pad = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
-    return NamedLabelCollator(lambda rows: padded(rows, model.input_names, pad), model.label_ids)
+    return LabelCollator(lambda rows: padded(rows, model.input_names, pad), model)
 
 
 @dataclass
@@ -107,7 +108,7 @@ class Sampler:
             rows, limit = shuffled_rows(dataset, usual), usual
         elif every is not None and not model.is_per_position:
             if "sample_weights" in dataset.column_names:
-                every[torch.tensor(dataset.with_format(None)["sample_weights"][:]) == 0] = IGNORED
+                every[checked_weights(dataset.with_format(None)["sample_weights"][:]).ravel() == 0] = IGNORED
             order = torch.randperm(len(every), generator=torch.Generator().manual_seed(0))
             order = order[(rank_among_equals(every[order]) < quota) & (every[order] != IGNORED)]
             rows = dataset.select(order[:limit].sort().values.tolist())
@@ -150,7 +151,7 @@ class Sampler:
             batched, wanted = is_batch(item), []
             ids = _flat_ids(label_ids(item[column]), batched + model.is_per_position, shape)
             if "sample_weights" in item and not model.is_per_position:  # An example of weight 0 is to teach nothing.
-                ids = np.where(np.ravel(item["sample_weights"]) == 0, IGNORED, ids).tolist()
+                ids = np.where(checked_weights(item["sample_weights"]).ravel() == 0, IGNORED, ids).tolist()
             for label in ids:
                 wanted.append(label != IGNORED and seen[label] < enough)
                 if label != IGNORED:

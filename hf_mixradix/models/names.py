@@ -5,14 +5,10 @@ import json
 import numbers
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn, Self
 
-from transformers import DataCollatorWithPadding, default_data_collator
-
-from ..backbones.batches import Collator, label_column
 from ..heads.labels import IGNORED
 from ..hub.files import find_file
 
@@ -178,19 +174,3 @@ def names_to_ids(labels: Any, label2id: LabelToId) -> Any:
     if isinstance(labels, list | tuple) or getattr(getattr(labels, "dtype", None), "kind", "") in ("U", "O"):
         return [names_to_ids(label, label2id) for label in labels]
     return labels
-
-
-@dataclass
-class NamedLabelCollator:
-    """Turns the rows' label names into ids, and then collates them."""
-
-    collator: Collator
-    label_ids: Callable[[Any], Any]
-
-    def __call__(self, rows: list[Any]) -> Any:
-        column = label_column(rows[0]) if rows and isinstance(rows[0], Mapping) else None
-        if column is not None:
-            rows = [{**row, column: self.label_ids(row[column])} for row in rows]
-        # The collator that a Trainer makes for its tokenizer would ask precomputed rows for tokens to pad.
-        precomputed = isinstance(self.collator, DataCollatorWithPadding) and "features" in rows[0]
-        return default_data_collator(rows) if precomputed else self.collator(rows)

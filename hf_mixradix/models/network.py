@@ -330,7 +330,8 @@ class MixedRadixNetwork(PreTrainedModel):
         features = self.encode(inputs)[0]
         labels = None
         if column is not None:
-            labels = checked_labels(self.targets(batch[column]), features.shape[:-1], self.label_shape).cpu()
+            given = batch[column].cpu() if isinstance(batch[column], Tensor) else batch[column]
+            labels = checked_labels(self.targets(given), features.shape[:-1], self.label_shape)
         mask = pooling.position_mask(self.backbone, inputs, features.shape[1]) if features.ndim == 3 else None
         kept = torch.ones(features.shape[:-1], dtype=torch.bool) if mask is None else mask.cpu().bool()
         if labels is not None and features.ndim == 3:

@@ -7,8 +7,9 @@ import torch
 
 from ..backbones.batches import Collator
 from ..heads.tree.new_labels import with_more_labels
+from .collator import LabelCollator
 from .features import MAX_SAMPLE_VALUES, Sampler
-from .names import LabelNames, LabelToId, NamedLabelCollator
+from .names import LabelNames, LabelToId
 from .network import MixedRadixNetwork
 from .saving import source_processor
 
@@ -28,7 +29,7 @@ def add_labels(model: MixedRadixNetwork, names: Sequence[str], dataset: Any, col
         limit = MAX_SAMPLE_VALUES // head.hidden_size
         features, labels = torch.zeros(0, head.hidden_size), torch.zeros(0, dtype=torch.long)
         if dataset is not None:
-            sampler = Sampler(model, collator and NamedLabelCollator(collator, model.label_ids), progress=False)
+            sampler = Sampler(model, collator and LabelCollator(collator, model), progress=False)
             features, found = sampler.features(dataset, limit, "Adding labels")
             if found is None:
                 raise ValueError("the examples of new labels need a label column")

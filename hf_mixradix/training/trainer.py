@@ -24,9 +24,9 @@ from ..heads.labels import IGNORED, checked_labels
 from ..hub.staging import staged
 from ..hub.upload import upload
 from ..models.base import MixedRadixModel
+from ..models.collator import LabelCollator
 from ..models.features import table_labels
 from ..models.language_checks import routes_to_experts
-from ..models.names import NamedLabelCollator
 from ..models.saving import write_card
 from .arguments import option
 from .callbacks import SPEED_METRICS, EpochOrder, Records, core_model
@@ -163,9 +163,9 @@ class MixedRadixTrainer(Trainer):
         return self._with_named_labels(super().get_test_dataloader, test_dataset)
 
     def _with_named_labels(self, make_loader: Callable[..., Any], *args: Any) -> Any:
-        """Make a stock DataLoader that takes labels by name, and check all the labels of a table."""
+        """Make a stock DataLoader that takes labels by name and checks each batch's, and check all those of a table."""
         collator = self.data_collator
-        self.data_collator = NamedLabelCollator(collator, self.core.label_ids)
+        self.data_collator = LabelCollator(collator, self.core)
         try:
             loader = make_loader(*args)
         finally:
@@ -181,7 +181,7 @@ class MixedRadixTrainer(Trainer):
             self._signature_columns = list(dict.fromkeys(columns))  # type: ignore[assignment]
 
     def _raw_row_collator(self) -> Any:
-        return self._get_collator_with_removed_columns(NamedLabelCollator(self.data_collator, self.core.label_ids))
+        return self._get_collator_with_removed_columns(LabelCollator(self.data_collator, self.core))
 
     def create_optimizer(self, model: Any = None) -> Any:
         """Give the head its own rate, and a large tree `RowAdamW`."""

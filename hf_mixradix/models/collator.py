@@ -1,0 +1,92 @@
+"""Making a batch from labelled rows, and checking its labels while they are still on the host."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import (
+    DataCollatorForLanguageModeling,
+    DataCollatorForSeq2Seq,
+    DataCollatorForTokenClassification,
+    DataCollatorWithPadding,
+    default_data_collator,
+)
+
+from ..backbones.batches import Collator, label_column
+from ..heads.labels import checked_labels
+from .network import MixedRadixNetwork
+
+PAD_LABELS = (DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, DataCollatorForTokenClassification)
+"""These pad each row's labels, but not a weight for each label."""
+
+
+def checked_weights(weights: Any) -> np.ndarray:
+    """Return `sample_weights` on the host, as floats."""
+    values = np.array(weights.float().numpy(force=True) if isinstance(weights, torch.Tensor) else weights, np.float32)
+    if (wrong := ~(np.isfinite(values) & (values >= 0))).any():
+        found = "a missing value" if np.isnan(first := values[wrong].flat[0]) else first
+        raise ValueError(f"sample_weights holds {found}, but each must be a finite number of 0 or more")
+    return values
+
+
+class LabelCollator:
+    """Wraps a collator so that rows may give labels by name, and so that a wrong id is a ValueError on any device.
+
+    A GPU would find that id with a device assert, which ends the process's use of it. This holds no weights, since
+    a DataLoader may copy it to its workers.
+    """
+
+    def __init__(self, collator: Collator, model: MixedRadixNetwork) -> None:
+        self.collator, self.label_ids = collator, model.label_ids
+        self.shape, self.dimensions = model.label_shape, 1 + model.is_per_position
+        self.takes_names: bool | None = None
+        """Whether the collator reads names itself, as one written for the stock Trainer must. None until it is seen."""
+
+    def __call__(self, rows: list[Any]) -> Any:
+        first = rows[0] if rows and isinstance(rows[0], Mapping) else {}
+        if "sample_weights" in first:
+            checked_weights(np.concatenate([np.ravel(row["sample_weights"]) for row in rows]))
+        column = label_column(first)
+        batch = self._collated(rows) if column is None else self._from_labelled(rows, column)
+        if isinstance(batch, Mapping) and (column := label_column(batch)):
+            self._check_ids(batch[column])
+        return batch
+
+    def _from_labelled(self, rows: list[Any], column: str) -> Any:
+        ids = [self.label_ids(row[column]) for row in rows]
+        if self.takes_names is None and any(isinstance(row[column], str) for row in rows):
+            self.takes_names = False
+            with contextlib.suppress(Exception):  # Each collator that needs ids fails in its own way.
+                self.takes_names = label_column(self.collator([{**row} for row in rows])) is not None
+        if not self.takes_names:
+            return self._collated([{**row, column: label} for row, label in zip(rows, ids, strict=True)])
+        batch = self._collated(rows)
+        column = str(label_column(batch))
+        labels = batch[column] = torch.as_tensor(self.label_ids(batch[column]))
+        if labels.shape == (len(rows),) and sorted(labels.tolist()) != sorted(ids):
+            raise ValueError("data_collator gives the label names other ids than the model does; use model.label_ids")
+        return batch
+
+    def _collated(self, rows: list[Any]) -> Any:
+        collator = self.collator
+        # The collator that a Trainer makes for its tokenizer would ask precomputed rows for tokens to pad.
+        if isinstance(collator, DataCollatorWithPadding) and "features" in rows[0]:
+            return default_data_collator(rows)
+        if not (isinstance(collator, PAD_LABELS) and isinstance(rows[0], dict)):
+            return collator(rows)
+        if not np.ndim(rows[0].get("sample_weights", 1)):
+            return collator(rows)
+        batch = collator([{name: row[name] for name in row if name != "sample_weights"} for row in rows])
+        weights = [torch.as_tensor(row["sample_weights"], dtype=torch.float32) for row in rows]
+        longest = torch.zeros(batch["input_ids"].shape[1])
+        batch["sample_weights"] = pad_sequence([longest, *weights], True, 0, collator.tokenizer.padding_side)[1:]
+        return batch
+
+    def _check_ids(self, labels: Any) -> None:
+        """Check values alone. The head refuses a wrong shape or dtype, and a loss of the user's own may take them."""
+        if isinstance(labels, torch.Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool:
+            is_grid = labels.shape[self.dimensions :] == (len(self.shape),)
+            checked_labels(labels.cpu(), labels.shape[:-1] if is_grid else None, self.shape)
