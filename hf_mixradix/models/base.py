@@ -25,7 +25,7 @@ from .adapters import (
     save_config_with_adapters,
 )
 from .checkpoint import check_weight_files
-from .features import MAX_SAMPLE_VALUES, Sampler
+from .features import MAX_SAMPLE_VALUES, Sampler, check_class_names
 from .loading import load, with_new_head
 from .network import MixedRadixNetwork
 from .new_labels import add_labels
@@ -199,6 +199,7 @@ class MixedRadixModel(MixedRadixNetwork):
         too_many = f"dataset has {limit:,} rows or more, whose features would pass 4 GiB; train on the rows themselves"
         if (row_count(dataset) or 0) >= limit:
             raise ValueError(too_many)
+        check_class_names(self, dataset)
         weights: list[Tensor] = []
 
         def noting_weights() -> Iterator[Any]:

@@ -42,12 +42,20 @@ MAX_SCAN = 2**26
 STATISTICS_BATCHES = 32
 
 
+def check_class_names(model: MixedRadixNetwork, dataset: Any) -> None:
+    """Refuse a `ClassLabel` column, in a table, a stream or a loader of one, whose ids name other labels."""
+    while not hasattr(dataset, "features") and hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    features = getattr(dataset, "features", None)
+    if isinstance(features, Mapping) and (column := label_column(features)) and (own := model.config.names):
+        feature = getattr(features[column], "feature", features[column])
+        own.check_same_ids(getattr(feature, "names", ()), "the data set", "the model")
+
+
 def table_labels(model: MixedRadixNetwork, dataset: Any) -> Tensor:
     """Check a table's whole label column, and return its ids: one a row, or all positions' one after another."""
     column = label_column(dataset.column_names)
-    feature, own = dataset.features[column], model.config.names
-    if own:  # A ClassLabel column has names of its own.
-        own.check_same_ids(getattr(getattr(feature, "feature", feature), "names", ()), "the data set", "the model")
+    check_class_names(model, dataset)
     found = [torch.zeros(0, dtype=torch.long)]
     for block in dataset.select_columns(column).with_format(None).iter(4096):
         values = block[column]
@@ -103,6 +111,7 @@ class Sampler:
         usual = min(limit, max(LEAST_SCAN, 2 * quota * head.num_labels))
         rows: Iterable[Any]
         seen: Counter[int] = Counter()
+        check_class_names(model, dataset)
         every = table_labels(model, dataset) if is_table(dataset) else None
         if model.can_generate():  # Its rows are trained, so it needs typical inputs, and not one of every token.
             rows, limit = shuffled_rows(dataset, usual), usual

@@ -25,7 +25,7 @@ from ..hub.staging import staged
 from ..hub.upload import upload
 from ..models.base import MixedRadixModel
 from ..models.collator import LabelCollator
-from ..models.features import table_labels
+from ..models.features import check_class_names, table_labels
 from ..models.language_checks import routes_to_experts
 from ..models.saving import write_card
 from .arguments import option
@@ -170,6 +170,7 @@ class MixedRadixTrainer(Trainer):
             loader = make_loader(*args)
         finally:
             self.data_collator = collator
+        check_class_names(self.core, loader.dataset)
         if is_table(loader.dataset):
             table_labels(self.core, loader.dataset)
         return loader

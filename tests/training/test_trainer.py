@@ -395,3 +395,13 @@ def test_sample_weights_reach_placement_training_and_the_evaluation_loss(tmp_pat
     assert (logits.argmax(1) == inputs["labels"]).float().mean() > 0.9
     expected = 2 * torch.nn.functional.cross_entropy(logits, inputs["labels"], reduction="sum") / len(data)
     assert training.evaluate()["eval_loss"] == pytest.approx(expected.item(), rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize("form", [lambda data: data.to_iterable_dataset(), lambda data: data.with_transform(dict)])
+def test_class_names_in_another_order_are_refused_in_any_form_of_data_set(tmp_path, form):
+    data = form(datasets.Dataset.from_list(rows(2, 8)).cast_column("labels", datasets.ClassLabel(names=["b", "a"])))
+    model = tiny_model(label_names=["a", "b"])
+    training = trainer(model, tmp_path, data, max_steps=1)
+    for use in (model.place_labels, model.precompute_features, training.evaluate, lambda _: training.train()):
+        with pytest.raises(ValueError, match="gives 'b' the id 0"):
+            use(data)
