@@ -160,7 +160,12 @@ class MixedRadixTrainer(Trainer):
         return self._with_named_labels(super().get_eval_dataloader, eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._with_named_labels(super().get_test_dataloader, test_dataset)
+        """Keep the rows' order, which the stock method gives up when training groups them by length."""
+        strategy, self.args.train_sampling_strategy = self.args.train_sampling_strategy, "sequential"
+        try:
+            return self._with_named_labels(super().get_test_dataloader, test_dataset)
+        finally:
+            self.args.train_sampling_strategy = strategy
 
     def _with_named_labels(self, make_loader: Callable[..., Any], *args: Any) -> Any:
         """Make a stock DataLoader that takes labels by name and checks each batch's, and check all those of a table."""

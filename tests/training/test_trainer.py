@@ -405,3 +405,9 @@ def test_class_names_in_another_order_are_refused_in_any_form_of_data_set(tmp_pa
     for use in (model.place_labels, model.precompute_features, training.evaluate, lambda _: training.train()):
         with pytest.raises(ValueError, match="gives 'b' the id 0"):
             use(data)
+
+
+def test_predictions_keep_the_rows_order_when_training_groups_by_length(tmp_path):
+    data = rows(30, 40)
+    training = trainer(tiny_model(num_labels=30), tmp_path, data, train_sampling_strategy="group_by_length")
+    assert training.predict(data).label_ids.tolist() == [row["labels"] for row in data]
