@@ -272,6 +272,11 @@ class MixedRadixTrainer(Trainer):
             yield
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: Any = False, num_items_in_batch: Any = None) -> Any:
+        if self.compute_loss_func is not None and "sample_weights" in inputs:
+            raise ValueError(
+                "the rows have sample_weights, which compute_loss_func is not given; "
+                "drop the column, or override compute_loss, whose inputs hold them"
+            )
         loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
         if model.training and getattr(output, "axis_losses", None) is not None:
             self._records.axis_losses += output.axis_losses.detach().view(-1, len(self.core.head.radices)).sum(0)

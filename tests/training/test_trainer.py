@@ -411,3 +411,10 @@ def test_predictions_keep_the_rows_order_when_training_groups_by_length(tmp_path
     data = rows(30, 40)
     training = trainer(tiny_model(num_labels=30), tmp_path, data, train_sampling_strategy="group_by_length")
     assert training.predict(data).label_ids.tolist() == [row["labels"] for row in data]
+
+
+def test_sample_weights_that_a_loss_function_cannot_see_are_refused(tmp_path):
+    training = trainer(tiny_model(num_labels=3), tmp_path, [{**row, "sample_weights": 2.0} for row in rows(3, 8)])
+    training.compute_loss_func = lambda output, labels, **_: torch.nn.functional.cross_entropy(output.logits, labels)
+    with pytest.raises(ValueError, match="compute_loss_func is not given"):
+        training.train()
