@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hub.adapters import DESCRIPTION, check_all_loaded, read_description
+from ..hub.base_sample import Sample
 from ..hub.staging import destination, holds_weights
 from .config import MixedRadixConfig
 from .network import MixedRadixNetwork
@@ -19,8 +20,8 @@ NOT_OUR_MODULES = r"(?#This adapter needs hf_mixradix)(?!backbone\.|dense\.).*"
 """Every module of a stock model, so that loading our adapter onto one fails, and does not leave its head random."""
 
 
-def description_of(config: MixedRadixConfig) -> Tensor:
-    text = json.dumps({**config.to_diff_dict(), "label_names": config.label_names})
+def description_of(config: MixedRadixConfig, base_sample: Sample) -> Tensor:
+    text = json.dumps({**config.to_diff_dict(), "label_names": config.label_names, "base_sample": base_sample})
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
@@ -30,19 +31,21 @@ def check_description(config: MixedRadixConfig, description: Tensor) -> None:
         raise ValueError("the adapter was trained with other label names or pooling; load it with from_pretrained")
 
 
-def describe_saved_heads(classifier: nn.Module, config: MixedRadixConfig) -> None:
+def describe_saved_heads(classifier: nn.Module, config: MixedRadixConfig, base_sample: Sample) -> None:
     """Make the copies of the head that PEFT saves describe the model, or stop a head that is merged back doing so."""
     if DESCRIPTION in dict(classifier.named_buffers(recurse=False)):
         delattr(classifier, DESCRIPTION)
     for head in getattr(classifier, "modules_to_save", {}).values():
         head.register_buffer(DESCRIPTION, torch.zeros(1, dtype=torch.uint8, device=head.device))
-        head.register_state_dict_post_hook(functools.partial(_describe, config))
+        head.register_state_dict_post_hook(functools.partial(_describe, config, base_sample))
         head.register_load_state_dict_pre_hook(functools.partial(_take_description, config))
 
 
-def _describe(config: MixedRadixConfig, head: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _describe(
+    config: MixedRadixConfig, base_sample: Sample, head: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any
+) -> None:
     if prefix + DESCRIPTION in state:
-        state[prefix + DESCRIPTION] = description_of(config)
+        state[prefix + DESCRIPTION] = description_of(config, base_sample)
 
 
 def _take_description(config: MixedRadixConfig, head: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

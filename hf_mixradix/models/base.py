@@ -16,6 +16,7 @@ from ..backbones.batches import Collator, row_count, shuffled_rows
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.settle import BeamReport
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
+from ..hub.base_sample import sample_base
 from ..hub.files import HUB_OPTIONS
 from ..hub.staging import destination, staged
 from .adapters import (
@@ -82,9 +83,11 @@ class MixedRadixModel(MixedRadixNetwork):
     def __setattr__(self, name: str, value: Any) -> None:
         """Notice PEFT, which replaces `classifier` by a wrapper, and sets `peft_config` when it is done."""
         if name == "classifier":
-            describe_saved_heads(value, self.config)
+            describe_saved_heads(value, self.config, getattr(self, "base_sample", {}))
         elif name == "peft_config":
             save_config_with_adapters(self, value)
+            self.base_sample.clear()
+            self.base_sample.update(sample_base(self.backbone, value.values()))
             self.freeze_unused()
             self.register_load_state_dict_pre_hook(refuse_foreign_weights)
         super().__setattr__(name, value)

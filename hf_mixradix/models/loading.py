@@ -13,6 +13,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 from ..backbones.inspection import probe
 from ..heads.options import OPTION_NAMES
 from ..hub.adapters import PREFIX, SavedAdapter, check_all_loaded
+from ..hub.base_sample import check_same_base
 from ..hub.files import HUB_OPTIONS, find_file
 from ..hub.sentence_transformers import read_sentence_model
 from .checkpoint import check_backbone_loaded, differences
@@ -61,7 +62,9 @@ def _load_adapter(cls: type[MixedRadixNetwork], source: str, hub: Options, **opt
     adapter, trainable = SavedAdapter(source, **hub), options.pop("is_trainable", False)
     if not (base := adapter.config.base_model_name_or_path):
         raise ValueError(f"{source} does not name its base model; build that, and call PeftModel.from_pretrained")
-    if saved := adapter.description:
+    saved = adapter.description or {}
+    base_sample = saved.pop("base_sample", {})
+    if saved:
         names = saved["label_names"] and LabelNames(saved["label_names"], distinct=False)
         options["config"] = MixedRadixConfig(**{**saved, "label_names": names})
     # The adapter's revision and subfolder are not its base model's.
@@ -76,6 +79,7 @@ def _load_adapter(cls: type[MixedRadixNetwork], source: str, hub: Options, **opt
         model, info = _load_model(cls, base, base_hub, **options)
     else:
         model, info = load(cls, base, output_loading_info=True, **base_hub, **options)
+    check_same_base(model.backbone, base_sample, source, base)
     saved_head = (tensor for name, tensor in adapter.weights.items() if name.startswith(f"{PREFIX}classifier."))
     if not model.config.tied_embedding and any(tensor.dtype == torch.float32 for tensor in saved_head):
         model.head.float()  # It was trained in fp32, whatever the backbone's precision.

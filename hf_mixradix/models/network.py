@@ -89,6 +89,8 @@ class MixedRadixNetwork(PreTrainedModel):
         self.register_buffer("names_check", torch.tensor(config.names_check, device=head.device))
         self.head_is_stored = layer is not None
         """Whether the checkpoint that `name_or_path` names holds the head's weights."""
+        self.base_sample: dict[str, list[float]] = {}
+        """Some of the backbone's values when it was given an adapter, which saves them."""
         self.source_options: dict[str, Any] = {}
         """The revision, subfolder, token and so on that `name_or_path` was loaded with."""
         self.processing_class: Any = None

@@ -141,3 +141,29 @@ def test_an_adapter_whose_keys_do_not_match_is_an_error(tmp_path, change):
     save_file({key: weights[key] for key in weights if key != name}, tmp_path / "adapter_model.safetensors")
     with pytest.raises(ValueError, match="does not fit this model"), warnings.catch_warnings(action="ignore"):
         Model.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("change", ["trained before", "merged before", "replaced after"])
+def test_an_adapter_is_not_loaded_on_other_weights_than_it_was_trained_on(tmp_path, change):
+    def adapted(model):
+        return get_peft_model(model, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+
+    model = Model.from_pretrained(save_backbone(tmp_path / "base"), num_labels=5)
+    if change == "trained before":
+        trainer(model, tmp_path / "out", rows(5, 64)).train()
+    elif change == "merged before":
+        model = adapted(model).merge_and_unload()
+    adapted(model).save_pretrained(tmp_path / "adapter")
+    if change == "replaced after":
+        tf.BertModel(bert_config()).save_pretrained(tmp_path / "base")
+    with pytest.raises(ValueError, match="trained on other weights"):
+        Model.from_pretrained(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("start", [True, "pissa"])
+def test_another_precision_an_absent_pooler_or_pissa_is_still_the_same_base(tmp_path, start):
+    tf.BertModel(bert_config(), add_pooling_layer=False).save_pretrained(tmp_path / "base")
+    model = Model.from_pretrained(tmp_path / "base", num_labels=5)
+    get_peft_model(model, LoraConfig(task_type="SEQ_CLS", init_lora_weights=start)).save_pretrained(tmp_path / "a")
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        Model.from_pretrained(tmp_path / "a", dtype=dtype)
