@@ -1,6 +1,6 @@
 """Making a batch from labelled rows, and checking its labels while they are still on the host."""
 
-import contextlib
+import random
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +32,19 @@ def checked_weights(weights: Any) -> np.ndarray:
     return values
 
 
+def _takes_names(collator: Collator, rows: list[Any]) -> bool:
+    """Try the collator on named rows. Any random draws are undone, since a resumed run tries it at another step."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return label_column(collator([{**row} for row in rows])) is not None
+    except Exception:  # Each collator that needs ids fails in its own way.
+        return False
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
 class LabelCollator:
     """Wraps a collator so that rows may give labels by name, and so that a wrong id is a ValueError on any device.
 
@@ -58,9 +71,7 @@ class LabelCollator:
     def _from_labelled(self, rows: list[Any], column: str) -> Any:
         ids = [self.label_ids(row[column]) for row in rows]
         if self.takes_names is None and any(isinstance(row[column], str) for row in rows):
-            self.takes_names = False
-            with contextlib.suppress(Exception):  # Each collator that needs ids fails in its own way.
-                self.takes_names = label_column(self.collator([{**row} for row in rows])) is not None
+            self.takes_names = _takes_names(self.collator, rows)
         if not self.takes_names:
             return self._collated([{**row, column: label} for row, label in zip(rows, ids, strict=True)])
         batch = self._collated(rows)

@@ -5,6 +5,7 @@ import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
+from hf_mixradix.models.collator import LabelCollator
 from tests.helpers import arguments, rows, text_of, tiny_model, tokenizer, trainer
 
 NAMES = ["cook", "nurse", "pilot"]
@@ -69,3 +70,14 @@ def test_a_missing_or_negative_weight_is_named(tmp_path, wrap, placing, weight, 
     data = wrap([{**row, "sample_weights": value} for row, value in zip(rows(3, 2), [1.0, weight], strict=True)])
     with pytest.raises(ValueError, match=f"sample_weights holds {message}"):
         trainer(tiny_model(num_labels=3), tmp_path, data, place_labels=placing).train()
+
+
+def test_trying_a_collator_on_names_draws_no_random_numbers():
+    def collate(part):
+        return {"noise": torch.rand(1), "labels": torch.tensor([row["label"] for row in part])}
+
+    model, made = tiny_model(label_names=NAMES), []
+    for label in ("nurse", 1):
+        torch.manual_seed(0)
+        made.append(LabelCollator(collate, model)([{"label": label}]))
+    assert_close(*made)
