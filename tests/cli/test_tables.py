@@ -252,3 +252,14 @@ def test_rows_above_a_cell_that_looks_like_a_header_are_never_skipped(tmp_path):
         with pytest.raises(ValueError, match="--text-column"):
             read(tmp_path / "a.csv", labelled=False)
     assert read(tmp_path / "a.csv", text="JOB") == [("cook", "Oslo"), ("text", "Rome")]
+
+
+def test_a_doubled_carriage_return_adds_no_rows(file):
+    for name, header in (("a.csv", "text\r\r\n"), ("a.txt", "")):
+        assert texts(file(f"{header}a\r\r\n\r\r\nb\r\r\n", name)) == ["a", "", "b"]
+
+
+def test_joined_files_keep_no_byte_order_mark(file):
+    with pytest.raises(ValueError, match="line 3 repeats the header"):
+        read(file("\ufefftext,label\na,1\n" * 2))
+    assert read(file('\ufeff{"text": "a", "label": 1}\n' * 2, "a.jsonl")) == [("a", "1")] * 2

@@ -16,13 +16,16 @@ LABEL_MARK = "__label__"
 
 def checked_lines(file: TextIO, name: str) -> Iterator[str]:
     """Yield the lines with their ends. A JSON array, which is often one line, may be of any length."""
-    is_array = False
+    is_array, previous = False, ""
     for number in itertools.count(1):
         line = file.readline(MAX_LINE + 1)
+        if line == "\r\n" and previous.endswith("\r"):  # CR CR LF, which Python's csv can write on Windows, is one end.
+            line = file.readline(MAX_LINE + 1)
+        previous = line
         if "\0" in line:
             raise UnicodeError(f"line {number} holds a zero byte")
+        line = line.removeprefix("\ufeff")  # Files that were joined have one where each began.
         if number == 1:
-            line = line.removeprefix("\ufeff")
             is_array = line.lstrip().startswith("[")
         if len(line) >= MAX_LINE and not is_array and not line.endswith(("\n", "\r")):
             raise ValueError(f"{name}, line {number} is past the limit of {MAX_LINE:,} characters")
