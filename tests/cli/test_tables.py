@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import zipfile
+from pathlib import Path
 
 import datasets
 import openpyxl
@@ -263,3 +264,13 @@ def test_joined_files_keep_no_byte_order_mark(file):
     with pytest.raises(ValueError, match="line 3 repeats the header"):
         read(file("\ufefftext,label\na,1\n" * 2))
     assert read(file('\ufeff{"text": "a", "label": 1}\n' * 2, "a.jsonl")) == [("a", "1")] * 2
+
+
+@pytest.mark.parametrize("name", ["-", "a.csv", "a.csv.gz"])
+def test_gzip_parquet_and_xlsx_are_known_under_any_name(file, tmp_path, monkeypatch, name):
+    pq.write_table(pa.table({"text": ["a"], "label": ["b"]}), parquet := tmp_path / "parquet")
+    book = workbook(tmp_path / "book", jobs=[["text", "label"], ["a", "b"]])
+    for plain in (b"text,label\na,b\n", parquet.read_bytes(), book.read_bytes()):
+        for content in (plain, gzip.compress(plain)):
+            monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+            assert read(Path("-") if name == "-" else file(content, name)) == [("a", "b")]

@@ -23,17 +23,21 @@ from .workbook import read_workbook
 
 FORMATS = ("csv", "tsv", "json", "parquet", "xlsx", "lines", "fasttext")
 SUFFIXES = {f".{name}": name for name in FORMATS[:5]} | {".jsonl": "json", ".ndjson": "json"}
+STARTS = {"parquet": b"PAR1\x15", "xlsx": b"PK\x03\x04"}
+GZIP_START = b"\x1f\x8b"
 
 
 @contextlib.contextmanager
 def open_source(path: Path, columns: Columns, reading: Reading, name: str) -> Iterator[Source]:
-    is_zipped = path.suffix.lower() == ".gz"
-    suffix = (path.with_suffix("") if is_zipped else path).suffix.lower()
-    reading = replace(reading, format=reading.format or SUFFIXES.get(suffix))
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         with contextlib.ExitStack() as stack:
-            file: Any = stack.enter_context(click.open_file(path, "rb"))
+            file: Any = io.BufferedReader(stack.enter_context(click.open_file(path, "rb")))
+            stack.callback(file.detach)  # It would close standard input.
+            is_zipped = file.peek(2).startswith(GZIP_START)
             file = gzip.GzipFile(fileobj=file) if is_zipped else file
+            binary = next((kind for kind, start in STARTS.items() if file.peek(len(start)).startswith(start)), None)
+            reading = replace(reading, format=reading.format or binary or SUFFIXES.get(suffix))
             if reading.format in ("parquet", "xlsx"):
                 file = file if file.seekable() and not is_zipped else io.BytesIO(file.read())
             if reading.format == "parquet":
@@ -42,7 +46,7 @@ def open_source(path: Path, columns: Columns, reading: Reading, name: str) -> It
                 yield read_workbook(file, columns, reading, name)
             else:
                 text = io.TextIOWrapper(file, reading.encoding, newline="")
-                stack.callback(text.detach)  # It would close standard input.
+                stack.callback(text.detach)
                 yield _read_text(checked_lines(text, name), columns, reading, name)
     except UnicodeError as error:
         advice = "save it as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16"

@@ -23,7 +23,7 @@ def read_workbook(file: BinaryIO, columns: Columns, reading: Reading, name: str)
         # Programs that cannot calculate store 0 and set this flag, which openpyxl reports even when it is absent.
         is_stale = b'fullCalcOnLoad="1"' in zipfile.ZipFile(file).read("xl/workbook.xml")
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
-        raise ValueError(f"{name} cannot be read as xlsx: {error}") from error
+        raise ValueError(f"{name} cannot be read as xlsx ({error}); unpack an archive, or name its --format") from error
 
     def records(title: str) -> Iterator[Record]:
         sheets = results[title], formulas[title]
