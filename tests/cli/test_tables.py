@@ -143,8 +143,9 @@ def test_a_class_label_keeps_its_names_and_minus_one_is_none(tmp_path):
 def test_a_whole_number_is_one_label_however_it_is_stored(file, tmp_path):
     path = file('[{"text": "a", "label": 1}, {"text": "b", "label": 1.0}, {"text": "c", "label": "1.0"}]', "a.json")
     assert read(path) == [("a", "1"), ("b", "1"), ("c", "1.0")]
-    pq.write_table(pa.table({"text": ["a", "b"], "label": [10.0, 1.5]}), tmp_path / "a.parquet")
-    assert read(tmp_path / "a.parquet") == [("a", "10"), ("b", "1.5")]
+    for kind in ("float32", "float64"):
+        pq.write_table(pa.table({"text": ["a", "b"], "label": pa.array([10.0, 1.1], kind)}), tmp_path / "a.parquet")
+        assert read(tmp_path / "a.parquet") == [("a", "10"), ("b", "1.1")]
 
 
 def test_half_an_emoji_is_replaced(file):

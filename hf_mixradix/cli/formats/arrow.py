@@ -40,7 +40,9 @@ def _read(schema: Any, batches: Callable[[list[str]], Iterable[Any]], columns: C
     }
 
     def cells(batch: Any, key: str) -> list[Any]:
-        values = batch[key].to_pylist()
+        column = batch[key]
+        # Widened as it is, a float32 1.1 would be the label 1.100000023841858.
+        values = (column.cast("string").cast("double") if column.type == "float32" else column).to_pylist()
         return [classes[key].get(value, value) for value in values] if key in classes else values
 
     rows = (row for batch in batches(keys) for row in zip(*(cells(batch, key) for key in keys), strict=True))
