@@ -10,12 +10,14 @@ from ..training.metrics import example_sums, summarise
 from .files import replacing
 from .predictor import ROWS_AT_ONCE, Predictor
 from .report import report_page
-from .tables import Table
+from .tables import Table, plain_label
 
 
 def evaluate_file(source: str, table: Table, report: Path | None) -> dict[str, Any]:
     predictor = Predictor(source)
-    head, ids = predictor.model.head, predictor.model.config.label2id
+    head, config = predictor.model.head, predictor.model.config
+    # A model that was not trained by this command may spell its labels in any way.
+    ids = {plain_label(name): index for index, name in enumerate(config.label_names or ())} or config.label2id
     k, totals, count, unseen = (
         min(5, head.num_labels),
         torch.zeros(4 + 2 * len(head.radices), dtype=torch.float64),

@@ -1,6 +1,7 @@
 """Texts and labels from a file or a data set, one row at a time. Every cell stays text."""
 
 import json
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -16,6 +17,8 @@ MAX_CELL = 100_000
 """Characters."""
 SHOWN_ROWS = 100
 """For each kind of fault."""
+UNSEEN_MARKS = str.maketrans("\xa0\u2007\u202f", "   ", "\u200b\u2060\ufeff")
+"""No-break spaces, and spaces of no width."""
 
 
 class Row(NamedTuple):
@@ -76,6 +79,11 @@ def _places(unit: str, numbers: list[int]) -> str:
     return f"each of {unit}s {shown}" if len(numbers) > 1 else f"{unit} {shown}"
 
 
+def plain_label(name: str) -> str:
+    """Return one spelling for labels that look the same, such as an accented letter as one character or as two."""
+    return unicodedata.normalize("NFC", name.translate(UNSEEN_MARKS)).strip()
+
+
 def _row(number: int, cells: Sequence[Any], is_labelled: bool) -> Row | Fault:
     texts = []
     for index, cell in enumerate(cells, 1):
@@ -83,7 +91,7 @@ def _row(number: int, cells: Sequence[Any], is_labelled: bool) -> Row | Fault:
         if isinstance(text, Fault):
             return text
         texts.append(text)
-    label = texts.pop().replace("\xa0", " ").strip() if is_labelled else ""
+    label = plain_label(texts.pop()) if is_labelled else ""
     row = Row(number, " ".join(filter(None, texts)), label)
     if is_labelled and not (label and row.text.strip()):
         return Fault(f"has no {'text' if label else 'label'}; fill it in, or remove the row")

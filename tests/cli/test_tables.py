@@ -275,3 +275,8 @@ def test_gzip_parquet_and_xlsx_are_known_under_any_name(file, tmp_path, monkeypa
         for content in (plain, gzip.compress(plain)):
             monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
             assert read(Path("-") if name == "-" else file(content, name)) == [("a", "b")]
+
+
+def test_labels_that_look_the_same_are_one(file):
+    spellings = ["caf\xe9 1", "cafe\u0301 1", "caf\xe9\u202f1\u200b", "\ufeffcaf\xe9\xa01"]
+    assert set(read(file(as_csv([("text", "label"), *(("a", label) for label in spellings)])))) == {("a", "caf\xe9 1")}
