@@ -279,3 +279,10 @@ def test_convert_and_export(folder, tmp_path):
 def test_the_demo_compares_both_heads():
     lines = command("demo", "--steps", 2).stdout.splitlines()
     assert [line.split()[:3] for line in lines[-2:]] == [["flat", "360", "23,400"], ["mixed-radix", "17", "3,537"]]
+
+
+def test_evaluate_shows_a_label_that_is_spelt_otherwise_than_the_models(folder, tmp_path):
+    file = write(tmp_path / "a.csv", [("text", "label"), (text_of(4, 0), "na"), (text_of(1, 0), "7")])
+    said = command("evaluate", folder / "out", "--input-file", file).stderr
+    assert "1 of 2 rows count as wrong" in said
+    assert "One is 'na'; the model has labels such as 'NA'" in said
