@@ -236,6 +236,7 @@ def test_bad_rows_are_reported_together_and_skipped_on_request(file, capsys):
         ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "a"', "line 2 is not JSON"),
         ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "a", "code": 2}', "line 2 has no 'label'"),
         ("a.json", b'[{"text": "a", "label": 1}', "cannot be read"),
+        ("a.json", b'{"text": {"0": "a"}, "label": {"0": 1}}', "whole columns.*orient='records'"),
         ("a.parquet", b"not a table", "cannot be read"),
         ("a.txt", b"cook\nnurse\n", "no text column.*by number"),
         ("a.xls", b"\xd0\xcf\x11", "save it as xlsx"),

@@ -10,7 +10,8 @@ from ..columns import Columns, folded
 from .source import Fault, Record, Source, chosen
 
 TOP_OBJECTS = 50
-SHAPE = "JSON must have one object on each line, or be one array of objects (for plain text, pass --format lines)"
+SHAPE = "JSON must have one object on each line, or be one array of objects"
+SHAPE += " (pandas writes these with orient='records'; for plain text, pass --format lines)"
 # A number stays as it is written, so that the code 1.10 is not 1.1; but 1.0 is the number 1.
 _decode = json.JSONDecoder(
     parse_float=lambda text: re.sub(r"\.0+$", "", text), parse_int=str, parse_constant=lambda _: None
@@ -46,6 +47,8 @@ def _read_objects(values: Iterable[tuple[int, Any]], columns: Columns, name: str
     objects = [value for value in top if isinstance(value, dict)]
     if not objects:
         raise ValueError(f"{name} starts with no object; {SHAPE}")
+    if len(top) == 1 and objects[0] and all(isinstance(value, list | dict) for value in objects[0].values()):
+        raise ValueError(f"{name} is one object of whole columns; {SHAPE}")
     # The keys of all, since any one may lack some; one that differs only in case from an earlier object's is the same.
     header: list[str] = []
     for value in objects:
