@@ -22,6 +22,7 @@ from ..training.arguments import MixedRadixTrainingArguments
 from ..training.trainer import MixedRadixTrainer
 from .files import replacing
 from .first_model import fingerprint, first_model
+from .holdout import KEPT_TEXTS, LEAST_ROWS, text_key
 from .predictor import RECORD_FILE, quiet_libraries
 from .runs import RUN_FILE, interrupted_run_folder, new_run_folder, remove_runs
 from .tables import Row
@@ -56,10 +57,17 @@ def _identity(options: TrainOptions, rows: list[Row], backbone: str, settings: d
     return {"training rows": digest.hexdigest(), "model": backbone, **flags, **settings}
 
 
+def _why_unmeasured(data: TrainingData) -> str:
+    if len(data.train) < LEAST_ROWS:
+        return f"nothing is held out of fewer than {LEAST_ROWS} rows"
+    texts = len(set(map(text_key, data.train)))
+    return f"none of their {texts:,} different texts could be held out, since each label keeps {KEPT_TEXTS}"
+
+
 def _summary(data: TrainingData, counts: Mapping[str, int], results: Mapping[str, float]) -> str:
     summary, held = f"{len(counts):,} labels from {len(data.train):,} rows", len(data.validation)
     if not held:
-        return f"{summary}; too few different texts to hold any out"
+        return f"{summary}; {_why_unmeasured(data)}, so accuracy was not measured (--validation-file would do so)"
     summary += f"; {results['accuracy']:.1%} right on {held:,} held-out rows"
     if unseen := sum(row.label not in counts for row in data.validation):
         summary += f", of which {unseen:,} have a label that training lacks and count as wrong"

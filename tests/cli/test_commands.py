@@ -286,3 +286,11 @@ def test_evaluate_shows_a_label_that_is_spelt_otherwise_than_the_models(folder, 
     said = command("evaluate", folder / "out", "--input-file", file).stderr
     assert "1 of 2 rows count as wrong" in said
     assert "One is 'na'; the model has labels such as 'NA'" in said
+
+
+@pytest.mark.parametrize(("count", "cause"), [(8, "fewer than 50 rows"), (64, "none of their 8 different texts")])
+def test_train_says_why_it_measured_nothing(folder, tmp_path, count, cause):
+    file = write(tmp_path / "a.csv", [("text", "label"), *((text_of(i % 8, 0), i % 8) for i in range(count))])
+    said = command(*train(folder, tmp_path / "out", file), "--epochs", 1).stdout.splitlines()[-1]
+    assert cause in said
+    assert "accuracy was not measured (--validation-file" in said
