@@ -26,7 +26,8 @@ def evaluate_file(source: str, table: Table, report: Path | None) -> dict[str, A
     predictor = Predictor(source)
     head, config = predictor.model.head, predictor.model.config
     # A model that was not trained by this command may spell its labels in any way.
-    ids = {plain_label(name): index for index, name in enumerate(config.label_names or ())} or config.label2id
+    plain = {plain_label(name): index for index, name in enumerate(config.label_names or ())}
+    ids = {**plain, **config.label2id} if plain else config.label2id
     k, totals, count, unseen = (
         min(5, head.num_labels),
         torch.zeros(4 + 2 * len(head.radices), dtype=torch.float64),
