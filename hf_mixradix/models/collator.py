@@ -15,7 +15,7 @@ from transformers import (
     default_data_collator,
 )
 
-from ..backbones.batches import Collator, label_column
+from ..backbones.batches import LABEL_COLUMNS, Collator, label_column
 from ..heads.labels import checked_labels
 from .network import MixedRadixNetwork
 
@@ -64,8 +64,8 @@ class LabelCollator:
             checked_weights(np.concatenate([np.ravel(row["sample_weights"]) for row in rows]))
         column = label_column(first)
         batch = self._collated(rows) if column is None else self._from_labelled(rows, column)
-        if isinstance(batch, Mapping) and (column := label_column(batch)):
-            self._check_ids(batch[column])
+        for name in (*LABEL_COLUMNS, "shift_labels") if isinstance(batch, Mapping) else ():
+            self._check_ids(batch.get(name))
         return batch
 
     def _from_labelled(self, rows: list[Any], column: str) -> Any:

@@ -81,3 +81,9 @@ def test_trying_a_collator_on_names_draws_no_random_numbers():
         torch.manual_seed(0)
         made.append(LabelCollator(collate, model)([{"label": label}]))
     assert_close(*made)
+
+
+def test_labels_that_are_already_shifted_are_checked_too():
+    collator = LabelCollator(tf.default_data_collator, tiny_model(num_labels=3, pooling="none"))
+    with pytest.raises(ValueError, match="labels holds 3"):
+        collator([{"labels": [0, 1], "shift_labels": [1, 3]}])
