@@ -1,7 +1,8 @@
 """A `torch.distributions.Distribution` over label ids that need not list them."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +14,7 @@ from ..kernels.reference import BLOCK, NO_LABEL
 from .digits.kinds import Independent
 from .digits.masks import ComponentMask, Components, Listed, Paths, Tempered, masked
 from .digits.walk import Kind, list_all, root, search, walk
-from .labels import checked_labels
+from .labels import checked_labels, require
 from .layout import GridLayout
 from .limits import MAX_SCORES, MAX_TABLE_LABELS, check_size
 from .scorer import Scorer, without_autocast
@@ -35,8 +36,7 @@ class LabelDistribution(Distribution):
         super().__init__(batch_shape, validate_args=False)
         if not 0 < temperature < math.inf:
             raise ValueError(f"temperature is {temperature}, but must be finite and above 0; `mode` is the limit at 0")
-        if not math.isfinite(features.detach().sum(dtype=torch.float32)):
-            raise ValueError("features holds NaN or infinite values")
+        require(features.detach().sum(dtype=torch.float32).isfinite(), "features holds NaN or infinite values")
         plan = kind.plan
         self.shape, self.num_labels, self.beam = plan.shape, plan.num_labels, kind.beam_width
         self.start = root(features)
@@ -69,6 +69,7 @@ class LabelDistribution(Distribution):
             with without_autocast(features):
                 self.steps, self.state = kind, kind.begin(features)
         self.is_listed = type(self.steps) is Listed
+        self.kind, self.temperature = kind if self.steps is kind else None, temperature
         if temperature != 1:
             self.steps = Tempered(self.steps, temperature)
 
@@ -78,6 +79,19 @@ class LabelDistribution(Distribution):
     @property
     def support(self) -> constraints.Constraint:
         return constraints.integer_interval(0, self.num_labels - 1)
+
+    def _replayed(self, name: str, paths: int, method: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Return `method(self, *inputs)`, which follows `paths` paths an example; on a GPU, as one launch."""
+        if not (isinstance(self.kind, Independent) and self.start.is_cuda):
+            return method(self, *inputs)
+
+        def function(state: Tensor, *inputs: Tensor) -> tuple[Tensor]:
+            twin = copy.copy(self)
+            twin.state, twin.start = state, root(state)
+            return (method(twin, *inputs),)
+
+        key, size = (name, paths, self.temperature), self.kind.size(len(self.start) * paths)
+        return self.kind.replays(key, function, self.state, *inputs, size=size, grad=True)[0]
 
     def _check_listable(self) -> None:
         way_out = "use sample, log_prob or topk, and a mask for each component"
@@ -131,20 +145,23 @@ class LabelDistribution(Distribution):
         if not math.prod(shape):
             return self.start.new_zeros(shape)
         with torch.no_grad():
-            return self._walk(math.prod(sample_shape))[0].T.reshape(shape)
+            paths = math.prod(sample_shape)
+            return self._replayed("sample", paths, lambda own: own._walk(paths)[0]).T.reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Return the log-probabilities of label ids; -inf for a masked one."""
         value = checked_labels(value, None, self.shape).to(self.start.device)
-        if (value < 0).any():
-            raise ValueError("log_prob needs real labels, and was given -100")
+        require((value >= 0).all(), "log_prob needs real labels, and was given -100")
         shape = torch.broadcast_shapes(value.shape, self.batch_shape)
         if shape[len(shape) - len(self.batch_shape) :] != self.batch_shape:
             raise ValueError(f"value has shape {tuple(value.shape)}, which must end with {tuple(self.batch_shape)}")
         if not math.prod(shape):
             return torch.zeros(shape, device=value.device)
         labels = value.expand(shape).reshape(-1, len(self.start)).T
-        return _with_infinities(_path_log_probs(*self._walk(labels.shape[1], labels)[1:])).T.reshape(shape)
+        return self._replayed("log_prob", labels.shape[1], LabelDistribution._follow, labels).T.reshape(shape)
+
+    def _follow(self, labels: Tensor) -> Tensor:
+        return _with_infinities(_path_log_probs(*self._walk(labels.shape[1], labels)[1:]))
 
     @torch.no_grad()
     def topk(self, k: int, beam: int | None = None) -> tuple[Tensor, Tensor]:
@@ -170,7 +187,9 @@ class LabelDistribution(Distribution):
     def entropy(self, num_samples: int | None = None) -> Tensor:
         """Return the entropy: exact if `is_affordable` and `num_samples` is None, or else an unbiased estimate."""
         if num_samples is None and self.is_affordable:
-            return _entropy(self._listed()).view(self.batch_shape)
+            return self._replayed("entropy", self.num_labels // 4, lambda own: _entropy(own._listed())).view(
+                self.batch_shape
+            )
         _, seen, picked = self._walk(_paths(num_samples))
         return _expectation(sum(map(_entropy, seen)), _path_log_probs(seen, picked)).view(self.batch_shape)
 

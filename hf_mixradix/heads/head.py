@@ -14,7 +14,7 @@ from ..codes.radix import MixedRadix
 from .digits.kinds import Chained, Independent
 from .distribution import LabelDistribution, Mask
 from .labels import IGNORED, checked_labels, counted_rows, neighbours
-from .layout import TableLayout
+from .layout import Layout, TableLayout
 from .limits import MAX_SCORES, check_size
 from .options import HeadOptions, plan_head
 from .scorer import IndexState, Scorer, Searched, Targets, TopK, without_autocast
@@ -92,6 +92,8 @@ class MixedRadixClassificationHead(nn.Module):
         self.scorer = KIND_CLASSES[self.kind](self.plan)
         # The scorer's `SearchState`, as it is saved.
         self.register_buffer("status", torch.zeros(3, dtype=torch.long))
+        self._stored: list[int] = [0, 0, 0]
+        self._loads_status = False
         # Heads that read the same weights in different ways must not load each other's.
         self.register_buffer("signature", torch.tensor(self.plan.signature))
         self.register_state_dict_pre_hook(_store_status)
@@ -102,6 +104,7 @@ class MixedRadixClassificationHead(nn.Module):
                 self.scorer.reset_parameters()
             if isinstance(self.scorer.layout, TableLayout):
                 self.scorer.layout.place(self.scorer.first_codes() if codes is None else codes)
+            self.write_status(IndexState.ABSENT, 0)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.num_labels}, kind={self.kind!r}, radices={self.radices}"
@@ -194,16 +197,22 @@ class MixedRadixClassificationHead(nn.Module):
     def read_status(self) -> None:
         """Take up the `status` buffer after it was loaded."""
         if not self.status.is_meta:
-            index, beam, scans = self.status.tolist()
-            self.write_status(index, beam, bool(scans))
+            index, beam, rest = self._stored = self.status.tolist()
+            self.scorer.declare(IndexState(index), beam, bool(rest & 1), digest=rest >> 1)
 
     def check_loaded(self, source: str) -> None:
         """Raise a ValueError unless the tensors just loaded from `source` are those of a head like this one."""
         self.read_status()
         if not self.signature.is_meta:
             self.plan.check_signature(self.signature.tolist(), source)
-            if isinstance(self.scorer.layout, TableLayout) and not self.scorer.layout.is_consistent():
-                raise ValueError(f"the placement table of {source} is damaged, so the labels would be wrong")
+            _check_placement(self, source)
+
+    def prepare_to_save(self) -> None:
+        """Undo what averaging state dicts does to the integer tensors, or raise a ValueError if that cannot be done."""
+        if not self.signature.is_meta:
+            self.scorer.review()
+            self.signature = self.signature.new_tensor(self.plan.signature)
+            _check_placement(self, "this head")
 
     def write_status(self, index: int, beam: int, scans: bool = False) -> None:
         """Declare the `SearchState` of the weights as they are now."""
@@ -243,24 +252,58 @@ class MixedRadixClassificationHead(nn.Module):
             return HeadOutput(None, None, None, scores, *best)
         if self.training:
             self.check_not_quantized()
-        flat, shape = self._flat(features), (*features.shape[:-1], len(self.radices))
-        labels = checked_labels(labels, shape[:-1], self.plan.shape).flatten()
-        with without_autocast(flat):
-            losses, weights = self._losses(flat, labels, None if scores is None else scores.view(-1, self.num_labels))
-            label_losses = (losses.detach() / weights.where(weights > 0, 1)[:, None]).view(shape)
-            if sample_weights is not None:
-                losses = losses * _checked_sample_weights(sample_weights, shape[:-1]).to(losses).view(-1, 1)
-            axes = losses.view(shape) if reduction == "none" else losses.sum(0)
-            if reduction == "mean":
-                total = weights.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).reshape(())
-                axes = axes / total.where(total > 0, 1)
-            loss = (axes if self.axis_weights is None else axes * self.axis_weights.to(axes)).sum(-1)
-        return HeadOutput(loss, axes, label_losses, scores, *best)
+        flat, shape = self._flat(features), features.shape[:-1]
+        if not (isinstance(labels, Tensor) and labels.is_cuda and labels.shape == shape):
+            labels = checked_labels(labels, shape, self.plan.shape)  # A host's labels are checked before they move.
+        given = {
+            "labels": labels,
+            "sample_weights": _checked_sample_weights(sample_weights, shape),
+            "known": scores,
+            "total": num_items_in_batch,
+        }
+        tensors = {name: _on_device(value, flat.device) for name, value in given.items() if value is not None}
+        self._class_weights, self._axis_weights = weights = [
+            None if each is None else each.to(flat.device) for each in (self._class_weights, self._axis_weights)
+        ]
+        key = ("loss", reduction, self.label_smoothing, self.scorer.loss_mode(), *weights, *tensors)
+
+        def losses(features: Tensor, *values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            with without_autocast(features):
+                return self._reduced_losses(features, reduction, **dict(zip(tensors, values, strict=True)))
+
+        size = self.scorer.loss_size(flat.shape[0])
+        loss, axes, each = self.scorer.replays(key, losses, flat, *tensors.values(), size=size, grad=True)
+        return HeadOutput(loss, axes, each, scores, *best)
+
+    def _reduced_losses(
+        self,
+        features: Tensor,
+        reduction: str,
+        labels: Tensor,
+        sample_weights: Tensor | None = None,
+        known: Tensor | None = None,
+        total: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a `HeadOutput`'s three losses, for `[n, hidden]` features and `[...]` labels."""
+        shape = (*labels.shape, len(self.radices))
+        labels = checked_labels(labels, None, self.plan.shape) if labels.is_cuda else labels
+        losses, weights = self._losses(
+            features, labels.flatten(), None if known is None else known.view(-1, self.num_labels)
+        )
+        label_losses = (
+            losses.detach() if self.class_weights is None else losses.detach() / weights.where(weights > 0, 1)[:, None]
+        )
+        if sample_weights is not None:
+            losses = losses * sample_weights.to(losses).reshape(-1, 1)
+        axes = losses.view(shape) if reduction == "none" else losses.sum(0)
+        if reduction == "mean":
+            total = weights.sum() if total is None else total.reshape(())
+            axes = axes / total.where(total > 0, 1)
+        return (axes if self.axis_weights is None else axes * self.axis_weights).sum(-1), axes, label_losses.view(shape)
 
     def _losses(self, features: Tensor, labels: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the `[n, axes]` losses of `[n]` checked labels, times their `[n]` class weights, and those weights."""
-        rows, labels = counted_rows(labels), labels.to(features.device)
-        weights = self.example_weights(labels)
+        rows, weights = counted_rows(labels), self.example_weights(labels)
         if rows is None and len(labels):
             ignored = (labels == IGNORED).unsqueeze(1)
             own = Targets(labels.clamp_min(0), weights, self.label_smoothing, self._class_weights)
@@ -401,6 +444,7 @@ class MixedRadixClassificationHead(nn.Module):
 
 
 def _check_signature(head: MixedRadixClassificationHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    head._loads_status = f"{prefix}status" in state
     if f"{prefix}signature" in state:
         head.plan.check_signature(state[f"{prefix}signature"].tolist(), "the checkpoint")
         tables = (f"{prefix}scorer.layout.{name}" for name, _ in head.scorer.layout.named_buffers())
@@ -408,23 +452,47 @@ def _check_signature(head: MixedRadixClassificationHead, state: dict[str, Tensor
             raise ValueError(f"the checkpoint lacks its placement table, {absent}, so the labels would be wrong")
 
 
+def _is_damaged(layout: Layout) -> bool:
+    return isinstance(layout, TableLayout) and not layout.is_consistent()
+
+
+def _check_placement(head: MixedRadixClassificationHead, source: str) -> None:
+    if _is_damaged(head.scorer.layout):
+        raise ValueError(f"the placement table of {source} is damaged, so the labels would be wrong")
+
+
 def _store_status(head: MixedRadixClassificationHead, *_: Any, **options: Any) -> None:
-    state = head.scorer.review()
-    if not head.status.is_meta:
-        head.status = head.status.new_tensor([state.index, state.settled_beam, state.scans])
+    state = head.scorer.review() if head.is_placed else head.scorer.search
+    status = [state.index, state.settled_beam, state.is_fresh * state.digest << 1 | state.scans]
+    # A loader may have written the buffer and not yet had it read, so it is left alone while the state is unchanged.
+    if status != head._stored and not head.status.is_meta:
+        head.status, head._stored = head.status.new_tensor(status), status
 
 
 def _read_status(head: MixedRadixClassificationHead, incompatible_keys: Any) -> None:
-    head.read_status()
+    if not head.plan.has_rows:
+        _check_placement(head, "the checkpoint")
+    if _is_damaged(layout := head.scorer.layout):  # A tree's rows mean the same under any placement.
+        head.tree.placement.place(cast(TableLayout, layout).any_codes())
+        head.write_status(IndexState.ABSENT, 0)
+    elif head._loads_status:  # After a partial load, a tree's next review finds what has changed.
+        head.read_status()
 
 
-def _checked_sample_weights(weights: Any, shape: tuple[int, ...]) -> Tensor:
-    tensor = torch.as_tensor(weights)
-    if tensor.shape != shape:
+def _on_device(value: Tensor | float, device: torch.device) -> Tensor:
+    """Return a tensor or a number on a device, without waiting for a GPU."""
+    if isinstance(value, Tensor):
+        return value.to(device, non_blocking=device.type == "cuda")
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def _checked_sample_weights(weights: Any, shape: torch.Size) -> Tensor | None:
+    tensor = None if weights is None else torch.as_tensor(weights)
+    if tensor is not None and tensor.shape != shape:
         raise ValueError(
-            f"sample_weights has shape {tuple(tensor.shape)}, but needs one weight for each label: {shape}"
+            f"sample_weights has shape {tuple(tensor.shape)}, but needs one weight for each label: {tuple(shape)}"
         )
-    return tensor.flatten()
+    return tensor
 
 
 def _checked_weights(name: str, weights: Any, count: int, each: str) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Checking labels, and moving between label ids and the components of a grid."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +14,33 @@ from ..codes.radix import checked_integers
 IGNORED = -100
 
 
+def constant(values: tuple[Any, ...], like: Tensor) -> Tensor:
+    """Return whole numbers as a tensor on the device of another. They are sent there once, since sending waits."""
+    return like.new_tensor(values) if like.is_cpu or torch.compiler.is_compiling() else _sent(values, like.device)
+
+
+@functools.cache
+def _sent(values: tuple[Any, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, device=device)
+
+
+def is_unseen(tensor: Tensor) -> bool:
+    """Whether a tensor's values should not be read: that would wait for a GPU, or they do not exist yet."""
+    return tensor.is_cuda or tensor.is_meta or torch.compiler.is_compiling()
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raise a ValueError unless `condition` holds. A GPU checks it by itself, so that nothing waits for it."""
+    if is_unseen(condition):
+        torch._assert_async(condition, message)
+    elif not condition.numpy(force=True):
+        raise ValueError(message)
+
+
 def split_components(labels: Tensor, shape: Sequence[int]) -> Tensor:
     """Return the `[..., components]` indices of `[...]` row-major ids."""
-    return labels.unsqueeze(-1) // _strides(shape, labels) % labels.new_tensor(shape)
+    return labels.unsqueeze(-1) // _strides(shape, labels) % constant(tuple(shape), labels)
 
 
 def join_components(components: Tensor, shape: Sequence[int]) -> Tensor:
@@ -24,7 +49,7 @@ def join_components(components: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _strides(shape: Sequence[int], like: Tensor) -> Tensor:
-    return like.new_tensor([math.prod(shape[component + 1 :]) for component in range(len(shape))])
+    return constant(tuple(math.prod(shape[component + 1 :]) for component in range(len(shape))), like)
 
 
 def checked_labels(labels: Any, examples: Sequence[int] | None, shape: Sequence[int]) -> Tensor:
@@ -59,14 +84,10 @@ def checked_labels(labels: Any, examples: Sequence[int] | None, shape: Sequence[
 
 
 def _check_range(labels: Tensor, count: int, allowed: str) -> None:
-    """Raise a ValueError. A GPU checks its own labels, as for a stock loss, so that nothing waits for it."""
-    on_device = labels.is_cuda or torch.compiler.is_compiling()
-    values: Any = labels if on_device else labels.numpy(force=True)
-    outside = ((values < 0) | (values >= count)) & (values != IGNORED)
-    if on_device:
-        torch._assert_async(~outside.any(), f"labels holds a wrong id{allowed}")
-    elif outside.any():
-        raise ValueError(f"labels holds {values[outside].flat[0]}{allowed}")
+    outside = ((labels < 0) | (labels >= count)) & (labels != IGNORED)
+    wrong = ["a wrong id"] if is_unseen(labels) else labels.numpy(force=True)[outside.numpy(force=True)]
+    if len(wrong):
+        require(~outside.any(), f"labels holds {wrong[0]}{allowed}")
 
 
 def counted_rows(labels: Tensor) -> Tensor | None:

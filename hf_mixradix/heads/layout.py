@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..codes.radix import MixedRadix
+from .labels import constant
 
 MAX_PADDING = 2
 REMEMBERED_CHILDREN = 2**16
@@ -84,10 +85,6 @@ class TableLayout(Layout):
         for level, table in enumerate(self._tables(self.codes)):
             self.table(level).copy_(table)
 
-    def parents(self, labels: slice) -> Tensor:
-        """Return the prefixes directly above some labels."""
-        return self.prefixes(torch.arange(*labels.indices(self.num_labels), device=self.codes.device))[-2]
-
     def is_even(self, level: int) -> bool:
         """Whether a copy of a level's rows, with every group padded to the radix, is mostly rows and not gaps."""
         return self.table(level)[:-1].numel() <= MAX_PADDING * self.counts[level]
@@ -101,9 +98,19 @@ class TableLayout(Layout):
             groups = np.pad(groups[groups >= 0], (0, -self.num_labels % size), constant_values=-1).reshape(-1, size)
         return torch.from_numpy(groups).to(self.codes.device)
 
+    def any_codes(self) -> Tensor:
+        """Return some placement that fits the tables, for labels whose own was lost."""
+        codes = torch.arange(self.counts[0])
+        for count, radix in zip(self.counts[1:], self.radices[1:], strict=True):
+            places = torch.arange(min(count, len(codes) * radix))
+            codes = codes[places % len(codes)] * radix + places // len(codes)
+        return codes[: self.num_labels]
+
     def is_consistent(self) -> bool:
         """Whether the tables describe one placement of all labels, as they do unless a file was damaged."""
         codes = self.codes
+        if codes.is_meta:
+            return True
         if codes.min() < 0 or codes.max() >= self.code.size:
             return False
         found = [len((codes // stride).unique()) for stride in self.strides]
@@ -134,10 +141,7 @@ class TableLayout(Layout):
         return self.table(level)[prefixes, digits]
 
     def digits(self, labels: Tensor) -> Tensor:
-        codes = self.codes[labels]
-        return torch.stack(
-            [codes // stride % radix for stride, radix in zip(self.strides, self.radices, strict=True)], -1
-        )
+        return self.codes[labels].unsqueeze(-1) // constant(self.strides, labels) % constant(self.radices, labels)
 
 
 class _Axis(NamedTuple):
@@ -193,8 +197,8 @@ class GridLayout(Layout):
         return torch.where((within < axis.here) & (prefixes >= 0), prefixes // axis.above * axis.here + within, -1)
 
     def digits(self, labels: Tensor) -> Tensor:
-        _, _, strides, sizes, later = labels.new_tensor(self.axes).unbind(-1)
-        radices = labels.new_tensor(self.radices)
+        _, _, strides, sizes, later = constant(self.axes, labels).unbind(-1)
+        radices = constant(self.radices, labels)
         within = labels.unsqueeze(-1) // later % sizes // strides
         digits = within % radices
         return torch.where(within // radices % 2 == 1, radices - 1 - digits, digits) if self.gray else digits

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..codes.radix import MixedRadix
+from ..kernels.replay import Replays
 from .layout import GridLayout, Layout, TableLayout
 from .options import HeadPlan
 
@@ -51,6 +52,8 @@ class SearchState:
     settled_beam: int = 0
     scans: bool = False
     """Whether `settle_beam` found that a tree must score every group."""
+    digest: int = 0
+    """Of the weights that a fresh state describes; 0 if unknown."""
     chosen_beam: int | None = None
     """The user's `beam_width`, which outranks a settled one. The config saves it; the rest go with the weights."""
 
@@ -76,6 +79,7 @@ class Scorer(nn.Module):
     def __init__(self, plan: HeadPlan) -> None:
         super().__init__()
         self.plan, self.search = plan, SearchState(chosen_beam=plan.options.beam_width)
+        self.replays = Replays(self)
         self.layout: Layout = (
             TableLayout(MixedRadix(plan.radices), plan.counts) if plan.has_table or plan.routed else grid_layout(plan)
         )
@@ -102,12 +106,21 @@ class Scorer(nn.Module):
         """Return the state of the search, having looked for changes to the weights."""
         return self.search
 
-    def declare(self, index: IndexState, settled_beam: int = 0, scans: bool = False) -> None:
-        """Record the state of the search for the weights as they are now."""
+    def declare(self, index: IndexState, settled_beam: int = 0, scans: bool = False, digest: int = 0) -> None:
+        """Record the state of the search for the weights as they are now, or for those with a saved `digest`."""
+        self.search.digest = digest
         self.search.index, self.search.settled_beam, self.search.scans = index, settled_beam, scans
 
     def reset_parameters(self) -> None:
         raise NotImplementedError
+
+    def loss_size(self, examples: int) -> int:
+        """Return roughly how many values `losses` and its gradient hold at once."""
+        raise NotImplementedError
+
+    def loss_mode(self) -> Hashable:
+        """Return whatever changes the operations of `losses`, besides its arguments."""
+        return None
 
     def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
         """Return each example's weighted loss on each level, `[n, levels]`.
@@ -144,7 +157,8 @@ class Scorer(nn.Module):
 def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
     """A head computes in its weights' dtype: autocast would copy every row on every call, and blur the logits."""
     device = like.device.type
-    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext()
+    casting = not like.is_meta and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if casting else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

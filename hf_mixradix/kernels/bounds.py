@@ -6,12 +6,14 @@ other group whose direction scores about as well as it would if one of its label
 stops early, and one that suits no label ends up scoring most groups.
 
 The summaries come from the rows alone, and go by each group's worst-fitting label. A poor grouping therefore makes
-the search slower, and not less accurate.
+the search slower, and not less accurate. A query that wants most groups shows that the summaries say little about it,
+so it gets them all.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,6 +29,14 @@ DISCOUNT = 0.8
 """The share of its expected score that a direction must reach."""
 DEVIATIONS = 2.5
 """How far short of that it may still fall, in standard deviations of a random direction's score."""
+MOST_WANTED = 0.5
+"""A query that wants more than this share of the groups gets them all."""
+LEAST_K = 5
+"""A search for fewer labels runs as one for this many, so that its best label is the same."""
+LEAST_FIT = 0.15
+"""A label's *fit* is its row's cosine with its group's direction. Below this, the direction says nothing about it."""
+STRAY_FIT = 0.6
+"""Labels with under this share of the median fit get groups of their own, so that the rest can be passed over."""
 SHORT_ROW = 0.25
 """A row shorter than this share of a typical one can win only by its bias, so its fit does not count."""
 
@@ -68,7 +78,7 @@ class Summary(NamedTuple):
     directions: Tensor
     """`[groups, width]` unit vectors."""
     slopes: Tensor
-    """What the direction must score for each unit that one of the rows scores."""
+    """What the direction must score for each unit that one of the rows scores; `NO_LABEL` if it is always scored."""
     ceilings: Tensor
     """The highest offset. A label's offset is its logit for the typical query."""
     lengths: Tensor
@@ -87,23 +97,37 @@ def summaries(
     Yields:
         The summary of those groups, their `[groups, size, width]` rows less the mean, and their offsets.
     """
+    for labels, weights, means, norms, fits in _measured(rows, groups, mean_row):
+        real, lengths = labels >= 0, means.norm(dim=1)
+        offsets = weights @ typical_query + mean_row @ typical_query + rows.bias[labels.clamp_min(0)]
+        offsets = offsets.masked_fill(~real, NO_LABEL).clamp_min(NO_LABEL)
+        slopes = (DISCOUNT * fits / norms.clamp_min(1e-6)).masked_fill(fits < LEAST_FIT, NO_LABEL).amin(1)
+        variances = (weights.norm(dim=2).square().sum(1) / real.sum(1).clamp_min(1) - lengths.square()).clamp_min(0)
+        summary = Summary(F.normalize(means), slopes, offsets.amax(1), lengths, offsets.logsumexp(1), variances)
+        yield summary, weights, offsets
+
+
+def without_strays(rows: Rows, groups: Tensor, mean_row: Tensor) -> Tensor:
+    """Return the groups, and after them new ones made of the labels that fitted theirs badly."""
+    labels = groups.numpy(force=True).copy()
+    fits = torch.cat([piece[-1] for piece in _measured(rows, groups, mean_row)]).numpy(force=True)
+    strays = fits < STRAY_FIT * np.median(fits[labels >= 0])
+    moved = np.pad(labels[strays], (0, -strays.sum() % labels.shape[1]), constant_values=-1)
+    labels[strays] = -1
+    return torch.from_numpy(np.concatenate([labels, moved.reshape(-1, labels.shape[1])])).to(groups.device)
+
+
+def _measured(rows: Rows, groups: Tensor, mean_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Yield some groups' labels, their rows less the mean, each group's mean of those, and their lengths and fits."""
     typical_length = (sample_of(rows) - mean_row).norm(dim=1).mean()
     step = max(16, (BLOCK // 16 if groups.is_cpu else BLOCK * 4) // (groups.shape[1] * len(mean_row)) // 16 * 16)
     for labels in groups.split(step):
-        real, ids = labels >= 0, labels.clamp_min(0)
-        weights = rows.read(ids).float()
-        offsets = (weights @ typical_query + rows.bias[ids]).masked_fill(~real, NO_LABEL).clamp_min(NO_LABEL)
-        weights = weights.sub_(mean_row).mul_(real.unsqueeze(2))
-        sizes = real.sum(1).clamp_min(1)
-        means = weights.sum(1) / sizes[:, None]
-        directions, lengths, norms = F.normalize(means), means.norm(dim=1), weights.norm(dim=2)
-        slopes = torch.bmm(weights, directions.unsqueeze(2)).squeeze(2).clamp_min(0) / norms.square()
-        slopes = slopes.where(norms > SHORT_ROW * typical_length, 1 / typical_length.clamp_min(1e-20))
-        variances = (norms.square().sum(1) / sizes - lengths.square()).clamp_min(0)
-        summary = Summary(
-            directions, DISCOUNT * slopes.amin(1), offsets.amax(1), lengths, offsets.logsumexp(1), variances
-        )
-        yield summary, weights, offsets
+        real = labels >= 0
+        weights = rows.read(labels.clamp_min(0)).float().sub_(mean_row).mul_(real.unsqueeze(2))
+        means, norms = weights.sum(1) / real.sum(1, keepdim=True).clamp_min(1), weights.norm(dim=2)
+        fits = torch.bmm(weights, F.normalize(means).unsqueeze(2)).squeeze(2) / norms
+        counts = norms > SHORT_ROW * typical_length
+        yield labels, weights, means, norms.where(counts, typical_length), fits.where(counts, 1.0)
 
 
 def sample_of(rows: Rows) -> Tensor:

@@ -1,7 +1,7 @@
 """Plain torch, which runs on every device and exports. The compiled kernels are tested against it."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,8 @@ BLOCK = 2**22
 SCALE = 20.0
 """The length of a normalised query."""
 SHORTEST = 1e-5
+RARE_ROW_FLOOR = 0.02
+"""A row counts as used in at least this share of the steps, which bounds how far one use moves it."""
 
 
 def project(features: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
@@ -55,15 +57,20 @@ def exact_topk(logits: Callable[..., Tensor], count: int, queries: Tensor, k: in
     return best.values - total, torch.cat(labels, dim=1).gather(1, best.indices)
 
 
-def row_products(queries: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
+def chosen_logits(queries: Tensor, weight: Tensor, bias: Tensor, ids: Tensor) -> Tensor:
+    """Return the fp32 logits of each query's own rows, `[n, m]`; the id -1 gets `NO_LABEL`."""
+    real = ids.long().clamp_min(0)
+    return (_row_products(queries, weight, real) + bias[real]).float().masked_fill_(ids < 0, NO_LABEL)
+
+
+def query_gradients(weight: Tensor, ids: Tensor, grad: Tensor) -> Tensor:
+    """Return the `[n, width]` gradient of the queries, given that of `chosen_logits`."""
+    return F.embedding_bag(ids.clamp_min(0), weight, per_sample_weights=grad.to(weight.dtype), mode="sum")
+
+
+def _row_products(queries: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
     """Return `weight[rows[i, j]] @ queries[i]` as `[n, m]`."""
-    n, m = rows.shape
-    if queries.is_cpu and weight.dtype == torch.float32 and 0 < m <= len(weight):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # "Sparse CSR tensor support is in beta state"
-            starts, size = torch.arange(n + 1) * m, (n, len(weight))
-            pattern = torch.sparse_csr_tensor(starts, rows.flatten(), torch.zeros(n * m), size, check_invariants=False)
-        return torch.sparse.sampled_addmm(pattern, queries, weight.T, beta=0).values().view(n, m)
+    m = rows.shape[1]
     # On a CPU the copied rows should stay in the cache; elsewhere each piece costs kernel launches.
     step = max(1, (BLOCK // 4 if queries.is_cpu else BLOCK * 64) // (m * weight.shape[1]))
     pieces = zip(rows.split(step), queries.split(step), strict=True)
@@ -72,6 +79,9 @@ def row_products(queries: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
 
 def row_gradients(queries: Tensor, rows: Tensor, grad: Tensor, count: int, sparse: bool) -> tuple[Tensor, Tensor]:
     """Return the gradients of `count` rows and of their biases, given that of the logits of `[n, m]` rows."""
+    if sparse and not rows.is_cpu:  # Finding the distinct rows would wait for the device; `gradient_rows` adds them up.
+        values = (grad.unsqueeze(2) * queries.unsqueeze(1)).flatten(0, 1)
+        return sparse_rows(rows.flatten(), values, count), sparse_rows(rows.flatten(), grad.flatten(), count)
     ordered, order = rows.flatten().sort(stable=True)
     touched = ordered.unique_consecutive() if sparse else torch.arange(count, device=rows.device)
     starts, examples, weights = torch.searchsorted(ordered, touched), order // rows.shape[1], grad.flatten()[order]
@@ -85,18 +95,57 @@ def row_gradients(queries: Tensor, rows: Tensor, grad: Tensor, count: int, spars
 
 
 def sparse_rows(rows: Tensor, values: Tensor, count: int) -> Tensor:
-    """Return a sparse tensor of `count` rows that holds `values` in the distinct, ascending `rows`."""
+    """Return a sparse tensor of `count` rows that holds `values` in `rows`, which on a CPU are distinct and ascend."""
     size = (count, *values.shape[1:])
-    return torch.sparse_coo_tensor(rows[None], values, size, is_coalesced=True, check_invariants=False)
+    return torch.sparse_coo_tensor(rows[None], values, size, is_coalesced=rows.is_cpu, check_invariants=False)
 
 
 def gradient_rows(grad: Tensor) -> tuple[Tensor | None, Tensor]:
-    """Return the distinct rows of a sparse gradient and their values; for a dense one, None and itself."""
-    if not grad.is_sparse:
-        return None, grad
-    rows, values = grad._indices()[0], grad._values()
-    # Autograd forgets that a gradient is coalesced, and checking costs far less than doing it again.
-    if bool((rows[1:] > rows[:-1]).all()):
+    """Return the `distinct_rows` of a sparse gradient; for a dense one, None and itself."""
+    return distinct_rows(grad._indices()[0], grad._values(), len(grad)) if grad.is_sparse else (None, grad)
+
+
+def distinct_rows(rows: Tensor, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Add up the values of repeated rows. Off the CPU the shapes stay as they are, so that nothing waits."""
+    if not rows.is_cpu:
+        return rows, merged_repeats(rows, values, count)
+    if (rows.numpy()[1:] > rows.numpy()[:-1]).all():  # Autograd forgets that a gradient is coalesced.
         return rows, values
     rows, members = rows.unique(return_inverse=True)
     return rows, values.new_zeros(len(rows), *values.shape[1:]).index_add_(0, members, values)
+
+
+def merged_repeats(rows: Tensor, values: Tensor, count: int) -> Tensor:
+    """Return values of the same shape, with each row's sum at its last repeat and zeros at the others."""
+    places = torch.arange(len(rows), device=rows.device)
+    last = rows.new_empty(count).scatter_reduce_(0, rows, places, "amax", include_self=False)
+    return torch.zeros_like(values).index_add_(0, last[rows], values)
+
+
+class RowStep(NamedTuple):
+    """The state and the settings of one update of a table."""
+
+    moments: Tensor
+    """Each row's second moment, and last that of a typical well-used row."""
+    steps: Tensor
+    rate: Tensor
+    beta: float
+    eps: float
+    decay: float
+    sign: float
+
+
+def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowStep) -> None:
+    """Take an AdamW step with one second moment a row and no momentum, for `distinct_rows` or for all rows."""
+    where = torch.arange(len(weights), device=weights.device) if rows is None else rows
+    squares = torch.linalg.vector_norm(values, dim=1, dtype=torch.float32).square_() / values.shape[1]
+    moments = step.moments.mul_(step.beta).index_add_(0, where, squares, alpha=1 - step.beta)
+    moments[-1] += (1 - step.beta) * (squares / squares.sum().clamp_min(1e-38)) @ squares
+    scale = ((moments[where] + RARE_ROW_FLOOR * moments[-1]) / (1 - step.beta ** step.steps.add_(1))).sqrt_()
+    steps = (step.sign * step.rate / (scale + step.eps)).unsqueeze(1)
+    if step.decay:
+        weights[where] *= 1 - step.rate * step.decay
+    if rows is None:
+        weights.addcmul_(values, steps)
+    else:
+        weights.index_add_(0, rows, (values * steps).to(weights.dtype))

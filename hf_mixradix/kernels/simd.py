@@ -77,6 +77,17 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Ask for the cache line of an array's flat `index`. An index out of bounds does no harm."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place = _pointer(context, builder, array, args[0], args[1], _I8)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(3), _I32(1))
+
+    return types.none(array, types.intp), code
+
+
+@intrinsic
 def largest(typing: Any, vector: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _call(builder, "llvm.vector.reduce.fmax.v16f32", ir.FloatType(), *args, fastmath=_FAST)

@@ -125,6 +125,7 @@ class MixedRadixModel(MixedRadixNetwork):
         **kwargs: Any,
     ) -> Any:
         """Save the weights, config, label names and card, all or nothing. Takes the stock method's arguments."""
+        self.head.prepare_to_save()
         self.sync_config()
         folder, hub = Path(save_directory), {name: kwargs.pop(name) for name in PUSH_OPTIONS if name in kwargs}
         # Under their original names, some backbones' weights are silently skipped when the Trainer resumes.

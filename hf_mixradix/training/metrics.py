@@ -41,7 +41,7 @@ def summarise(head: MixedRadixClassificationHead, totals: Tensor, k: int) -> dic
     metrics = {"accuracy": top_1 / count, f"top{k}_accuracy": top_k / count}
     metrics |= {f"axis_{axis}_accuracy": hits / count for axis, hits in enumerate(same)}
     if weight and not np.isnan(losses).all():
-        axis_weights = np.ones(axes) if head.axis_weights is None else head.axis_weights.numpy()
+        axis_weights = np.ones(axes) if head.axis_weights is None else head.axis_weights.numpy(force=True)
         metrics["loss"] = float(axis_weights @ losses) / weight
         metrics |= {f"axis_{axis}_loss": loss / weight for axis, loss in enumerate(losses)}
     return metrics

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.tree.table import Table
 from ..heads.tree.tree import Tree
-from ..kernels.reference import gradient_rows, sparse_rows
+from ..kernels.devices import row_kernels
+from ..kernels.reference import RowStep, distinct_rows, gradient_rows, sparse_rows
+from ..kernels.replay import Replays
 from .distributed import average_over_processes, is_distributed, take_out_of_ddp
-
-RARE_ROW_FLOOR = 0.02
-"""A row counts as used in at least this share of the steps, which bounds how far one use moves it."""
 
 
 def head_learning_rate(head: MixedRadixClassificationHead, batch_size: int = 256) -> float:
@@ -71,6 +70,7 @@ class RowAdamW(torch.optim.AdamW):
                     self.param_groups.append({**group, "params": members, "by_row": by_row})
         set_sparse_gradients(model, True)
         self._exchanged: dict[Tensor, Tensor] = {}
+        self._replays = Replays()
         self.bytes_sent = 0
         """What this process has sent of its rows' gradients, with several processes."""
         if is_distributed():
@@ -121,34 +121,35 @@ class RowAdamW(torch.optim.AdamW):
         finally:
             self.param_groups = groups
         for group in groups:
-            for parameter in group["params"] if group.get("by_row") else ():
-                if parameter.grad is not None:
-                    self._step_rows(parameter, parameter.grad, group)
+            tables = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if group.get("by_row") and tables:
+                self._step_rows(tables, group)
         return loss
 
-    def _step_rows(self, parameter: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
-        state, beta = self.state[parameter], group["betas"][1]
-        if not state:
-            state["step"] = torch.zeros((), device=parameter.device)
-            # The last entry is the second moment of a typical well-used row.
-            state["second_moments"] = torch.zeros(len(parameter) + 1, device=parameter.device)
-        state["step"] += 1
-        rows, values = gradient_rows(grad)
-        weights, values = parameter.view(len(parameter), -1), values.view(len(values), -1)
-        where = slice(len(parameter)) if rows is None else rows
-        squares = torch.linalg.vector_norm(values, dim=1, dtype=torch.float32).square_() / values.shape[1]
+    def _step_rows(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        device, gradients, states = parameters[0].device, [], []
+        for parameter in parameters:
+            if not (state := self.state[parameter]):
+                state["step"] = torch.zeros((), device=device)
+                state["second_moments"] = torch.zeros(len(parameter) + 1, device=device)
+            states.append((state["second_moments"], state["step"]))
+            grad = parameter.grad
+            gradients += [grad._indices()[0], grad._values()] if grad.is_sparse else [grad]
+        settings = float(group["betas"][1]), group["eps"], group["weight_decay"], 1.0 if group["maximize"] else -1.0
 
-        moments = state["second_moments"].mul_(beta)
-        moments[where] += (1 - beta) * squares
-        moments[-1] += (1 - beta) * (squares / squares.sum().clamp_min(1e-38)) @ squares
-        scale = ((moments[where] + RARE_ROW_FLOOR * moments[-1]) / (1 - beta ** state["step"])).sqrt_()
-        steps = ((1 if group["maximize"] else -1) * group["lr"] / (scale + group["eps"])).unsqueeze(1)
-        if group["weight_decay"]:
-            weights[where] *= 1 - group["lr"] * group["weight_decay"]
-        if rows is None:
-            weights.addcmul_(values, steps)
-        else:
-            weights.index_add_(0, rows, (values * steps).to(weights.dtype))
+        def update(rate: Tensor, *gradients: Tensor) -> tuple[()]:
+            parts = iter(gradients)
+            for parameter, state in zip(parameters, states, strict=True):
+                first, count = next(parts), len(parameter)
+                rows, values = (None, first) if first.is_floating_point() else distinct_rows(first, next(parts), count)
+                step = RowStep(*state, rate, *settings)
+                row_kernels(parameter).update_rows(parameter.view(count, -1), rows, values.view(len(values), -1), step)
+            return ()
+
+        key = (*settings, *(tensor.data_ptr() for pair in (parameters, *states) for tensor in pair))
+        rate = torch.full((), float(group["lr"]), device=device)
+        self._replays(key, update, rate, *gradients, size=max(map(torch.numel, gradients)))
+        torch.autograd.graph.increment_version(parameters)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -157,3 +158,4 @@ class RowAdamW(torch.optim.AdamW):
         for index, parameter in enumerate(parameters):
             if (moments := state_dict["state"].get(index, {}).get("second_moments")) is not None:
                 self.state[parameter]["second_moments"] = moments.to(parameter.device, copy=True)
+                self.state[parameter]["step"] = self.state[parameter]["step"].to(parameter.device, copy=True)

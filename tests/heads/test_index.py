@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import hf_mixradix as mr
@@ -145,10 +146,63 @@ def test_reading_copying_or_rounding_the_weights_is_no_change(placed):
     assert head.index_state == "fresh"
 
 
+@pytest.mark.parametrize("factor", [-0.3, -1.0])
+def test_a_row_is_found_among_neighbours_that_point_the_other_way(placed, factor):
+    head = copy.deepcopy(placed)
+    head.scorer.rows.weight.data[200:] *= factor
+    assert_as_good_as_exact(head)
+
+
+@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, lambda rows: prune.identity(rows, "weight")])
+def test_rows_that_are_computed_from_other_tensors_are_all_scored(placed, wrap):
+    head = copy.deepcopy(placed)
+    head.topk(FEATURES[:1])
+    wrap(head.scorer.rows)
+    head.topk(FEATURES[:1])
+    with torch.no_grad():
+        max(head.scorer.rows.parameters(), key=torch.numel).neg_()
+    assert_as_good_as_exact(head)
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_averaging_that_damages_the_placement_ends_the_search(placed, loaded):
+    head = copy.deepcopy(placed)
+    head.topk(FEATURES[:1])
+    state = copy.deepcopy(head.state_dict()) if loaded else head.state_dict()
+    for name, tensor in state.items():
+        if "layout" in name:
+            tensor.copy_(0.9 * tensor + 0.1 * tensor.flip(0))
+    if loaded:
+        head.load_state_dict(state)
+    assert head.topk(FEATURES[:9], 3).exact
+    head.check_loaded("the average")
+    assert_as_good_as_exact(head)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_loading_edited_rows_makes_the_routing_stale(placed, whole):
+    head, rows = copy.deepcopy(placed), {"scorer.rows.weight": placed.scorer.rows.weight.flip(0)}
+    head.load_state_dict(
+        {name: value.bfloat16() if value.is_floating_point() else value for name, value in head.state_dict().items()}
+    )
+    assert head.index_state == "fresh"
+    head.load_state_dict(placed.state_dict() | rows if whole else rows, strict=False)
+    assert head.index_state == "stale"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_vmap_follow_their_inputs(placed):
+    expected = placed.topk(FEATURES[4:8], 3, exact=True).labels
+    assert torch.equal(torch.vmap(lambda x: placed.topk(x, 3).labels)(FEATURES[4:8]), expected)
+    frozen = copy.deepcopy(placed).requires_grad_(False)
+    assert torch.equal(torch.jit.trace(lambda x: frozen.topk(x, 3).labels, FEATURES[:4])(FEATURES[4:8]), expected)
+
+
 def test_threads_share_one_kernel(placed, monkeypatch):
     head, builds, build = copy.deepcopy(placed), [], Tree._build_kernel
     monkeypatch.setattr(Tree, "_build_kernel", lambda tree: builds.append(1) or build(tree))
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda features: head.topk(features, 3).labels, FEATURES[:160].split(10)))
-    assert builds == [1]
+    head.scorer.rows.weight.data.norm()
     assert torch.equal(torch.cat(found), head.topk(FEATURES[:160], 3).labels)
+    assert builds == [1]

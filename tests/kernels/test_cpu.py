@@ -13,7 +13,7 @@ from tests.helpers import random_head, run_python
 COUNT = 5003
 PRODUCTS = """
 import numba, numpy as np, torch
-from hf_mixradix.kernels import cpu, simd
+from hf_mixradix.kernels import cpu_search, simd
 
 @numba.njit
 def multiply(codes, queries, out):
@@ -21,7 +21,7 @@ def multiply(codes, queries, out):
 
 rows, queries = torch.randint(-7, 8, (32, 96)).float(), torch.randint(-127, 128, (2, 96), dtype=torch.int8)
 rows[16], rows[17], queries[1, :40], queries[1, 40:80], out = 7, -7, 127, -127, np.empty(16, np.float32)
-multiply(cpu._packed(rows).numpy(), queries.numpy(), out)
+multiply(cpu_search._packed(rows).numpy(), queries.numpy(), out)
 assert out.tolist() == ((rows[16:] + 8) @ queries[1].float()).tolist()
 """
 

@@ -9,9 +9,25 @@ from torch.testing import assert_close
 
 import hf_mixradix as mr
 from hf_mixradix.models.config import FORMAT_VERSION
+from tests.helpers import batch, tiny_model
 
 SAVED = Path(__file__).parent / "saved"
 FOLDERS = sorted(path.parent for path in SAVED.glob("format-*/*/expected.json"))
+
+
+@pytest.mark.parametrize("kind", ["tree", "chained"])
+def test_a_model_whose_integers_were_averaged_is_saved_whole_or_not_at_all(kind, tmp_path):
+    model = tiny_model(num_labels=60, kind=kind).eval()
+    expected = model(**batch(), top_k=2).top_labels
+    for tensor in model.head.state_dict().values():
+        if not tensor.is_floating_point():
+            tensor.copy_(0.999 * tensor)
+    if kind == "chained":
+        with pytest.raises(ValueError, match="placement table of this head is damaged"):
+            model.save_pretrained(tmp_path)
+    else:
+        model.save_pretrained(tmp_path)
+        assert torch.equal(type(model).from_pretrained(tmp_path)(**batch(), top_k=2).top_labels, expected)
 
 
 def test_every_format_has_a_saved_model():

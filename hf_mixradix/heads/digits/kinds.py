@@ -59,6 +59,13 @@ class Independent(Scorer):
     def advance(self, level: int, state: Tensor, picks: Tensor) -> Tensor:
         return state
 
+    def size(self, paths: int) -> int:
+        """Return roughly how many values it takes to follow this many paths."""
+        return paths * max(self.plan.width, *self.plan.radices)
+
+    def loss_size(self, examples: int) -> int:
+        return self.size(examples)
+
     def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
         digits = self.layout.digits(targets.labels)
         levels = zip(follow(self, self.begin(features), digits), digits.unbind(1), strict=True)
@@ -83,7 +90,11 @@ class Independent(Scorer):
 
     def beam_topk(self, features: Tensor, k: int, beam: int) -> TopK:
         complete = beam >= max(self.plan.counts[:-1], default=0)
-        return (TopK if complete else Searched)(*search(self, self.begin(features), root(features), beam, k))
+        size = self.size(features.shape[0] * min(beam, self.plan.num_labels))
+        best = self.replays(
+            ("topk", k, beam), lambda x: search(self, self.begin(x), root(x), beam, k), features, size=size
+        )
+        return (TopK if complete else Searched)(*best)
 
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
         # Digits mean what training taught them, so a trained head keeps its placement.

@@ -6,23 +6,24 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...kernels.reference import NO_LABEL
-from ..layout import TableLayout
+from ..layout import Layout, TableLayout
 from ..scorer import IndexState, SearchState
 from .table import Table
-from .watch import Watch
+from .watch import Sketch, Watch, alike, digest
+
+DIGEST_FLIPS = 4
+"""Loaded weights whose digest is further than this from the saved one were edited after they were saved."""
 
 Kernel = TypeVar("Kernel")
 _building = threading.RLock()
 
 
 class Candidates(NamedTuple):
-    groups: Tensor
-    """`[n, beam]` prefixes directly above the labels."""
     labels: Tensor
-    """`[n, beam * radix]`: the labels in those groups, padded with -1."""
+    """`[n, beam * radix]`: the labels below the beam, padded with -1."""
     routing: list[Tensor]
     """For each level above the labels, the `[n, children]` logits that the beam was chosen from."""
 
@@ -48,7 +49,7 @@ def candidates(
         seen.append(logits)
         ranked = logits.detach() if include is None else logits.detach().scatter(1, include[:, level, None], torch.inf)
         prefixes = children.gather(1, ranked.topk(min(beam, ranked.shape[1]), sorted=include is not None).indices)
-    return Candidates(prefixes, layout.below(len(routing), prefixes).flatten(1), seen)
+    return Candidates(layout.below(len(routing), prefixes).flatten(1), seen)
 
 
 class Index:
@@ -58,33 +59,60 @@ class Index:
     the routing stale, which only placing or settling undoes.
     """
 
-    def __init__(self, state: SearchState, watch: Watch) -> None:
-        self.state, self._watch = state, watch
-        self._stamps: object = None
+    def __init__(self, state: SearchState, layout: Layout, *weights: nn.Module) -> None:
+        self.state, self._layout = state, layout
+        self._watch, self._layout_watch = Watch(*weights), Watch(layout)
+        self._stamps: Any = None
+        self._layout_stamps: Any = None
+        self._accepted: Sketch | None = None
+        self._reviewed: Sketch | None = None
         self._kernel: Any = None
+        self.sees_weights = True
+        """If not, the weights are computed on each use, and only exact scoring is safe."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stamps": None, "_kernel": None}
+        return {**vars(self), "_stamps": None, "_reviewed": None, "_kernel": None}
 
     def review(self) -> SearchState:
-        """Return the state, having looked for changes to the weights."""
-        if self.state.index != IndexState.ABSENT and self._watch.stamps() != self._stamps:
+        """Return the state, having looked for changes to the weights and to the placement."""
+        if self._watch.stamps() != self._stamps or self._layout_watch.stamps() != self._layout_stamps:
             with _building:
-                if (stamps := self._watch.stamps()) != self._stamps:
-                    self._kernel = None
-                    if self.state.is_fresh and self._watch.differ():
-                        self.state.index = IndexState.STALE
-                    self._stamps = stamps
+                self._review_layout()
+                self._review_weights()
         return self.state
 
+    def _review_layout(self) -> None:
+        """Averaging state dicts treats the placement's integers as weights. The rows survive that, and it does not."""
+        layout = self._layout
+        if self._layout_watch.stamps() != self._layout_stamps:
+            if isinstance(layout, TableLayout) and not layout.is_consistent():
+                layout.place(layout.any_codes())
+                self.state.index = IndexState.ABSENT
+            self._kernel, self._layout_stamps = None, self._layout_watch.stamps()
+
+    def _review_weights(self) -> None:
+        if (stamps := self._watch.stamps()) == self._stamps:
+            return
+        # A sketch waits for a GPU, so there it is made only while the answer can change the state.
+        sketch = self._watch.sketch() if self.state.is_fresh or self._watch.is_on_cpu() else None
+        moved = self._stamps is None or [stamp[0] for stamp in stamps] != [stamp[0] for stamp in self._stamps]
+        if moved or not alike(sketch, self._reviewed, tolerance=0):
+            self._kernel = None
+        if self.state.is_fresh and not alike(sketch, self._accepted):
+            self.state.index = IndexState.STALE
+        self.sees_weights, self._reviewed, self._stamps = self._watch.sees_all(), sketch, stamps
+
     def accept_weights(self) -> None:
-        """Take the weights as they are now for those that the state describes."""
+        """Take the weights and the placement as they are now for those that the state describes."""
         self.suspect_weights()
-        if self.state.is_fresh:
-            self._watch.remember()
+        self._layout_stamps = self._layout_watch.stamps()
+        self._accepted = self._watch.sketch() if self.state.is_fresh else None
+        saved, self.state.digest = self.state.digest, digest(self._accepted)
+        if saved and self.state.digest and (saved ^ self.state.digest).bit_count() > DIGEST_FLIPS:
+            self.state.index = IndexState.STALE
 
     def suspect_weights(self) -> None:
-        """Make the next review read the weights."""
+        """Make the next review read the weights, and drop the kernel."""
         self._stamps = None
 
     def kernel(self, build: Callable[[], Kernel]) -> Kernel:

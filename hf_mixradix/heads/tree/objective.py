@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.reference import NO_LABEL
-from ..layout import Layout, TableLayout
+from ..layout import Layout
 from ..scorer import Targets, cross_entropy
 from .index import Candidates
 from .table import Table
@@ -19,9 +19,7 @@ SAMPLED_CAP = 4.0
 """A sampled logit counts as at most this many standard deviations above the sample's mean."""
 
 
-def candidate_log_probs(
-    rows: Table, layout: TableLayout, queries: Tensor, found: Candidates, negatives: range
-) -> Tensor:
+def candidate_log_probs(rows: Table, queries: Tensor, found: Candidates, negatives: range) -> Tensor:
     """Return estimates of the log-probabilities of `found.labels`, with `negatives` standing for all other labels."""
     sampled = slice(None, None, negatives.step)
     sample = F.linear(queries, rows.read(sampled).detach(), rows.bias[sampled].detach()).float()
@@ -29,12 +27,11 @@ def candidate_log_probs(
     size, values = sample.shape[1], sample.detach()
     mean = values.mean(1, keepdim=True)
     cap = mean.add(torch.linalg.vector_norm(values - mean, dim=1, keepdim=True), alpha=SAMPLED_CAP / size**0.5)
-    columns = layout.counts[-2] + 1  # The last one is for the prefix -1.
-    in_beam = found.groups.new_zeros(queries.shape[0], columns, dtype=torch.bool)
-    counted = in_beam.scatter_(1, found.groups.long() % columns, True).gather(
-        1, layout.parents(sampled).expand_as(sample)
-    )
-    others = (sample.clamp_max(cap) + math.log(layout.num_labels / size)).masked_fill_(counted, NO_LABEL)
+    # Candidates that are in the sample mark their own columns, and all others mark a spare one.
+    labels = found.labels.long()
+    columns = torch.where((labels % negatives.step == 0) & (labels >= 0), labels // negatives.step, size)
+    counted = torch.zeros(queries.shape[0], size + 1, dtype=torch.bool, device=labels.device).scatter_(1, columns, True)
+    others = (sample.clamp_max(cap) + math.log(negatives.stop / size)).masked_fill_(counted[:, :size], NO_LABEL)
     logits = rows.score(queries, found.labels)
     return torch.cat([logits, others], 1).log_softmax(1)[:, : logits.shape[1]]
 

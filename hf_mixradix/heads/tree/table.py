@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...kernels.reference import BLOCK, NO_LABEL, row_gradients, row_products
+from ...kernels.devices import row_kernels
+from ...kernels.reference import BLOCK, NO_LABEL, row_gradients
 
 GATHERED_ROWS = 64
 UPDATED_ROWS = 64
@@ -47,15 +48,14 @@ class Table(nn.Module):
 
     def score(self, queries: Tensor, ids: Tensor) -> Tensor:
         """Return the fp32 logits of each query's own rows, `[n, m]`; the id -1 gets `NO_LABEL`."""
+        if self.weight.is_floating_point() and not torch.compiler.is_compiling():
+            return _ChosenRows.apply(queries, self.weight, self.bias, ids, self.sparse)
         real = ids.long().clamp_min(0)
-        if torch.compiler.is_compiling() or not self.weight.is_floating_point():
-            # In pieces, so that the copied rows are still in the cache when they are multiplied.
-            pieces = real.split(max(GATHERED_ROWS, real.shape[1] // 16), dim=1)
-            products = torch.cat([torch.bmm(queries.unsqueeze(1), self.read(part).mT) for part in pieces], dim=2)
-            logits = (products.squeeze(1) + F.embedding(real, self.bias.unsqueeze(1)).squeeze(2)).float()
-        else:
-            logits = _ChosenRows.apply(queries, self.weight, self.bias, real, self.sparse)
-        return logits.masked_fill(ids < 0, NO_LABEL)
+        # In pieces, so that the copied rows are still in the cache when they are multiplied.
+        pieces = real.split(max(GATHERED_ROWS, real.shape[1] // 16), dim=1)
+        products = torch.cat([torch.bmm(queries.unsqueeze(1), self.read(part).mT) for part in pieces], dim=2)
+        logits = products.squeeze(1) + F.embedding(real, self.bias.unsqueeze(1)).squeeze(2)
+        return logits.float().masked_fill(ids < 0, NO_LABEL)
 
 
 class Int8Table(Table):
@@ -101,18 +101,19 @@ class _ChosenRows(torch.autograd.Function):
     def forward(ctx: Any, queries: Tensor, weight: Tensor, bias: Tensor, ids: Tensor, sparse: bool) -> Tensor:
         ctx.save_for_backward(queries, weight, ids)
         ctx.sparse = sparse
-        return (row_products(queries, weight, ids) + bias[ids]).float()
+        return row_kernels(weight).chosen_logits(queries, weight, bias, ids)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         queries, weight, ids = ctx.saved_tensors
-        grad = grad.to(weight.dtype).contiguous()
+        grad = grad.contiguous()  # A softmax gives none to the id -1.
         to_queries = to_weight = to_bias = None
         if ctx.needs_input_grad[0]:
-            to_queries = F.embedding_bag(ids, weight.detach(), per_sample_weights=grad, mode="sum")
+            to_queries = row_kernels(weight).query_gradients(weight.detach(), ids, grad)
         if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
             if ctx.sparse and ids.shape[1] > UPDATED_ROWS:
                 largest = grad.abs().topk(UPDATED_ROWS, sorted=False).indices
                 ids, grad = ids.gather(1, largest), grad.gather(1, largest)
+            ids, grad = ids.long().clamp_min(0), grad.to(weight.dtype)
             to_weight, to_bias = row_gradients(queries.detach(), ids, grad, len(weight), ctx.sparse)
         return to_queries, to_weight, to_bias, None, None

@@ -1,6 +1,7 @@
 """The `tree` kind. A label's score is its own row's logit, as in a flat softmax; the levels above only route."""
 
 import weakref
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, cast
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from ...codes.clustering import cluster_codes
 from ...kernels.bounds import Weights
 from ...kernels.reference import BLOCK, SCALE, exact_topk, joined, project
+from ...kernels.replay import is_transformed
 from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length
 from ..layout import TableLayout
 from ..limits import MAX_SCORES, check_size
@@ -20,8 +22,7 @@ from .index import Index, candidates
 from .objective import TRAINING_BEAM, candidate_log_probs, candidate_losses, exact_losses
 from .policy import Method, choose, fixed_beam
 from .routing import distil_routing, start_routing
-from .table import Int8Table, Table
-from .watch import Watch
+from .table import UPDATED_ROWS, Int8Table, Table
 
 START_DEVIATION = 0.02 / SCALE
 TEACHER_LABELS = 64
@@ -42,7 +43,7 @@ class Tree(Scorer):
         table = Int8Table if plan.options.quantized else Table
         self.routing = nn.ModuleList(table(count, plan.width) for count in plan.counts[:-1] if plan.routed)
         self.rows = table(plan.num_labels, plan.width, plan.options.bias)
-        self.index = Index(self.search, Watch(self, *self.tables))
+        self.index = Index(self.search, self.layout, self, *self.tables)
         _trees[id(self)], self._handle = self, id(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -72,8 +73,8 @@ class Tree(Scorer):
     def review(self) -> SearchState:
         return self.index.review()
 
-    def declare(self, index: IndexState, settled_beam: int = 0, scans: bool = False) -> None:
-        super().declare(index, settled_beam, scans)
+    def declare(self, index: IndexState, settled_beam: int = 0, scans: bool = False, digest: int = 0) -> None:
+        super().declare(index, settled_beam, scans, digest)
         self.index.accept_weights()
 
     def reset_parameters(self) -> None:
@@ -90,8 +91,8 @@ class Tree(Scorer):
         self.routing = nn.ModuleList(map(Int8Table.of, self.tables[:-1]))
         self.rows = Int8Table.of(self.rows)
         self.plan = replace(self.plan, options=replace(self.plan.options, quantized=True))
-        self.index = Index(self.search, Watch(self, *self.tables))
-        self.index.accept_weights()
+        self.index = Index(self.search, self.layout, self, *self.tables)
+        self.declare(self.search.index, self.search.settled_beam, self.search.scans)
 
     def queries(self, features: Tensor) -> Tensor:
         """Return the `[n, width]` vectors that the rows are multiplied by."""
@@ -100,11 +101,23 @@ class Tree(Scorer):
     def log_probs(self, features: Tensor) -> Tensor:
         return self.rows(self.queries(features)).log_softmax(1)
 
+    @property
+    def _uses_candidates(self) -> bool:
+        return self.training and self.plan.routed and self.search.index != IndexState.ABSENT
+
+    def loss_size(self, examples: int) -> int:
+        if self._uses_candidates and self.rows.sparse:
+            return examples * UPDATED_ROWS * self.plan.width
+        return self.plan.num_labels * max(examples, self.plan.width)
+
+    def loss_mode(self) -> Hashable:
+        return self._uses_candidates, self.rows.sparse
+
     def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
-        if self.training and self.plan.routed and self.search.index != IndexState.ABSENT:
+        if self._uses_candidates:
             queries, digits = self.queries(features), self.layout.digits(targets.labels)
             found = candidates(self.placement, self.tables[:-1], queries, TRAINING_BEAM, include=digits)
-            log_probs = candidate_log_probs(self.rows, self.placement, queries, found, self.plan.sampled_negatives)
+            log_probs = candidate_log_probs(self.rows, queries, found, self.plan.sampled_negatives)
             return candidate_losses(log_probs, found, digits, targets)
         count = self.plan.num_labels
         if torch.is_grad_enabled():
@@ -125,8 +138,13 @@ class Tree(Scorer):
 
     def method(self, k: int, scan: bool = False, exporting: bool = False) -> Method:
         """Return how the top `k` would be found now. With `scan`, no group is passed over unless a beam was set."""
-        state = self.search if torch.compiler.is_compiling() else self.review()
-        method = choose(self.plan, state, self.centre.device, k, exporting)
+        eager = not torch.compiler.is_compiling()
+        if not self.plan.routed or (eager and is_transformed()):
+            return Method.EXACT
+        state = self.review() if eager else self.search
+        if not self.index.sees_weights:
+            return Method.EXACT
+        method = choose(self.plan, state, self.centre, k, exporting)
         return Method.SCAN if scan and method is Method.WIDEN else method
 
     @property
@@ -137,8 +155,7 @@ class Tree(Scorer):
         exporting = torch.compiler.is_exporting()
         method = Method.EXACT if exact else self.method(k, scan, exporting)
         if method is Method.EXACT:
-            with torch.no_grad():
-                return TopK(*exact_topk(self.rows, self.plan.num_labels, self.queries(features), k))
+            return self._exact_topk(features, k)
         if torch.compiler.is_compiling() and not exporting:
             return Searched(*_outside_the_graph(features.detach(), self._handle, k, scan))
         if method is Method.BEAM:
@@ -146,18 +163,29 @@ class Tree(Scorer):
         return self._kernel_topk(features, k, scan=method is Method.SCAN)
 
     @torch.no_grad()
+    def _exact_topk(self, features: Tensor, k: int) -> TopK:
+        count = self.plan.num_labels
+        best = self.replays(
+            ("exact", k),
+            lambda x: exact_topk(self.rows, count, self.queries(x), k),
+            features,
+            size=features.shape[0] * count,
+        )
+        return TopK(*best)
+
+    @torch.no_grad()
     def beam_topk(self, features: Tensor, k: int, beam: int) -> TopK:
-        def best(queries: Tensor) -> tuple[Tensor, Tensor]:
+        def best(part: Tensor) -> tuple[Tensor, Tensor]:
+            queries = self.queries(part)
             found = candidates(self.placement, self.tables[:-1], queries, beam)
-            scores, columns = candidate_log_probs(
-                self.rows, self.placement, queries, found, self.plan.sampled_negatives
-            ).topk(k)
+            scores, columns = candidate_log_probs(self.rows, queries, found, self.plan.sampled_negatives).topk(k)
             return scores, found.labels.gather(1, columns).long()
 
-        queries = self.queries(features)
-        step = max(1, (BLOCK if queries.is_cpu else 64 * BLOCK) // max(beam * queries.shape[1], self.plan.counts[0]))
-        whole = torch.compiler.is_compiling() or len(queries) <= step
-        return Searched(*(best(queries) if whole else joined(map(best, queries.split(step)))))
+        each = max(beam * self.plan.width, self.plan.counts[0])
+        step = max(1, (BLOCK if features.is_cpu else 64 * BLOCK) // each)
+        if torch.compiler.is_compiling() or len(features) <= step:
+            return Searched(*self.replays(("beam", k, beam), best, features, size=features.shape[0] * each))
+        return Searched(*joined(map(best, features.split(step))))
 
     def _kernel_topk(self, features: Tensor, k: int, scan: bool) -> TopK:
         """Search with the compiled kernel, and score every label for the examples that it leaves."""
@@ -172,13 +200,17 @@ class Tree(Scorer):
 
     @torch.no_grad()
     def _build_kernel(self) -> Any:
-        from ...kernels.cpu import Prefilter  # Numba takes a while to import.
-
         normalised, rows = self.plan.options.normalize, self.rows
         projection = self.projection if normalised else self.centre.new_empty(0, self.plan.width)
-        # Normalised queries are centred already.
-        typical = self.centre.new_zeros(self.plan.width) if normalised else self.centre
         weights = Weights(self.centre, projection, rows.weight, rows.scales, rows.bias)
+        # Numba and Triton each take a while to import.
+        if not self.centre.is_cpu:
+            from ...kernels.gpu_search import GroupSearch
+
+            return GroupSearch(rows, self.placement.even_groups() if self.method(1) is Method.WIDEN else None, weights)
+        from ...kernels.cpu_search import Prefilter
+
+        typical = self.centre.new_zeros(self.plan.width) if normalised else self.centre  # Normalising also centres.
         return Prefilter(rows, self.placement.even_groups(), typical.float(), weights)
 
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:

@@ -1,6 +1,7 @@
 """Noticing that a module's weights have changed, in a few microseconds and without reading them."""
 
 import itertools
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 TOLERANCE = 0.02
 """Weights that differ by less than this share count as the same, so that rounding them to bf16 is no change."""
 
+Sketch = list[NDArray[Any]]
 _watches = itertools.count(1)
 
 
@@ -38,52 +40,75 @@ class _Untouched(nn.Parameter):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)
 
+    def detach(self) -> Tensor:
+        # `nn.Parameter(tensor)` refuses a subclass whose detached form has another type.
+        if not torch.compiler.is_compiling() and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            return nn.Parameter(self.data)
+        return super().detach()
+
+
+_PLAIN = (_Untouched, Tensor, nn.Parameter)
+
 
 def _stamp(tensor: Any) -> tuple[int, int, int]:
     if type(tensor) is nn.Parameter:
         tensor.__class__, vars(tensor)["since"] = _Untouched, next(_watches)
-    elif type(tensor) not in (_Untouched, Tensor):  # Sharded or wrapped, so that its edits cannot be seen.
-        return next(_watches), 0, 0
-    return getattr(tensor, "since", 0), tensor.data_ptr(), tensor.is_inference() or tensor._version
+    elif type(tensor) not in _PLAIN:  # Sharded or wrapped, so that its edits cannot be seen.
+        return 0, 0, next(_watches)
+    return tensor.data_ptr(), tensor.is_inference() or tensor._version, getattr(tensor, "since", 0)
 
 
 class Watch:
-    """Tells whether a module's weights may have been written, and whether they really differ from earlier ones."""
+    """Tells whether some modules' own tensors may have been written, and sketches what they hold."""
 
     def __init__(self, *modules: nn.Module) -> None:
-        """Watch the modules' own tensors, and not their children's."""
         self._homes: list[dict[str, Any]] = [
             home for module in modules for home in (module._parameters, module._buffers) if home
         ]
-        self._sketches: list[NDArray[Any]] | None = None
+        self._names = [set(home) for home in self._homes]
+
+    def _tensors(self) -> list[Any]:
+        return [tensor for home in self._homes for tensor in home.values()]
 
     def stamps(self) -> list[tuple[int, int, int]]:
-        """Return a value that is the same as on the last call only if nothing was written since."""
+        """Return a value that is the same as on the last call only if nothing was written since.
+
+        A tensor's stamp is its address, its version, and since when it has been untouched.
+        """
         return [_stamp(tensor) for home in self._homes for tensor in home.values()]
 
-    def remember(self) -> None:
-        """Keep a sketch of the weights for `differ`."""
-        self._sketches = self._sketch()
+    def is_on_cpu(self) -> bool:
+        return all(tensor.is_cpu for tensor in self._tensors())
 
-    def differ(self) -> bool:
-        """Return whether any row or bias is not what `remember` saw. This reads all the weights."""
-        sketches = self._sketch()
-        if sketches is None or self._sketches is None:
-            return True
-        return not all(
-            new.shape == old.shape and np.allclose(new, old, TOLERANCE, TOLERANCE * np.median(abs(old)))
-            for new, old in zip(sketches, self._sketches, strict=True)
-        )
+    def sees_all(self) -> bool:
+        """Whether every weight is still a stored tensor, and not computed from others as by pruning or weight norm."""
+        return all(home.keys() >= names for home, names in zip(self._homes, self._names, strict=True))
 
     @torch.no_grad()
-    def _sketch(self) -> list[NDArray[Any]] | None:
-        """Return each vector, and each matrix times two random columns; None if some are sharded or offloaded."""
-        sketches = []
-        for tensor in (tensor for home in self._homes for tensor in home.values()):
-            if type(tensor) not in (nn.Parameter, _Untouched, Tensor) or tensor.is_meta:
-                return None
-            matrix = tensor.reshape(len(tensor), -1)
+    def sketch(self) -> Sketch | None:
+        """Return each tensor's rows times two random columns; None if some are computed, sharded or offloaded."""
+        tensors, sketch = self._tensors(), []
+        if not self.sees_all() or any(type(each) not in _PLAIN or each.is_meta for each in tensors):
+            return None
+        for matrix in (tensor.reshape(len(tensor), -1) for tensor in tensors):
             columns = torch.randn(matrix.shape[1], 2, generator=torch.Generator().manual_seed(0)).to(matrix.device)
             with torch.autocast(matrix.device.type, enabled=False):
-                sketches.append(torch.cat([part.float() @ columns for part in matrix.split(16_384)]).numpy(force=True))
-        return sketches
+                sketch.append(torch.cat([part.float() @ columns for part in matrix.split(16_384)]).numpy(force=True))
+        return sketch
+
+
+def alike(new: Sketch | None, old: Sketch | None, tolerance: float = TOLERANCE) -> bool:
+    """Whether no row or bias differs between two sketches by more than a share of its own size, or of a typical one."""
+    return bool(new and old) and all(
+        a.shape == b.shape and np.allclose(a, b, tolerance, tolerance and tolerance * np.median(abs(b)))
+        for a, b in zip(new or (), old or (), strict=True)
+    )
+
+
+def digest(sketch: Sketch | None) -> int:
+    """Return 48 bits, of which rounding the weights flips next to none, and other weights half; 0 for None."""
+    if sketch is None:
+        return 0
+    values = np.nan_to_num(np.concatenate(sketch)).ravel()
+    signs = np.random.RandomState(0).choice([-1.0, 1.0], len(values))
+    return sum(int(part.sum() > 0) << bit for bit, part in enumerate(np.array_split(values * signs, 48)))

@@ -6,18 +6,28 @@ scored at all.
 """
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numba.extending import overload
 from numpy import float32
 from torch import Tensor
 
-from .bounds import DEVIATIONS, FIRST_GROUPS, LIFT, Found, Rows, Weights, sample_of, summaries
+from .bounds import (
+    DEVIATIONS,
+    FIRST_GROUPS,
+    LEAST_K,
+    LIFT,
+    MOST_WANTED,
+    Found,
+    Rows,
+    Weights,
+    sample_of,
+    summaries,
+    without_strays,
+)
+from .compiling import Array, compiled, dot, in_threads, inlined, number, view
 from .reference import NO_LABEL, SCALE, SHORTEST
 from .simd import LANES, STEP, largest, load, products, store, total
 
@@ -25,12 +35,9 @@ MARGIN = 4.0
 """A rough logit's margin, in standard deviations of its rounding error."""
 EXAMPLES_AT_ONCE = 64
 """These share each read of a group, which is then in the cache for all but the first."""
-WORK_PER_THREAD = 2**18
-"""Examples times labels that are worth starting a thread for."""
 FOUND, GAVE_UP, EDITED = range(3)
 """How an example ended: with its labels, as too costly or not finite, or at a row that differs from its copy."""
 
-Array = Any  # A NumPy array, which Numba types for itself.
 _STEP, _ALONG, _OFFSET, _LENGTH, _CHECK = range(5)
 _SCALE, _ZERO, _SHIFT, _SPREAD, _BEST, _MASS, _BUDGET = range(7)
 
@@ -44,8 +51,9 @@ class Prefilter:
     """
 
     def __init__(self, rows: Rows, groups: Tensor, typical_query: Tensor, live: Weights) -> None:
-        groups = F.pad(groups, (0, 0, 0, -len(groups) % LANES), value=-1)
         mean_row, width = sample_of(rows).mean(0), len(typical_query)
+        groups = without_strays(rows, groups, mean_row)
+        groups = F.pad(groups, (0, 0, 0, -len(groups) % LANES), value=-1)
         probe = torch.randn(width, generator=torch.Generator().manual_seed(0))
         tiles = groups.numel() // LANES
         # NumPy asks for huge pages, which make scattered reads cheaper.
@@ -66,7 +74,7 @@ class Prefilter:
             terms[part] = torch.stack([term.reshape(-1, LANES) for term in (steps, along, offsets, lengths, checks)], 1)
         vectors = torch.stack([typical_query, mean_row, probe + typical_query])
         copies = (groups, terms, torch.cat(direction_codes), torch.cat(group_terms, 1), vectors)
-        self.arrays = (*map(_view, live), codes, *(tensor.contiguous().numpy() for tensor in copies))
+        self.arrays = (*map(view, live), codes, *(tensor.contiguous().numpy() for tensor in copies))
         self.num_labels = len(rows.bias)
         self.is_finite = bool(np.isfinite(terms.numpy()).all())
 
@@ -77,32 +85,18 @@ class Prefilter:
             scan: Score every group.
         """
         inputs = features.float().contiguous().numpy(force=True)
-        n = len(inputs)
-        parts = inputs, np.empty((n, k), float32), np.empty((n, k), np.int64), np.zeros(n, np.uint8)
-        threads = min(n, n * self.num_labels // WORK_PER_THREAD, torch.get_num_threads())
-        if not self.is_finite:
-            parts[3].fill(GAVE_UP)
-        elif threads < 2:
-            _search(*parts, scan, *self.arrays)
+        n, kept = len(inputs), k if scan else max(k, LEAST_K)
+        parts = inputs, np.empty((n, kept), float32), np.empty((n, kept), np.int64), np.zeros(n, np.uint8)
+        if self.is_finite:
+            work = n * (15 + self.num_labels / (500 if scan else 2500))
+            in_threads(_search, parts, scan, *self.arrays, microseconds=work)
         else:
-            # Threads that last one call are safe beside forks, and beside other callers.
-            own, *others = zip(*(np.array_split(part, threads) for part in parts), strict=True)
-            with ThreadPoolExecutor(threads - 1) as pool:
-                jobs = [pool.submit(_search, *share, scan, *self.arrays) for share in others]
-                _search(*own, scan, *self.arrays)
-            for job in jobs:
-                job.result()
-        log_probs, labels, endings = torch.from_numpy(parts[1]), torch.from_numpy(parts[2]), parts[3]
+            parts[3].fill(GAVE_UP)
+        log_probs, labels = (torch.from_numpy(np.ascontiguousarray(part[:, :k])) for part in parts[1:3])
+        endings = parts[3]
         if not np.count_nonzero(endings):
             return Found(log_probs, labels)
         return Found(log_probs, labels, torch.from_numpy(endings.nonzero()[0]), EDITED in endings)
-
-
-def _view(tensor: Tensor) -> Array:
-    """Share a tensor's memory. Numba has no 16-bit floats, so two integer types stand for them."""
-    bits = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}.get(tensor.dtype, tensor.dtype)
-    # Unlike `numpy()`, this leaves the storage resizable, as FSDP needs it.
-    return np.from_dlpack(tensor.detach().contiguous().view(bits))
 
 
 def _aligned(shape: tuple[int, ...]) -> Array:
@@ -123,39 +117,7 @@ def _packed(rounded: Tensor) -> Tensor:
     return words.unflatten(0, (-1, LANES)).mT.contiguous().unsqueeze(3).view(torch.uint8)
 
 
-def _compiled(function: Any) -> Any:
-    # Without reference counts, passing an array costs nothing.
-    options: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "_nrt": False}
-    return numba.njit(function, forceinline=True, **options)
-
-
-def _number(stored: Any) -> Any:
-    """Return an entry of a `_view` as a float32."""
-
-
-@overload(_number)
-def _number_by_type(stored: Any) -> Any:
-    def bfloat16(stored: Any) -> Any:
-        return np.int32(stored << 16).view(float32)
-
-    def float16(stored: Any) -> Any:
-        return np.uint32((stored & 0x8000) << 16 | (stored & 0x7FFF) << 13).view(float32) * float32(2.0**112)
-
-    def other(stored: Any) -> Any:
-        return float32(stored)
-
-    return {numba.int16: bfloat16, numba.uint16: float16}.get(stored, other)
-
-
-@_compiled
-def _dot(matrix: Array, row: int, vectors: Array, vector: int) -> float32:
-    result = float32(0)
-    for column in range(matrix.shape[1]):
-        result += _number(matrix[row, column]) * vectors[vector, column]
-    return result
-
-
-@_compiled
+@inlined
 def _exp(x: Any) -> Any:
     """Return e^x for x up to 0, within a thousandth down to -10, from operations that vectorise."""
     x = max(x, float32(-60)) * float32(1 / 64)
@@ -165,7 +127,7 @@ def _exp(x: Any) -> Any:
     return x
 
 
-@_compiled
+@inlined
 def _sift(scores: Array, ids: Array, row: int, size: int, score: float32, new: int) -> None:
     """Replace the least entry of the heap in the first `size` columns of a row."""
     place = 0
@@ -179,7 +141,7 @@ def _sift(scores: Array, ids: Array, row: int, size: int, score: float32, new: i
     scores[row, place], ids[row, place] = score, new
 
 
-@_compiled
+@inlined
 def _sort(scores: Array, ids: Array, row: int) -> None:
     """Turn a heap into a list, best first."""
     for size in range(scores.shape[1] - 1, 0, -1):
@@ -188,25 +150,25 @@ def _sort(scores: Array, ids: Array, row: int) -> None:
         _sift(scores, ids, row, size, score, last)
 
 
-@_compiled
+@inlined
 def _project(features: Array, centre: Array, projection: Array, centred: Array, queries: Array) -> None:
     """Do `reference.project`, or copy the features if there is no projection."""
     for e in range(len(features)):
         for column in range(features.shape[1]):
             if len(projection):
-                centred[e, column] = features[e, column] - _number(centre[column])
+                centred[e, column] = features[e, column] - number(centre[column])
             else:
                 queries[e, column] = features[e, column]
     for column in range(len(projection)):
         for e in range(len(features)):
-            queries[e, column] = _dot(projection, column, centred, e)
+            queries[e, column] = dot(projection, column, centred, e)
     for e in range(len(features) if len(projection) else 0):
-        factor = float32(SCALE / max(math.sqrt(_dot(queries, e, queries, e)), SHORTEST))
+        factor = float32(SCALE / max(math.sqrt(dot(queries, e, queries, e)), SHORTEST))
         for column in range(queries.shape[1]):
             queries[e, column] *= factor
 
 
-@_compiled
+@inlined
 def _round_query(queries: Array, e: int, vectors: Array, rounded: Array, state: Array) -> None:
     """Write a query, less the typical one, as int8, and the numbers that go with it."""
     width, extent, squares, shift, whole = queries.shape[1], float32(1e-30), float32(0), float32(0), 0
@@ -220,7 +182,7 @@ def _round_query(queries: Array, e: int, vectors: Array, rounded: Array, state: 
     state[e, _SPREAD], state[e, _BEST], state[e, _MASS] = math.sqrt(squares / width), NO_LABEL, 0
 
 
-@_compiled
+@inlined
 def _score_group(group: int, e: int, direction: float32, found: Any, query: Any, live: Any, copy: Any) -> None:
     """Score a group's labels for one example, keep the best, and add up their probability."""
     (scores, labels, endings), (queries, rounded, state, lanes) = found, query
@@ -244,11 +206,11 @@ def _score_group(group: int, e: int, direction: float32, found: Any, query: Any,
                 label = groups[group, tile % tiles * LANES + lane]
                 if label < 0 or not lanes[1, lane] > scores[e, 0]:
                     break
-                factor, own = _number(scales[label, 0]) if len(scales) else float32(1), _number(bias[label])
-                check, copied = _dot(rows, label, vectors, 2) * factor + own, terms[tile, _CHECK, lane]
+                factor, own = number(scales[label, 0]) if len(scales) else float32(1), number(bias[label])
+                check, copied = dot(rows, label, vectors, 2) * factor + own, terms[tile, _CHECK, lane]
                 if abs(check - copied) > 1e-3 * (abs(copied) + terms[tile, _LENGTH, lane]) + 1e-5:
                     endings[e] = EDITED
-                logit = _dot(rows, label, queries, e) * factor + own - state[e, _SHIFT]
+                logit = dot(rows, label, queries, e) * factor + own - state[e, _SHIFT]
                 lanes[0, lane], lanes[1, lane] = logit, NO_LABEL
                 state[e, _BUDGET] -= 1
                 if logit > scores[e, 0]:
@@ -260,29 +222,30 @@ def _score_group(group: int, e: int, direction: float32, found: Any, query: Any,
         state[e, _MASS] += total(_exp(rough + -state[e, _BEST]))
 
 
-@_compiled
+@inlined
+def _is_near(score: float32, bar: float32, summary: Array, group: int) -> Any:
+    gap = bar - summary[2, group]
+    return (gap <= 0) | (score > summary[1, group] * gap)
+
+
+@inlined
 def _choose_groups(directions: Array, wanted: Array, e: int, bar: float32, state: Array, summary: Array) -> None:
-    """Mark the groups that may hold a label above `bar`, and add an estimate of the others' probability."""
-    spread, best, mass = state[e, _SPREAD], state[e, _BEST], float32(0)
+    """Unmark the groups that should hold no label above `bar`, and add an estimate of their probability."""
+    spread, best, mass, near = state[e, _SPREAD], state[e, _BEST], float32(0), 0
     reach, half_variance = float32(DEVIATIONS) * spread, spread * spread / float32(2)
     for group in range(directions.shape[1]):
-        score, gap = directions[e, group], bar - summary[2, group]
-        is_open, is_near = wanted[e, group], (gap <= 0) | (score + reach > summary[1, group] * gap)
-        estimate = summary[3, group] * score + summary[4, group] + summary[5, group] * half_variance
+        near += _is_near(directions[e, group] + reach, bar, summary, group)
+    if near > MOST_WANTED * directions.shape[1]:
+        return
+    for group in range(directions.shape[1]):
+        is_open, is_near = wanted[e, group], _is_near(directions[e, group] + reach, bar, summary, group)
+        estimate = summary[3, group] * directions[e, group] + summary[4, group] + summary[5, group] * half_variance
         mass += _exp(min(estimate - best, float32(0))) if is_open & ~is_near else float32(0)
         wanted[e, group] = is_open & is_near
     state[e, _MASS] += mass
 
 
-def _cached(function: Any) -> Any:
-    """Compile on first use, and keep the result on disk for later processes."""
-    try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
-    except RuntimeError:  # Neither the installation nor the user's cache folder can be written.
-        return numba.njit(function, nogil=True, error_model="numpy")
-
-
-@_cached
+@compiled
 def _search(
     features: Array,
     all_scores: Array,

@@ -1,0 +1,45 @@
+"""What can be checked of the GPU's code on any machine."""
+
+import importlib.util
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from hf_mixradix.kernels import reference
+from tests.helpers import KINDS, ROOT, random_head, run_python
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+
+
+@needs_triton
+def test_the_kernels_match_the_reference_in_the_interpreter():
+    run_python(ROOT / "tests/kernels/triton_checks.py", "cpu", env={"TRITON_INTERPRET": "1"})
+
+
+@needs_triton
+def test_the_kernels_compile_for_an_h100():
+    run_python(ROOT / "tests/kernels/triton_build.py")
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(("kind", "count"), [*((kind, 60) for kind in KINDS), ("tree", 3000)])
+def test_nothing_is_read_back_from_a_device(kind, count, training):
+    """Tensors on the meta device have no values, so reading one fails, as does a shape that depends on one."""
+    head = random_head(count, kind=kind, class_weights=torch.rand(count), label_smoothing=0.1)
+    head.to("meta").train(training)
+    features, labels = torch.empty(4, 16, device="meta"), torch.empty(4, dtype=torch.long, device="meta")
+    head(features, labels, top_k=3, num_items_in_batch=4).loss.backward()
+    assert all(parameter.grad is not None for parameter in head.parameters())
+    policy = head.distribution(features)
+    assert policy.log_prob(policy.sample()).shape == (4,)
+
+
+def test_repeated_rows_merged_at_a_fixed_shape_give_the_same_update():
+    rows, values, results = torch.randint(20, (50,)), torch.randn(50, 3), []
+    for merged in (reference.distinct_rows(rows, values, 30), (rows, reference.merged_repeats(rows, values, 30))):
+        weights, moments = torch.ones(30, 3), torch.zeros(31)
+        step = reference.RowStep(moments, torch.zeros(()), torch.tensor(0.1), 0.99, 1e-8, 0.1, -1.0)
+        reference.update_rows(weights, *merged, step)
+        results.append((weights, moments))
+    assert_close(*results)
