@@ -26,11 +26,14 @@ def parser(description: str | None, data: bool = False) -> argparse.ArgumentPars
 
 
 def milliseconds(
-    calls: Mapping[str, Callable[[int], object]], seconds: float = 1.0, rounds: int = 3
+    calls: Mapping[str, Callable[[int], object]], seconds: float = 1.0, rounds: int = 3, average: bool = False
 ) -> dict[str, float]:
     """Return each call's median time. The calls take turns, so that a slow moment does not fall on one of them.
 
     A call gets a counter, to vary its input with: repeating one input would keep a search's rows in the cache.
+
+    Args:
+        average: Return the mean, for a call whose time depends on its input.
     """
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
@@ -45,7 +48,7 @@ def milliseconds(
                 times[name].append(time.perf_counter() - start)
                 if time.perf_counter() > end:
                     break
-    return {name: 1000 * statistics.median(values) for name, values in times.items()}
+    return {name: 1000 * (statistics.fmean if average else statistics.median)(values) for name, values in times.items()}
 
 
 def _wait_for_gpu() -> None:

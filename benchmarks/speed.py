@@ -1,7 +1,5 @@
-"""Head speed and memory on synthetic labels: prediction, a training step, and placement, with default settings."""
+"""Head speed and memory on synthetic labels: a training step, and ten million labels."""
 
-import copy
-import functools
 import multiprocessing
 import resource
 import time
@@ -10,74 +8,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from hf_mixradix import MixedRadixClassificationHead, RowAdamW
 
-from .baselines import Adaptive, Flat, in_onednn
+from .baselines import Adaptive, Flat
 from .common import milliseconds, parser, report
 
 BATCH_SIZE = 64
-INPUTS = 64
-
-
-def placed_head(hidden: int, labels: int, device: torch.device, **options: Any) -> tuple[Any, float]:
-    """Return a head placed on one random example of each label, and the seconds that placing took."""
-    head = MixedRadixClassificationHead(hidden, labels, **options).to(device)
-    features = torch.randn(labels, hidden, device=device)
-    start = time.perf_counter()
-    head.place_labels(features, torch.arange(labels, device=device))
-    return head.eval(), time.perf_counter() - start
-
-
-def in_cuda_graph(call: Callable[[Tensor], Any], example: Tensor) -> Callable[[Tensor], Any]:
-    """Return `call` for inputs shaped like `example`, with all its kernels launched at once."""
-    features, graph = example.clone(), torch.cuda.CUDAGraph()
-    call(features)
-    with torch.cuda.graph(graph):
-        result = call(features)
-
-    def replay(inputs: Tensor) -> Any:
-        features.copy_(inputs)
-        graph.replay()
-        return result
-
-    return replay
-
-
-@torch.no_grad()
-def prediction(hidden: int, labels: int, device: torch.device, compile_too: bool) -> list[dict[str, Any]]:
-    head, seconds = placed_head(hidden, labels, device)
-    flat, adaptive = nn.Linear(hidden, labels, device=device), Adaptive(hidden, labels).to(device)
-    columns = flat.weight.T.contiguous()
-    low_rank = nn.Sequential(nn.Linear(hidden, hidden // 4, bias=False), nn.Linear(hidden // 4, labels)).to(device)
-    # The flat heads are spared the softmax.
-    heads: dict[str, Callable[[Tensor], Any]] = {
-        "ours": lambda x: head.topk(x, 5),
-        "flat": lambda x: flat(x).topk(5),
-        "flat by columns": lambda x: torch.addmm(flat.bias, x, columns).topk(5),
-        "low-rank": lambda x: low_rank(x).topk(5),
-        "adaptive": lambda x: adaptive.topk(x, 5),
-    }
-    if device.type == "cpu":
-        packed = in_onednn(flat)
-        heads["flat in oneDNN"] = lambda x: packed(x).topk(5)
-    if compile_too:
-        heads["ours compiled"] = torch.compile(heads["ours"], dynamic=False)
-    rows = []
-    for batch in (1, BATCH_SIZE):
-        inputs = torch.randn(INPUTS, batch, hidden, device=device)
-        if device.type == "cuda":
-            searching = copy.copy(head)
-            searching.beam_width = head.beam_width
-            heads["search in a graph"] = in_cuda_graph(functools.partial(searching.topk, k=5), inputs[0])
-            heads["flat in a graph"] = in_cuda_graph(heads["flat"], inputs[0])
-        times = milliseconds({name: lambda i, f=call, x=inputs: f(x[i % INPUTS]) for name, call in heads.items()}, 0.6)
-        ours = times.pop("ours")
-        ratios = {f"x {name}": value / ours for name, value in times.items()}
-        sizes = {"hidden": hidden, "labels": labels, "batch": batch}
-        rows.append({**sizes, "ours ms": ours, "flat ms": times["flat"], **ratios, "placing s": seconds})
-    return rows
 
 
 def training_step(name: str, hidden: int, labels: int, device: torch.device) -> Callable[[int], None]:
@@ -161,16 +99,13 @@ def ten_million(device: torch.device, hidden: int = 384, labels: int = 10_000_00
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("table", choices=["prediction", "training", "ten-million"])
+    arguments.add_argument("table", choices=["training", "ten-million"])
     arguments.add_argument("--labels", type=int, nargs="+", default=[100_000, 1_000_000])
     arguments.add_argument("--hidden", type=int, nargs="+", default=[384, 768])
-    arguments.add_argument("--compile", action="store_true", help="also time topk under torch.compile")
     args = arguments.parse_args()
     torch.manual_seed(0)
     sizes = [(hidden, labels) for hidden in args.hidden for labels in args.labels]
-    if args.table == "prediction":
-        report([row for size in sizes for row in prediction(*size, args.device, args.compile)], args.output)
-    elif args.table == "training":
+    if args.table == "training":
         report([training(*size, args.device) for size in sizes], args.output)
     else:
         report([ten_million(args.device)], args.output)
