@@ -3,9 +3,11 @@
 import ast
 import graphlib
 import importlib.util
+import re
 
 import transformers
 
+import hf_mixradix
 from hf_mixradix import MixedRadixTrainer
 from tests.helpers import ROOT
 
@@ -48,3 +50,17 @@ def test_the_trainer_is_one_class_with_at_most_five_private_overrides():
     assert MixedRadixTrainer.__bases__ == (transformers.Trainer,)
     private = {name for name in vars(MixedRadixTrainer) if name.startswith("_") and not name.endswith("__")}
     assert len(private & set(dir(transformers.Trainer))) <= 5
+
+
+def test_the_manual_lists_every_public_name_and_every_private_one_that_is_borrowed():
+    reference, architecture = ((ROOT / f"docs/{page}.md").read_text() for page in ("reference", "architecture"))
+    assert not [name for name in hf_mixradix.__all__ if f"`{name}" not in reference]
+    nodes = [node for path in ROOT.glob("hf_mixradix/**/*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace", "_asdict"}
+    ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"}
+    bases = (transformers.Trainer, transformers.PreTrainedModel, transformers.GenerationMixin, transformers.Pipeline)
+    borrowed = {node.attr for node in attributes} - ours | {
+        name for name in ours for base in bases if hasattr(base, name)
+    }
+    assert not [name for name in borrowed if re.fullmatch(r"_[^_]\w*", name) and name not in architecture]
