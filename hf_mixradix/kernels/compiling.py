@@ -1,7 +1,8 @@
 """What the Numba kernels share: compiling, reading tensors of any dtype, and threads."""
 
+import ctypes
+import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -12,22 +13,35 @@ from numpy import float32
 from torch import Tensor
 
 Array = Any  # A NumPy array, which Numba types for itself.
-MICROSECONDS_PER_THREAD = 400
-"""Less work than this is not worth starting a thread for."""
+MICROSECONDS_PER_THREAD = 100
+"""Less work than this is not worth another thread."""
+
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_in_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+"""Runs a task on torch's own OpenMP threads. They spin between operations, so threads of ours would wait for a core."""
+_process = os.getpid()
 
 
 def in_threads(kernel: Callable[..., None], parts: Sequence[Array], *shared: Any, microseconds: float) -> None:
     """Call `kernel(*parts, *shared)`, with the rows of `parts` dealt to as many threads as torch may use."""
-    threads = min(len(parts[0]), int(microseconds / MICROSECONDS_PER_THREAD), torch.get_num_threads())
-    if threads < 2:
+    count = len(parts[0])
+    threads = min(count, int(microseconds / MICROSECONDS_PER_THREAD), torch.get_num_threads())
+    if threads < 2 or _in_parallel is None or os.getpid() != _process:  # OpenMP's threads do not survive a fork.
         return kernel(*parts, *shared)
-    # Threads that last one call are safe beside forks, and beside other callers.
-    own, *others = zip(*(np.array_split(part, threads) for part in parts), strict=True)
-    with ThreadPoolExecutor(threads - 1) as pool:
-        jobs = [pool.submit(kernel, *share, *shared) for share in others]
-        kernel(*own, *shared)
-    for job in jobs:
-        job.result()
+    size, errors = -(-count // threads), []
+    starts = iter(range(0, count, size))
+
+    def task(_: object) -> None:
+        try:
+            for start in starts:
+                kernel(*(part[start : start + size] for part in parts), *shared)
+        except BaseException as error:
+            errors.append(error)
+
+    kernel(*(part[:0] for part in parts), *shared)  # Compiling needs more stack than those threads may have.
+    _in_parallel(_Task(task), None, torch.get_num_threads(), 0)
+    if errors:
+        raise errors[0]
 
 
 def view(tensor: Tensor) -> Array:

@@ -82,6 +82,15 @@ def test_rows_that_all_tie():
     assert all(len(set(row)) == 5 for row in found.labels.tolist())
 
 
+def test_threads_change_no_result():
+    head, features, results, before = random_head(COUNT), torch.randn(301, 16), [], torch.get_num_threads()
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(head.topk(features, 3))
+    torch.set_num_threads(before)
+    assert_close(*results, atol=0, rtol=0)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_process_can_search():
     head, features = random_head(COUNT), torch.randn(300, 16)
