@@ -13,6 +13,7 @@ from torch import Tensor
 import hf_mixradix as mr
 from hf_mixradix.conversion import WINDOW
 from hf_mixradix.heads.tree.new_labels import with_more_labels
+from hf_mixradix.models.generation import raw_logits
 
 from .accuracy import BATCH_SIZE, EPOCHS, Runs
 from .baselines import Flat, fit, top5
@@ -32,6 +33,19 @@ def head_speed_ups(head: Any, features: Tensor) -> dict[str, float]:
 
 def agreement(head: Any, features: Tensor) -> float:
     return 100 * float((head.topk(features, 1).labels == head.topk(features, 1, exact=True).labels).double().mean())
+
+
+def generation_errors(head: Any, features: Tensor) -> dict[str, float]:
+    """Compare the steps of `generate` that search with the original's: greedy, and sampling among the default 50."""
+    exact = head.tree.rows(features)
+    greedy, sampled = (torch.cat([raw_logits(head.tree, one, k) for one in features.split(1)]) for k in (1, 50))
+    errors = {"greedy agreement": 100 * float((greedy.argmax(1) == exact.argmax(1)).double().mean())}
+    kept = [part.where(part >= part.topk(50).values[:, -1:], -torch.inf) for part in (exact, sampled)]
+    for temperature in (1, 2):
+        distances = ((kept[0] / temperature).softmax(1) - (kept[1] / temperature).softmax(1)).abs().sum(1) / 2
+        errors[f"mean total variation at {temperature}"] = float(distances.mean())
+        errors[f"worst at {temperature}"] = float(distances.max())
+    return errors
 
 
 @torch.no_grad()
@@ -59,20 +73,16 @@ def language_model(args: Any) -> list[dict[str, Any]]:
         chosen = windows[:: len(windows) // args.windows][: args.windows].to(args.device)
         features = torch.cat([converted.encode({"input_ids": ids})[0].flatten(0, 1) for ids in chosen.split(16)])
         row[f"agreement, {name}"] = agreement(converted.head, features)
+        row |= {f"{key}, {name}": value for key, value in generation_errors(converted.head, features[::8]).items()}
     prompt = tokenizer("The history of the city begins", return_tensors="pt").to(args.device)
-    settings = {"max_new_tokens": 48, "min_new_tokens": 48, "do_sample": False, "pad_token_id": 0}
-    models = {"flat": flat, "ours": converted}
-    times = milliseconds(
-        {name: lambda _, model=model: model.generate(**prompt, **settings) for name, model in models.items()}
-    )
+    for name, sample in (("generate x", False), ("sampling x", True)):
+        settings = {"max_new_tokens": 48, "min_new_tokens": 48, "do_sample": sample, "pad_token_id": 0, **prompt}
+        calls = {"flat": flat.generate, "ours": converted.generate}
+        times = milliseconds({key: lambda _, f=call, s=settings: f(**s) for key, call in calls.items()}, rounds=5)
+        row |= {name: times["flat"] / times["ours"], f"{name[:-2]}, flat ms": times["flat"]}
 
     ids = torch.tensor([tokenizer(articles["test"][0])["input_ids"][:512]], device=args.device)
-    states = converted.encode({"input_ids": ids})[0]
-    # The default sampling keeps 50 tokens, which the search must find.
-    scores = [converted(ids, generation_scores=wanted).logits for wanted in ("all", 50)]
-    exact, searched = (part.where(part >= part.topk(50).values[..., -1:], -torch.inf).softmax(-1) for part in scores)
-    row["total variation, top 50"] = float((exact - searched).abs().sum(-1).mean() / 2)
-    return [row | {"generate x": times["flat"] / times["ours"], **head_speed_ups(converted.head, states[0])}]
+    return [row | head_speed_ups(converted.head, converted.encode({"input_ids": ids})[0][0])]
 
 
 @torch.no_grad()
