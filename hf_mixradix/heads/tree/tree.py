@@ -152,7 +152,7 @@ class Tree(Scorer):
         return self.method(1) is Method.SCAN
 
     def topk(self, features: Tensor, k: int, exact: bool = False, scan: bool = False) -> TopK:
-        exporting = torch.compiler.is_exporting()
+        exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
         method = Method.EXACT if exact else self.method(k, scan, exporting)
         if method is Method.EXACT:
             return self._exact_topk(features, k)
