@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+FLOORS_VENV ?= .venv-floors
 BIN = $(VENV)/bin
-PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP = $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-floors lint gpu
 
 demo: $(VENV)/.runtime
 	$(BIN)/hf-mixradix demo
@@ -17,14 +19,18 @@ gpu:
 	HF_MIXRADIX_GPU_KERNELS=1 $(PYTHON) -m pytest -q tests/test_gpu.py
 	HF_MIXRADIX_GPU_KERNELS=1 $(PYTHON) -m benchmarks.gpu
 
+# The same tests on the oldest versions that pyproject.toml allows.
+test-floors:
+	$(MAKE) test VENV=$(FLOORS_VENV) CONSTRAINTS=constraints-floors.txt
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(VENV)/.runtime: pyproject.toml constraints.txt
+$(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) torch==2.13.0
+	$(PIP) torch
 	$(PIP) --editable .
 	touch $@
 
