@@ -10,34 +10,17 @@ import transformers as tf
 
 import hf_mixradix as mr
 
+from .accuracy import Runs
 from .common import MINILM, milliseconds, onnx_runner, parser, report
-from .speed import placed_head
+from .features import load_features, read_rows
 
-WORDS = [
-    "senior",
-    "night",
-    "marine",
-    "assistant",
-    "welder",
-    "manager",
-    "of",
-    "sales",
-    "data",
-    "nurse",
-    "field",
-    "clerk",
-]
 BATCH_SIZE = 64
 
 
-def texts(count: int) -> list[str]:
-    return [" ".join(WORDS[index] for index in row) for row in torch.randint(len(WORDS), (count, 8)).tolist()]
-
-
-def interfaces(model: Any, tokenizer: Any, folder: str, device: torch.device) -> dict[str, Callable[[int], Any]]:
+def interfaces(
+    model: Any, tokenizer: Any, inputs: list[str], labels: list[int], folder: str, device: torch.device
+) -> dict[str, Callable[[int], Any]]:
     ours = isinstance(model, mr.MixedRadixForSequenceClassification)
-    inputs = texts(4 * BATCH_SIZE)
-    labels = torch.randint(model.config.num_labels, (len(inputs),)).tolist()
     rows = [{**tokenizer(text), "labels": label} for text, label in zip(inputs, labels, strict=True)]
     batches = {size: tokenizer(inputs[:size], padding=True, return_tensors="pt").to(device) for size in (1, BATCH_SIZE)}
     sizes = {"per_device_train_batch_size": BATCH_SIZE, "per_device_eval_batch_size": BATCH_SIZE, "num_train_epochs": 1}
@@ -72,14 +55,14 @@ class _FlatTopK(torch.nn.Linear):
         return super().forward(features).log_softmax(-1).topk(5)
 
 
-def onnx_heads(head: Any, folder: str) -> list[dict[str, Any]]:
-    paths, example = {name: Path(folder, f"{name}.onnx") for name in ("ours", "flat")}, torch.randn(2, head.hidden_size)
+def onnx_heads(head: Any, features: torch.Tensor, folder: str) -> list[dict[str, Any]]:
+    paths, example = {name: Path(folder, f"{name}.onnx") for name in ("ours", "flat")}, features[:2]
     mr.export_onnx(head, paths["ours"], {"features": example})
     flat = _FlatTopK(head.hidden_size, head.num_labels).eval()
     torch.onnx.export(flat, (example,), paths["flat"], dynamic_shapes=[{0: "batch"}], verbose=False)
     rows = []
     for size in (1, BATCH_SIZE):
-        inputs, times = torch.randn(32, size, head.hidden_size), {}
+        inputs, times = features[: 32 * size].view(32, size, -1), {}
         for name, path in paths.items():
             run = onnx_runner(path)
             times |= milliseconds({name: lambda i, run=run, x=inputs: run(x[i % 32])})
@@ -88,20 +71,24 @@ def onnx_heads(head: Any, folder: str) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    arguments = parser(__doc__)
-    arguments.add_argument("--labels", type=int, nargs="+", default=[77, 100_000])
+    arguments = parser(__doc__, data=True)
+    arguments.add_argument("--sets", nargs="+", default=["banking77", "geonames"])
     arguments.add_argument("--onnx", action="store_true")
     args, rows = arguments.parse_args(), []
     tf.logging.set_verbosity_error()
     tokenizer = tf.AutoTokenizer.from_pretrained(MINILM)
-    for labels in args.labels:
+    for data in args.sets:
+        runs = Runs(data, load_features(data, args.data, args.cache, args.device), args.cache)
+        head, (features, answers) = runs.best("ours"), runs.splits["test"]
+        texts = [row["text"] for row in read_rows(args.data / data / "test.jsonl.gz")[: 4 * BATCH_SIZE]]
+        labels, examples = head.num_labels, (texts, answers[: len(texts)].tolist())
         ours = mr.MixedRadixForSequenceClassification.from_pretrained(MINILM, num_labels=labels)
-        ours.classifier = placed_head(ours.config.hidden_size, labels, args.device)[0]
+        ours.classifier = head
         flat = tf.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=labels)
         with tempfile.TemporaryDirectory() as folder:
-            found = onnx_heads(ours.classifier, folder) if args.onnx else []
+            found = onnx_heads(head, features, folder) if args.onnx else []
             calls = {
-                name: interfaces(model, tokenizer, folder, args.device)
+                name: interfaces(model, tokenizer, *examples, folder, args.device)
                 for name, model in (("ours", ours), ("flat", flat))
             }
             for interface in calls["ours"]:
