@@ -102,24 +102,23 @@ def sparse_rows(rows: Tensor, values: Tensor, count: int) -> Tensor:
 
 def gradient_rows(grad: Tensor) -> tuple[Tensor | None, Tensor]:
     """Return the `distinct_rows` of a sparse gradient; for a dense one, None and itself."""
-    return distinct_rows(grad._indices()[0], grad._values(), len(grad)) if grad.is_sparse else (None, grad)
+    return distinct_rows(grad._indices()[0], grad._values()) if grad.is_sparse else (None, grad)
 
 
-def distinct_rows(rows: Tensor, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def distinct_rows(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Add up the values of repeated rows. Off the CPU the shapes stay as they are, so that nothing waits."""
     if not rows.is_cpu:
-        return rows, merged_repeats(rows, values, count)
+        return rows, merged_repeats(rows, values)
     if (rows.numpy()[1:] > rows.numpy()[:-1]).all():  # Autograd forgets that a gradient is coalesced.
         return rows, values
     rows, members = rows.unique(return_inverse=True)
     return rows, values.new_zeros(len(rows), *values.shape[1:]).index_add_(0, members, values)
 
 
-def merged_repeats(rows: Tensor, values: Tensor, count: int) -> Tensor:
-    """Return values of the same shape, with each row's sum at its last repeat and zeros at the others."""
-    places = torch.arange(len(rows), device=rows.device)
-    last = rows.new_empty(count).scatter_reduce_(0, rows, places, "amax", include_self=False)
-    return torch.zeros_like(values).index_add_(0, last[rows], values)
+def merged_repeats(rows: Tensor, values: Tensor) -> Tensor:
+    """Return values of the same shape, with each row's sum at its first place and zeros at the others."""
+    ordered, order = rows.sort(stable=True)
+    return torch.zeros_like(values).index_add_(0, order[torch.searchsorted(ordered, rows)], values)
 
 
 class RowStep(NamedTuple):

@@ -141,7 +141,7 @@ class RowAdamW(torch.optim.AdamW):
             parts = iter(gradients)
             for parameter, state in zip(parameters, states, strict=True):
                 first, count = next(parts), len(parameter)
-                rows, values = (None, first) if first.is_floating_point() else distinct_rows(first, next(parts), count)
+                rows, values = (None, first) if first.is_floating_point() else distinct_rows(first, next(parts))
                 step = RowStep(*state, rate, *settings)
                 row_kernels(parameter).update_rows(parameter.view(count, -1), rows, values.view(len(values), -1), step)
             return ()

@@ -37,7 +37,7 @@ def test_nothing_is_read_back_from_a_device(kind, count, training):
 
 def test_repeated_rows_merged_at_a_fixed_shape_give_the_same_update():
     rows, values, results = torch.randint(20, (50,)), torch.randn(50, 3), []
-    for merged in (reference.distinct_rows(rows, values, 30), (rows, reference.merged_repeats(rows, values, 30))):
+    for merged in (reference.distinct_rows(rows, values), (rows, reference.merged_repeats(rows, values))):
         weights, moments = torch.ones(30, 3), torch.zeros(31)
         step = reference.RowStep(moments, torch.zeros(()), torch.tensor(0.1), 0.99, 1e-8, 0.1, -1.0)
         reference.update_rows(weights, *merged, step)
