@@ -69,11 +69,16 @@ class SavedHead(nn.Module):
     def broadcast(self) -> None:
         """Overwrite the weights and the placement with the first process's."""
         _store_status(self)
-        for tensor in (*self.parameters(), *self.buffers()):
-            sent = tensor.detach().cuda() if dist.get_backend() == "nccl" else tensor.detach()
-            dist.broadcast(sent, src=0)
-            tensor.detach().copy_(sent)
+        broadcast_tensors(self)
         self.read_status()
+
+
+def broadcast_tensors(module: nn.Module) -> None:
+    """Overwrite a module's parameters and buffers with the first process's."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        sent = tensor.detach().cuda() if dist.get_backend() == "nccl" else tensor.detach()
+        dist.broadcast(sent, src=0)
+        tensor.detach().copy_(sent)
 
 
 def _check_signature(head: SavedHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
