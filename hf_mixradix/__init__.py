@@ -6,6 +6,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .backbones.ngrams.fitting import fit_ngrams as fit_ngrams
+    from .backbones.ngrams.model import NgramConfig as NgramConfig
+    from .backbones.ngrams.model import NgramModel as NgramModel
+    from .backbones.ngrams.tokenizer import NgramTokenizer as NgramTokenizer
     from .codes.binning import Binning as Binning
     from .codes.planner import plan_radices as plan_radices
     from .codes.radix import MixedRadix as MixedRadix
@@ -32,6 +36,9 @@ __version__ = "0.1.0"
 
 # Names load on first use, since the Trainer and the pipelines import `datasets`.
 _MODULES = {
+    "backbones.ngrams.fitting": ("fit_ngrams",),
+    "backbones.ngrams.model": ("NgramConfig", "NgramModel"),
+    "backbones.ngrams.tokenizer": ("NgramTokenizer",),
     "codes.binning": ("Binning",),
     "codes.planner": ("plan_radices",),
     "codes.radix": ("MixedRadix",),

@@ -24,6 +24,16 @@ def default_pooling(backbone: nn.Module, output: Any) -> str:
     return "pooler" if getattr(output, "pooler_output", None) is not None else "mean"
 
 
+def whole_text_pooling(asked: str | None) -> str:
+    """Return the pooling for a backbone that has no states for positions, refusing any other."""
+    if asked not in (None, "pooler"):
+        raise ValueError(
+            f"pooling is {asked!r}, but n-grams give one vector for a whole text; "
+            "use MixedRadixForSequenceClassification, and leave pooling out"
+        )
+    return "pooler"
+
+
 def feature_width(config: PreTrainedConfig, output: Any, pooling: str) -> int:
     """Return the width of the features: measured if `probe` gave an output, and otherwise from the config."""
     if output is not None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, row_count, shuffled_rows
+from ..backbones.ngrams.model import NgramModel
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.settle import BeamReport
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
@@ -170,6 +171,8 @@ class MixedRadixModel(MixedRadixNetwork):
             restart: See the head's `place_labels`.
         """
         sampler, head, shared = Sampler(self, data_collator, batch_size, progress), self.head, dist.is_initialized()
+        if shared and isinstance(self.backbone, NgramModel):
+            self.backbone.broadcast()
         if not head.adopted and (not head.is_trained if restart is None else restart):
             sampler.estimate_batch_norm(dataset)
         features, labels, counts = sampler.labelled(dataset)

@@ -17,6 +17,7 @@ from ..backbones import inspection, pooling
 from ..backbones.batch_norm import batch_norms
 from ..backbones.batches import label_column
 from ..backbones.embedding_steps import Dense, with_prompt
+from ..backbones.ngrams.model import NgramModel
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED, checked_labels
 from .config import MixedRadixConfig, split_options
@@ -115,6 +116,8 @@ class MixedRadixNetwork(PreTrainedModel):
         else:
             self.backbone = inspection.encoder_of(root, self.modality)
             config.pooling = self.fixed_pooling or config.pooling
+            if isinstance(self.backbone, NgramModel):
+                config.pooling = pooling.whole_text_pooling(config.pooling)
             if config.dense_layers:
                 config.hidden_size = config.dense_layers[-1]["out_features"]
             if config.pooling is None or config.hidden_size is None:

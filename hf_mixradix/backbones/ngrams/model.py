@@ -1,0 +1,106 @@
+"""The n-gram backbone, as a Transformers model and its config."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, initialization
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from ...codes.planner import whole_number
+from ...heads.limits import check_size
+from ...heads.status import broadcast_tensors
+from ...kernels import ngrams
+from .table import START_DEVIATION, NgramTable
+
+MAX_TABLE_VALUES = 2**30
+"""4 GiB."""
+BUCKETS_PER_ROW = 2
+
+
+class NgramConfig(PreTrainedConfig):
+    """The sizes of an `NgramModel`. `fit_ngrams` finds the first two from texts."""
+
+    model_type = "mixradix_ngrams"
+
+    vocab_size: int = len((ngrams.PAD, ngrams.SPACE, ngrams.UNKNOWN))
+    """The tokenizer's characters."""
+    num_ngrams: int = 1
+    hidden_size: int = 256
+    dropout: float = 0.3
+    """The share of a text's n-grams that a training pass leaves out."""
+    pad_token_id: int = ngrams.PAD
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        whole_number("vocab_size", self.vocab_size, 3, 2**21)
+        values = whole_number("num_ngrams", self.num_ngrams, 1) * whole_number("hidden_size", self.hidden_size, 1)
+        check_size("The n-gram table's size", values, MAX_TABLE_VALUES, "lower max_ngrams or hidden_size")
+        if not isinstance(self.dropout, int | float) or not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout is {self.dropout!r}, but must be at least 0 and less than 1")
+        super().__post_init__(**kwargs)
+
+
+class NgramModel(PreTrainedModel):
+    """Gives each text the sum of its known n-grams' vectors, weighted by their rarity. Make one with `fit_ngrams`."""
+
+    config_class = NgramConfig
+    config: NgramConfig
+    base_model_prefix = "ngrams"
+    _no_split_modules = ["NgramModel"]  # noqa: RUF012
+
+    codes: Tensor
+    keys: Tensor
+    starts: Tensor
+    idf: Tensor
+
+    def __init__(self, config: NgramConfig) -> None:
+        super().__init__(config)
+        rows, places = config.num_ngrams, ngrams.LONGEST + ngrams.WORD_PLACES
+        self.register_buffer("codes", torch.zeros(config.vocab_size, places, dtype=torch.long))
+        self.register_buffer("keys", torch.zeros(rows, dtype=torch.long))
+        self.register_buffer("starts", torch.zeros(BUCKETS_PER_ROW * rows + 1, dtype=torch.int32))
+        self.register_buffer("idf", torch.ones(rows))
+        self.table = NgramTable(rows, config.hidden_size)
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, NgramTable):
+            initialization.normal_(module.weight, std=START_DEVIATION)
+
+    @property
+    def vocabulary(self) -> ngrams.Vocabulary:
+        return ngrams.Vocabulary(self.codes, self.keys, self.starts, self.idf)
+
+    def broadcast(self) -> None:
+        """Give every process the first one's table, since each drew its own random start."""
+        broadcast_tensors(self)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
+        """Return `[batch, hidden]` features as `pooler_output`. They are zero for a text with no known n-gram.
+
+        Args:
+            input_ids: `[batch, length]`, from this model's tokenizer.
+        """
+        if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
+            raise ValueError(
+                f"input_ids is {input_ids!r:.60}, but must be a [batch, length] tensor; "
+                "call the tokenizer with return_tensors='pt'"
+            )
+        ids = input_ids if attention_mask is None else input_ids * attention_mask
+        rows, weights = self._weighted_rows(ids)
+        if self.training and (share := self.config.dropout):
+            kept = torch.rand_like(weights) >= share
+            rows, weights = rows.where(kept, -1), weights * kept / (1 - share)
+        return BaseModelOutputWithPooling(pooler_output=self.table(rows, weights))
+
+    def _weighted_rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        if torch.compiler.is_compiling() or not ids.is_cpu:
+            return ngrams.weighted_rows(ids, self.vocabulary)
+        if (highest := ids.numpy().max(initial=0)) >= len(self.codes):
+            raise ValueError(
+                f"input_ids holds {highest}, but this model knows {len(self.codes)} characters; "
+                "use the tokenizer that was made with it"
+            )
+        from ...kernels import cpu_ngrams  # Numba takes a while to import.
+
+        return cpu_ngrams.weighted_rows(ids, self.vocabulary)

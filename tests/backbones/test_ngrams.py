@@ -1,0 +1,165 @@
+import math
+import pickle
+import random
+from collections import Counter
+
+import pytest
+import torch
+import transformers as tf
+from tokenizers import Tokenizer
+from torch.testing import assert_close
+
+import hf_mixradix as mr
+from hf_mixradix.backbones.ngrams import fitting
+from hf_mixradix.kernels import cpu_ngrams, ngrams
+
+TEXTS = [
+    "Head chef",
+    "head  CHEF, pastry\tchef",
+    "Café ﬁtter (2nd class)",
+    "a a a b a",
+    "พ่อครัวใหญ่ของโรงแรมในกรุงเทพมหานคร",
+    "北京大学 教授",
+    "ΟΔΟΣ İstanbul 한국어 😀",
+    "c++ [PAD] [UNK]",
+]
+OTHERS = ["", "  ", "chef", "chef head", "ж", "cheжf 北京", "กุ่ง กุ่ง", "\x00x\u00a0y\u00ad"]
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return mr.fit_ngrams(TEXTS, hidden_size=8)
+
+
+def spelt_ngrams(tokenizer, text):
+    """Return the sets of a text's character n-grams, and of its words and word pairs."""
+    words = tokenizer.backend_tokenizer.normalizer.normalize_str(text).split()
+    pieces = {f" {word} "[at : at + size] for word in words for size in range(1, 5) for at in range(len(word) + 2)}
+    return pieces - {" "}, {tuple(words[at : at + size]) for size in (1, 2) for at in range(len(words))}
+
+
+def dense_weights(kernels, model, ids):
+    rows, weights = kernels.weighted_rows(ids, model.vocabulary)
+    assert not weights[rows < 0].any()
+    return torch.zeros(len(ids), len(model.keys)).scatter_add(1, rows.long().clamp_min(0), weights)
+
+
+@pytest.mark.parametrize("kernels", [ngrams, cpu_ngrams])
+def test_weights_are_the_tf_idf_of_the_spelt_ngrams(fitted, kernels):
+    model, tokenizer = fitted
+    counts = Counter(gram for text in TEXTS for family in spelt_ngrams(tokenizer, text) for gram in family)
+    assert len(counts) == model.config.num_ngrams
+    expected = torch.zeros(len(TEXTS + OTHERS), len(counts))
+    for row, text in zip(expected, TEXTS + OTHERS, strict=True):
+        for family, length in zip(spelt_ngrams(tokenizer, text), (1, 0.5), strict=True):
+            idf = torch.tensor([(gram in family) * (1 + math.log(9 / (1 + n))) for gram, n in counts.items()])
+            row += length * torch.nn.functional.normalize(idf, dim=0)
+    found = dense_weights(kernels, model, tokenizer(TEXTS + OTHERS, padding=True, return_tensors="pt").input_ids)
+    # The rows are in another order, which changes neither of these.
+    assert_close(found.sort(1).values, expected.sort(1).values)
+    assert_close(found @ found.T, expected @ expected.T)
+
+
+def test_the_kernel_agrees_with_the_reference_on_random_texts():
+    rng = random.Random(0)
+    texts = ["".join(rng.choices("abcde  ", k=rng.randrange(60))) for _ in range(200)]
+    model, tokenizer = mr.fit_ngrams(texts[:100], max_ngrams=500, hidden_size=4)
+    ids = tokenizer(texts, padding=True, return_tensors="pt").input_ids
+    assert_close(dense_weights(cpu_ngrams, model, ids), dense_weights(ngrams, model, ids))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_features_do_not_depend_on_padding_or_on_the_batch(fitted, side):
+    model, tokenizer = fitted
+    alone = torch.cat([model(**tokenizer(text, return_tensors="pt")).pooler_output for text in TEXTS + OTHERS])
+    batch = tokenizer(TEXTS + OTHERS, padding=True, padding_side=side, return_attention_mask=True, return_tensors="pt")
+    assert_close(model(batch.input_ids).pooler_output, alone)
+    assert_close(model(batch.input_ids.masked_fill(batch.attention_mask == 0, 5), batch.attention_mask)[0], alone)
+    assert [text for text, row in zip(TEXTS + OTHERS, alone, strict=True) if not row.any()] == ["", "  ", "ж"]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_gradients_are_those_of_a_matrix_product(sparse):
+    model, tokenizer = mr.fit_ngrams(TEXTS, hidden_size=8)
+    mr.set_sparse_gradients(model, sparse)
+    ids, grad = tokenizer(OTHERS, padding=True, return_tensors="pt").input_ids, torch.randn(len(OTHERS), 8)
+    features, weights = model(ids).pooler_output, 50 * dense_weights(ngrams, model, ids)
+    features.backward(grad)
+    assert_close(features, weights @ model.table.weight)
+    assert model.table.weight.grad.is_sparse == sparse
+    assert_close(model.table.weight.grad.to_dense(), weights.T @ grad, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"truncation": True}, {"padding": True, "truncation": True}])
+def test_the_tokenizers_short_cut_gives_the_stock_ids(fitted, options):
+    tokenizer, texts = pickle.loads(pickle.dumps(fitted[1])), [*TEXTS, *OTHERS, "chef " * 900]
+    for text in (texts, texts[1], ""):
+        assert tokenizer(text, **options) == tf.TokenizersBackend.__call__(tokenizer, text, **options)
+    for kind in ("pt", "np") if "padding" in options else ():
+        stock = tf.TokenizersBackend.__call__(tokenizer, texts, return_tensors=kind, **options)
+        assert_close(dict(tokenizer(texts, return_tensors=kind, **options)), dict(stock))
+
+
+def test_the_auto_classes_load_the_backbone_and_its_tokenizer(fitted, tmp_path):
+    for part in fitted:
+        part.save_pretrained(tmp_path)
+    model, tokenizer = tf.AutoModel.from_pretrained(tmp_path), tf.AutoTokenizer.from_pretrained(tmp_path)
+    assert (type(model), type(tokenizer)) == (mr.NgramModel, mr.NgramTokenizer)
+    batch = fitted[1](TEXTS, padding=True, return_tensors="pt")
+    assert_close(model(**tokenizer(TEXTS, padding=True, return_tensors="pt"))[0], fitted[0](**batch)[0])
+    plain = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    plain.encode_special_tokens = True
+    assert [plain.encode(text).ids for text in TEXTS + OTHERS] == tokenizer(TEXTS + OTHERS).input_ids
+    assert mr.MixedRadixForSequenceClassification.from_pretrained(tmp_path, num_labels=3)(**batch).logits.shape == (
+        8,
+        3,
+    )
+
+
+def test_the_commonest_ngrams_are_kept_however_the_texts_are_read(monkeypatch):
+    texts = ["ab"] * 5 + list("cdefghijk")
+    whole = mr.fit_ngrams(texts, max_ngrams=9)[0]
+    monkeypatch.setattr(fitting, "TEXTS_AT_ONCE", 2)
+    model, tokenizer = mr.fit_ngrams(texts, max_ngrams=9)
+    assert_close(model.vocabulary, whole.vocabulary)
+    assert (dense_weights(ngrams, model, tokenizer("ab", return_tensors="pt").input_ids) > 0).all()
+
+
+def test_among_many_texts_an_ngram_must_be_in_two(monkeypatch):
+    monkeypatch.setattr(fitting, "MANY_TEXTS", 3)
+    alone = mr.fit_ngrams(["ab"])[0].keys
+    assert_close(mr.fit_ngrams(["ab", "ab", "cd cd"])[0].keys, alone)
+    assert len(mr.fit_ngrams(["ab", "ab", "cd"], min_count=1)[0].keys) == 2 * len(alone)
+
+
+def test_an_overfull_bucket_loses_the_ngrams_that_an_export_would_miss():
+    vocabulary = fitting._vocabulary(torch.zeros(3, 20), 20 * torch.arange(10), torch.ones(10), 1)
+    assert vocabulary.starts.diff().max() <= ngrams.BUCKET_SIZE
+
+
+@pytest.mark.parametrize(
+    ("texts", "options", "message"),
+    [
+        ("chef", {}, "texts is a str"),
+        (iter(TEXTS), {}, "read twice"),
+        (["chef", None], {}, "None at position 1"),
+        ([], {}, "0 text"),
+        (["", " "], {}, "no n-gram"),
+        (TEXTS, {"min_count": 9}, "lower min_count"),
+        (TEXTS, {"max_ngrams": 0}, "max_ngrams"),
+        (TEXTS, {"max_ngrams": 2**23}, "lower max_ngrams or hidden_size"),
+        (TEXTS, {"dropout": 1}, "dropout is 1"),
+    ],
+)
+def test_bad_arguments_are_named(texts, options, message):
+    with pytest.raises(ValueError, match=message):
+        mr.fit_ngrams(texts, **options)
+
+
+def test_another_tokenizers_ids_and_labels_for_tokens_are_refused(fitted):
+    with pytest.raises(ValueError, match="input_ids holds 2023.*use the tokenizer"):
+        fitted[0](torch.tensor([[101, 2023]]))
+    with pytest.raises(ValueError, match="return_tensors"):
+        fitted[0](**fitted[1](TEXTS))
+    with pytest.raises(ValueError, match="one vector for a whole text"):
+        mr.MixedRadixForTokenClassification.from_backbone(fitted[0], num_labels=3)
