@@ -7,6 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..backbones.ngrams.model import NgramModel
 from ..heads.head import MixedRadixClassificationHead
 from ..kernels.reference import gradient_rows, sparse_rows
 
@@ -19,15 +20,15 @@ def take_out_of_ddp(model: nn.Module, rows: Collection[Tensor]) -> None:
     """Tell DDP to leave the rows, and the tables that it would send again on every step; make them equal now."""
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ValueError("build RowAdamW before DDP wraps the model, so that the label rows can stay outside it")
-    heads = [module for module in model.modules() if isinstance(module, MixedRadixClassificationHead)]
-    left_out = {*rows, *(buffer for head in heads for buffer in head.buffers())}
+    owners = [module for module in model.modules() if isinstance(module, MixedRadixClassificationHead | NgramModel)]
+    left_out = {*rows, *(buffer for owner in owners for buffer in owner.buffers())}
     tensors = {
         name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor in left_out
     }
     names = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *tensors]
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
-    for head in heads:
-        head.broadcast()
+    for owner in owners:
+        owner.broadcast()
 
 
 def average_over_processes(grad: Tensor) -> tuple[Tensor, int]:

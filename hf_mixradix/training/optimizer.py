@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..backbones.ngrams.table import NgramTable
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.tree.table import Table
 from ..heads.tree.tree import Tree
@@ -15,6 +16,8 @@ from ..kernels.devices import row_kernels
 from ..kernels.reference import RowStep, distinct_rows, gradient_rows, sparse_rows
 from ..kernels.replay import Replays
 from .distributed import average_over_processes, is_distributed, take_out_of_ddp
+
+NGRAM_RATE = 0.015
 
 
 def head_learning_rate(head: MixedRadixClassificationHead, batch_size: int = 256) -> float:
@@ -26,24 +29,47 @@ def head_learning_rate(head: MixedRadixClassificationHead, batch_size: int = 256
     return float(rate * min(1.0, batch_size / 256) ** 0.5)
 
 
-def tree_levels(model: nn.Module) -> list[Table]:
-    """Return the trainable levels of the trees in `model` that are large enough to search."""
+def ngram_learning_rate(batch_size: int = 256) -> float:
+    """Return a learning rate that suits an n-gram table under RowAdamW, with a decaying schedule."""
+    return float(NGRAM_RATE * min(1.0, batch_size / 256) ** 0.5)
+
+
+def with_own_rates(groups: list[dict[str, Any]], parts: list[tuple[set[Any], float | None]]) -> list[dict[str, Any]]:
+    """Split an optimizer's groups, so that each part's parameters come after the others, at its rate if it has one."""
+    others = {parameter for group in groups for parameter in group["params"]}.difference(*(part for part, _ in parts))
+    return [
+        group | {"params": members} | ({} if rate is None else {"lr": rate})
+        for part, rate in [(others, None), *parts]
+        for group in groups
+        if (members := [parameter for parameter in group["params"] if parameter in part])
+    ]
+
+
+def ngram_tables(model: nn.Module) -> list[NgramTable]:
+    return [module for module in model.modules() if isinstance(module, NgramTable)]
+
+
+def row_tables(model: nn.Module) -> list[Table | NgramTable]:
+    """Return the trainable tables of which a batch uses few rows: n-grams', and the levels of large trees."""
     trees = (module for module in model.modules() if isinstance(module, Tree) and module.plan.routed)
+    tables: list[Table | NgramTable] = [*ngram_tables(model), *(level for tree in trees for level in tree.tables)]
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     # Rows tied to an embedding get a dense gradient from it.
-    return [level for tree in trees for level in tree.tables if level.weight.requires_grad and uses[level.weight] == 1]
+    return [table for table in tables if table.weight.requires_grad and uses[table.weight] == 1]
 
 
 def set_sparse_gradients(model: nn.Module, sparse: bool) -> None:
-    """Make the trees in `model` give sparse gradients, for `RowAdamW`, or dense ones, for any other optimizer."""
-    for level in tree_levels(model):
-        level.sparse = sparse
+    """Make trees and n-gram tables give sparse gradients, for `RowAdamW`, or dense ones, for any other optimizer."""
+    for table in row_tables(model):
+        table.sparse = sparse
 
 
 class RowAdamW(torch.optim.AdamW):
     """AdamW, except that a large tree's rows keep one second moment each, and only the rows a batch used are updated.
 
-    Building it makes those trees give sparse gradients. Clip them with this class's `clip_grad_norm_`, and call
+    An n-gram table's rows are treated alike.
+
+    Building it makes those tables give sparse gradients. Clip them with this class's `clip_grad_norm_`, and call
     `set_sparse_gradients(model, False)` before changing to another optimizer. With several processes, build it
     before DDP wraps the model: it exchanges the rows' gradients itself.
 
@@ -62,7 +88,7 @@ class RowAdamW(torch.optim.AdamW):
         super().__init__(params, **{"weight_decay": 0.0, "fused": not options.get("foreach"), **options})
         # A gradient scaler must unscale and skip by itself, since only the fused part of the step could do it.
         self._step_supports_amp_scaling = False
-        rows = {parameter for level in tree_levels(model) for parameter in level.parameters()}
+        rows = {parameter for table in row_tables(model) for parameter in table.parameters()}
         groups, self.param_groups = self.param_groups, []
         for group in groups:
             for by_row in (False, True):

@@ -8,6 +8,7 @@ from transformers import Trainer, TrainerCallback
 
 from ..backbones.batches import Collator, is_read_once, is_stream
 from ..backbones.inspection import is_pretrained
+from ..backbones.ngrams.model import NgramModel
 from ..models.base import MixedRadixModel
 from .arguments import option
 from .callbacks import core_model
@@ -71,7 +72,8 @@ class Placement(TrainerCallback):
         steps = option(trainer.args, "placement_warmup_steps")
         if steps is None:
             backbone = self.model.backbone
-            untrained = not is_pretrained(backbone) and any(p.requires_grad for p in backbone.parameters())
+            telling = isinstance(backbone, NgramModel) or is_pretrained(backbone)
+            untrained = not telling and any(p.requires_grad for p in backbone.parameters())
             fresh = not head.is_trained or head.adopted
             steps = min(int(WARMUP_SHARE * max_steps), MAX_WARMUP_STEPS, WARMUP_SCORES // head.num_labels)
             steps *= resuming or (untrained and fresh and not again)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -33,7 +32,15 @@ from .callbacks import SPEED_METRICS, EpochOrder, Records, core_model
 from .checkpoints import check_checkpoint, copy_model, last_whole_checkpoint
 from .metrics import as_top_k, example_sums, summarise
 from .numerics import check_not_diverged, widen_weights
-from .optimizer import RowAdamW, head_learning_rate, set_sparse_gradients, tree_levels
+from .optimizer import (
+    RowAdamW,
+    head_learning_rate,
+    ngram_learning_rate,
+    ngram_tables,
+    row_tables,
+    set_sparse_gradients,
+    with_own_rates,
+)
 from .placement import Placement, evaluation_sets
 
 logger = logging.getLogger(__name__)
@@ -190,25 +197,25 @@ class MixedRadixTrainer(Trainer):
         return self._get_collator_with_removed_columns(LabelCollator(self.data_collator, self.core))
 
     def create_optimizer(self, model: Any = None) -> Any:
-        """Give the head its own rate, and a large tree `RowAdamW`."""
+        """Give the head and an n-gram table their own rates, and large tables `RowAdamW`."""
         if self.optimizer is not None:
             return self.optimizer
         optimizer, args = super().create_optimizer(model), self.args
         core = core_model(model or self.model)  # type: ignore[arg-type]
-        rate = option(args, "head_learning_rate")
+        rate, ngram_rate = option(args, "head_learning_rate"), option(args, "ngram_learning_rate")
+        is_adam, batch_size = "adam" in type(optimizer).__name__.lower(), self.get_total_train_batch_size(args)
         # Rows taken over from a model are part of it, and learn at its rate.
-        if rate is None and "adam" in type(optimizer).__name__.lower() and not core.head.adopted:
-            rate = head_learning_rate(core.head, self.get_total_train_batch_size(args))
+        if rate is None and is_adam and not core.head.adopted:
+            rate = head_learning_rate(core.head, batch_size)
             # A tree's features have a fixed scale, so its rate does not depend on the backbone's.
             rate = rate if core.head.plan.has_rows else max(rate, args.learning_rate)
-        in_head, groups = set(core.head.parameters()), []
-        for for_head, group in itertools.product((False, True), optimizer.param_groups):
-            if members := [parameter for parameter in group["params"] if (parameter in in_head) == for_head]:
-                groups.append(group | {"params": members} | ({"lr": rate} if for_head and rate is not None else {}))
-        optimizer.param_groups[:] = groups
+        if ngram_rate is None and is_adam:
+            ngram_rate = ngram_learning_rate(batch_size)
+        own_rates = [({table.weight for table in ngram_tables(core)}, ngram_rate), (set(core.head.parameters()), rate)]
+        optimizer.param_groups[:] = groups = with_own_rates(optimizer.param_groups, own_rates)
 
         stock = args.optim in ROW_OPTIMIZERS and self.optimizer_cls_and_kwargs is None
-        if option(args, "row_updates") and stock and tree_levels(core) and not self.is_fsdp_enabled and args.n_gpu <= 1:
+        if option(args, "row_updates") and stock and row_tables(core) and not self.is_fsdp_enabled and args.n_gpu <= 1:
             # Schedules with a floor scale it by the optimizer's default rate.
             self.optimizer = RowAdamW(self.model, groups, lr=args.learning_rate)  # type: ignore[arg-type]
         return self.optimizer

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState, DistributedType, PartialState
 from torch.distributed.fsdp import FSDPModule
 
 import hf_mixradix as mr
-from tests.helpers import rows, trainer
+from tests.helpers import WORDS, rows, trainer
 
 CASES = {
     "tree": {"num_labels": 30},
@@ -18,6 +18,7 @@ CASES = {
     "large tree, warm-up": {"num_labels": 4000, "radices": [8, 8, 70]},
     "chained": {"num_labels": 30, "kind": "chained"},
     "independent": {"num_labels": 30, "kind": "independent", "class_weights": torch.arange(30) % 3 + 1},
+    "n-grams": {"num_labels": 30},
 }
 
 
@@ -40,6 +41,11 @@ def allow_fsdp_on_cpus():
 def run(folder, name, world, resume=None, **options):
     torch.manual_seed(0)
     model = mr.MixedRadixForSequenceClassification.from_pretrained(folder / "backbone", **CASES[name])
+    if name == "n-grams":  # Each of the rows' token ids is read as a character.
+        characters = [chr(0x4E00 + index) for index in range(len(WORDS))]
+        model = type(model).from_backbone(mr.fit_ngrams(characters, hidden_size=16, dropout=0)[0], **CASES[name])
+        if int(os.environ.get("RANK", 0)):
+            model.backbone.table.weight.data.normal_()  # The first process's start must replace it.
     # 43 rows leave a short last batch, and the ignored labels fall unevenly on the processes.
     data = [
         {**row, "labels": -100} if index % 8 < 3 else row for index, row in enumerate(rows(model.config.num_labels, 43))
@@ -54,7 +60,7 @@ def run(folder, name, world, resume=None, **options):
         gradient_accumulation_steps=2,
         num_train_epochs=2,
         train_sampling_strategy="sequential",
-        activation_checkpointing=True,
+        activation_checkpointing=name != "n-grams",
         adam_epsilon=1e-3,
         logging_steps=1,
         save_strategy="epoch",
