@@ -4,13 +4,23 @@ import hashlib
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import AutoTokenizer, PreTrainedConfig
 
+from ..backbones.ngrams.fitting import fit_ngrams
 from ..models import MixedRadixConfig, MixedRadixForSequenceClassification
 from .console import say
+from .training_data import NGRAMS
 
 
-def first_model(source: str, names: list[str], **head_options: Any) -> Any:
+def first_model(source: str, texts: list[str], names: list[str], **head_options: Any) -> tuple[Any, Any]:
+    """Return the model that `--model` names, with a head for the labels `names`, and its tokenizer."""
+    if source != NGRAMS:
+        return _loaded(source, names, **head_options), AutoTokenizer.from_pretrained(source)
+    backbone, tokenizer = fit_ngrams(texts)
+    return MixedRadixForSequenceClassification.from_backbone(backbone, label_names=names, **head_options), tokenizer
+
+
+def _loaded(source: str, names: list[str], **head_options: Any) -> Any:
     """Put a new head on a backbone. A saved model keeps its own only if that is for the same labels and options."""
     load = MixedRadixForSequenceClassification.from_pretrained
     if PreTrainedConfig.get_config_dict(source)[0].get("model_type") != MixedRadixConfig.model_type:

@@ -16,6 +16,7 @@ from .files import check_free, check_output, cleaning_up_on_sigterm
 from .formats.detect import FORMATS
 from .formats.source import Reading
 from .tables import Table
+from .training_data import NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
@@ -114,13 +115,17 @@ def plan(num_labels: int, hidden_size: int) -> None:
 @click.option("--dataset", help="A data set on the Hub, in place of files.")
 @_reads_tables(labelled=True)
 @click.option("--whole-labels", is_flag=True, help="Each label cell is one label, even if it looks like a list.")
-@click.option("--model", default=DEFAULT_MODEL, help="A backbone or a saved model: a Hub id or a folder.")
+@click.option("--model", default=DEFAULT_MODEL, help="A backbone or a saved model, by Hub id or folder; or ngrams.")
 @click.option("--output-dir", type=FOLDER, required=True)
 @click.option("--freeze-backbone", is_flag=True, help="Train the head alone, on features that are computed once.")
 @click.option("--epochs", type=click.FloatRange(min=0, min_open=True), help="The default follows the number of rows.")
 @click.option("--batch-size", type=POSITIVE, help="For each device. The default follows the number of rows.")
 @click.option("--learning-rate", type=click.FloatRange(min=0), help="The backbone's. The default follows its size.")
-@click.option("--max-length", type=click.IntRange(min=4), default=256, help="Longer texts are cut to this many tokens.")
+@click.option(
+    "--max-length",
+    type=click.IntRange(min=4),
+    help=f"Longer texts are cut to this many tokens. The default is {USUAL_LENGTH}, or for ngrams 4096 characters.",
+)
 @click.option("--kind", type=click.Choice(KINDS), help=option_help("kind"))
 @click.option("--rank", type=POSITIVE, help=option_help("rank"))
 @click.option("--seed", default=42)
@@ -132,8 +137,8 @@ def train(**options: Any) -> None:
     """Train a text classifier."""
     if bool(options["train_file"]) == bool(options["dataset"]):
         raise click.UsageError("give either --train-file or --dataset")
-    from .training_data import TrainOptions, read_training_data
-
+    if options["model"] == NGRAMS and options["freeze_backbone"]:
+        raise click.UsageError("--model ngrams starts with nothing learnt, so leave out --freeze-backbone")
     checked = TrainOptions(**options)
     data = read_training_data(checked)
     from .train import train_model

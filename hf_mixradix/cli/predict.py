@@ -26,9 +26,10 @@ def _answers(predictor: Predictor, table: Table, k: int) -> Iterator[Answer]:
     names = predictor.model.config.id2label
     for rows, features in predictor.features(predictor.rows(table)):
         log_probs, labels = predictor.model.head.topk(features, k)
-        for row, scores, ids in zip(rows, log_probs.exp().tolist(), labels.tolist(), strict=True):
+        read = features.any(1).tolist()  # A text with no known n-gram has no features.
+        for row, scores, ids, known in zip(rows, log_probs.exp().tolist(), labels.tolist(), read, strict=True):
             best = [(names[label], float(f"{score:.5g}")) for label, score in zip(ids, scores, strict=True)]
-            yield row.text, best if row.text.strip() else []
+            yield row.text, best if known and row.text.strip() else []
 
 
 def predict_file(source: str, table: Table, output_file: Path | None, k: int) -> None:

@@ -29,6 +29,6 @@ def mention_unknown(tokenizer: Any, texts: Sequence[str]) -> None:
     if unknown > MOST_UNKNOWN * total:
         say(
             f"Warning: {unknown / total:.0%} of the tokens are {tokenizer.unk_token}, which all look alike. "
-            "Train with a --model whose tokenizer knows this language, such as "
+            "Train on texts in this language, with a --model that can read it, such as ngrams or "
             "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
         )

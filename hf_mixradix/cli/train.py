@@ -12,11 +12,13 @@ from typing import Any
 import click
 import torch
 from huggingface_hub import create_repo
-from transformers import AutoTokenizer, default_data_collator, set_seed
+from transformers import default_data_collator, set_seed
 from transformers.trainer import TRAINING_ARGS_NAME
 
+from ..backbones.ngrams.model import NgramModel
 from ..hub.staging import staged
 from ..hub.upload import upload
+from ..models.features import padding_collator
 from ..models.saving import write_card
 from ..training.arguments import MixedRadixTrainingArguments
 from ..training.trainer import MixedRadixTrainer
@@ -27,10 +29,11 @@ from .predictor import RECORD_FILE, quiet_libraries
 from .runs import RUN_FILE, interrupted_run_folder, new_run_folder, remove_runs
 from .tables import Row
 from .tokens import mention_unknown, prepare_tokenizer
-from .training_data import TrainingData, TrainOptions
+from .training_data import USUAL_LENGTH, TrainingData, TrainOptions
 
 LARGE_BACKBONE = 50_000_000
 LEAST_STEPS = 30
+NGRAM_EPOCHS = 4
 
 
 def _settings(options: TrainOptions, rows: int, backbone_size: int) -> dict[str, Any]:
@@ -45,6 +48,16 @@ def _settings(options: TrainOptions, rows: int, backbone_size: int) -> dict[str,
         if options.learning_rate is None
         else options.learning_rate,
         "train_sampling_strategy": "random" if options.freeze_backbone else "group_by_length",
+    }
+
+
+def _ngram_settings(options: TrainOptions, rows: int) -> dict[str, Any]:
+    batch = options.batch_size or min(256, max(8, 2 ** round(math.log2(rows / 100))))
+    return {
+        "per_device_train_batch_size": batch,
+        "per_device_eval_batch_size": 256,
+        "num_train_epochs": options.epochs or max(NGRAM_EPOCHS, math.ceil(LEAST_STEPS * batch / rows)),
+        "ngram_learning_rate": options.learning_rate,
     }
 
 
@@ -78,12 +91,14 @@ def _summary(data: TrainingData, counts: Mapping[str, int], results: Mapping[str
 
 def _trained(options: TrainOptions, data: TrainingData, names: list[str]) -> MixedRadixTrainer:
     set_seed(options.seed)
-    model = first_model(options.model, names, kind=options.kind, rank=options.rank)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    prepare_tokenizer(tokenizer, model.backbone.base_model, options.max_length)
-    mention_unknown(tokenizer, [row.text for row in data.train])
+    texts = [row.text for row in data.train]
+    model, tokenizer = first_model(options.model, texts, names, kind=options.kind, rank=options.rank)
+    ngrams = isinstance(model.backbone, NgramModel)
+    prepare_tokenizer(tokenizer, model.backbone.base_model, options.max_length or (None if ngrams else USUAL_LENGTH))
+    mention_unknown(tokenizer, texts)
 
-    settings = _settings(options, len(data.train), model.backbone.num_parameters())
+    rows = len(texts)
+    settings = _ngram_settings(options, rows) if ngrams else _settings(options, rows, model.backbone.num_parameters())
     run = _identity(options, data.train, fingerprint(model, tokenizer), settings)
     folder = interrupted_run_folder(options.output_dir, run) if options.resume else new_run_folder(options.output_dir)
     args = MixedRadixTrainingArguments(
@@ -118,7 +133,7 @@ def _trained(options: TrainOptions, data: TrainingData, names: list[str]) -> Mix
     known = [row for row in data.validation if row.label in model.config.label2id]
     model.backbone.requires_grad_(not options.freeze_backbone)
     model.freeze_unused()
-    collator = default_data_collator if options.freeze_backbone else None
+    collator = default_data_collator if options.freeze_backbone else padding_collator(model) if ngrams else None
     trainer = MixedRadixTrainer(model, args, collator, encoded(data.train), encoded(known) or None, tokenizer)
     trainer.train(resume_from_checkpoint=options.resume)
     if known:

@@ -14,6 +14,10 @@ from .holdout import hold_out, text_key
 from .label_lists import check_single_labels
 from .tables import Row, Table, checked_rows
 
+NGRAMS = "ngrams"
+"""The `--model` that is made from the training texts."""
+USUAL_LENGTH = 256
+
 
 @dataclass(frozen=True)
 class TrainOptions:
@@ -29,7 +33,7 @@ class TrainOptions:
     epochs: float | None
     batch_size: int | None
     learning_rate: float | None
-    max_length: int
+    max_length: int | None
     kind: str | None
     rank: int | None
     seed: int

@@ -294,3 +294,17 @@ def test_train_says_why_it_measured_nothing(folder, tmp_path, count, cause):
     said = command(*train(folder, tmp_path / "out", file), "--epochs", 1).stdout.splitlines()[-1]
     assert cause in said
     assert "accuracy was not measured (--validation-file" in said
+
+
+def test_ngrams_learn_any_script_with_no_download_and_can_train_on(tmp_path):
+    jobs = {"cook": "พ่อครัว", "teacher": "大学教授", "driver": "Chauffeur routier"}
+    rows = [(f"{'x ' * 200 * (i % 2)}{text} {i}", label) for label, text in jobs.items() for i in range(8)]
+    file, out = write(tmp_path / "jobs.csv", [("text", "label"), *rows]), tmp_path / "out"
+    options = "train", "--train-file", file, "--output-dir"
+    assert "--freeze-backbone" in command(*options, out, "--model", "ngrams", "--freeze-backbone", code=2).output
+    command(*options, out, "--model", "ngrams")
+    command(*options, tmp_path / "more", "--model", out, "--epochs", 1)
+    new = write(tmp_path / "new.csv", [["text"], ["ครัว"], ["教授"], ["x " * 200 + "CHAUFFEUR"], ["жук"]])
+    answers = command("predict", tmp_path / "more", "--input-file", new, "--top-k", 1).stdout.splitlines()
+    found = [[best["label"] for best in json.loads(line)["predictions"]] for line in answers]
+    assert found == [["cook"], ["teacher"], ["driver"], []]
