@@ -80,6 +80,13 @@ training.args.hub_token = "refused"
 assert training.train().global_step == 2
 training.args.hub_token = token
 training.train()
+
+from hf_mixradix import fit_ngrams
+backbone, spelling = fit_ngrams(["chef", "教授"], hidden_size=8)
+spelt = Model.from_backbone(backbone, label_names=["cook", "teacher"])
+spelt.place_labels([dict(spelling("chef"), labels="cook"), dict(spelling("教授"), labels="teacher")])
+spelt.processing_class = spelling
+spelt.push_to_hub("user/ngrams", token=token)
 """
 LOAD = f"""
 import torch, transformers as tf
@@ -98,6 +105,7 @@ assert tf.AutoConfig.from_pretrained("user/saved", subfolder="inner", **options)
 for make in (tf.pipeline, mr.pipeline):
     assert make("text-classification", model="user/model", device="cpu", **options)("w7 w30 w60")[0]["label"] == "n7"
     assert make("text-classification", model="user/lora", device="cpu", **options)("w2 w30 w60")[0]["label"] == "c"
+    assert make("text-classification", model="user/ngrams", device="cpu", **options)("教授")[0]["label"] == "teacher"
 """
 WITHOUT_THE_PLUGIN = """
 import sys, transformers as tf
