@@ -26,7 +26,9 @@ def head_speed_ups(head: Any, features: Tensor) -> dict[str, float]:
     for size in (1, 64):
         parts = features[: len(features) // size * size].split(size)
         calls = {"flat": lambda x: head.scorer.rows(x).argmax(1), "ours": lambda x: head.topk(x, 1)}
-        times = milliseconds({name: lambda i, f=call, x=parts: f(x[i % len(x)]) for name, call in calls.items()})
+        times = milliseconds(
+            {name: lambda i, f=call, x=parts: f(x[i % len(x)]) for name, call in calls.items()}, average=True
+        )
         ratios[f"head x, batch {size}"] = times["flat"] / times["ours"]
     return ratios
 

@@ -33,12 +33,16 @@ from .simd import LANES, STEP, largest, load, products, store, total
 
 MARGIN = 4.0
 """A rough logit's margin, in standard deviations of its rounding error."""
+OUTLIER = 10.0
+MOST_OUTLIERS = 8
+"""A language model's features have a few huge columns, whose rounding would swamp the rest. Those that are this many
+times the median in the typical query are kept in fp32. The summaries leave them out, so every group is then scored."""
 EXAMPLES_AT_ONCE = 64
 """These share each read of a group, which is then in the cache for all but the first."""
 FOUND, GAVE_UP, EDITED = range(3)
 """How an example ended: with its labels, as too costly or not finite, or at a row that differs from its copy."""
 
-_STEP, _ALONG, _OFFSET, _LENGTH, _CHECK = range(5)
+_STEP, _ALONG, _OFFSET, _LENGTH, _CHECK, _OUTLIERS = range(6)
 _SCALE, _ZERO, _SHIFT, _SPREAD, _BEST, _MASS, _BUDGET = range(7)
 
 
@@ -55,27 +59,31 @@ class Prefilter:
         groups = without_strays(rows, groups, mean_row)
         groups = F.pad(groups, (0, 0, 0, -len(groups) % LANES), value=-1)
         probe = torch.randn(width, generator=torch.Generator().manual_seed(0))
-        tiles = groups.numel() // LANES
+        tiles, sizes = groups.numel() // LANES, abs(typical_query.numpy(force=True))
+        largest_first = np.argsort(-sizes)[:MOST_OUTLIERS]
+        outliers = torch.from_numpy(largest_first[sizes[largest_first] > OUTLIER * np.median(sizes)])
+        ordinary = torch.ones(width).index_fill_(0, outliers, 0)
         # NumPy asks for huge pages, which make scattered reads cheaper.
         codes = _aligned((tiles, -(-width // STEP) * STEP // 8, LANES, 4))
-        terms, direction_codes, group_terms, done = torch.empty(tiles, 5, LANES), [], [], 0
+        terms, direction_codes, group_terms, done = torch.empty(tiles, _OUTLIERS + len(outliers), LANES), [], [], 0
         for summary, weights, offsets in summaries(rows, groups, mean_row, typical_query):
-            rounded, direction_steps = _rounded(summary.directions)
+            rounded, direction_steps = _rounded(summary.directions * ordinary)
             directions = rounded * direction_steps[:, None]
             direction_codes.append(_packed(rounded))
             group_terms.append(torch.stack([direction_steps, *summary[1:]]))
-            along, checks = (weights @ torch.stack([directions, probe.expand_as(directions)], 2)).unbind(2)
+            checks, exact = weights @ probe + offsets + mean_row @ probe, weights[..., outliers].unbind(2)
+            along = torch.bmm(weights.index_fill_(2, outliers, 0), directions.unsqueeze(2)).squeeze(2)
             lengths = weights.norm(dim=2)
             # What a row shares with its group is known already, so the bits go to the rest.
             rounded, steps = _rounded(weights.addcmul_(along.unsqueeze(2), directions.unsqueeze(1), value=-1))
             part = slice(done, done := done + offsets.numel() // LANES)
             torch.from_numpy(codes[part]).copy_(_packed(rounded.flatten(0, 1)))
-            checks = checks + offsets + mean_row @ probe
-            terms[part] = torch.stack([term.reshape(-1, LANES) for term in (steps, along, offsets, lengths, checks)], 1)
-        vectors = torch.stack([typical_query, mean_row, probe + typical_query])
-        copies = (groups, terms, torch.cat(direction_codes), torch.cat(group_terms, 1), vectors)
+            own = (steps, along, offsets, lengths, checks, *exact)
+            terms[part] = torch.stack([term.reshape(-1, LANES) for term in own], 1)
+        vectors = torch.stack([typical_query, mean_row, probe + typical_query, ordinary])
+        copies = (groups, terms, torch.cat(direction_codes), torch.cat(group_terms, 1), vectors, outliers)
         self.arrays = (*map(view, live), codes, *(tensor.contiguous().numpy() for tensor in copies))
-        self.num_labels = len(rows.bias)
+        self.num_labels, self.must_scan = len(rows.bias), len(outliers) > 0
         self.is_finite = bool(np.isfinite(terms.numpy()).all())
 
     def search(self, features: Tensor, k: int, scan: bool) -> Found:
@@ -85,6 +93,7 @@ class Prefilter:
             scan: Score every group.
         """
         inputs = features.float().contiguous().numpy(force=True)
+        scan = scan or self.must_scan
         n, kept = len(inputs), k if scan else max(k, LEAST_K)
         parts = inputs, np.empty((n, kept), float32), np.empty((n, kept), np.int64), np.zeros(n, np.uint8)
         if self.is_finite:
@@ -174,9 +183,11 @@ def _round_query(queries: Array, e: int, vectors: Array, rounded: Array, state: 
     width, extent, squares, shift, whole = queries.shape[1], float32(1e-30), float32(0), float32(0), 0
     for column in range(width):
         value = queries[e, column] - vectors[0, column]
-        extent, squares, shift = max(extent, abs(value)), squares + value * value, shift + value * vectors[1, column]
+        shift, value = shift + value * vectors[1, column], value * vectors[3, column]
+        extent, squares = max(extent, abs(value)), squares + value * value
     for column in range(width):
-        rounded[e, column] = np.int8(np.rint((queries[e, column] - vectors[0, column]) * (float32(127) / extent)))
+        value = (queries[e, column] - vectors[0, column]) * vectors[3, column]
+        rounded[e, column] = np.int8(np.rint(value * (float32(127) / extent)))
         whole += rounded[e, column]
     state[e, _SCALE], state[e, _ZERO], state[e, _SHIFT] = extent / 127, -8 * whole, shift
     state[e, _SPREAD], state[e, _BEST], state[e, _MASS] = math.sqrt(squares / width), NO_LABEL, 0
@@ -186,15 +197,18 @@ def _round_query(queries: Array, e: int, vectors: Array, rounded: Array, state: 
 def _score_group(group: int, e: int, direction: float32, found: Any, query: Any, live: Any, copy: Any) -> None:
     """Score a group's labels for one example, keep the best, and add up their probability."""
     (scores, labels, endings), (queries, rounded, state, lanes) = found, query
-    (rows, scales, bias), (codes, groups, terms, vectors) = live, copy
+    (rows, scales, bias), (codes, groups, terms, vectors, outliers) = live, copy
     scale, deviations = state[e, _SCALE], float32(MARGIN / math.sqrt(12))
     per_step, per_length = deviations * state[e, _SPREAD] * math.sqrt(float32(queries.shape[1])), deviations * scale
     tiles = groups.shape[1] // LANES
     for tile in range(group * tiles, (group + 1) * tiles):
-        at = tile * 5 * LANES
+        at = tile * terms.shape[1] * LANES
         steps = load(terms, at + _STEP * LANES)
         rough = (products(codes, tile, rounded, e) + state[e, _ZERO]) * steps * scale
         rough = rough + load(terms, at + _ALONG * LANES) * direction + load(terms, at + _OFFSET * LANES)
+        for place in range(len(outliers)):
+            value = queries[e, outliers[place]] - vectors[0, outliers[place]]
+            rough = rough + load(terms, at + (_OUTLIERS + place) * LANES) * value
         most = rough + steps * per_step + load(terms, at + _LENGTH * LANES) * per_length
         if largest(most) > scores[e, 0]:
             store(lanes, 0, rough)
@@ -263,6 +277,7 @@ def _search(
     direction_codes: Array,
     summary: Array,
     vectors: Array,
+    outliers: Array,
 ) -> None:
     count, k = len(groups), all_scores.shape[1]
     firsts = min(count, FIRST_GROUPS + k // 4)
@@ -273,7 +288,7 @@ def _search(
     first_scores = np.empty((1, firsts), float32)
     first_groups = np.empty((1, firsts), np.int64)
     query, live = (queries, rounded, state, np.empty((2, LANES), float32)), (rows, scales, bias)
-    copy = codes, groups, terms, vectors
+    copy = codes, groups, terms, vectors, outliers
     for start in range(0, len(features), size):
         part = slice(start, start + size)
         found = scores, labels, endings = all_scores[part], all_labels[part], all_endings[part]
@@ -283,7 +298,7 @@ def _search(
             for column in range(queries.shape[1], rounded.shape[1]):
                 rounded[e, column] = 0
             _round_query(queries, e, vectors, rounded, state)
-            state[e, _BUDGET] = len(rows) // 8 if math.isfinite(state[e, _SPREAD]) else -1
+            state[e, _BUDGET] = len(rows) // 4 if math.isfinite(state[e, _SPREAD] + state[e, _SHIFT]) else -1
         for tile in range(count // LANES):
             for e in range(examples):
                 whole = products(direction_codes, tile, rounded, e) + state[e, _ZERO]

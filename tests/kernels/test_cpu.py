@@ -73,6 +73,16 @@ def test_what_is_not_finite_gives_what_exact_scoring_does():
     assert head.topk(features, 3).log_probs.isnan().all()
 
 
+def test_huge_feature_columns_neither_hide_a_label_nor_force_exact_scoring(monkeypatch):
+    head, features = Head(40, COUNT, normalize=False), torch.randn(200, 40) + 0.3
+    features[:, [3, 17]] = 100 + 40 * features[:, [3, 17]]
+    head.scorer.rows.weight.data.normal_(0, 0.3)[:, [3, 17]] *= 0.03
+    head.scorer.centre.copy_(features.mean(0))
+    head.write_status(True, 0)
+    monkeypatch.setattr(head.scorer, "_exact_topk", None)
+    assert_finds_the_best(head, features)
+
+
 def test_rows_that_all_tie():
     head = Head(16, COUNT)
     head.scorer.rows.weight.data[:] = 0.1
