@@ -21,7 +21,7 @@ from .models import MODEL_CLASSES, MixedRadixForCausalLM
 from .models.base import MixedRadixModel
 from .models.features import MAX_SAMPLE_VALUES, Sampler, padding_collator
 from .models.loading import STOCK_MODELS
-from .models.output_layer import check_logits_come_from, classifier_settings, output_layer_settings
+from .models.output_layer import check_logits_come_from, check_no_adapter, classifier_settings, output_layer_settings
 from .models.saving import source_processor
 
 logger = logging.getLogger(__name__)
@@ -202,6 +202,7 @@ def to_flat(model: MixedRadixModel, *, share: bool = False) -> PreTrainedModel:
             + ("normalises its features before its rows" if head.plan.has_rows else "has no row for each label")
             + "; to_flat takes language models and the results of from_flat. Export this one to ONNX instead"
         )
+    check_no_adapter(model)
     rows = head.tree.rows
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())} if share else {}
     flat, weight, bias = copy.deepcopy((model.backbone, rows.weight, rows.bias), shared)

@@ -183,10 +183,11 @@ def sure_of_the_worst(model, input_ids, logits_processor, stopping_criteria, gen
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )
-def test_generate_searches_only_where_the_best_tokens_decide(options, searches):
+def test_generate_searches_only_where_the_best_tokens_decide(options, searches, monkeypatch):
     (flat, converted), dense = searching_pair(), []
-    with converted.head.tree.rows.register_forward_hook(lambda *_: dense.append(True)):
-        found = generated(converted, **options)
+    rows, forward = converted.head.tree.rows, converted.head.tree.rows.forward
+    monkeypatch.setattr(rows, "forward", lambda *args: dense.append(True) or forward(*args))
+    found = generated(converted, **options)
     assert torch.equal(found, generated(flat, **{key: options[key] for key in options.keys() - {"generation_scores"}}))
     assert bool(dense) != searches
 
@@ -321,3 +322,32 @@ def test_fine_tuning_lowers_the_exact_loss_without_dense_logits(tmp_path, monkey
     assert after["eval_loss"] < before / 4
     assert after["eval_accuracy"] > 0.9
     assert model.head.scorer.rows.weight is model.get_input_embeddings().weight
+
+
+class TestWhatIsMeantForTheStockModel:
+    def test_settings_hooks_and_the_loss_options_apply(self, tmp_path):
+        flat, ids = language_model("mistral", vocab_size=6000), torch.tensor([[5, 6, 0, 7, 8, 9]])
+        converted = convert(flat)
+        for model in (flat, converted):
+            model.config.sliding_window = 2
+            model.get_output_embeddings().register_forward_hook(lambda *call: call[2] - 1e4 * (torch.arange(6000) > 20))
+        assert_close(converted(ids, labels=ids, ignore_index=0).loss, flat(ids, labels=ids, ignore_index=0).loss)
+        assert torch.equal(*(model.generate(ids, max_new_tokens=4) for model in (converted, flat)))
+        assert tf.Trainer(converted, arguments(tmp_path)).label_names == ["labels"]
+        with pytest.raises(ValueError, match="has hooks"):
+            convert(flat)
+        with pytest.raises(ValueError, match="cannot be replaced"):
+            converted.lm_head = flat.lm_head
+
+    @pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [1]}])
+    def test_an_adapter_of_the_output_layer_is_refused(self, options):
+        model = mr.MixedRadixForCausalLM.from_backbone(language_model("llama", tie_word_embeddings=True))
+        with pytest.raises(ValueError, match="has taken that layer's place"):
+            peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], **options))
+
+    def test_an_unmerged_adapter_is_not_converted_either_way(self):
+        flat, ours = language_model("llama"), mr.MixedRadixForCausalLM.from_backbone(language_model("llama"))
+        for model, conversion in ((flat, convert), (ours, mr.to_flat)):
+            model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+            with pytest.raises(ValueError, match="holds an adapter"):
+                conversion(model)

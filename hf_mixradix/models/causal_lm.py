@@ -52,6 +52,20 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         check_language_model(model, implied["output_layer"])
         return model, implied
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse what is meant for the stock output layer, and would reach nothing."""
+        layer = str(self.config.output_layer).rpartition(".")[2] if "config" in vars(self) else None
+        if name == layer:
+            self.set_output_embeddings(value)
+        for adapter in value.values() if name == "peft_config" else ():
+            ties = any(getattr(adapter, each, None) for each in ("trainable_token_indices", "ensure_weight_tying"))
+            if layer in (getattr(adapter, "modules_to_save", None) or ()) or (ties and self.config.tied_embedding):
+                raise ValueError(
+                    f"this PEFT config adapts {layer} or an embedding tied to it, but the head has taken that layer's "
+                    "place; use modules_to_save=['classifier'], or train to_flat(model) and convert the merged result"
+                )
+        super().__setattr__(name, value)
+
     def targets(self, labels: Any) -> Any:
         if isinstance(labels, _Shifted):
             return labels.ids
@@ -75,7 +89,6 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         token_type_ids: Tensor | None = None,
         generation_scores: str | int | None = None,
-        shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone.
@@ -83,8 +96,14 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         Args:
             generation_scores: Set by `generate`, for raw logits: of `all` tokens, or of this many best ones. The
                 output is then the stock model's own.
-            shift_labels: Each position's next token, to use in place of `labels`.
+            **kwargs: Also the stock loss's `ignore_index`, and its `shift_labels`: each position's next token.
         """
+        # Named parameters would make the stock Trainer wait for a second kind of label.
+        shift_labels, ignored = kwargs.pop("shift_labels", None), kwargs.pop("ignore_index", IGNORED)
+        if ignored != IGNORED:
+            labels, shift_labels = (
+                ids if ids is None else ids.masked_fill(ids == ignored, IGNORED) for ids in (labels, shift_labels)
+            )
         inputs = {
             "input_ids": input_ids,
             "attention_mask": attention_mask,

@@ -82,6 +82,18 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
         self.num_classes = count
         self.check()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Pass a backbone's own setting, such as `pad_token_id`, on to it: here nothing would read it."""
+        backbone = vars(self).get("backbone_config") if vars(self).get("_post_init_done") else None
+        ours = name.startswith("_") or name in (*self.__dataclass_fields__, *LABEL_KEYS, "auto_map")
+        if (
+            isinstance(backbone, PreTrainedConfig)
+            and name in vars(backbone)
+            and (not ours or name == "output_hidden_states")
+        ):
+            setattr(backbone, name, value)
+        super().__setattr__(name, value)
+
     def check(self) -> None:
         """Raise a ValueError for a setting that no model can be built from."""
         self.pooling = "first" if self.pooling == "cls" else self.pooling

@@ -74,6 +74,7 @@ def generate(model: Any, scores: str | None, /, *args: Any, **kwargs: Any) -> An
     given = inspect.signature(stock.generate).bind(*args, **kwargs).arguments
     # An assistant's drafts and a custom loop may read any score, and the settings do not show them.
     may_search = scores is None and all(given.get(name) is None for name in ("assistant_model", "custom_generate"))
+    may_search &= not (model._forward_hooks or model.get_output_embeddings()._forward_hooks)  # So may a hook.
     wanted: str | int = ALL
 
     def step_through(call: Callable[..., Any]) -> Callable[..., Any]:

@@ -28,6 +28,9 @@ def output_layer_settings(model: PreTrainedModel) -> dict[str, Any]:
             f"{type(model).__name__} cannot be converted: its output layer is {found}, but must be a plain nn.Linear "
             "in memory; if the model was quantised or offloaded, load it without that"
         )
+    if layer._forward_hooks or layer._forward_pre_hooks:
+        raise ValueError(f"{type(model).__name__} cannot be converted: its output layer has hooks; remove them first")
+    check_no_adapter(model)
     return {
         "output_layer": name,
         "tied_embedding": _tied_name(model, name),
@@ -35,6 +38,12 @@ def output_layer_settings(model: PreTrainedModel) -> dict[str, Any]:
         "normalize": False,
         "bias": layer.bias is not None,
     }
+
+
+def check_no_adapter(model: nn.Module) -> None:
+    """Refuse PEFT's layers: in a model of another class they would be saved under names that nothing loads."""
+    if any(isinstance(getattr(module, "base_layer", None), nn.Module) for module in model.modules()):
+        raise ValueError("the model holds an adapter; load it as a PeftModel, and convert its merge_and_unload()")
 
 
 def classifier_settings(model: PreTrainedModel) -> dict[str, Any]:

@@ -190,7 +190,7 @@ class MixedRadixTrainer(Trainer):
     def _set_signature_columns_if_needed(self) -> None:
         if self._signature_columns is None:
             super()._set_signature_columns_if_needed()
-            columns = [*(self._signature_columns or ()), *self.core.input_names, "sample_weights"]
+            columns = [*(self._signature_columns or ()), *self.core.input_names, "sample_weights", "shift_labels"]
             self._signature_columns = list(dict.fromkeys(columns))  # type: ignore[assignment]
 
     def _raw_row_collator(self) -> Any:
