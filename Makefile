@@ -11,7 +11,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/hf-mixradix demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 # On a machine with a GPU, whose own Python has a CUDA build of torch and this project's dev extra.
 gpu:
