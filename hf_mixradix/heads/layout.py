@@ -43,6 +43,14 @@ class Layout(nn.Module):
         """Return the `[..., levels]` digits of `[...]` labels, most significant first."""
         raise NotImplementedError
 
+    def is_consistent(self) -> bool:
+        """Whether the placement is whole. One that is computed, and not stored, always is."""
+        return True
+
+    def replace_if_damaged(self) -> bool:
+        """Give the labels some placement if theirs was lost, which only a tree survives; return whether it was."""
+        return False
+
     def prefixes(self, labels: Tensor) -> list[Tensor]:
         """Return, for each level, the `[n]` prefixes that `[n]` labels lie under."""
         path = [labels.new_zeros(len(labels))]
@@ -98,13 +106,15 @@ class TableLayout(Layout):
             groups = np.pad(groups[groups >= 0], (0, -self.num_labels % size), constant_values=-1).reshape(-1, size)
         return torch.from_numpy(groups).to(self.codes.device)
 
-    def any_codes(self) -> Tensor:
-        """Return some placement that fits the tables, for labels whose own was lost."""
+    def replace_if_damaged(self) -> bool:
+        if self.is_consistent():
+            return False
         codes = torch.arange(self.counts[0])
         for count, radix in zip(self.counts[1:], self.radices[1:], strict=True):
             places = torch.arange(min(count, len(codes) * radix))
             codes = codes[places % len(codes)] * radix + places // len(codes)
-        return codes[: self.num_labels]
+        self.place(codes[: self.num_labels])
+        return True
 
     def is_consistent(self) -> bool:
         """Whether the tables describe one placement of all labels, as they do unless a file was damaged."""

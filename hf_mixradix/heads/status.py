@@ -1,12 +1,11 @@
 """What a head saves beside its weights: the state of its search, and what the weights mean."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .layout import Layout, TableLayout
 from .options import HeadPlan
 from .scorer import IndexState, Scorer
 
@@ -90,12 +89,8 @@ def _check_signature(head: SavedHead, state: dict[str, Tensor], prefix: str, *_:
             raise ValueError(f"the checkpoint lacks its placement table, {absent}, so the labels would be wrong")
 
 
-def _is_damaged(layout: Layout) -> bool:
-    return isinstance(layout, TableLayout) and not layout.is_consistent()
-
-
 def _check_placement(head: SavedHead, source: str) -> None:
-    if _is_damaged(head.scorer.layout):
+    if not head.scorer.layout.is_consistent():
         raise ValueError(f"the placement table of {source} is damaged, so the labels would be wrong")
 
 
@@ -110,9 +105,7 @@ def _store_status(head: SavedHead, *_: Any, **options: Any) -> None:
 def _read_status(head: SavedHead, incompatible_keys: Any) -> None:
     if not head.plan.has_rows:
         _check_placement(head, "the checkpoint")
-    if _is_damaged(layout := head.scorer.layout):  # A tree's rows mean the same under any placement.
-        table = cast(TableLayout, layout)
-        table.place(table.any_codes())
+    if head.plan.has_rows and head.scorer.layout.replace_if_damaged():  # Its rows mean the same under any placement.
         head.write_status(IndexState.ABSENT, 0)
     elif head._loads_status:  # After a partial load, a tree's next review finds what has changed.
         head.read_status()

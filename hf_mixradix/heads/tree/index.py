@@ -83,10 +83,8 @@ class Index:
 
     def _review_layout(self) -> None:
         """Averaging state dicts treats the placement's integers as weights. The rows survive that, and it does not."""
-        layout = self._layout
         if self._layout_watch.stamps() != self._layout_stamps:
-            if isinstance(layout, TableLayout) and not layout.is_consistent():
-                layout.place(layout.any_codes())
+            if self._layout.replace_if_damaged():
                 self.state.index = IndexState.ABSENT
             self._kernel, self._layout_stamps = None, self._layout_watch.stamps()
 
