@@ -18,7 +18,7 @@ GPU_LABELS = 2**24
 """The largest `k` and label count that the GPU's kernels hold."""
 GPU_SCANNED = 2**15
 GPU_SCANNED_WHILE_TRAINING = 2**18
-"""Up to here a GPU scores every label in the time that it takes to choose groups, or to summarise them again."""
+"""Up to here a GPU scores every label, to spare choosing groups or summarising them again. Neither is measured yet."""
 
 
 class Method(enum.Enum):
