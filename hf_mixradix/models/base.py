@@ -14,7 +14,6 @@ from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, row_count, shuffled_rows
 from ..backbones.ngrams.model import NgramModel
-from ..heads.head import MixedRadixClassificationHead
 from ..heads.settle import BeamReport
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
 from ..hub.base_sample import sample_base
@@ -72,14 +71,7 @@ class MixedRadixModel(MixedRadixNetwork):
     ) -> Any:
         if checkpoint_files and not load_config.is_quantized:
             check_weight_files(model, checkpoint_files)
-        loaded = PreTrainedModel._load_pretrained_model(
-            model, state_dict, checkpoint_files, load_config, *args, **kwargs
-        )
-        # The stock loader runs no hooks, and may next ask for the state dict, where a head would write its old state.
-        for head in model.modules():
-            if isinstance(head, MixedRadixClassificationHead):
-                head.read_status()
-        return loaded
+        return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Notice PEFT, which replaces `classifier` by a wrapper, and sets `peft_config` when it is done."""
