@@ -1,0 +1,166 @@
+"""A tree's weights: how they start, how labels are placed among them, and their loss."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...codes.clustering import cluster_codes
+from ...kernels.reference import BLOCK, SCALE, project
+from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length
+from ..layout import TableLayout
+from ..limits import MAX_SCORES, check_size
+from ..options import HeadPlan
+from ..scorer import IndexState, Scorer, SearchState, Targets
+from .index import Index, candidates
+from .objective import TRAINING_BEAM, candidate_log_probs, candidate_losses, exact_losses
+from .routing import distil_routing, start_routing
+from .table import UPDATED_ROWS, Int8Table, Table
+
+START_DEVIATION = 0.02 / SCALE
+TEACHER_LABELS = 64
+TEACHER_SCORES = 2**32
+"""Scores computed to distil the routing, at most."""
+
+
+class TreeWeights(Scorer):
+    """Turns features into *queries*, which the table of label rows and the routing tables all read."""
+
+    centre: Tensor
+
+    def __init__(self, plan: HeadPlan) -> None:
+        super().__init__(plan)
+        if plan.options.normalize:
+            self.projection = nn.Parameter(torch.empty(plan.width, plan.hidden_size))
+        self.register_buffer("centre", torch.empty(plan.hidden_size))
+        table = Int8Table if plan.options.quantized else Table
+        self.routing = nn.ModuleList(table(count, plan.width) for count in plan.counts[:-1] if plan.routed)
+        self.rows = table(plan.num_labels, plan.width, plan.options.bias)
+        self.index = Index(self.search, self.layout, self, *self.tables)
+
+    @property
+    def tables(self) -> list[Table]:
+        return cast(list[Table], [*self.routing, self.rows])
+
+    @property
+    def placement(self) -> TableLayout:
+        """The layout of a tree that is routed, or whose placement is learnt."""
+        return cast(TableLayout, self.layout)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.centre.dtype
+
+    @property
+    def is_trained(self) -> bool:
+        if (index := self.review().index) != IndexState.ABSENT:
+            return index != IndexState.STARTED
+        lowest, highest = self.rows.weight.detach().aminmax()
+        return bool(self.rows.bias.any() or max(highest, -lowest) > 8 * START_DEVIATION)
+
+    def review(self) -> SearchState:
+        return self.index.review()
+
+    def declare(self, index: IndexState, settled_beam: int = 0, scans: bool = False, digest: int = 0) -> None:
+        super().declare(index, settled_beam, scans, digest)
+        self.index.accept_weights()
+
+    def reset_parameters(self) -> None:
+        for table in self.tables:
+            table.reset_parameters(START_DEVIATION)
+        if self.plan.options.normalize:
+            rows, columns = self.projection.shape
+            basis = torch.eye(rows) if rows == columns else torch.linalg.qr(torch.randn(columns, rows).float())[0].T
+            self.projection.copy_(basis * projection_size(self.plan.num_labels))
+        self.centre.zero_()
+
+    def quantize(self) -> None:
+        self.review()
+        self.routing = nn.ModuleList(map(Int8Table.of, self.tables[:-1]))
+        self.rows = Int8Table.of(self.rows)
+        self.plan = replace(self.plan, options=replace(self.plan.options, quantized=True))
+        self.index = Index(self.search, self.layout, self, *self.tables)
+        self.declare(self.search.index, self.search.settled_beam, self.search.scans)
+
+    def queries(self, features: Tensor) -> Tensor:
+        """Return the `[n, width]` vectors that the rows are multiplied by."""
+        return project(features, self.centre, self.projection) if self.plan.options.normalize else features
+
+    def log_probs(self, features: Tensor) -> Tensor:
+        return self.rows(self.queries(features)).log_softmax(1)
+
+    @property
+    def _uses_candidates(self) -> bool:
+        return self.training and self.plan.routed and self.search.index != IndexState.ABSENT
+
+    def loss_size(self, examples: int) -> int:
+        if self._uses_candidates and self.rows.sparse:
+            return examples * UPDATED_ROWS * self.plan.width
+        return self.plan.num_labels * max(examples, self.plan.width)
+
+    def loss_mode(self) -> Hashable:
+        return self._uses_candidates, self.rows.sparse
+
+    def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
+        if self._uses_candidates:
+            queries, digits = self.queries(features), self.layout.digits(targets.labels)
+            found = candidates(self.placement, self.tables[:-1], queries, TRAINING_BEAM, include=digits)
+            log_probs = candidate_log_probs(self.rows, queries, found, self.plan.sampled_negatives)
+            return candidate_losses(log_probs, found, digits, targets)
+        count = self.plan.num_labels
+        if torch.is_grad_enabled():
+            check_size("The number of scores", len(features) * count, MAX_SCORES, "call place_labels, and train()")
+        step = max(16, 4 * BLOCK // count)
+        blocks = map(self.log_probs, features.split(step)) if known is None else known.split(step)
+        pieces = zip(blocks, targets.labels.split(step), targets.weights.split(step), strict=True)
+        losses = torch.cat(
+            [
+                exact_losses(block, self.layout, targets._replace(labels=own, weights=each))
+                for block, own, each in pieces
+            ]
+        )
+        if self.plan.routed and torch.is_grad_enabled():
+            # DDP waits for a gradient of every parameter.
+            losses = losses + 0 * sum(parameter.flatten()[0] for parameter in self.routing.parameters())
+        return losses
+
+    def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
+        rows, plan = self.rows, self.plan
+        restart = restart and plan.options.normalize
+        if restart:
+            self._start_rows(features, labels, counts)
+        elif not plan.options.normalize:
+            self.centre.copy_(mean_feature(features))
+        if plan.options.placement == "learned":
+            vectors = rows.weight if restart else rows.weight - rows.weight.mean(0)
+            self.placement.place(cluster_codes(vectors, self.layout.code))
+        if plan.routed:
+            prefixes = self.layout.prefixes(torch.arange(plan.num_labels, device=rows.weight.device))
+            start_routing(self.tables[:-1], rows, prefixes, unit=restart)
+            if not restart:
+                self._fit_routing(features)
+        self.declare(IndexState.STARTED if restart else IndexState.FRESH)
+
+    def _start_rows(self, features: Tensor, labels: Tensor, counts: Tensor | None) -> None:
+        rows = self.rows.weight
+        self.centre.copy_(mean_feature(features))
+        projection = discriminant(features, labels, self.centre.float(), self.plan.width)
+        self.projection.copy_(
+            projection * projection_size(self.plan.num_labels) * self.plan.width**0.5 / projection.norm()
+        )
+        sums = class_sums(
+            features, labels, lambda x: self.queries(x.to(rows.dtype)), len(rows), rows.shape[1], rows.device
+        )
+        rows.copy_(F.normalize(sums, out=sums).mul_(row_length(len(rows))))
+        self.rows.bias.copy_(prior(labels.bincount(minlength=len(rows)) if counts is None else counts))
+
+    def _fit_routing(self, features: Tensor) -> None:
+        """Distil the routing levels from the label rows' own predictions for `[n, hidden]` features."""
+        sample = features[:: -(-len(features) * self.plan.num_labels // TEACHER_SCORES)].to(self.rows.weight)
+        log_probs, labels = self.topk(sample, TEACHER_LABELS, exact=True)
+        queries = self.queries(sample)
+        for table, prefixes in zip(self.tables[:-1], self.layout.prefixes(labels.flatten()), strict=False):
+            distil_routing(table, queries, prefixes.view_as(labels), log_probs)
