@@ -16,9 +16,8 @@ from .files import check_free, check_output, cleaning_up_on_sigterm
 from .formats.detect import FORMATS
 from .formats.source import Reading
 from .tables import Table
-from .training_data import NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
+from .training_data import DEFAULT_MODEL, NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
 
-DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -115,7 +114,15 @@ def plan(num_labels: int, hidden_size: int) -> None:
 @click.option("--dataset", help="A data set on the Hub, in place of files.")
 @_reads_tables(labelled=True)
 @click.option("--whole-labels", is_flag=True, help="Each label cell is one label, even if it looks like a list.")
-@click.option("--model", default=DEFAULT_MODEL, help="A backbone or a saved model, by Hub id or folder; or ngrams.")
+@click.option(
+    "--model",
+    help=f"A backbone or a saved model, by Hub id or folder; or ngrams. The default is ngrams or {DEFAULT_MODEL}.",
+)
+@click.option(
+    "--ngrams/--no-ngrams",
+    default=None,
+    help="Whether the model reads n-grams beside the backbone. The default is chosen on held-out rows.",
+)
 @click.option("--output-dir", type=FOLDER, required=True)
 @click.option("--freeze-backbone", is_flag=True, help="Train the head alone, on features that are computed once.")
 @click.option("--epochs", type=click.FloatRange(min=0, min_open=True), help="The default follows the number of rows.")
@@ -139,6 +146,8 @@ def train(**options: Any) -> None:
         raise click.UsageError("give either --train-file or --dataset")
     if options["model"] == NGRAMS and options["freeze_backbone"]:
         raise click.UsageError("--model ngrams starts with nothing learnt, so leave out --freeze-backbone")
+    if options["model"] == NGRAMS and options["ngrams"] is False:
+        raise click.UsageError("--model ngrams reads nothing else, so leave out --no-ngrams or choose a backbone")
     checked = TrainOptions(**options)
     data = read_training_data(checked)
     from .train import train_model

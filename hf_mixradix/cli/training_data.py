@@ -14,6 +14,7 @@ from .holdout import hold_out, text_key
 from .label_lists import check_single_labels
 from .tables import Row, Table, checked_rows
 
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 NGRAMS = "ngrams"
 """The `--model` that is made from the training texts."""
 USUAL_LENGTH = 256
@@ -27,7 +28,9 @@ class TrainOptions:
     columns: Columns
     reading: Reading
     whole_labels: bool
-    model: str
+    model: str | None
+    """None leaves the choice between n-grams alone and `DEFAULT_MODEL` to training."""
+    ngrams: bool | None
     output_dir: Path
     freeze_backbone: bool
     epochs: float | None
