@@ -66,6 +66,8 @@ class Found(NamedTuple):
     log_probs: Tensor
     labels: Tensor
     """`[n, k]`, best first."""
+    normalisers: Tensor
+    """`[n]`: a logit less its log-probability."""
     unfinished: Tensor | None = None
     """The examples, if any, that need exact scoring: those that are not finite, or for which it is cheaper."""
     saw_edit: bool = False
@@ -108,10 +110,14 @@ def summaries(
 
 
 def without_strays(rows: Rows, groups: Tensor, mean_row: Tensor) -> Tensor:
-    """Return the groups, and after them new ones made of the labels that fitted theirs badly."""
+    """Return the groups, and after them new ones made of the labels that fitted theirs badly.
+
+    Labels that a bias of `NO_LABEL` has retired are left out.
+    """
+    groups = groups.masked_fill(rows.bias[groups.clamp_min(0)].float() < NO_LABEL / 2, -1)
     labels = groups.numpy(force=True).copy()
     fits = torch.cat([piece[-1] for piece in _measured(rows, groups, mean_row)]).numpy(force=True)
-    strays = fits < STRAY_FIT * np.median(fits[labels >= 0])
+    strays = fits < STRAY_FIT * (np.median(fits[labels >= 0]) if labels.max() >= 0 else 0)
     moved = np.pad(labels[strays], (0, -strays.sum() % labels.shape[1]), constant_values=-1)
     labels[strays] = -1
     return torch.from_numpy(np.concatenate([labels, moved.reshape(-1, labels.shape[1])])).to(groups.device)

@@ -96,16 +96,17 @@ class Prefilter:
         scan = scan or self.must_scan
         n, kept = len(inputs), k if scan else max(k, LEAST_K)
         parts = inputs, np.empty((n, kept), float32), np.empty((n, kept), np.int64), np.zeros(n, np.uint8)
+        normalisers = np.empty(n, float32)
         if self.is_finite:
             work = n * (15 + self.num_labels / (500 if scan else 2500))
-            in_threads(_search, parts, scan, *self.arrays, microseconds=work)
+            in_threads(_search, (*parts, normalisers), scan, *self.arrays, microseconds=work)
         else:
             parts[3].fill(GAVE_UP)
         log_probs, labels = (torch.from_numpy(np.ascontiguousarray(part[:, :k])) for part in parts[1:3])
         endings = parts[3]
         if not np.count_nonzero(endings):
-            return Found(log_probs, labels)
-        return Found(log_probs, labels, torch.from_numpy(endings.nonzero()[0]), EDITED in endings)
+            return Found(log_probs, labels, torch.from_numpy(normalisers))
+        return Found(log_probs, labels, *map(torch.from_numpy, (normalisers, endings.nonzero()[0])), EDITED in endings)
 
 
 def _aligned(shape: tuple[int, ...]) -> Array:
@@ -265,6 +266,7 @@ def _search(
     all_scores: Array,
     all_labels: Array,
     all_endings: Array,
+    normalisers: Array,
     scan: bool,
     centre: Array,
     projection: Array,
@@ -329,6 +331,7 @@ def _search(
         for e in range(examples):
             _sort(scores, labels, e)
             normaliser = state[e, _BEST] + math.log(state[e, _MASS])
+            normalisers[start + e] = normaliser + state[e, _SHIFT]
             for place in range(k):
                 scores[e, place] -= normaliser
             if endings[e] == FOUND and (state[e, _BUDGET] < 0 or labels[e, k - 1] < 0 or not math.isfinite(normaliser)):

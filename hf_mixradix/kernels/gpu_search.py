@@ -52,11 +52,10 @@ class GroupSearch:
         """Return the best `k` labels for `[n, hidden]` features."""
         n, step = features.shape[0], max(128, 2**26 // self.count)
         if n > step:
-            return Found(*reference.joined(self.search(piece, k, scan)[:2] for piece in features.split(step)))
-        log_probs, labels = self.replays((k, scan), lambda x: self._launch(x, k, scan), features, size=n * self.count)
-        return Found(log_probs, labels)
+            return Found(*reference.joined(self.search(piece, k, scan)[:3] for piece in features.split(step)))
+        return Found(*self.replays((k, scan), lambda x: self._launch(x, k, scan), features, size=n * self.count))
 
-    def _launch(self, features: Tensor, k: int, scan: bool) -> tuple[Tensor, Tensor]:
+    def _launch(self, features: Tensor, k: int, scan: bool) -> tuple[Tensor, ...]:
         count = self.count
         (centre, projection, rows, scales, bias), features = self.live, features.contiguous()
         (n, hidden), (labels, width), widens = features.shape, rows.shape, self.groups is not None and not scan
@@ -106,7 +105,7 @@ class GroupSearch:
             PER_TILE=per_tile,
             **_tuning(examples, rows),
         )
-        found, most = (empty(n, k), empty(n, k, dtype=torch.long)), max(kept, triton.next_power_of_2(tiles))
+        found, most = (empty(n, k), empty(n, k, dtype=torch.long), empty(n)), max(kept, triton.next_power_of_2(tiles))
         _finish[(n,)](queries, *outputs, *found, k, **table, TILES=most, PER_TILE=per_tile, KEPT=kept, num_warps=8)
         return found
 
@@ -388,6 +387,7 @@ def _finish(
     tiles: int,
     log_probs: tl.tensor,
     found: tl.tensor,
+    normalisers: tl.tensor,
     k: int,
     rows: tl.tensor,
     scales: tl.tensor,
@@ -412,5 +412,6 @@ def _finish(
     logits = row_logits(queries + example * WIDTH, rows, scales, bias, labels, WIDTH)
     keys, places = tl.topk(_keys(logits, labels), KEPT), tl.arange(0, KEPT)
     normaliser = tl.maximum(total, _logsumexp(logits, 0), propagate_nan=tl.PropagateNan.ALL)
+    tl.store(normalisers + example, normaliser)
     tl.store(log_probs + example * k + places, _scores(keys) - normaliser, places < k)
     tl.store(found + example * k + places, tl.maximum(_ids(keys), 0), places < k)

@@ -24,21 +24,22 @@ def project(features: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
     return projected / torch.linalg.vector_norm(projected, dim=-1, keepdim=True).clamp_min(SHORTEST) * SCALE
 
 
-def joined(pieces: Iterable[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
-    """Concatenate the scores, and the labels, of the pieces of a batch."""
-    scores, labels = zip(*pieces, strict=True)
-    return torch.cat(scores), torch.cat(labels)
+def joined(pieces: Iterable[Sequence[Tensor]]) -> tuple[Tensor, ...]:
+    """Concatenate each of the results of the pieces of a batch."""
+    return tuple(map(torch.cat, zip(*pieces, strict=True)))
 
 
-def exact_topk(logits: Callable[..., Tensor], count: int, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Return the `[n, k]` best log-probabilities and labels, holding a bounded number of scores at a time.
+def exact_topk(logits: Callable[..., Tensor], count: int, queries: Tensor, k: int) -> tuple[Tensor, ...]:
+    """Return the `[n, k]` best log-probabilities and labels, and the `[n]` normalisers, a few scores at a time.
 
     Args:
         logits: Takes queries, and optionally a slice of the `count` labels, and returns their fp32 logits.
     """
     block = BLOCK // 4 if queries.is_cpu else BLOCK * 16
     if torch.compiler.is_compiling() or len(queries) * count <= block:
-        return logits(queries).log_softmax(1).topk(k)
+        every = logits(queries)
+        log_probs, found = every.log_softmax(1).topk(k)
+        return log_probs, found, every.gather(1, found[:, :1]).squeeze(1) - log_probs[:, 0]
     # Slices much wider than k keep the merging cheap.
     examples = max(16, min(512, block // min(count, 128 * k)))
     if len(queries) > examples:
@@ -54,7 +55,7 @@ def exact_topk(logits: Callable[..., Tensor], count: int, queries: Tensor, k: in
         totals.append(highest + part.sub_(highest).exp_().sum(1, keepdim=True).log())
     best = torch.cat(scores, dim=1).topk(k)
     total = torch.cat(totals, dim=1).logsumexp(1, keepdim=True)
-    return best.values - total, torch.cat(labels, dim=1).gather(1, best.indices)
+    return best.values - total, torch.cat(labels, dim=1).gather(1, best.indices), total.squeeze(1)
 
 
 def chosen_logits(queries: Tensor, weight: Tensor, bias: Tensor, ids: Tensor) -> Tensor:

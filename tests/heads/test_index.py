@@ -206,3 +206,27 @@ def test_threads_share_one_kernel(placed, monkeypatch):
     head.scorer.rows.weight.data.norm()
     assert torch.equal(torch.cat(found), head.topk(FEATURES[:160], 3).labels)
     assert builds == [1]
+
+
+@pytest.mark.parametrize("way", ["exact", "widen", "scan", "beam", "compiled"])
+def test_the_normaliser_gives_back_the_logits(placed, way):
+    head, features = copy.deepcopy(placed), FEATURES[:300]
+    head.beam_width = 4 if way == "beam" else None
+    torch.compiler.reset()
+    search = torch.compile(head.tree.best, fullgraph=True, backend="eager") if way == "compiled" else head.tree.best
+    best = search(features, 3, exact=way == "exact", scan=way == "scan")
+    logits = head.tree.rows(head.tree.queries(features)).gather(1, best.labels)
+    assert_close(best.log_probs + best.normalisers[:, None], logits, atol=1e-4, rtol=1e-4)
+    assert best.exact == (way == "exact")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_retired_labels_are_not_found_and_force_no_exact_scoring(placed, dtype, monkeypatch):
+    head, features = copy.deepcopy(placed).to(dtype), FEATURES[:100].to(dtype)
+    retired = torch.cat([head.topk(features, 3).labels.flatten(), torch.arange(0, COUNT, 2)])
+    head.tree.rows.bias.data[retired] = torch.tensor(-1e30).to(dtype)
+    expected = copy.deepcopy(head).float().log_probs(features.float()).argmax(1)
+    monkeypatch.setattr(head.tree, "_exact_topk", None)
+    found = head.topk(features, 5).labels
+    assert not torch.isin(found, retired).any()
+    assert torch.equal(found[:, 0], expected)

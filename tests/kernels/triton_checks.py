@@ -30,6 +30,10 @@ def check_search(device, count, hidden, examples, k, dtype=torch.float32, quanti
         found = search.search(features, k, scan=False)
         assert_close(exact.gather(1, found.labels), best, atol=2e-3, rtol=0)
         assert_close(found.log_probs.exp(), best.exp(), atol=0.02, rtol=0)
+        logits = copy.deepcopy(tree).float().rows(tree.queries(features).float()).gather(1, found.labels)
+        assert_close(
+            found.log_probs + found.normalisers[:, None], logits, atol=2e-3 if dtype == torch.float32 else 0.2, rtol=0
+        )
         assert torch.equal(search.search(features[:1], k, scan=False).labels, found.labels[:1])
         damaged = search.search(torch.full_like(features[:1], torch.nan), k, scan=False)
         assert damaged.log_probs.isnan().all()

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.reference import NO_LABEL
 from ..initialise import STATISTICS_SAMPLE, mean_feature, whitening
 from .table import Table
 
@@ -20,17 +21,19 @@ TARGET_RANGE = 2.0
 
 
 def start_routing(routing: Sequence[Table], rows: Table, prefixes: Sequence[Tensor], unit: bool) -> None:
-    """Set each prefix's weights to the mean of the label rows below it.
+    """Set each prefix's weights to the mean of the label rows below it. One whose labels are all retired is too.
 
     Args:
         prefixes: For each level, the `[labels]` prefix of each label.
         unit: Scale the means to length 1, for normalised features.
     """
+    live = rows.bias.float() > NO_LABEL / 2
     for level, above in zip(routing, prefixes, strict=False):
-        sizes = torch.bincount(above, minlength=len(level.weight)).clamp_min(1)
-        means = torch.zeros_like(level.weight).index_add_(0, above, rows.weight) / sizes[:, None]
+        sizes, lives = (torch.bincount(part, minlength=len(level.weight)) for part in (above, above[live]))
+        means = torch.zeros_like(level.weight).index_add_(0, above, rows.weight) / sizes.clamp_min(1)[:, None]
         level.weight.copy_(F.normalize(means, dim=1) if unit else means)
-        level.bias.copy_(torch.zeros_like(level.bias).index_add_(0, above, rows.bias) / sizes)
+        biases = torch.zeros_like(level.bias).index_add_(0, above[live], rows.bias[live]) / lives.clamp_min(1)
+        level.bias.copy_(biases.float().masked_fill((lives == 0) & (sizes > 0), NO_LABEL))
 
 
 def distil_routing(level: Table, queries: Tensor, targets: Tensor, log_probs: Tensor) -> None:

@@ -1,7 +1,8 @@
 """The `tree` kind. A label's score is its own row's logit, as in a flat softmax; the levels above only route."""
 
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,17 @@ from .index import candidates
 from .objective import candidate_log_probs
 from .policy import Method, choose, fixed_beam
 from .weights import TreeWeights
+
+
+class Best(NamedTuple):
+    """The likeliest labels, best first. Adding an example's normaliser to its log-probabilities gives their logits."""
+
+    log_probs: Tensor
+    labels: Tensor
+    """Both are `[n, k]`."""
+    normalisers: Tensor
+    """`[n]`: the logsumexp of every label's logit; an estimate unless `exact`."""
+    exact: bool
 
 
 class Tree(TreeWeights):
@@ -44,42 +56,54 @@ class Tree(TreeWeights):
         return self.method(1) is Method.SCAN
 
     def topk(self, features: Tensor, k: int, exact: bool = False, scan: bool = False) -> TopK:
+        log_probs, labels, _, exact = self.best(features, k, exact, scan)
+        return (TopK if exact else Searched)(log_probs, labels)
+
+    def best(self, features: Tensor, k: int, exact: bool = False, scan: bool = False) -> Best:
+        """Return the `k` likeliest labels for `[n, hidden]` features, by the method that suits."""
         exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
         method = Method.EXACT if exact else self.method(k, scan, exporting)
         if method is Method.EXACT:
-            return self._exact_topk(features, k)
-        if torch.compiler.is_compiling() and not exporting:
-            return Searched(*_outside_the_graph(features.detach(), self._handle, k, scan))
-        if method is Method.BEAM:
-            return self.beam_topk(features, k, fixed_beam(self.search, k))
-        return self._kernel_topk(features, k, scan=method is Method.SCAN)
+            found = self._exact_topk(features, k)
+        elif torch.compiler.is_compiling() and not exporting:
+            found = _outside_the_graph(features.detach(), self._handle, k, scan)
+        elif method is Method.BEAM:
+            found = self._beam_topk(features, k, fixed_beam(self.search, k))
+        else:
+            found = self._kernel_topk(features, k, scan=method is Method.SCAN)
+        return Best(found[0], found[1], found[2], method is Method.EXACT)
+
+    def beam_topk(self, features: Tensor, k: int, beam: int) -> TopK:
+        return Searched(*self._beam_topk(features, k, beam)[:2])
 
     @torch.no_grad()
-    def _exact_topk(self, features: Tensor, k: int) -> TopK:
+    def _exact_topk(self, features: Tensor, k: int) -> Sequence[Tensor]:
         count = self.plan.num_labels
-        best = self.replays(
+        return self.replays(
             ("exact", k),
             lambda x: exact_topk(self.rows, count, self.queries(x), k),
             features,
             size=features.shape[0] * count,
         )
-        return TopK(*best)
 
     @torch.no_grad()
-    def beam_topk(self, features: Tensor, k: int, beam: int) -> TopK:
-        def best(part: Tensor) -> tuple[Tensor, Tensor]:
+    def _beam_topk(self, features: Tensor, k: int, beam: int) -> Sequence[Tensor]:
+        def best(part: Tensor) -> tuple[Tensor, ...]:
             queries = self.queries(part)
             found = candidates(self.placement, self.tables[:-1], queries, beam)
             scores, columns = candidate_log_probs(self.rows, queries, found, self.plan.sampled_negatives).topk(k)
-            return scores, found.labels.gather(1, columns).long()
+            labels = found.labels.gather(1, columns).long()
+            first = labels[:, 0].clamp_min(0)
+            logits = (self.rows.read(first).float() * queries).sum(1) + self.rows.bias[first]
+            return scores, labels, logits.float() - scores[:, 0]
 
         each = max(beam * self.plan.width, self.plan.counts[0])
         step = max(1, (BLOCK if features.is_cpu else 64 * BLOCK) // each)
         if torch.compiler.is_compiling() or len(features) <= step:
-            return Searched(*self.replays(("beam", k, beam), best, features, size=features.shape[0] * each))
-        return Searched(*joined(map(best, features.split(step))))
+            return self.replays(("beam", k, beam), best, features, size=features.shape[0] * each)
+        return joined(map(best, features.split(step)))
 
-    def _kernel_topk(self, features: Tensor, k: int, scan: bool) -> TopK:
+    def _kernel_topk(self, features: Tensor, k: int, scan: bool) -> Sequence[Tensor]:
         """Search with the compiled kernel, and score every label for the examples that it leaves."""
         result = self.index.kernel(self._build_kernel).search(features, k, scan)
         if result.saw_edit:  # Through memory that the weights share with something else, such as a NumPy array.
@@ -87,8 +111,9 @@ class Tree(TreeWeights):
             self.review()
             result = self.index.kernel(self._build_kernel).search(features, k, scan)
         if (left := result.unfinished) is not None:
-            result.log_probs[left], result.labels[left] = self.topk(features[left], k, exact=True)
-        return Searched(result.log_probs, result.labels)
+            for part, exact in zip(result, self._exact_topk(features[left], k), strict=False):
+                part[left] = exact
+        return result[:3]
 
     @torch.no_grad()
     def _build_kernel(self) -> Any:
@@ -110,13 +135,12 @@ _trees: weakref.WeakValueDictionary[int, Tree] = weakref.WeakValueDictionary()
 
 
 @torch.library.custom_op("hf_mixradix::topk", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
-def _outside_the_graph(features: Tensor, tree: int, k: int, scan: bool) -> tuple[Tensor, Tensor]:
+def _outside_the_graph(features: Tensor, tree: int, k: int, scan: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The search as one step of a compiled graph, so that each call still looks for changes to the weights."""
-    log_probs, labels = _trees[tree].topk(features, k, scan=scan)
-    return log_probs, labels
+    return _trees[tree].best(features, k, scan=scan)[:3]
 
 
 @_outside_the_graph.register_fake
-def _(features: Tensor, tree: int, k: int, scan: bool) -> tuple[Tensor, Tensor]:
-    shape = features.shape[0], k
-    return features.new_empty(shape, dtype=torch.float32), features.new_empty(shape, dtype=torch.long)
+def _(features: Tensor, tree: int, k: int, scan: bool) -> tuple[Tensor, Tensor, Tensor]:
+    scores = features.new_empty((features.shape[0], k), dtype=torch.float32)
+    return scores, torch.empty_like(scores, dtype=torch.long), scores.new_empty(features.shape[0])

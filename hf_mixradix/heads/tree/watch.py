@@ -12,6 +12,9 @@ from torch import Tensor, nn
 TOLERANCE = 0.02
 """Weights that differ by less than this share count as the same, so that rounding them to bf16 is no change."""
 
+LARGEST = 1e4
+"""A retired label's bias would otherwise swamp the digest."""
+
 Sketch = list[NDArray[Any]]
 _watches = itertools.count(1)
 
@@ -93,7 +96,8 @@ class Watch:
         for matrix in (tensor.reshape(len(tensor), -1) for tensor in tensors):
             columns = torch.randn(matrix.shape[1], 2, generator=torch.Generator().manual_seed(0)).to(matrix.device)
             with torch.autocast(matrix.device.type, enabled=False):
-                sketch.append(torch.cat([part.float() @ columns for part in matrix.split(16_384)]).numpy(force=True))
+                products = torch.cat([part.float() @ columns for part in matrix.split(16_384)])
+            sketch.append(products.clamp(-LARGEST, LARGEST).numpy(force=True))
         return sketch
 
 
