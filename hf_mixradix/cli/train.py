@@ -29,7 +29,7 @@ from .predictor import RECORD_FILE, quiet_libraries
 from .runs import RUN_FILE, interrupted_run_folder, new_run_folder, remove_runs
 from .tables import Row
 from .tokens import mention_unknown, prepare_tokenizer
-from .training_data import USUAL_LENGTH, TrainingData, TrainOptions
+from .training_data import DEFAULT_MODEL, USUAL_LENGTH, TrainingData, TrainOptions
 
 LARGE_BACKBONE = 50_000_000
 LEAST_STEPS = 30
@@ -92,7 +92,7 @@ def _summary(data: TrainingData, counts: Mapping[str, int], results: Mapping[str
 def _trained(options: TrainOptions, data: TrainingData, names: list[str]) -> MixedRadixTrainer:
     set_seed(options.seed)
     texts = [row.text for row in data.train]
-    model, tokenizer = first_model(options.model, texts, names, kind=options.kind, rank=options.rank)
+    model, tokenizer = first_model(options.model or DEFAULT_MODEL, texts, names, kind=options.kind, rank=options.rank)
     ngrams = isinstance(model.backbone, NgramModel)
     prepare_tokenizer(tokenizer, model.backbone.base_model, options.max_length or (None if ngrams else USUAL_LENGTH))
     mention_unknown(tokenizer, texts)
@@ -160,7 +160,7 @@ def train_model(options: TrainOptions, data: TrainingData) -> None:
         (staging / RECORD_FILE).write_text(json.dumps(record))
         write_card(model, staging, repo or str(folder), dataset=data.origin)
         files = [path.name for path in staging.iterdir() if path.name != TRAINING_ARGS_NAME]
-    remove_runs(folder, Path(options.model))
+    remove_runs(folder, Path(options.model or DEFAULT_MODEL))
     click.echo(f"Saved {folder}: {_summary(data, counts, model.results)}.")
     if repo:
         upload(folder, repo, allow_patterns=files, commit_message="Upload model")
