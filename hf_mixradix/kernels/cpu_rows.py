@@ -9,10 +9,8 @@ from numpy import float32
 from torch import Tensor
 
 from .compiling import Array, compiled, dot, in_threads, inlined, view
-from .reference import NO_LABEL, update_rows
+from .reference import NO_LABEL, RARE_ROW_FLOOR, RowStep, sparse_rows
 from .simd import LANES, prefetch
-
-__all__ = ["chosen_logits", "query_gradients", "update_rows"]
 
 AHEAD = 4
 VALUES_PER_MICROSECOND = 4000
@@ -30,11 +28,41 @@ def query_gradients(weight: Tensor, ids: Tensor, grad: Tensor) -> Tensor:
     return torch.from_numpy(sums)
 
 
+def row_gradients(queries: Tensor, rows: Tensor, grad: Tensor, count: int, sparse: bool) -> tuple[Tensor, Tensor]:
+    used = np.flatnonzero(view(grad)) if grad.any() else np.zeros(1, np.int64)  # A gradient has at least one row.
+    shift = grad.numel().bit_length()
+    ordered = np.sort(view(rows).ravel()[used].astype(np.int64) << shift | used)  # By row, and then by example.
+    firsts = np.flatnonzero(np.diff(ordered >> shift, prepend=-1))
+    touched, ends = torch.from_numpy(ordered[firsts] >> shift), np.append(firsts, len(used))[1:]
+    to_weight, to_bias = torch.empty(len(firsts), queries.shape[1]), torch.empty(len(firsts))
+    parts, shared = (firsts, ends, view(to_weight), view(to_bias)), (view(queries), view(grad))
+    work = len(used) * queries.shape[1] / VALUES_PER_MICROSECOND
+    in_threads(_row_gradients, parts, ordered & (1 << shift) - 1, *shared, microseconds=work)
+    found = sparse_rows(touched, to_weight, count), sparse_rows(touched, to_bias, count)
+    return found if sparse else (found[0].to_dense(), found[1].to_dense())
+
+
+def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowStep) -> None:
+    where, grad = np.arange(len(weights)) if rows is None else view(rows), view(values)
+    squares, work = np.empty(len(where), float32), grad.size / VALUES_PER_MICROSECOND
+    in_threads(_mean_squares, (grad, squares), microseconds=work / 4)
+    moments, rate = view(step.moments.mul_(step.beta)), float(step.rate)
+    moments[where] += (1 - step.beta) * squares
+    moments[-1] += (1 - step.beta) * (squares / max(squares.sum(), 1e-38) * squares).sum()
+    scale = np.sqrt((moments[where] + RARE_ROW_FLOOR * moments[-1]) / (1 - step.beta ** float(step.steps.add_(1))))
+    factors = (step.sign * rate / (scale + step.eps)).astype(float32)
+    in_threads(_add_rows, (where, grad, factors), view(weights), float32(1 - rate * step.decay), microseconds=work)
+
+
+@inlined
+def _fetch(weight: Array, row: int) -> None:
+    for column in range(0, weight.shape[1], LANES):
+        prefetch(weight, row * weight.shape[1] + column)
+
+
 @inlined
 def _fetch_ahead(weight: Array, ids: Array, e: int, place: int) -> None:
-    first = ids[e, min(place + AHEAD, ids.shape[1] - 1)] * weight.shape[1]
-    for column in range(0, weight.shape[1], LANES):
-        prefetch(weight, first + column)
+    _fetch(weight, ids[e, min(place + AHEAD, ids.shape[1] - 1)])
 
 
 @compiled
@@ -54,3 +82,34 @@ def _query_gradients(grad: Array, ids: Array, sums: Array, weight: Array) -> Non
             row, factor = ids[e, place], grad[e, place]
             for column in range(weight.shape[1] if 0 <= row < len(weight) else 0):
                 sums[e, column] += factor * weight[row, column]
+
+
+@compiled
+def _row_gradients(
+    firsts: Array, ends: Array, to_weight: Array, to_bias: Array, places: Array, queries: Array, grad: Array
+) -> None:
+    for row in range(len(firsts)):
+        to_bias[row] = 0
+        for column in range(queries.shape[1]):
+            to_weight[row, column] = 0
+        for use in range(firsts[row], ends[row]):
+            e, place = divmod(places[use], grad.shape[1])
+            factor = grad[e, place]
+            to_bias[row] += factor
+            for column in range(queries.shape[1]):
+                to_weight[row, column] += factor * queries[e, column]
+
+
+@compiled
+def _mean_squares(values: Array, squares: Array) -> None:
+    for row in range(len(values)):
+        squares[row] = dot(values, row, values, row) / values.shape[1]
+
+
+@compiled
+def _add_rows(rows: Array, values: Array, factors: Array, weights: Array, kept: float32) -> None:
+    for place in range(len(rows)):
+        _fetch(weights, rows[min(place + AHEAD, len(rows) - 1)])
+        row, factor = rows[place], factors[place]
+        for column in range(weights.shape[1]):
+            weights[row, column] = kept * weights[row, column] + factor * values[place, column]

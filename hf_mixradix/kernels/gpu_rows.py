@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .gpu_search import row_logits
 from .reference import RARE_ROW_FLOOR, RowStep
+from .reference import row_gradients as row_gradients
 
 FLOOR = tl.constexpr(RARE_ROW_FLOOR)
 RAISE = tl.constexpr(1e15)

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.devices import row_kernels
-from ...kernels.reference import row_gradients
 
 START_DEVIATION = 0.02
 
@@ -35,11 +34,11 @@ class _RowSums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor, sparse: bool) -> Tensor:
         ctx.save_for_backward(rows, weights)
-        ctx.count, ctx.sparse = len(table), sparse
-        return row_kernels(table).query_gradients(table.detach(), rows, weights)
+        ctx.count, ctx.sparse, ctx.kernels = len(table), sparse, row_kernels(table)
+        return ctx.kernels.query_gradients(table.detach(), rows, weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weights = ctx.saved_tensors
-        to_table, _ = row_gradients(grad.to(weights.dtype), rows.long().clamp_min(0), weights, ctx.count, ctx.sparse)
-        return to_table, None, None, None
+        grad, rows = grad.to(weights.dtype), rows.long().clamp_min(0)
+        return ctx.kernels.row_gradients(grad, rows, weights, ctx.count, ctx.sparse)[0], None, None, None

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.devices import row_kernels
-from ...kernels.reference import BLOCK, NO_LABEL, row_gradients
+from ...kernels.reference import BLOCK, NO_LABEL
 
 GATHERED_ROWS = 64
 UPDATED_ROWS = 64
@@ -115,5 +115,5 @@ class _ChosenRows(torch.autograd.Function):
                 largest = grad.abs().topk(UPDATED_ROWS, sorted=False).indices
                 ids, grad = ids.gather(1, largest), grad.gather(1, largest)
             ids, grad = ids.long().clamp_min(0), grad.to(weight.dtype)
-            to_weight, to_bias = row_gradients(queries.detach(), ids, grad, len(weight), ctx.sparse)
+            to_weight, to_bias = row_kernels(weight).row_gradients(queries.detach(), ids, grad, len(weight), ctx.sparse)
         return to_queries, to_weight, to_bias, None, None
