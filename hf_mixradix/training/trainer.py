@@ -2,35 +2,29 @@
 
 import contextlib
 import functools
-import logging
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
-from huggingface_hub import run_as_future
 from torch import Tensor, nn
-from transformers import EvalPrediction, Trainer
+from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
-from transformers.utils.hub import PushInProgress
 
 from ..backbones.batches import is_table
 from ..heads.labels import IGNORED, checked_labels
 from ..hub.staging import staged
-from ..hub.upload import upload
 from ..models.base import MixedRadixModel
 from ..models.collator import LabelCollator
 from ..models.features import check_class_names, table_labels
-from ..models.language_checks import routes_to_experts
 from ..models.saving import write_card
 from .arguments import option
 from .callbacks import SPEED_METRICS, EpochOrder, Records, core_model
-from .checkpoints import check_checkpoint, copy_model, last_whole_checkpoint
-from .metrics import as_top_k, example_sums, summarise
+from .checkpoints import check_checkpoint, last_whole_checkpoint
+from .evaluation import Evaluation
 from .numerics import check_not_diverged, widen_weights
 from .optimizer import (
     RowAdamW,
@@ -42,15 +36,9 @@ from .optimizer import (
     with_own_rates,
 )
 from .placement import Placement, evaluation_sets
-
-logger = logging.getLogger(__name__)
+from .pushing import push_checkpoint, queue_upload, write_trainer_card
 
 ROW_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
-DENSE_LABELS = 1024
-DENSE_SCORES = 2**24
-"""Within both limits, `compute_metrics` and `predict` get ordinary logits."""
-USUAL_POSITIONS = 256
-CARD_FIELDS = {"language": "language", "license": "license", "finetuned_from": "base_model", "dataset_tags": "datasets"}
 
 
 def _shard_embeddings_once(model: Any) -> None:
@@ -61,17 +49,11 @@ def _shard_embeddings_once(model: Any) -> None:
         model._no_split_modules = set(model._no_split_modules) - around
 
 
-def _warn_if_failed(job: Any) -> None:
-    if not job.cancelled() and job.exception():
-        logger.warning("A checkpoint did not reach the Hub, and training goes on: %s", job.exception())
-
-
 class MixedRadixTrainer(Trainer):
     """Takes `Trainer`'s arguments; `args` may be `TrainingArguments` or `MixedRadixTrainingArguments`."""
 
-    _totals: Tensor | None = None
     _last_batch: Any = None
-    _dense_predictions = _resuming = False
+    _resuming = False
 
     @functools.wraps(Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -79,7 +61,7 @@ class MixedRadixTrainer(Trainer):
         self._placement, self._order, self._records = Placement(self, self._raw_row_collator), EpochOrder(), Records()
         for callback in (self._placement, self._order, self._records):
             self.add_callback(callback)
-        self._added_metrics: set[str] = set()
+        self._evaluation = Evaluation(self)
         self.label_smoother = None  # It would need every logit; the head smooths instead.
         self._configure_model()
         parallel = getattr(self.accelerator, "parallelism_config", None)
@@ -299,36 +281,12 @@ class MixedRadixTrainer(Trainer):
         super().log(logs, start_time)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        """Also report top-1, top-k and per-axis accuracy, from running sums that `prediction_step` keeps."""
-        core, compute_metrics = self.core, self.compute_metrics
-        if self.is_fsdp_enabled and not self.is_in_train and self.train_dataset is not None and not core.head.is_placed:
+        """Also report the head's own metrics, from running sums that `prediction_step` keeps."""
+        unplaced = self.train_dataset is not None and not self.core.head.is_placed
+        if self.is_fsdp_enabled and not self.is_in_train and unplaced:
             self._placement.schedule(0, resuming=False)  # Evaluation shards the model for good.
-        labels, dataset = core.head.num_labels, getattr(dataloader, "dataset", None)
-        k = min(option(self.args, "eval_top_k"), labels)
-        rows = len(dataset) if dataset is not None and hasattr(dataset, "__len__") else DENSE_SCORES
-        small = labels <= DENSE_LABELS and rows * labels * USUAL_POSITIONS**core.is_per_position <= DENSE_SCORES
-        dense = small or self.args.batch_eval_metrics or self.preprocess_logits_for_metrics is not None
-        self._dense_predictions, self._totals = dense, None
-        if compute_metrics is not None and not dense:
-            self.compute_metrics = lambda found: compute_metrics(
-                EvalPrediction(as_top_k(found.predictions, labels), found.label_ids, found.inputs, found.losses)
-            )
-        try:
-            output = super().evaluation_loop(dataloader, *args, **kwargs)
-        finally:
-            self.compute_metrics = compute_metrics
-
-        prefix, metrics = kwargs.get("metric_key_prefix", "eval"), output.metrics or {}
-        if self._totals is not None:
-            with self.compute_loss_context_manager():
-                own = {f"{prefix}_{name}": value for name, value in summarise(core.head, self._totals, k).items()}
-            # The stock loss is a mean of batch means, and counts the examples that pad the processes' last batch.
-            adds_terms = self.has_own_loss or (core.can_generate() and routes_to_experts(core))
-            exact = {} if adds_terms else {name: own[name] for name in own if name == f"{prefix}_loss"}
-            self._added_metrics |= own.keys() - metrics.keys()
-            metrics = own | metrics | exact
-        predictions = output.predictions if dense else as_top_k(output.predictions, labels)
-        return output._replace(predictions=predictions, metrics=metrics)
+        loop = functools.partial(super().evaluation_loop, dataloader, *args, **kwargs)
+        return self._evaluation.run(loop, getattr(dataloader, "dataset", None), kwargs.get("metric_key_prefix", "eval"))
 
     def hyperparameter_search(
         self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
@@ -336,7 +294,8 @@ class MixedRadixTrainer(Trainer):
         """The default objective is the stock one: the sum of `compute_metrics`' values, or without those the loss."""
 
         def stock_objective(metrics: dict[str, float]) -> float:
-            kept = (name for name in metrics if name not in self._added_metrics and not name.endswith(SPEED_METRICS))
+            added = self._evaluation.added_metrics
+            kept = (name for name in metrics if name not in added and not name.endswith(SPEED_METRICS))
             return default_compute_objective({name: metrics[name] for name in kept})
 
         return super().hyperparameter_search(hp_space, compute_objective or stock_objective, *args, **kwargs)
@@ -344,30 +303,7 @@ class MixedRadixTrainer(Trainer):
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
     ) -> tuple[Any, Any, Any]:
-        core, inputs = self.core, send_to_device(inputs, self.args.device)
-        k = min(option(self.args, "eval_top_k"), core.head.num_labels)
-        labels, keeps_logits = inputs.get("labels"), self._dense_predictions and not prediction_loss_only
-        if not (keeps_logits or self.has_own_loss):
-            inputs = {**inputs, "top_k": k}
-        count = super().get_batch_samples(iter([inputs]), 1, self.args.device)[1] if self.has_own_loss else None
-        with torch.no_grad(), self.compute_loss_context_manager():
-            if labels is None:
-                loss, output = None, model(**inputs)
-            else:
-                loss, output = self.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
-        scores, top = (output.top_log_probs, output.top_labels) if output.logits is None else output.logits.topk(k)
-
-        if labels is not None:
-            targets = inputs["shift_labels"] if "shift_labels" in inputs else core.targets(labels)
-            ids = checked_labels(targets, top.shape[:-1], core.head.plan.shape)
-            losses, weights = output.label_losses, core.target_weights(inputs.get("sample_weights"), ids.shape)
-            losses = losses if losses is None or weights is None else losses * weights.unsqueeze(-1)
-            sums = self.accelerator.gather_for_metrics(example_sums(core.head, ids, top, losses))
-            self._totals = sums.cpu().double().sum(0) + (0 if self._totals is None else self._totals)
-        loss = None if loss is None else loss.detach().mean()
-        if prediction_loss_only:
-            return loss, None, None
-        return loss, output.logits if keeps_logits else (top, scores), labels
+        return self._evaluation.step(model, inputs, prediction_loss_only)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model with its tokenizer or processor, all or nothing."""
@@ -390,13 +326,8 @@ class MixedRadixTrainer(Trainer):
 
     def create_model_card(self, *, model_name: str | None = None, **details: Any) -> None:  # type: ignore[override]
         """Write the card, unless the user has edited it. Takes the stock method's keywords."""
-        if not self.is_world_process_zero():
-            return
-        tags, dataset = ([v] if isinstance(v := details.get(name), str) else v or [] for name in ("tags", "dataset"))
-        metadata = {key: details[name] for name, key in CARD_FIELDS.items() if details.get(name)}
-        with staged(folder := Path(str(self.args.output_dir))) as staging:
-            name = self.hub_model_id or model_name or str(folder)
-            write_card(self.core, staging, name, tags, dataset=", ".join(dataset), **metadata)
+        if self.is_world_process_zero():
+            write_trainer_card(self, model_name, **details)
 
     def push_to_hub(
         self,
@@ -415,29 +346,10 @@ class MixedRadixTrainer(Trainer):
         if not self.is_world_process_zero():
             return None
         self.create_model_card(**kwargs)
-        job = self._upload(Path(str(self.args.output_dir)), token, revision, commit_message=commit_message)
+        job = queue_upload(self, Path(str(self.args.output_dir)), token, revision, commit_message=commit_message)
         return job.result() if blocking else job
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """Upload in the background. The stock method would leave out the label names, and replace an edited card."""
-        args, checkpoint, folder = self.args, Path(checkpoint_folder), Path(str(self.args.output_dir))
-        if not self.is_world_process_zero() or args.hub_strategy == "end":
-            return
-        if args.hub_always_push or self.push_in_progress is None or self.push_in_progress.is_done():
-            self.callback_handler.on_push_begin(args, self.state, self.control)
-            copy_model(checkpoint, folder)
-            message = f"Training in progress, step {self.state.global_step}"
-            self._upload(folder, commit_message=message).add_done_callback(_warn_if_failed)
-            if args.hub_strategy != "every_save":
-                inner = "last-checkpoint" if args.hub_strategy == "checkpoint" else checkpoint.name
-                job = self._upload(checkpoint, subfolder=inner, commit_message=f"{message}, checkpoint")
-                job.add_done_callback(_warn_if_failed)
-
-    def _upload(self, folder: Path, token: str | None = None, revision: str | None = None, **options: Any) -> Any:
-        """Queue an upload, and return its future. One thread takes them in turn, so only the last need be awaited."""
-        token, revision = self.args.hub_token if token is None else token, revision or self.args.hub_revision
-        job = run_as_future(
-            upload, folder, self.hub_model_id, token, revision, ignore=["_*", "checkpoint-*"], **options
-        )
-        self.push_in_progress = PushInProgress([job])  # type: ignore[assignment, arg-type]
-        return job
+        if self.is_world_process_zero() and self.args.hub_strategy != "end":
+            push_checkpoint(self, Path(checkpoint_folder))
