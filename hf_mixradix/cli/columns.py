@@ -39,6 +39,8 @@ class Columns:
     """For `text`, and `label` if one is needed: what its flag gave, if anything."""
     remembered: Names | None = None
     """The names that the model was trained with."""
+    others: bool = False
+    """Whether the other columns are wanted too. A format that stores columns apart reads them only then."""
 
     @property
     def given(self) -> list[str]:

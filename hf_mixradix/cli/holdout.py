@@ -1,9 +1,13 @@
 """Choosing the rows that measure a model, so that they are new to it and no label misses them much."""
 
-import math
-import random
-from collections import Counter, defaultdict
+import hashlib
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from .examples import Examples
 from .tables import Row
 
 SHARE = 0.1
@@ -18,26 +22,62 @@ def text_key(row: Row) -> str:
     return " ".join(row.text.casefold().split()).rstrip(".!? ")
 
 
-def hold_out(rows: list[Row], seed: int) -> tuple[list[Row], list[Row]]:
+def _keys(examples: Examples) -> NDArray[np.int64]:
+    """Return a number for each row that its repeats share. It differs between processes, so it must order nothing."""
+
+    def image_key(row: Row) -> bytes:
+        return hashlib.sha256(Path(row.text).read_bytes()).digest()
+
+    keys: Any = map(image_key if examples.are_images else text_key, examples)
+    return np.fromiter(map(hash, keys), np.int64, len(examples))
+
+
+def repeated_rows(examples: Examples, others: Examples) -> int:
+    return int(np.isin(_keys(examples), _keys(others)).sum())
+
+
+def hold_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
     """Return the training rows, and one row for each text that was taken out of them with all its repeats.
 
-    Each label gives up its own share of its texts, and its rarest: new texts are like those, and it needs the others.
+    With several labels a row, most rows have a rare one, and sparing those would leave rows unlike new ones. So these
+    texts are drawn at random.
     """
-    if len(rows) < LEAST_ROWS:
-        return rows, []
-    repeats, texts_of = defaultdict(list), defaultdict(list)
-    for row in random.Random(seed).sample(rows, len(rows)):
-        repeats[text_key(row)].append(row)
-    for text, same in repeats.items():
-        texts_of[same[0].label].append(text)
-    counts = Counter(label for same in repeats.values() for label in {row.label for row in same})
-    spare = {label: min(math.ceil(SHARE * count), count - KEPT_TEXTS) for label, count in counts.items()}
-    share, owed, held = min(SHARE, MOST_HELD / len(repeats)), 0.5, {}
-    for label, texts in texts_of.items():
-        wanted, owed = divmod(owed + share * len(texts), 1) if spare[label] > 0 else (0, owed)
-        for text in sorted(texts, key=lambda text: len(repeats[text]))[: int(wanted)]:
-            labels = {row.label for row in repeats[text]}
-            if all(spare[other] > 0 for other in labels):
-                spare.update({other: spare[other] - 1 for other in labels})
-                held[text] = repeats[text][0]
-    return [row for row in rows if text_key(row) not in held], sorted(held.values())
+    if len(examples) < LEAST_ROWS:
+        return examples, examples.take([])
+    order = np.random.default_rng(abs(seed)).permutation(len(examples))
+    _, firsts, found = np.unique(_keys(examples)[order], return_index=True, return_inverse=True)
+    # Texts are numbered in the shuffled order, in which each one's first row stands for it.
+    row_of, text_of = order[np.sort(firsts)], np.empty_like(order)
+    text_of[order] = firsts.argsort().argsort()[found]
+    share = min(SHARE, MOST_HELD / len(row_of))
+    if examples.multi_label:
+        held = np.arange(round(share * len(row_of)))
+    else:
+        labels = examples.table["label"].combine_chunks().dictionary_encode().indices.to_numpy().astype(np.int64)
+        held = _by_label(labels, text_of, row_of, share)
+    return examples.without(np.isin(text_of, held)), examples.take(np.sort(row_of[held]))
+
+
+def _by_label(labels: NDArray[Any], text_of: NDArray[Any], row_of: NDArray[Any], share: float) -> NDArray[Any]:
+    """Return the texts to hold. Each label gives up its own share, and its rarest: new texts are like those.
+
+    Args:
+        labels, text_of: `[rows]` ids.
+        row_of: `[texts]`, the row that stands for each.
+    """
+    count = labels.max() + 1
+    pair_texts, pair_labels = np.divmod(np.unique(text_of * count + labels), count)
+    texts = np.bincount(pair_labels)
+    spare = np.minimum(np.ceil(SHARE * texts), texts - KEPT_TEXTS)
+    owners = labels[row_of]
+    owned = np.bincount(owners, minlength=count)
+    wanted = np.diff(np.floor(0.5 + share * np.cumsum(owned * (spare > 0))), prepend=0)
+    ranked = np.lexsort((np.bincount(text_of), owners))
+    ranks = np.arange(len(ranked)) - (np.cumsum(owned) - owned)[owners[ranked]]
+    held = []
+    for text in ranked[ranks < wanted[owners[ranked]]]:
+        its = pair_labels[slice(*pair_texts.searchsorted([text, text + 1]))]
+        if (spare[its] > 0).all():
+            spare[its] -= 1
+            held.append(text)
+    return np.array(held, np.int64)

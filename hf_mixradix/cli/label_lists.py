@@ -1,11 +1,44 @@
-"""Noticing label cells that hold several labels, which must never be learnt as one."""
+"""Label cells that hold several labels: splitting them, and never learning one as a single label."""
 
+import ast
+import json
 import re
+import warnings
 from collections.abc import Collection
 
 _LIST = re.compile(r"""\[.*(,|['"\d]\s+['"\d]).*\]|[({]\s*['"].*,.*['"]\s*[)}]""", re.DOTALL)
 MARKS = {r"[;|\n]": 0.0, r",(?! )": 0.02, ",": 0.5, "[/+&]": 0.5, " ": 0.5}
 """Separators, with the share of the cells that hold one which must look joined. Some are usual in single labels."""
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[+-]?\d[\d.]*+""")
+_ITEMS = rf"\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=.$)))*+"
+_WRITTEN_LIST = re.compile(rf"""\[{_ITEMS}\]|(?=.\s*['")}}])(?:\({_ITEMS}\)|\{{{_ITEMS}\}})""")
+
+
+def written_list(cell: str) -> list[str] | None:
+    """Return the items of a list as Python, NumPy or JSON writes one, or None for any other cell."""
+    if not _WRITTEN_LIST.fullmatch(cell):
+        return None
+    return [_unquoted(item) if item[0] in "'\"" else item for item in _ITEM.findall(cell)]
+
+
+def _unquoted(item: str) -> str:
+    for parse in (json.loads, ast.literal_eval) if "\\" in item else ():
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Python warns of a backslash that starts no escape.
+                return str(parse(item))
+        except (ValueError, SyntaxError):
+            continue
+    return item[1:-1]
+
+
+def split_labels(cell: str, separator: str | None) -> list[str]:
+    """Return the labels of a cell that is known to hold any number."""
+    if (items := written_list(cell)) is not None:
+        return items
+    if separator is None:
+        return [cell]
+    inside = re.fullmatch(r"\[([^][]*)\]|\{([^{}]*)\}", cell)
+    return (inside[0][1:-1] if inside else cell).split(separator)
 
 
 def _joined(labels: Collection[str], mark: str) -> list[str]:
@@ -33,6 +66,6 @@ def check_single_labels(labels: Collection[str]) -> None:
         shown = ", ".join(repr(label[:60]) for label in sorted(found)[:3])
         raise ValueError(
             f"{len(found):,} of the {len(labels):,} different label cells could each hold several labels, such as "
-            f"{shown}, but the model learns one label a row. Keep one in each cell or, if each cell is one label, "
+            f"{shown}. If they do, say what parts them, as in --label-separator ';'. If each cell is one label, "
             "pass --whole-labels"
         )

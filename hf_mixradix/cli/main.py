@@ -18,11 +18,11 @@ from .formats.source import Reading
 from .tables import Table
 from .training_data import DEFAULT_MODEL, NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
 
-INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
+INPUT = click.Path(exists=True, allow_dash=True, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 POSITIVE = click.IntRange(min=1)
-FILES = "A table or a text file (see --format), or - for standard input."
+FILES = "A table or a text file (see --format), - for standard input, or a folder of images."
 
 
 class _Commands(click.Group):
@@ -59,12 +59,25 @@ def _delimiter(_context: click.Context, _option: click.Parameter, mark: str | No
     return mark
 
 
+def _separator(_context: click.Context, _option: click.Parameter, mark: str | None) -> str | None:
+    if mark == "":
+        raise click.BadParameter("it is empty; give what stands between two labels, such as ';'")
+    return {"tab": "\t", r"\t": "\t", r"\n": "\n"}.get(mark or "", mark)
+
+
 def _reads_tables(labelled: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Add the options for input files, and hand them to the command as `columns` and `reading`."""
     column = "A name, or a number from 1 if there is no header. The default is found by its name."
+    label_options = [
+        click.option("--label-column", help=column),
+        click.option("--label-separator", callback=_separator, help="Between the labels in one cell, such as ';'."),
+        click.option(
+            "--whole-labels", is_flag=True, help="Each label cell is one label, even if it looks like a list."
+        ),
+    ]
     options = [
         click.option("--text-column", multiple=True, help=f"{column} Repeat it to join several."),
-        *([click.option("--label-column", help=column)] if labelled else []),
+        *(label_options if labelled else []),
         click.option(
             "--format", type=click.Choice(FORMATS), help="The default follows the file's name or first lines."
         ),
@@ -80,12 +93,20 @@ def _reads_tables(labelled: bool) -> Callable[[Callable[..., None]], Callable[..
         @functools.wraps(command)
         def gathered(**flags: Any) -> None:
             asked = {role: flags.pop(f"{role}_column") for role in ("text", "label")[: 1 + labelled]}
-            reading = Reading(**{field.name: flags.pop(field.name) for field in dataclasses.fields(Reading)})
+            flags["multi_label"] = False if flags.pop("whole_labels", False) else None
+            reading = Reading(**{field.name: flags.pop(field.name, None) for field in dataclasses.fields(Reading)})
+            if reading.label_separator and reading.multi_label is False:
+                raise click.UsageError("give either --label-separator or --whole-labels")
             command(columns=Columns(asked), reading=reading, **flags)
 
         return functools.reduce(lambda inner, option: option(inner), reversed(options), cast(Any, gathered))
 
     return decorate
+
+
+def _reads_code_book(command: Callable[..., None]) -> Callable[..., None]:
+    book = click.option("--label-file", type=INPUT, help="A code book, with the columns label, text and maybe parent.")
+    return book(click.option("--label-sheet", help="The code book's, in a workbook that has several tables.")(command))
 
 
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace what is already there.")
@@ -113,7 +134,7 @@ def plan(num_labels: int, hidden_size: int) -> None:
 @click.option("--validation-file", type=INPUT, help="The default is a part of the training rows.")
 @click.option("--dataset", help="A data set on the Hub, in place of files.")
 @_reads_tables(labelled=True)
-@click.option("--whole-labels", is_flag=True, help="Each label cell is one label, even if it looks like a list.")
+@_reads_code_book
 @click.option(
     "--model",
     help=f"A backbone or a saved model, by Hub id or folder; or ngrams. The default is ngrams or {DEFAULT_MODEL}.",
@@ -141,9 +162,10 @@ def plan(num_labels: int, hidden_size: int) -> None:
 @click.option("--push-to-hub", metavar="USER/NAME", help="Upload the trained model to this repository.")
 @click.option("--private", is_flag=True, help="Make a new repository private, whatever its owner's default.")
 def train(**options: Any) -> None:
-    """Train a text classifier."""
-    if bool(options["train_file"]) == bool(options["dataset"]):
-        raise click.UsageError("give either --train-file or --dataset")
+    """Train a classifier of texts or images."""
+    sources = bool(options["train_file"]) + bool(options["dataset"])
+    if sources > 1 or not (sources or options["label_file"]):
+        raise click.UsageError("give either --train-file or --dataset, or only a --label-file")
     if options["model"] == NGRAMS and options["freeze_backbone"]:
         raise click.UsageError("--model ngrams starts with nothing learnt, so leave out --freeze-backbone")
     if options["model"] == NGRAMS and options["ngrams"] is False:

@@ -55,7 +55,7 @@ class Predictor:
 
     def rows(self, table: Table) -> Iterator[Row]:
         """Read a table by the columns that the model was trained with."""
-        rows = iter(table.remembering(self.record.get("columns")))
+        rows = iter(table.remembering(self.record.get("columns"), False))
         first = list(itertools.islice(rows, ROWS_AT_ONCE))
         mention_unknown(self.tokenizer, [row.text for row in first])
         return itertools.chain(first, rows)

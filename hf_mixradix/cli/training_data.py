@@ -1,18 +1,20 @@
 """What `train` is asked to do, and the rows that it does it on. Faults in either are found before torch is loaded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .code_book import read_code_book
 from .columns import Columns
 from .console import say
+from .examples import Examples
 from .files import check_free
 from .formats.arrow import read_split
 from .formats.source import Reading
-from .holdout import hold_out, text_key
+from .holdout import hold_out, repeated_rows
 from .label_lists import check_single_labels
-from .tables import Row, Table, checked_rows
+from .tables import Table, checked_rows
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 NGRAMS = "ngrams"
@@ -25,9 +27,10 @@ class TrainOptions:
     train_file: Path | None
     validation_file: Path | None
     dataset: str | None
+    label_file: Path | None
+    label_sheet: str | None
     columns: Columns
     reading: Reading
-    whole_labels: bool
     model: str | None
     """None leaves the choice between n-grams alone and `DEFAULT_MODEL` to training."""
     ngrams: bool | None
@@ -47,39 +50,70 @@ class TrainOptions:
 
 
 class TrainingData(NamedTuple):
-    train: list[Row]
-    validation: list[Row]
-    origin: str
+    train: Examples
+    validation: Examples
+    origin: str = ""
     """Where the validation rows come from."""
-    columns: Mapping[str, list[str]]
+    columns: Mapping[str, list[str]] = {}
+    """For `Table.remembering`."""
+    label_names: list[str] = []  # noqa: RUF012
+    """Those of the training file and of the code book, sorted."""
+    label_texts: dict[str, str] | None = None
+    label_parents: dict[str, str] | None = None
+    """Both also cover the code book's groups, which are no labels."""
+
+    @property
+    def multi_label(self) -> bool:
+        return self.train.multi_label
 
 
 def read_training_data(options: TrainOptions) -> TrainingData:
     check_free(options.output_dir, options.overwrite or options.resume, " or --resume")
-    if options.train_file is not None:
-        table = Table(options.train_file, options.columns, options.reading)
-        data = TrainingData(list(table), [], "", table.names)
-    else:
-        data = _from_hub(str(options.dataset), options)
-    if len(labels := {row.label for row in data.train}) < 2:
-        raise ValueError(f"the training rows hold {len(labels)} label(s), but a classifier needs at least 2")
-    if not options.whole_labels:
+    book = options.label_file and read_code_book(options.label_file, options.reading.encoding, options.label_sheet)
+    data = _training_rows(options)
+    labels = set(data.train.counts())
+    if options.reading.multi_label is None and not (data.multi_label or data.train.are_images or book):
         check_single_labels(labels)
+    if book:
+        book.check_has(labels, "the training rows")
+        labels |= book.leaves
+        data = data._replace(label_texts=book.texts, label_parents=book.parents or None)
+    if len(labels) < 2:
+        raise ValueError(f"the training rows hold {len(labels)} label(s), but a classifier needs at least 2")
+    data = data._replace(label_names=sorted(labels))
     if options.validation_file is not None:
-        table = Table(options.validation_file, options.columns, options.reading).remembering(data.columns)
-        data = data._replace(validation=list(table), origin=Path(table.name).name)
-    if not data.origin:
-        origin = f"rows held out from {options.dataset or 'the training file'}"
-        return TrainingData(*hold_out(data.train, options.seed), origin, data.columns)
-    if labels.isdisjoint(row.label for row in data.validation):
+        table = Table(options.validation_file, options.columns, options.reading)
+        validation = Examples.read(table.remembering(data.columns, data.multi_label))
+        data = data._replace(validation=validation, origin=Path(table.name).name)
+    if data.origin:
+        _check_validation(data)
+        return data
+    train, validation = hold_out(data.train, options.seed)
+    origin = f"rows held out from {options.dataset or 'the training file'}"
+    return data._replace(train=train, validation=validation, origin=origin)
+
+
+def _training_rows(options: TrainOptions) -> TrainingData:
+    if options.dataset:
+        return _from_hub(options.dataset, options)
+    if options.train_file is None:
+        nothing = Examples.of((), multi_label=bool(options.reading.label_separator))
+        return TrainingData(nothing, nothing)
+    table = Table(options.train_file, options.columns, options.reading)
+    train = Examples.read(table)
+    return TrainingData(train, train.take([]), columns=table.to_remember)
+
+
+def _check_validation(data: TrainingData) -> None:
+    if data.validation.are_images != data.train.are_images:
+        raise ValueError(f"--validation-file is {data.origin}; give a folder for images, and a table for texts")
+    if data.validation.counts().keys().isdisjoint(data.label_names):
         raise ValueError(
-            f"no row of {data.origin} has one of the training labels, such as {min(labels)!r}; "
+            f"no row of {data.origin} has one of the training labels, such as {data.label_names[0]!r}; "
             "spell the labels alike in both, or give another --validation-file"
         )
-    trained = set(map(text_key, data.train))
-    if repeated := sum(text_key(row) in trained for row in data.validation):
+    if repeated := repeated_rows(data.validation, data.train):
         say(f"{repeated:,} of the {len(data.validation):,} rows of {data.origin} repeat a training text.")
-    return data
 
 
 def _from_hub(name: str, options: TrainOptions) -> TrainingData:
@@ -89,11 +123,12 @@ def _from_hub(name: str, options: TrainOptions) -> TrainingData:
     if "train" not in splits:
         raise ValueError(f"{name} has the splits {', '.join(splits)}, but none called train")
 
-    def read(split: str) -> tuple[list[Row], Mapping[str, list[str]]]:
+    def read(split: str, reading: Reading) -> tuple[Examples, Mapping[str, list[str]]]:
         source = read_split(splits[split], options.columns, where := f"the {split} split of {name}")
-        return list(checked_rows(source, where, True, options.reading.skip_bad_rows)), source.names
+        return Examples.of(checked_rows(source, where, True, reading)), source.names
 
-    train, columns = read("train")
+    train, columns = read("train", options.reading)
     if "validation" not in splits or options.validation_file:
-        return TrainingData(train, [], "", columns)
-    return TrainingData(train, read("validation")[0], f"the validation split of {name}", columns)
+        return TrainingData(train, train.take([]), "", columns)
+    validation, _ = read("validation", replace(options.reading, multi_label=train.multi_label))
+    return TrainingData(train, validation, f"the validation split of {name}", columns)

@@ -1,18 +1,23 @@
 from collections import Counter
 
-from hf_mixradix.cli.holdout import hold_out
+from hf_mixradix.cli import holdout
+from hf_mixradix.cli.examples import Examples
 from hf_mixradix.cli.tables import Row
 
 
 def numbered(pairs):
-    return [Row(number, *pair) for number, pair in enumerate(pairs)]
+    return [Row(0, *pair) for pair in pairs]
+
+
+def hold_out(rows, seed):
+    return tuple([row._replace(number=0) for row in part] for part in holdout.hold_out(Examples.of(rows), seed))
 
 
 def test_a_tenth_is_held_out_and_no_row_is_lost():
     rows = numbered((f"text {index}", str(index % 40)) for index in range(200))
     train, held = hold_out(rows, 0)
     assert len(held) == len({row.label for row in held}) == 20
-    assert sorted(train + held) == rows
+    assert sorted(train + held) == sorted(rows)
     assert hold_out(rows[:49], 0) == (rows[:49], [])
 
 
@@ -30,3 +35,16 @@ def test_no_label_is_starved():
     for seed in range(10):
         counts = Counter(row.label for row in hold_out(numbered(rare + common + mostly_one_text), seed)[0])
         assert (counts.pop("common"), counts.pop("t"), set(counts.values()), len(counts)) == (27, 508, {2}, 450)
+
+
+def test_a_text_with_two_labels_starves_neither():
+    rows = numbered([(f"text {index}", label) for index in range(40) for label in ("common", f"rare {index // 2}")])
+    assert hold_out(rows, 0) == (rows, [])
+
+
+def test_multi_label_rows_are_drawn_at_random_with_their_repeats():
+    rows = numbered((f"text {index % 100}", [f"rare {index}", "common"][: index % 3]) for index in range(200))
+    train, held = hold_out(rows, 0)
+    assert (len(train), len(held)) == (180, 10)
+    assert {row.text for row in train}.isdisjoint(row.text for row in held)
+    assert hold_out(rows, 0)[1] == held != hold_out(rows, 1)[1]

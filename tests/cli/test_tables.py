@@ -190,7 +190,7 @@ def test_one_text_a_line_and_fasttext(file):
         assert texts(file(content, "a.txt"), format="lines") == content.splitlines()
     path = file("__label__007 head, chef\n\nmidwife __label__b\n__label__a __label__b both\n", "jobs.train")
     assert texts(path) == ["head, chef", "", "midwife", "both"]
-    assert read(path, skip_bad_rows=True) == [("head, chef", "007"), ("midwife", "b")]
+    assert read(path, skip_bad_rows=True, multi_label=False) == [("head, chef", "007"), ("midwife", "b")]
 
 
 def test_text_columns_are_joined_and_all_are_needed_again(file):
@@ -232,7 +232,8 @@ def test_bad_rows_are_reported_together_and_skipped_on_request(file, capsys):
         ("a.csv", b"text,label\n" + b"x," * MAX_LINE, "line 2.*limit of 1,000,000"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "cannot be read"),
         ("a.xlsx", b"not a workbook", "cannot be read"),
-        ("a.jsonl", b'{"text": "a", "label": [1, 2]}', "line 1 has a list of labels"),
+        ("a.jsonl", b'{"text": "a", "label": [1, [2]]}', "line 1 has a list as its label"),
+        ("a.jsonl", b'{"text": "a", "labels": [0, 1, 0]}', "line 1 has a 0 or 1 for every label"),
         ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "a"', "line 2 is not JSON"),
         ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "a", "code": 2}', "line 2 has no 'label'"),
         ("a.json", b'[{"text": "a", "label": 1}', "cannot be read"),

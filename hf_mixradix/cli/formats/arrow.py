@@ -29,21 +29,32 @@ def read_split(split: Any, columns: Columns, name: str) -> Source:
 
 def _read(schema: Any, batches: Callable[[list[str]], Iterable[Any]], columns: Columns, name: str) -> Source:
     indices, names = chosen(schema.names, columns.find(schema.names, name))
-    keys = [schema.names[index] for index in indices]
-    # `datasets` stores a ClassLabel as ids, with -1 for none, and its names in the schema.
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-
-    classes = {
-        key: {-1: None, **dict(enumerate(feature["names"]))}
-        for key, feature in features.items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-    }
+    keys = schema.names if columns.others else [schema.names[index] for index in indices]
+    indices = [keys.index(schema.names[index]) for index in indices]
+    classes = _class_names(schema)
 
     def cells(batch: Any, key: str) -> list[Any]:
         column = batch[key]
         # Widened as it is, a float32 1.1 would be the label 1.100000023841858.
         values = (column.cast("string").cast("double") if column.type == "float32" else column).to_pylist()
-        return [classes[key].get(value, value) for value in values] if key in classes else values
+        return _named(values, classes[key]) if key in classes else values
 
     rows = (row for batch in batches(keys) for row in zip(*(cells(batch, key) for key in keys), strict=True))
-    return Source(enumerate(rows, 1), "row", "", names)
+    records = ((number, [row[index] for index in indices], row) for number, row in enumerate(rows, 1))
+    types = {field.name: field.type for field in schema if field.name not in classes}
+    return Source(records, "row", "", names, keys, types)
+
+
+def _class_names(schema: Any) -> dict[str, dict[int, str | None]]:
+    """`datasets` stores a ClassLabel, or a list of them, as ids with -1 for none, and the names in the schema."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    items = {key: kind[0] if isinstance(kind, list) else kind.get("feature", kind) for key, kind in features.items()}
+    return {
+        key: {-1: None, **dict(enumerate(item["names"]))}
+        for key, item in items.items()
+        if isinstance(item, dict) and item.get("_type") == "ClassLabel"
+    }
+
+
+def _named(values: list[Any], names: dict[int, str | None]) -> list[Any]:
+    return [_named(value, names) if isinstance(value, list) else names.get(value, value) for value in values]

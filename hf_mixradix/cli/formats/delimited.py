@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..columns import Columns
-from .grid import best_header, header_score, read_grid, top_rows
+from .grid import Line, best_header, header_score, read_grid, top_rows
 from .lines import MAX_LINE, TOP_LINES
-from .source import Fault, Reading, Record, Source
+from .source import Fault, Reading, Source
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 BROKEN = Fault("has a broken quotation; mend it, or pass --no-quotes if quotation marks are ordinary characters")
@@ -19,7 +19,7 @@ MERGED = Fault(
 )
 
 
-def _records(lines: Iterable[str], delimiter: str, quotes: bool | None) -> Iterator[Record]:
+def _records(lines: Iterable[str], delimiter: str, quotes: bool | None) -> Iterator[Line]:
     source, number = iter(lines), 1
     taken: list[str] = []
     again: deque[str] = deque()
@@ -39,7 +39,8 @@ def _records(lines: Iterable[str], delimiter: str, quotes: bool | None) -> Itera
             for cells in csv.reader(feed(), **dialect):
                 merged = in_doubt and len(taken) > 1 and all(line.count(delimiter) == len(cells) - 1 for line in taken)
                 yield number, MERGED if merged else cells
-                yield from ((number + line, MERGED) for line in range(1, len(taken)) if merged)
+                if merged:
+                    yield from ((number + line, MERGED) for line in range(1, len(taken)))
                 number += len(taken)
                 taken.clear()
             return

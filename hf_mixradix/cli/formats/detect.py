@@ -16,6 +16,7 @@ import click
 from ..columns import Columns
 from .arrow import read_parquet
 from .delimited import headers, read_delimited
+from .images import read_images
 from .lines import LABEL_MARK, TOP_LINES, checked_lines, read_fasttext, read_texts
 from .objects import read_json
 from .source import Reading, Source
@@ -29,6 +30,9 @@ GZIP_START = b"\x1f\x8b"
 
 @contextlib.contextmanager
 def open_source(path: Path, columns: Columns, reading: Reading, name: str) -> Iterator[Source]:
+    if path.is_dir():
+        yield read_images(path, columns)
+        return
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         with contextlib.ExitStack() as stack:

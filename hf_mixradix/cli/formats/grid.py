@@ -1,28 +1,30 @@
 """Rows of cells, as in CSV and xlsx: where the header is, and what lies below it."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from statistics import mode
-from typing import Any
 
 from ..columns import USUAL_NAMES, Columns, folded, is_id
-from .source import Fault, Record, Source, chosen
+from .source import Cells, Fault, Record, Source, chosen
 
 TOP_ROWS = 50
 """The header is looked for in this many."""
 NO_HEADER = "give the columns by number, as in --text-column 1"
+Line = tuple[int, Cells]
+"""A row's number and all its cells."""
 Top = dict[int, list[str]]
 """The first rows that hold anything, by number, without their trailing empty cells."""
 
 
-def _trimmed(cells: Sequence[Any] | Fault | None) -> list[str]:
-    texts = [str(cell).strip() for cell in ([cells] if isinstance(cells, Fault) else cells or ())]
+def _trimmed(cells: Cells) -> list[str]:
+    cells = [cells] if isinstance(cells, Fault) else cells or ()
+    texts = ["" if cell is None else str(cell).strip() for cell in cells]
     while texts and not texts[-1]:
         texts.pop()
     return texts
 
 
-def top_rows(records: Iterable[Record]) -> Top:
+def top_rows(records: Iterable[Line]) -> Top:
     filled = ((number, row) for number, cells in records if (row := _trimmed(cells)))
     return dict(itertools.islice(filled, TOP_ROWS))
 
@@ -73,7 +75,7 @@ def _header_row(top: Top, columns: Columns, where: str) -> int:
     )
 
 
-def read_grid(records: Iterable[Record], columns: Columns, header_row: int | None, name: str, unit: str) -> Source:
+def read_grid(records: Iterable[Line], columns: Columns, header_row: int | None, name: str, unit: str) -> Source:
     records, ahead = itertools.tee(records)
     top = top_rows(record for record in ahead if record[0] >= (header_row or 0))
     if not top or (header_row and header_row not in top):
@@ -92,26 +94,29 @@ def read_grid(records: Iterable[Record], columns: Columns, header_row: int | Non
     indices, names = chosen(header, found)
     below = _below((record for record in records if record[0] > start), header, indices, bool(start))
     if start:
-        return Source(below, unit, f"header in {unit} {start}", names)
-    return Source(below, unit, "no header, " + ", ".join(f"{role} in column {'+'.join(names[role])}" for role in names))
+        return Source(below, unit, f"header in {unit} {start}", names, header)
+    how = "no header, " + ", ".join(f"{role} in column {'+'.join(names[role])}" for role in names)
+    return Source(below, unit, how, header=[""] * len(header))
 
 
-def _below(records: Iterable[Record], header: list[str], indices: list[int], is_named: bool) -> Iterator[Record]:
+def _below(records: Iterable[Line], header: list[str], indices: list[int], is_named: bool) -> Iterator[Record]:
     # In a lone column of texts an empty row is an empty text, unless it only pads the end of the file.
     lone = sum(map(bool, header)) == len(indices) == 1
+    too_wide = Fault(f"has more cells than the table's {len(header)}; quote a text that holds the separator")
     waiting: list[int] = []
     for number, cells in records:
         row = _trimmed(cells)
         if not (row or (lone and cells)):
             waiting.append(number)
             continue
-        yield from ((empty, [""] if lone else None) for empty in waiting)
-        waiting = []
+        if waiting:
+            yield from ((empty, [""] if lone else None, ()) for empty in waiting)
+            waiting = []
         if cells is None or isinstance(cells, Fault):
-            yield number, cells
+            yield number, cells, ()
         elif len(row) > len(header):
-            yield number, Fault(f"has more cells than the table's {len(header)}; quote a text that holds the separator")
+            yield number, too_wide, cells
         elif is_named and row == header and not lone:
-            yield number, Fault("repeats the header; remove it")
+            yield number, Fault("repeats the header; remove it"), cells
         else:
-            yield number, [cells[index] if index < len(cells) else None for index in indices]
+            yield number, [cells[index] if index < len(cells) else None for index in indices], cells

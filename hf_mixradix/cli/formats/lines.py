@@ -37,7 +37,8 @@ def checked_lines(file: TextIO, name: str) -> Iterator[str]:
 def read_texts(lines: Iterable[str], columns: Columns, name: str) -> Source:
     if "label" in columns.asked:
         raise ValueError(f"{name} is read as one text a line, so it has no labels; pass another --format")
-    return Source(((number, [line.rstrip("\r\n")]) for number, line in enumerate(lines, 1)), "line", "one text a line")
+    records = ((number, [line.rstrip("\r\n")], ()) for number, line in enumerate(lines, 1))
+    return Source(records, "line", "one text a line")
 
 
 def read_fasttext(lines: Iterable[str], columns: Columns) -> Source:
@@ -46,7 +47,7 @@ def read_fasttext(lines: Iterable[str], columns: Columns) -> Source:
         text = " ".join(word for word in words if not word.startswith(LABEL_MARK))
         labels = [*dict.fromkeys(word.removeprefix(LABEL_MARK) for word in words if word.startswith(LABEL_MARK))]
         if "label" not in columns.asked:
-            return number, [text]
-        return number, [text, labels if len(labels) > 1 else "".join(labels)] if words else None
+            return number, [text], ()
+        return number, [text, labels if len(labels) > 1 else "".join(labels)] if words else None, ()
 
     return Source(itertools.starmap(record, enumerate(lines, 1)), "line", "fastText's format")

@@ -2,20 +2,16 @@
 
 import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..columns import Columns, folded
-from .source import Fault, Record, Source, chosen
+from .source import Fault, Number, Record, Source, chosen
 
 TOP_OBJECTS = 50
 SHAPE = "JSON must have one object on each line, or be one array of objects"
 SHAPE += " (pandas writes these with orient='records'; for plain text, pass --format lines)"
-# A number stays as it is written, so that the code 1.10 is not 1.1; but 1.0 is the number 1.
-_decode = json.JSONDecoder(
-    parse_float=lambda text: re.sub(r"\.0+$", "", text), parse_int=str, parse_constant=lambda _: None
-).decode
+_decode = json.JSONDecoder(parse_float=Number, parse_constant=lambda _: None).decode
 
 
 def _parsed(line: str) -> Any:
@@ -42,8 +38,8 @@ def read_json(lines: Iterator[str], columns: Columns, name: str) -> Source:
 def _read_objects(values: Iterable[tuple[int, Any]], columns: Columns, name: str, unit: str, how: str) -> Source:
     values, ahead = itertools.tee(values)
     top = [value for _, value in itertools.islice(ahead, TOP_OBJECTS)]
-    if all(isinstance(value, str | None) for value in top) and "label" not in columns.asked:
-        return Source(((number, [value]) for number, value in values), unit, f"{how} of texts")
+    if all(isinstance(value, str | int | float | None) for value in top) and "label" not in columns.asked:
+        return Source(((number, [value], ()) for number, value in values), unit, f"{how} of texts")
     objects = [value for value in top if isinstance(value, dict)]
     if not objects:
         raise ValueError(f"{name} starts with no object; {SHAPE}")
@@ -64,7 +60,7 @@ def _read_objects(values: Iterable[tuple[int, Any]], columns: Columns, name: str
 
     def record(number: int, value: Any) -> Record:
         if isinstance(value, dict):
-            return number, [cell(value, key) for key in keys]
-        return number, value if isinstance(value, Fault) else Fault(f"is not a JSON object; {SHAPE}")
+            return number, [cell(value, key) for key in keys], value
+        return number, value if isinstance(value, Fault) else Fault(f"is not a JSON object; {SHAPE}"), {}
 
-    return Source(itertools.starmap(record, values), unit, how, names)
+    return Source(itertools.starmap(record, values), unit, how, names, header)

@@ -16,6 +16,8 @@ class Reading:
     delimiter: str | None = None
     quotes: bool | None = None
     skip_bad_rows: bool = False
+    label_separator: str | None = None
+    multi_label: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -24,24 +26,42 @@ class Fault:
 
     problem: str
     """Completes "line 3 ...", and gives the way out."""
+    shown: Any = None
+    """What a spreadsheet shows in the cell."""
 
     def __str__(self) -> str:
         return f"<{self.problem.partition(';')[0]}>"
 
 
-Record = tuple[int, Sequence[Any] | Fault | None]
-"""A row's number and cells. None is an empty row, which is passed over."""
+class Number(float):
+    """A JSON number that prints as it was written, so that the code 1.10 is not 1.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Cells = Sequence[Any] | Fault | None
+"""None is an empty row, which is passed over."""
+Whole = Sequence[Any] | dict[str, Any]
+"""All that a row holds: in the header's order, or by name if each row has its own names."""
+Record = tuple[int, Cells, Whole]
+"""A row's number; its text's cells, then its label's if one is needed; and the whole row."""
 
 
 class Source(NamedTuple):
     records: Iterable[Record]
-    """Of the chosen cells: the text's, then the label's if one is needed."""
     unit: str
     """What a record's number counts."""
     how: str
     """The choices made, for the user to check."""
     names: Mapping[str, list[str]] = {}
     """Each role's columns, if they have names."""
+    header: Sequence[str] = ()
+    types: Mapping[str, Any] = {}
+    """The columns' Arrow types, if the file states them."""
 
 
 def chosen(header: Sequence[str], found: Mapping[str, list[int]]) -> tuple[list[int], dict[str, list[str]]]:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from ..columns import Columns
-from .grid import Top, read_grid, top_rows
-from .source import Fault, Reading, Record, Source
+from .grid import Line, Top, read_grid, top_rows
+from .source import Fault, Reading, Source
 
 UNCALCULATED = Fault("has a formula with no stored result; open the file in a spreadsheet, recalculate and save it")
 
@@ -25,13 +25,13 @@ def read_workbook(file: BinaryIO, columns: Columns, reading: Reading, name: str)
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise ValueError(f"{name} cannot be read as xlsx ({error}); unpack an archive, or name its --format") from error
 
-    def records(title: str) -> Iterator[Record]:
+    def records(title: str) -> Iterator[Line]:
         sheets = results[title], formulas[title]
         for sheet in sheets:
             sheet.reset_dimensions()  # Some programs state a smaller size than they write.
         for number, rows in enumerate(zip(*(sheet.iter_rows() for sheet in sheets), strict=True), 1):
             cells = [_shown(cell, entry.data_type == "f", is_stale) for cell, entry in zip(*rows, strict=True)]
-            yield number, cells if any(cell != "" for cell in cells) else None
+            yield number, cells if any(cell not in ("", None) for cell in cells) else None
 
     titles = [sheet.title for sheet in results.worksheets]
     if reading.sheet is not None and reading.sheet not in titles:
@@ -61,14 +61,14 @@ def _shown(cell: Any, is_formula: bool, is_stale: bool) -> Any:
 
     value = cell.value
     if cell.data_type == "e":
-        return Fault(f"has the error {value} in a cell; mend its formula")
+        return Fault(f"has the error {value} in a cell; mend its formula", value)
     if is_formula and cell.data_type == "n" and (value is None or (is_stale and value == 0)):
         return UNCALCULATED
     if isinstance(value, str):
         return unescape(value)
     if type(value) in (int, float):
         return _formatted(value, cell.number_format)
-    return "" if value is None else value
+    return value
 
 
 def _formatted(value: float, number_format: str) -> str | float:

@@ -1,0 +1,70 @@
+"""`--label-file`: each code's title, and its parent if it has one."""
+
+import graphlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from .columns import Columns, folded
+from .formats.source import Fault, Reading
+from .tables import Row, Table, as_text, plain_label
+
+PARENT_NAMES = ("parent", "parent code", "parent label", "parent id")
+SHOWN = 5
+
+
+class CodeBook(NamedTuple):
+    name: str
+    texts: dict[str, str]
+    parents: dict[str, str]
+
+    @property
+    def leaves(self) -> set[str]:
+        """The codes that are labels even with no row. Any other is a group, unless rows have it as their label."""
+        return self.texts.keys() - self.parents.values()
+
+    def check_has(self, labels: Collection[str], where: str) -> None:
+        if not (missing := sorted(label for label in labels if label not in self.texts)):
+            return
+        raise ValueError(
+            f"{self.name} lacks {len(missing):,} label(s) of {where}, such as {', '.join(map(repr, missing[:SHOWN]))}; "
+            f"its own are spelt like {min(self.texts)!r}. Add them to it or mend the rows; "
+            "if a cell holds several labels, pass --label-separator"
+        )
+
+
+def read_code_book(path: Path, encoding: str = "utf-8", sheet: str | None = None) -> CodeBook:
+    columns = Columns({"text": None, "label": None}, others=True)
+    table = Table(path, columns, Reading(encoding=encoding, sheet=sheet, multi_label=False))
+    try:
+        rows = list(table)
+    except ValueError as error:
+        problem = str(error).replace("--sheet", "--label-sheet").replace(", or pass --skip-bad-rows", "")
+        problem = problem.partition("; name it with --")[0]
+        raise ValueError(f"{problem}\nA --label-file has the columns label, text and optionally parent.") from error
+    if not rows:
+        raise ValueError(f"--label-file {table.name} has no codes")
+    book, first = CodeBook(table.name, {}, {}), {}
+    for row in rows:
+        if row.label in first:
+            raise ValueError(
+                f"{table.name} has the code {row.label!r} twice, in {table.source.unit}s {first[row.label]} and "
+                f"{row.number}; keep one, with all its text"
+            )
+        first[row.label], book.texts[row.label] = row.number, row.text.strip()
+        if parent := _parent(row, table):
+            book.parents[row.label] = parent
+    try:
+        graphlib.TopologicalSorter({code: [parent] for code, parent in book.parents.items()}).prepare()
+    except graphlib.CycleError as error:
+        circle = " > ".join(map(repr, error.args[1]))
+        raise ValueError(f"{table.name} has a circle of parents, {circle}; leave the top code's parent empty") from None
+    return book
+
+
+def _parent(row: Row, table: Table) -> str:
+    cells = row.whole.items() if isinstance(row.whole, dict) else zip(table.source.header, row.whole, strict=False)
+    parent = as_text(next((cell for name, cell in cells if folded(name) in PARENT_NAMES), None), "parent")
+    if isinstance(parent, Fault):
+        raise ValueError(f"{table.name}, {table.source.unit} {row.number} {parent.problem}")
+    return plain_label(parent)
