@@ -44,7 +44,8 @@ def read_code_book(path: Path, encoding: str = "utf-8", sheet: str | None = None
         raise ValueError(f"{problem}\nA --label-file has the columns label, text and optionally parent.") from error
     if not rows:
         raise ValueError(f"--label-file {table.name} has no codes")
-    book, first = CodeBook(table.name, {}, {}), {}
+    book = CodeBook(table.name, {}, {})
+    first: dict[str, int] = {}
     for row in rows:
         if row.label in first:
             raise ValueError(

@@ -65,6 +65,9 @@ class Examples:
     def __len__(self) -> int:
         return len(self.table)
 
+    def __getitem__(self, rows: slice) -> "Examples":
+        return replace(self, table=self.table[rows])
+
     def __iter__(self) -> Iterator[Row]:
         return map(Row, itertools.count(), self.texts, self.labels)
 
@@ -94,6 +97,5 @@ class Examples:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for start in range(0, len(self), BLOCK_ROWS):
-            block = slice(start, start + BLOCK_ROWS)
-            digest.update(json.dumps([self.texts[block], self.labels[block]]).encode())
+            digest.update(json.dumps(self[start : start + BLOCK_ROWS].table.to_pydict()).encode())
         return digest.hexdigest()
