@@ -164,7 +164,7 @@ class MixedRadixModel(MixedRadixNetwork):
         """
         sampler, head, shared = Sampler(self, data_collator, batch_size, progress), self.head, dist.is_initialized()
         if shared and isinstance(self.backbone, NgramModel):
-            self.backbone.broadcast()
+            self.backbone.table.broadcast()
         if not head.adopted and (not head.is_trained if restart is None else restart):
             sampler.estimate_batch_norm(dataset)
         features, labels, counts = sampler.labelled(dataset)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backbones.ngrams.model import NgramModel
+from ..backbones.ngrams.table import NgramTable
 from ..heads.head import MixedRadixClassificationHead
 from ..kernels.reference import gradient_rows, sparse_rows
 
@@ -20,7 +20,7 @@ def take_out_of_ddp(model: nn.Module, rows: Collection[Tensor]) -> None:
     """Tell DDP to leave the rows, and the tables that it would send again on every step; make them equal now."""
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ValueError("build RowAdamW before DDP wraps the model, so that the label rows can stay outside it")
-    owners = [module for module in model.modules() if isinstance(module, MixedRadixClassificationHead | NgramModel)]
+    owners = [module for module in model.modules() if isinstance(module, MixedRadixClassificationHead | NgramTable)]
     left_out = {*rows, *(buffer for owner in owners for buffer in owner.buffers())}
     tensors = {
         name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor in left_out

@@ -39,9 +39,9 @@ def spelt_ngrams(tokenizer, text):
 
 
 def dense_weights(kernels, model, ids):
-    rows, weights = kernels.weighted_rows(ids, model.vocabulary)
+    rows, weights = kernels.weighted_rows(ids, model.table.vocabulary)
     assert not weights[rows < 0].any()
-    return torch.zeros(len(ids), len(model.keys)).scatter_add(1, rows.long().clamp_min(0), weights)
+    return torch.zeros(len(ids), len(model.table.keys)).scatter_add(1, rows.long().clamp_min(0), weights)
 
 
 @pytest.mark.parametrize("kernels", [ngrams, cpu_ngrams])
@@ -121,15 +121,15 @@ def test_the_commonest_ngrams_are_kept_however_the_texts_are_read(monkeypatch):
     whole = mr.fit_ngrams(texts, max_ngrams=9)[0]
     monkeypatch.setattr(fitting, "TEXTS_AT_ONCE", 2)
     model, tokenizer = mr.fit_ngrams(texts, max_ngrams=9)
-    assert_close(model.vocabulary, whole.vocabulary)
+    assert_close(model.table.vocabulary, whole.table.vocabulary)
     assert (dense_weights(ngrams, model, tokenizer("ab", return_tensors="pt").input_ids) > 0).all()
 
 
 def test_among_many_texts_an_ngram_must_be_in_two(monkeypatch):
     monkeypatch.setattr(fitting, "MANY_TEXTS", 3)
-    alone = mr.fit_ngrams(["ab"])[0].keys
-    assert_close(mr.fit_ngrams(["ab", "ab", "cd cd"])[0].keys, alone)
-    assert len(mr.fit_ngrams(["ab", "ab", "cd"], min_count=1)[0].keys) == 2 * len(alone)
+    alone = mr.fit_ngrams(["ab"])[0].table.keys
+    assert_close(mr.fit_ngrams(["ab", "ab", "cd cd"])[0].table.keys, alone)
+    assert len(mr.fit_ngrams(["ab", "ab", "cd"], min_count=1)[0].table.keys) == 2 * len(alone)
 
 
 def test_an_overfull_bucket_loses_the_ngrams_that_an_export_would_miss():

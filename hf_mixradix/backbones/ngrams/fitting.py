@@ -11,7 +11,8 @@ from torch import Tensor
 from ...codes.clustering import rank_among_equals
 from ...codes.planner import whole_number
 from ...kernels.ngrams import BUCKET_SIZE, KEYS, LONGEST, WORD_PLACES, Vocabulary, ngram_keys, without_repeats
-from .model import BUCKETS_PER_ROW, NgramConfig, NgramModel
+from .model import NgramConfig, NgramModel
+from .table import BUCKETS_PER_ROW
 from .tokenizer import NgramTokenizer
 
 MAX_NGRAMS = 2**18
@@ -53,7 +54,7 @@ def fit_ngrams(
     keys, counts = _commonest(keys, counts, min(usable, max_ngrams))
     vocabulary = _vocabulary(codes, torch.from_numpy(keys), torch.from_numpy(counts), total)
     model = NgramModel(NgramConfig(vocab_size=len(codes), num_ngrams=len(vocabulary.keys), **options))
-    for buffer, values in zip(model.vocabulary, vocabulary, strict=True):
+    for buffer, values in zip(model.table.vocabulary, vocabulary, strict=True):
         buffer.copy_(values)
     return model.eval(), tokenizer
 

@@ -2,20 +2,17 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...codes.planner import whole_number
 from ...heads.limits import check_size
-from ...heads.status import broadcast_tensors
 from ...kernels import ngrams
 from .table import START_DEVIATION, NgramTable
 
 MAX_TABLE_VALUES = 2**30
 """4 GiB."""
-BUCKETS_PER_ROW = 2
 
 
 class NgramConfig(PreTrainedConfig):
@@ -48,32 +45,14 @@ class NgramModel(PreTrainedModel):
     base_model_prefix = "ngrams"
     _no_split_modules = ["NgramModel"]  # noqa: RUF012
 
-    codes: Tensor
-    keys: Tensor
-    starts: Tensor
-    idf: Tensor
-
     def __init__(self, config: NgramConfig) -> None:
         super().__init__(config)
-        rows, places = config.num_ngrams, ngrams.LONGEST + ngrams.WORD_PLACES
-        self.register_buffer("codes", torch.zeros(config.vocab_size, places, dtype=torch.long))
-        self.register_buffer("keys", torch.zeros(rows, dtype=torch.long))
-        self.register_buffer("starts", torch.zeros(BUCKETS_PER_ROW * rows + 1, dtype=torch.int32))
-        self.register_buffer("idf", torch.ones(rows))
-        self.table = NgramTable(rows, config.hidden_size)
+        self.table = NgramTable(config.vocab_size, config.num_ngrams, config.hidden_size)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, NgramTable):
             initialization.normal_(module.weight, std=START_DEVIATION)
-
-    @property
-    def vocabulary(self) -> ngrams.Vocabulary:
-        return ngrams.Vocabulary(self.codes, self.keys, self.starts, self.idf)
-
-    def broadcast(self) -> None:
-        """Give every process the first one's table, since each drew its own random start."""
-        broadcast_tensors(self)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
         """Return `[batch, hidden]` features as `pooler_output`. They are zero for a text with no known n-gram.
@@ -87,20 +66,4 @@ class NgramModel(PreTrainedModel):
                 "call the tokenizer with return_tensors='pt'"
             )
         ids = input_ids if attention_mask is None else input_ids * attention_mask
-        rows, weights = self._weighted_rows(ids)
-        if self.training and (share := self.config.dropout):
-            kept = torch.rand_like(weights) >= share
-            rows, weights = rows.where(kept, -1), weights * kept / (1 - share)
-        return BaseModelOutputWithPooling(pooler_output=self.table(rows, weights))
-
-    def _weighted_rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        if torch.compiler.is_compiling() or not ids.is_cpu:
-            return ngrams.weighted_rows(ids, self.vocabulary)
-        if (highest := ids.numpy().max(initial=0)) >= len(self.codes):
-            raise ValueError(
-                f"input_ids holds {highest}, but this model knows {len(self.codes)} characters; "
-                "use the tokenizer that was made with it"
-            )
-        from ...kernels import cpu_ngrams  # Numba takes a while to import.
-
-        return cpu_ngrams.weighted_rows(ids, self.vocabulary)
+        return BaseModelOutputWithPooling(pooler_output=self.table(ids, self.config.dropout))

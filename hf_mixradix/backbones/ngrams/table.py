@@ -1,4 +1,4 @@
-"""The table of n-gram vectors, of which a text reads only a few rows."""
+"""The table of n-grams: which ones it knows, and a vector for each, of which a text reads only a few."""
 
 from typing import Any
 
@@ -6,26 +6,62 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...heads.status import broadcast_tensors
+from ...kernels import ngrams
 from ...kernels.devices import row_kernels
 
 START_DEVIATION = 0.02
+BUCKETS_PER_ROW = 2
 
 
 class NgramTable(nn.Module):
-    """Sums weighted rows. It starts as a random projection, which already keeps similar texts close."""
+    """Sums the weighted rows of a text's n-grams. It starts as a random projection, which keeps similar texts close."""
 
-    def __init__(self, rows: int, width: int) -> None:
+    codes: Tensor
+    keys: Tensor
+    starts: Tensor
+    idf: Tensor
+
+    def __init__(self, characters: int, rows: int, width: int) -> None:
         super().__init__()
+        self.register_buffer("codes", torch.zeros(characters, ngrams.LONGEST + ngrams.WORD_PLACES, dtype=torch.long))
+        self.register_buffer("keys", torch.zeros(rows, dtype=torch.long))
+        self.register_buffer("starts", torch.zeros(BUCKETS_PER_ROW * rows + 1, dtype=torch.int32))
+        self.register_buffer("idf", torch.ones(rows))
         self.weight = nn.Parameter(torch.empty(rows, width))
         self.sparse = False
         """Whether the gradient is sparse."""
 
-    def forward(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """Return `[n, width]` sums for `[n, m]` rows and weights. The row -1 must have the weight 0."""
+    @property
+    def vocabulary(self) -> ngrams.Vocabulary:
+        return ngrams.Vocabulary(self.codes, self.keys, self.starts, self.idf)
+
+    def broadcast(self) -> None:
+        """Give every process the first one's table, since each drew its own random start."""
+        broadcast_tensors(self)
+
+    def forward(self, ids: Tensor, dropout: float) -> Tensor:
+        """Return `[n, width]` sums for `[n, length]` character ids. Training leaves out a `dropout` share of rows."""
+        rows, weights = self._weighted_rows(ids)
+        if self.training and dropout:
+            kept = torch.rand_like(weights) >= dropout
+            rows, weights = rows.where(kept, -1), weights * kept / (1 - dropout)
         weights = weights.to(self.weight.dtype) / START_DEVIATION
         if torch.compiler.is_compiling():
             return torch.bmm(weights.unsqueeze(1), F.embedding(rows.clamp_min(0), self.weight)).squeeze(1)
         return _RowSums.apply(self.weight, rows, weights, self.sparse)
+
+    def _weighted_rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        if torch.compiler.is_compiling() or not ids.is_cpu:
+            return ngrams.weighted_rows(ids, self.vocabulary)
+        if (highest := ids.numpy().max(initial=0)) >= len(self.codes):
+            raise ValueError(
+                f"input_ids holds {highest}, but this model knows {len(self.codes)} characters; "
+                "use the tokenizer that was made with it"
+            )
+        from ...kernels import cpu_ngrams  # Numba takes a while to import.
+
+        return cpu_ngrams.weighted_rows(ids, self.vocabulary)
 
 
 class _RowSums(torch.autograd.Function):
