@@ -62,6 +62,15 @@ def is_batch(item: Any) -> bool:
     return any(isinstance(value, Tensor) and value.ndim == INPUT_RANKS.get(name) for name, value in inputs)
 
 
+def own_values(item: Mapping[str, Any], name: str) -> list[Tensor]:
+    """Return a column's value for each row of an item, which is a row or a batch. Tokens lose their padding."""
+    values = torch.as_tensor(item[name]) if is_batch(item) else torch.as_tensor(item[name])[None]
+    if name != "input_ids" or "attention_mask" not in item:
+        return list(values)
+    masks = torch.as_tensor(item["attention_mask"]).view_as(values).bool()
+    return [row[mask] for row, mask in zip(values, masks, strict=True)]
+
+
 def padded(rows: list[Any], input_names: Collection[str], pad_token_id: int) -> dict[str, Tensor]:
     """Return a batch of the rows' labels and of their entries named in `input_names`, padded on the right."""
     if not isinstance(rows[0], Mapping) or not rows[0].keys() & INPUT_RANKS:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..backbones.batches import Collator, row_count, shuffled_rows
+from ..backbones.batches import Collator, own_values, row_count, shuffled_rows
 from ..backbones.ngrams.model import NgramModel
 from ..heads.settle import BeamReport
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
@@ -30,6 +30,7 @@ from .features import MAX_SAMPLE_VALUES, Sampler, check_class_names
 from .loading import load, with_new_head
 from .network import MixedRadixNetwork
 from .new_labels import add_labels
+from .ngrams import fit_beside
 from .saving import push_saved, write_card, write_shim
 
 BEAM_SAMPLE = 2048
@@ -167,6 +168,8 @@ class MixedRadixModel(MixedRadixNetwork):
             self.backbone.table.broadcast()
         if not head.adopted and (not head.is_trained if restart is None else restart):
             sampler.estimate_batch_norm(dataset)
+        if not head.is_trained or restart:
+            fit_beside(self, dataset, data_collator, batch_size)
         features, labels, counts = sampler.labelled(dataset)
         # Rows that were trained without routing may need any beam, so some examples are kept to measure it.
         held = min(BEAM_SAMPLE, len(labels) // 8) if head.is_trained and head.plan.routed and not restart else 0
@@ -199,23 +202,24 @@ class MixedRadixModel(MixedRadixNetwork):
         if (row_count(dataset) or 0) >= limit:
             raise ValueError(too_many)
         check_class_names(self, dataset)
-        weights: list[Tensor] = []
+        # N-grams are cheap, and are trained, so they are found again from the tokens.
+        kept: dict[str, list[Tensor]] = {name: [] for name in ("sample_weights", *["input_ids"] * bool(self.ngrams))}
 
-        def noting_weights() -> Iterator[Any]:
+        def noting() -> Iterator[Any]:
             for item in dataset:
-                if isinstance(item, Mapping) and "sample_weights" in item:
-                    weights.extend(torch.as_tensor(item["sample_weights"]).flatten())
+                for name in kept.keys() & item.keys() if isinstance(item, Mapping) else ():
+                    kept[name] += own_values(item, name)
                 yield item
 
-        sampler = Sampler(self, data_collator, batch_size, progress)
-        features, labels = sampler.features(noting_weights(), limit, "Encoding", row_count(dataset))
+        sampler = Sampler(self, data_collator, batch_size, progress, ngrams=False)
+        features, labels = sampler.features(noting(), limit, "Encoding", row_count(dataset))
         if len(features) >= limit:
             raise ValueError(too_many)
         if labels is None:
             raise ValueError("precompute_features needs rows with a column named labels, label or label_ids")
-        columns: dict[str, Any] = {"features": features, "labels": labels} | (
-            {"sample_weights": weights} if weights else {}
-        )
+        if self.ngrams and not kept["input_ids"]:
+            raise ValueError("with ngrams=True, precompute_features needs rows that hold their input_ids")
+        columns = {"features": features, "labels": labels} | {name: values for name, values in kept.items() if values}
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
     def add_labels(self, names: Sequence[str], dataset: Any = None, data_collator: Collator | None = None) -> None:

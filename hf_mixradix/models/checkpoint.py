@@ -29,6 +29,8 @@ def differences(config: MixedRadixConfig, saved: Mapping[str, Any]) -> list[str]
         if value is not None and value != saved.get(name):
             shown = "num_labels" if name == "num_classes" else name
             found.append(f"{shown} is {value!r:.60}, but the checkpoint has {saved.get(name)!r}")
+    if config.ngrams is not None and config.ngrams != bool(saved.get("ngrams")):
+        found.append(f"ngrams is {config.ngrams}, but the checkpoint has {not config.ngrams}")
     return found
 
 
@@ -43,6 +45,8 @@ def check_weight_files(model: nn.Module, files: Sequence[str]) -> None:
             raise ValueError(f"{file} is missing, truncated or damaged: {error}") from error
     where = files[0] if len(files) == 1 else Path(files[0]).parent
     expected = model.state_dict(keep_vars=True)
+    if not getattr(model.config, "ngram_sizes", None):  # N-grams that are yet to be chosen take the checkpoint's sizes.
+        expected = {name: tensor for name, tensor in expected.items() if not name.startswith("beside.")}
     # Tied weights are stored once, under any of their names.
     source = getattr(model, "all_tied_weights_keys", {})
     present = {source.get(name, name) for name in shapes}

@@ -15,7 +15,7 @@ from transformers import (
     default_data_collator,
 )
 
-from ..backbones.batches import LABEL_COLUMNS, Collator, label_column
+from ..backbones.batches import LABEL_COLUMNS, Collator, label_column, padded
 from ..heads.labels import checked_labels
 from .network import MixedRadixNetwork
 
@@ -85,7 +85,8 @@ class LabelCollator:
         collator = self.collator
         # The collator that a Trainer makes for its tokenizer would ask precomputed rows for tokens to pad.
         if isinstance(collator, DataCollatorWithPadding) and "features" in rows[0]:
-            return default_data_collator(rows)
+            names = (*rows[0], "attention_mask")
+            return padded(rows, names, 0) if "input_ids" in rows[0] else default_data_collator(rows)
         if not (isinstance(collator, PAD_LABELS) and isinstance(rows[0], dict)):
             return collator(rows)
         if not np.ndim(rows[0].get("sample_weights", 1)):

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
+from ..backbones.ngrams import beside
 from ..backbones.pooling import POOLINGS
 from ..codes.planner import whole_number
 from ..heads.head import resolve_taxonomy
@@ -51,6 +52,9 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     """The arguments of each `Dense` layer between pooling and the head."""
     hidden_size: int | None = None
     """The width of the backbone's features. The default is measured."""
+    ngrams: bool | None = None
+    """Whether the head also reads the text's n-grams, which are chosen from the training rows."""
+    ngram_sizes: dict[str, int] | None = None
     freeze_batch_norm: bool | None = None
     """Whether training leaves BatchNorm's statistics alone, as by default for a new tree on a trained backbone."""
     num_classes: int | None = None
@@ -101,9 +105,15 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
             raise ValueError(f"pooling is {self.pooling!r}, but must be one of {', '.join(POOLINGS)}")
         if self.problem_type not in (None, "single_label_classification"):
             raise ValueError(f"problem_type is {self.problem_type!r}, but a mixed-radix head predicts one label")
+        if self.ngrams not in (None, True, False):
+            raise ValueError(f"ngrams is {self.ngrams!r:.60}, but must be True or False")
         if self.num_classes is not None:
             options = resolve_taxonomy(HeadOptions(**self.head_options()), self.num_classes)[0]
-            plan_head(self.hidden_size or self.rank or 1, self.num_classes, options)
+            plan_head(self.head_input_size, self.num_classes, options)
+
+    @property
+    def head_input_size(self) -> int:
+        return (self.hidden_size or self.rank or 1) + beside.WIDTH * bool(self.ngrams)
 
     def head_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTION_NAMES}

@@ -88,6 +88,8 @@ class Sampler:
     progress: bool = True
     max_tokens: int = 2**62
     """Batches of long texts are made smaller, to stay within this many tokens."""
+    ngrams: bool = True
+    """Whether the features include those of any n-grams beside the backbone."""
 
     @torch.no_grad()
     def estimate_batch_norm(self, dataset: Any) -> None:
@@ -195,7 +197,7 @@ class Sampler:
         count = 0
         with evaluating(self.model), tqdm(pending, title, total, disable=not self.progress or rank > 0) as progress:
             for batch in itertools.islice(progress, rank, None, world):
-                features, labels = self.model.examples(batch())
+                features, labels = self.model.examples(batch(), self.ngrams)
                 at = torch.tensor(batch.positions)
                 found.append((at if len(at) == len(features) else at[:1].repeat(len(features)), features, labels))
                 if (count := count + len(features) * world) >= limit:

@@ -177,7 +177,9 @@ def _load_saved(
         # Labels may be renamed, but a name that moves to another id would mislabel every prediction of it.
         if config.names and stored.names and config.names is not stored.names:
             stored.names.check_same_ids(config.names.names, "label_names", "the checkpoint")
-        for name in (name for name in ("hidden_size", *OPTION_NAMES) if getattr(config, name) is None):
+        for name in (
+            name for name in ("hidden_size", "ngrams", "ngram_sizes", *OPTION_NAMES) if getattr(config, name) is None
+        ):
             setattr(config, name, getattr(stored, name))
     rest |= {"config": stored if changes else config, "use_safetensors": True, "output_loading_info": True}
     model, info = cast(Any, super(MixedRadixNetwork, cls)).from_pretrained(source, *args, **rest)
@@ -205,7 +207,7 @@ def with_new_head(saved: Any, **options: Any) -> Any:
         raise TypeError(f"with_new_head got unexpected keyword arguments: {', '.join(unknown)}")
     if saved.config.output_layer or hasattr(saved, "peft_config"):
         raise ValueError("a converted model cannot take a new head, nor can one under PEFT before merge_and_unload")
-    kept = ["backbone_config", "backbone_class", "base_model_name", "pooling", "prompt", "dense_layers"]
+    kept = ["backbone_config", "backbone_class", "base_model_name", "pooling", "prompt", "dense_layers", "ngrams"]
     old = {name: getattr(saved.config, name) for name in kept}
     if not settings.keys() & {*LABEL_KEYS, "label_names", "label_shape", "num_classes"}:
         old |= {"label_names": saved.config.names, "num_classes": saved.config.num_classes}
@@ -214,7 +216,8 @@ def with_new_head(saved: Any, **options: Any) -> Any:
     model.source_options, model.processing_class = saved.source_options, saved.processing_class
     if model.config.dense_layers:
         model.dense = saved.dense
-    model.classifier.to(saved.backbone.device, saved.backbone.dtype)
+    for part in (model.classifier, *([model.beside] if model.config.ngrams else [])):
+        part.to(saved.backbone.device, saved.backbone.dtype)
     for name, value in weights.items():
         setattr(model.head, name, value)
     model.choose_batch_norm()

@@ -17,6 +17,7 @@ from ..backbones import inspection, pooling
 from ..backbones.batch_norm import batch_norms
 from ..backbones.batches import label_column
 from ..backbones.embedding_steps import Dense, with_prompt
+from ..backbones.ngrams.beside import TokenNgrams
 from ..backbones.ngrams.model import NgramModel
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED, checked_labels
@@ -52,7 +53,7 @@ class MixedRadixNetwork(PreTrainedModel):
     base_model_prefix = "backbone"
     supports_gradient_checkpointing = True
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
-    _no_split_modules = ["MixedRadixClassificationHead"]  # noqa: RUF012
+    _no_split_modules = ["MixedRadixClassificationHead", "TokenNgrams"]  # noqa: RUF012
     accepts_loss_kwargs = True
 
     auto_model: ClassVar[Any]
@@ -80,11 +81,13 @@ class MixedRadixNetwork(PreTrainedModel):
         if config.num_labels is None:
             raise ValueError("the labels are unknown; pass label_names=, id2label=, num_labels= or label_shape=")
 
-        head = MixedRadixClassificationHead(cast(int, config.hidden_size), config.num_labels, **config.head_options())
+        head = MixedRadixClassificationHead(config.head_input_size, config.num_labels, **config.head_options())
         weight = next(parameter for parameter in reversed(list(root.parameters())) if parameter.is_floating_point())
         self.classifier = head.to(device=None if weight.is_meta else weight.device, dtype=weight.dtype)
         if config.dense_layers:
             self.dense = nn.Sequential(*(Dense(**sizes) for sizes in config.dense_layers)).to(head.device, weight.dtype)
+        if config.ngrams:
+            self._attach_ngrams(head.device, weight.dtype)
         config.adopt(head.plan.options)
         # A digest of the label names, which are saved in another file, so that a mismatch shows on loading.
         self.register_buffer("names_check", torch.tensor(config.names_check, device=head.device))
@@ -130,6 +133,14 @@ class MixedRadixNetwork(PreTrainedModel):
         self.input_names += ("features",)
         self.counts_positions = "position_ids" in self.input_names and inspection.is_causal(self.backbone)
         return layer
+
+    def _attach_ngrams(self, device: torch.device, dtype: torch.dtype) -> None:
+        config, reads_text = self.config, self.main_input_name == "input_ids" and self.modality == "text"
+        if not reads_text or self.is_per_position or config.output_layer or isinstance(self.backbone, NgramModel):
+            raise ValueError("ngrams=True is for a new head that labels whole texts, on a backbone other than n-grams")
+        ngrams = TokenNgrams(cast(int, config.hidden_size), **config.ngram_sizes or {})
+        # PEFT trains and saves every module of this name.
+        self.beside = nn.ModuleDict({"classifier": ngrams.to(device, dtype).train(self.backbone.training)})
 
     def init_weights(self) -> None:
         """Only tie weights. The backbone and the head initialise themselves, and a live backbone must not be reset."""
@@ -206,6 +217,7 @@ class MixedRadixNetwork(PreTrainedModel):
             raise ValueError(f"the config now has {self.config.num_labels} labels, but the head has {head.num_labels}")
         if not self.names_check.is_meta:
             self.names_check.fill_(self.config.names_check)
+        self.config.ngram_sizes = self.ngrams and self.ngrams.sizes
         self.config.quantized = head.plan.options.quantized
         self.config.beam_width, self.config.label_smoothing = head.chosen_beam, head.label_smoothing
 
@@ -213,6 +225,11 @@ class MixedRadixNetwork(PreTrainedModel):
     def head(self) -> MixedRadixClassificationHead:
         """The head in use: `classifier`, or the copy that PEFT trains in its place."""
         return cast(MixedRadixClassificationHead, cast(Any, self.classifier).topk.__self__)
+
+    @property
+    def ngrams(self) -> TokenNgrams | None:
+        """With `ngrams=True`, the part in use that reads them."""
+        return cast(Any, self.beside["classifier"])._characters.__self__ if self.config.ngrams else None
 
     @property
     def label_shape(self) -> tuple[int, ...]:
@@ -231,6 +248,16 @@ class MixedRadixNetwork(PreTrainedModel):
     def encode(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         """Return the features that the head reads, and the backbone's own output."""
         inputs = {name: value for name, value in inputs.items() if value is not None}
+        features, output = self.pooled(inputs)
+        if self.config.ngrams:
+            if "input_ids" not in inputs:
+                raise ValueError(f"a model with ngrams=True needs input_ids, but got only {', '.join(inputs)}")
+            features = self.beside["classifier"](features, inputs["input_ids"], inputs.get("attention_mask"))
+        return features, output
+
+    def pooled(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
+        """Do `encode`, without any n-grams beside the backbone."""
+        inputs = dict(inputs)
         if "features" in inputs:
             return inputs["features"], None
         if self.config.output_layer:
@@ -329,10 +356,10 @@ class MixedRadixNetwork(PreTrainedModel):
         names = (name for name in batch if name in self.input_names and name != "labels")
         return {name: torch.as_tensor(batch[name], device=self.device) for name in names}
 
-    def examples(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+    def examples(self, batch: Mapping[str, Any], ngrams: bool = True) -> tuple[Tensor, Tensor | None]:
         """Return a batch's `[n, hidden]` features and `[n]` labels on the CPU, less padded or ignored positions."""
         inputs, column = self.backbone_inputs(batch), label_column(batch)
-        features = self.encode(inputs)[0]
+        features = (self.encode if ngrams else self.pooled)(inputs)[0]
         labels = None
         if column is not None:
             given = batch[column].cpu() if isinstance(batch[column], Tensor) else batch[column]

@@ -10,6 +10,7 @@ from ..backbones.batches import Collator, is_read_once, is_stream
 from ..backbones.inspection import is_pretrained
 from ..backbones.ngrams.model import NgramModel
 from ..models.base import MixedRadixModel
+from ..models.ngrams import fit_beside
 from .arguments import option
 from .callbacks import core_model
 
@@ -53,6 +54,7 @@ class Placement(TrainerCallback):
         """Place the labels now, or after a warm-up if the features of an untrained backbone would mean nothing yet."""
         trainer = self.trainer
         head, mode, self.action = self.model.head, option(trainer.args, "place_labels"), None
+        fit_beside(self.model, trainer.train_dataset, **self._sampling())  # Before the table is wrapped or sharded.
         again = mode == "again" and not resuming
         useful = head.plan.has_rows or head.plan.options.placement == "learned"
         trainable = any(parameter.requires_grad for parameter in head.parameters())

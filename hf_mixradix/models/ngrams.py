@@ -1,0 +1,57 @@
+"""Fitting the n-grams of a model with `ngrams=True` to its training rows."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..backbones.batches import Collator, batches, is_read_once, shuffled_rows
+from ..backbones.ngrams.beside import fitted_state
+from ..heads.scorer import evaluating
+from .features import padding_collator
+from .network import MixedRadixNetwork
+from .saving import source_processor
+
+VOCABULARY_ROWS = 2**19
+CENTRE_ROWS = 512
+
+
+@torch.no_grad()
+def fit_beside(model: MixedRadixNetwork, dataset: Any, data_collator: Collator | None, batch_size: int) -> None:
+    """Choose the n-grams, unless the model has none or has chosen them. With several processes, call it on all."""
+    if model.ngrams is None or model.ngrams.is_fitted:
+        return
+    if (tokenizer := source_processor(model)) is None:
+        raise ValueError(
+            "ngrams=True needs the tokenizer, to spell its tokens: pass processing_class to the Trainer, "
+            "or set model.processing_class"
+        )
+    if is_read_once(dataset):
+        raise ValueError("ngrams=True reads the data set twice, but this one can be read only once; pass a list")
+
+    def inputs(count: int) -> Iterator[dict[str, Tensor]]:
+        pending = batches(shuffled_rows(dataset, count), data_collator or padding_collator(model), batch_size)
+        return (model.backbone_inputs(batch()) for batch in pending)
+
+    first, shared = not dist.is_initialized() or dist.get_rank() == 0, [{}]
+    if first:
+        rows = itertools.chain.from_iterable(map(_token_rows, inputs(VOCABULARY_ROWS)))
+        state = fitted_state(tokenizer, itertools.islice(rows, VOCABULARY_ROWS))
+        with evaluating(model):
+            sample = itertools.islice(inputs(CENTRE_ROWS), max(1, CENTRE_ROWS // batch_size))
+            centre = torch.cat([model.pooled(batch)[0].float().cpu() for batch in sample]).mean(0)
+        shared = [state | {"centre": centre}]
+    if dist.is_initialized():
+        dist.broadcast_object_list(shared)
+    model.ngrams.load_state_dict(shared[0], strict=False)
+    model.config.ngram_sizes = model.ngrams.sizes
+
+
+def _token_rows(inputs: dict[str, Tensor]) -> list[list[int]]:
+    if "input_ids" not in inputs:
+        raise ValueError(f"ngrams=True reads input_ids, but the rows have only {', '.join(inputs)}")
+    ids, mask = inputs["input_ids"], inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+    return [list(itertools.compress(row, kept)) for row, kept in zip(ids.tolist(), mask.tolist(), strict=True)]
