@@ -1,18 +1,38 @@
 """`ngrams.weighted_rows` in Numba. It gives each text the same rows and weights, in another order."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy import float32
 from torch import Tensor
 
-from .compiling import Array, compiled, inlined, number, view
+from .compiling import Array, compiled, in_threads, inlined, number, view
 from .ngrams import KEYS, LONGEST, PAIR_FACTOR, SPACE, WORD_PLACES, WORD_WEIGHT, Vocabulary
+from .simd import LANES, prefetch
+
+AHEAD = 4
+CHARACTERS_PER_MICROSECOND = 10
 
 
 def weighted_rows(ids: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
     """The ids must be below the number of characters."""
-    rows, weights = _weighted_rows(view(ids.long()), *map(view, vocabulary))
-    return torch.from_numpy(rows), torch.from_numpy(weights)
+    shape = len(ids), (LONGEST + 1) * (ids.shape[1] + 2)
+    rows, weights, counts = np.empty(shape, np.int32), np.empty(shape, float32), np.zeros(len(ids), np.int64)
+    work = ids.numel() / CHARACTERS_PER_MICROSECOND / 4
+    in_threads(_weighted_rows, (view(ids.long()), rows, weights, counts), *map(view, vocabulary), microseconds=work)
+    widest = counts.max(initial=1)
+    real = np.arange(widest) < counts[:, None]
+    return torch.from_numpy(np.where(real, rows[:, :widest], -1)), torch.from_numpy(
+        np.where(real, weights[:, :widest], 0)
+    )
+
+
+def row_sums(ids: Array, factor: float, *table: Array) -> Tensor:
+    """Return `factor` times the sum of each text's weighted rows, given views of a vocabulary and of the rows."""
+    sums = np.zeros((len(ids), table[-1].shape[1]), float32)
+    in_threads(_row_sums, (ids, sums), factor, *table, microseconds=ids.size / CHARACTERS_PER_MICROSECOND)
+    return torch.from_numpy(sums)
 
 
 @inlined
@@ -65,28 +85,53 @@ def _is_new(row: int, seen: Array, floor: int) -> bool:
     return new
 
 
+@inlined
+def _read(ids: Array, e: int, vocabulary: Any, spare: Any, rows: Array, weights: Array) -> int:
+    """Write a text's distinct rows and their weights, and return how many it has."""
+    (codes, keys, starts, idf), (text, found, seen), total = vocabulary, spare, 0
+    for at in range(ids.shape[1]):
+        text[at + 1] = max(ids[e, at], SPACE)
+    for words in range(2):
+        count = _word_keys(text, codes, found) if words else _character_keys(text, codes, found)
+        for at in range(count):  # In a loop of their own, so that the waits for memory overlap.
+            found[at] = _row_of(found[at], keys, starts)
+        first, squares = total, 0.0
+        for at in range(count):
+            if found[at] >= 0 and _is_new(found[at], seen, (2 * e + words) * len(keys)):
+                rows[total], weights[total] = found[at], number(idf[found[at]])
+                squares += weights[total] ** 2
+                total += 1
+        for at in range(first, total):
+            weights[at] *= (WORD_WEIGHT if words else 1.0) / np.sqrt(squares)
+    return total
+
+
 @compiled
-def _weighted_rows(ids: Array, codes: Array, keys: Array, starts: Array, idf: Array) -> tuple[Array, Array]:
-    most = (LONGEST + 1) * (ids.shape[1] + 2)
-    rows, weights = np.empty((len(ids), most), np.int32), np.empty((len(ids), most), float32)
-    text, found = np.full(ids.shape[1] + 2, SPACE), np.empty(most, np.int64)
-    seen, counts = np.full(2 << int(np.log2(most) + 1), -1), np.zeros(len(ids), np.int64)
-    widest = 1
+def _spare(length: int) -> tuple[Array, Array, Array]:
+    most = (LONGEST + 1) * (length + 2)
+    return np.full(length + 2, SPACE), np.empty(most, np.int64), np.full(2 << int(np.log2(most) + 1), -1)
+
+
+@compiled
+def _weighted_rows(
+    ids: Array, rows: Array, weights: Array, counts: Array, codes: Array, keys: Array, starts: Array, idf: Array
+) -> None:
+    spare = _spare(ids.shape[1])
     for e in range(len(ids)):
-        for at in range(ids.shape[1]):
-            text[at + 1] = max(ids[e, at], SPACE)
-        for words in (False, True):
-            count = _word_keys(text, codes, found) if words else _character_keys(text, codes, found)
-            for at in range(count):  # In a loop of their own, so that the waits for memory overlap.
-                found[at] = _row_of(found[at], keys, starts)
-            first, squares = counts[e], 0.0
-            for row in found[:count]:
-                if row >= 0 and _is_new(row, seen, (2 * e + words) * len(keys)):
-                    rows[e, counts[e]], weights[e, counts[e]] = row, number(idf[row])
-                    squares += weights[e, counts[e]] ** 2
-                    counts[e] += 1
-            weights[e, first : counts[e]] *= (WORD_WEIGHT if words else 1.0) / np.sqrt(squares)
-        widest = max(widest, counts[e])
+        counts[e] = _read(ids, e, (codes, keys, starts, idf), spare, rows[e], weights[e])
+
+
+@compiled
+def _row_sums(
+    ids: Array, sums: Array, factor: float, codes: Array, keys: Array, starts: Array, idf: Array, table: Array
+) -> None:
+    spare = _spare(ids.shape[1])
+    rows, weights = np.empty(len(spare[1]), np.int32), np.empty(len(spare[1]), float32)
     for e in range(len(ids)):
-        rows[e, counts[e] : widest], weights[e, counts[e] : widest] = -1, 0
-    return rows[:, :widest].copy(), weights[:, :widest].copy()
+        count = _read(ids, e, (codes, keys, starts, idf), spare, rows, weights)
+        for place in range(count):
+            for column in range(0, table.shape[1], LANES):
+                prefetch(table, rows[min(place + AHEAD, count - 1)] * table.shape[1] + column)
+            row, weight = rows[place], float32(weights[place] * factor)
+            for column in range(table.shape[1]):
+                sums[e, column] += weight * number(table[row, column])

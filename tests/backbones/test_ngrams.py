@@ -78,6 +78,16 @@ def test_features_do_not_depend_on_padding_or_on_the_batch(fitted, side):
     assert [text for text, row in zip(TEXTS + OTHERS, alone, strict=True) if not row.any()] == ["", "  ", "ж"]
 
 
+def test_prediction_without_gradients_reads_the_live_table():
+    model, tokenizer = mr.fit_ngrams(TEXTS, hidden_size=19)
+    ids = tokenizer((TEXTS + OTHERS) * 20, padding=True, return_tensors="pt").input_ids
+    for change in (torch.Tensor.neg_, torch.randn_like, torch.Tensor.double):
+        model.table.weight.data = change(model.table.weight.data)
+        with torch.no_grad():
+            found = model(ids)[0]
+        assert_close(found, model(ids)[0])
+
+
 @pytest.mark.parametrize("sparse", [False, True])
 def test_gradients_are_those_of_a_matrix_product(sparse):
     model, tokenizer = mr.fit_ngrams(TEXTS, hidden_size=8)

@@ -1,5 +1,7 @@
 """The table of n-grams: which ones it knows, and a vector for each, of which a text reads only a few."""
 
+import functools
+import weakref
 from typing import Any
 
 import torch
@@ -42,7 +44,15 @@ class NgramTable(nn.Module):
 
     def forward(self, ids: Tensor, dropout: float) -> Tensor:
         """Return `[n, width]` sums for `[n, length]` character ids. Training leaves out a `dropout` share of rows."""
-        rows, weights = self._weighted_rows(ids)
+        compiled = ids.is_cpu and not torch.compiler.is_compiling()
+        if compiled and (highest := ids.numpy().max(initial=0)) >= len(self._buffers["codes"]):  # type: ignore[arg-type]
+            raise ValueError(
+                f"input_ids holds {highest}, but this model knows {len(self.codes)} characters; "
+                "use the tokenizer that was made with it"
+            )
+        if compiled and not (self.training or torch.is_grad_enabled()) and (arrays := self._arrays()):
+            return _cpu().row_sums(ids.long().contiguous().numpy(), 1 / START_DEVIATION, *arrays)
+        rows, weights = (_cpu() if compiled else ngrams).weighted_rows(ids, self.vocabulary)
         if self.training and dropout:
             kept = torch.rand_like(weights) >= dropout
             rows, weights = rows.where(kept, -1), weights * kept / (1 - dropout)
@@ -51,17 +61,26 @@ class NgramTable(nn.Module):
             return torch.bmm(weights.unsqueeze(1), F.embedding(rows.clamp_min(0), self.weight)).squeeze(1)
         return _RowSums.apply(self.weight, rows, weights, self.sparse)
 
-    def _weighted_rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        if torch.compiler.is_compiling() or not ids.is_cpu:
-            return ngrams.weighted_rows(ids, self.vocabulary)
-        if (highest := ids.numpy().max(initial=0)) >= len(self.codes):
-            raise ValueError(
-                f"input_ids holds {highest}, but this model knows {len(self.codes)} characters; "
-                "use the tokenizer that was made with it"
-            )
-        from ...kernels import cpu_ngrams  # Numba takes a while to import.
+    def _arrays(self) -> list[Any] | None:
+        """Return views of the vocabulary and of fp32 rows. Making them takes longer than reading a text."""
+        tensors: list[Any] = [*self._buffers.values(), self._parameters.get("weight")]
+        if type(tensors[-1]) is not nn.Parameter or tensors[-1].dtype != torch.float32:
+            return None
+        # A view keeps its memory alive, so no other tensor can come to have the same address.
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if (known := _views.get(self)) is None or known[0] != addresses:
+            known = _views[self] = addresses, list(map(_cpu().view, tensors))
+        return known[1]
 
-        return cpu_ngrams.weighted_rows(ids, self.vocabulary)
+
+_views: weakref.WeakKeyDictionary[NgramTable, tuple[list[int], list[Any]]] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def _cpu() -> Any:
+    from ...kernels import cpu_ngrams  # Numba takes a while to import.
+
+    return cpu_ngrams
 
 
 class _RowSums(torch.autograd.Function):
