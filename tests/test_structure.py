@@ -11,7 +11,7 @@ import hf_mixradix
 from hf_mixradix import MixedRadixTrainer
 from tests.helpers import ROOT
 
-LAYERS = ["codes", "kernels", "heads", "backbones", "hub", "models", "training", "*", "cli", "__main__"]
+LAYERS = ["kernels", "codes", "heads", "backbones", "hub", "models", "training", "*", "cli", "__main__"]
 """Lowest first. `*` is the modules at the top of the package, such as `conversion`."""
 
 
