@@ -10,6 +10,7 @@ from transformers.pipelines import PIPELINE_REGISTRY, get_task
 from transformers.pipelines.token_classification import AggregationStrategy
 from transformers.utils import ModelOutput
 
+from .heads.options import MULTI_LABEL
 from .models.config import MixedRadixConfig
 
 
@@ -28,9 +29,10 @@ class _Ranked(transformers.Pipeline):
         return before, during | {name: after[name] for name in ("top_k", "function_to_apply") if name in after}, after
 
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
-        k, function = options.get("top_k", self.default_k), options.get("function_to_apply") or "softmax"
-        plain = getattr(function, "value", function) == "softmax"
-        if _is_ours(self.model) and not plain and self.model.head.adopted:
+        k, function = options.get("top_k", self.default_k), options.get("function_to_apply")
+        multi_label = self.model.config.problem_type == MULTI_LABEL
+        plain = getattr(function, "value", function) in (None, "sigmoid" if multi_label else "softmax")
+        if _is_ours(self.model) and not plain and self.model.head.adopted and not multi_label:
             # These functions tell the original's raw logits from log-probabilities.
             features, _ = self.model.encode(self.model.backbone_inputs(model_inputs))
             return ModelOutput(logits=self.model.head.tree.rows(features.to(self.model.head.tree.dtype)))

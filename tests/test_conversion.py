@@ -92,10 +92,8 @@ def test_what_cannot_be_converted_says_why():
         convert(language_model("bart"))
     with pytest.raises(ValueError, match="takes a stock"):
         mr.from_flat(tf.BertModel(bert_config()), rows(5, 5))
-    with pytest.raises(ValueError, match="one label"):
-        mr.from_flat(
-            tf.BertForSequenceClassification(bert_config(problem_type="multi_label_classification")), rows(2, 5)
-        )
+    with pytest.raises(ValueError, match="problem_type is 'regression'"):
+        mr.from_flat(tf.BertForSequenceClassification(bert_config(problem_type="regression")), rows(2, 5))
     with pytest.raises(ValueError, match="no stock class"):
         mr.to_flat(mr.MixedRadixForSequenceClassification.from_backbone(tf.BertModel(bert_config()), num_labels=5))
 

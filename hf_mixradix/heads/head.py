@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..codes.clustering import taxonomy_digits
@@ -12,6 +13,7 @@ from ..codes.planner import whole_number
 from ..codes.radix import MixedRadix
 from .digits.kinds import Chained, Independent
 from .distribution import LabelDistribution, Mask
+from .label_sets import checked_sets
 from .labels import IGNORED, checked_labels
 from .layout import TableLayout
 from .limits import MAX_SCORES, check_size
@@ -33,7 +35,7 @@ class HeadOutput(NamedTuple):
     label_losses: Tensor | None = None
     """`[..., axes]`: each label's own losses, unweighted and detached; 0 where it is ignored."""
     logits: Tensor | None = None
-    """`[..., labels]` log-probabilities."""
+    """`[..., labels]` log-probabilities; from a multi-label head, each label's own log-odds."""
     top_log_probs: Tensor | None = None
     top_labels: Tensor | None = None
 
@@ -54,6 +56,12 @@ def resolve_taxonomy(options: HeadOptions, num_labels: int | None) -> tuple[Head
     codes = code.from_digits(digits)
     counts = tuple(len((codes // stride).unique()) for stride in code.strides[::-1])
     return replace(options, placement="taxonomy", radices=code.radices, prefix_counts=counts), codes
+
+
+def _checked_mask(mask: Mask, logits: Tensor) -> Tensor:
+    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape in (logits.shape, logits.shape[-1:])):
+        raise ValueError(f"mask must be a bool tensor of shape {tuple(logits.shape)} or {tuple(logits.shape[-1:])}")
+    return mask.to(logits.device)
 
 
 class MixedRadixClassificationHead(SavedHead):
@@ -172,6 +180,12 @@ class MixedRadixClassificationHead(SavedHead):
     def axis_weights(self, weights: Any) -> None:
         self._loss.axis_weights = checked_weights("axis_weights", weights, len(self.radices), f"axis of {self.radices}")
 
+    def checked_labels(self, labels: Any, examples: Sequence[int]) -> Tensor:
+        """Return the ids that `forward` would read for examples of this shape: one each, or a padded set each."""
+        if self.plan.multi_label:
+            return checked_sets(labels, examples, self.num_labels)
+        return checked_labels(labels, examples, self.plan.shape)
+
     def digits(self, labels: Tensor) -> Tensor:
         """Return the `[..., axes]` digits that `[...]` labels are placed at, least significant first."""
         return self.scorer.layout.digits(checked_labels(labels, None, self.plan.shape).clamp_min(0)).flip(-1)
@@ -191,20 +205,22 @@ class MixedRadixClassificationHead(SavedHead):
 
         Args:
             features: `[..., hidden]`.
-            labels: `[...]` ids, or `[..., components]` with `label_shape`. -100 is ignored.
+            labels: `[...]` ids, or `[..., components]` with `label_shape`. -100 is ignored. A multi-label head takes
+                `[..., most]` ids padded with -100, a list of ids for each example, or `[..., labels]` multi-hot rows.
             logits: Whether to return all scores, whatever else is returned.
             num_items_in_batch: Divide the summed loss by this, so that accumulated batches add up.
             sample_weights: `[...]` factors of the examples' losses. The mean's divisor stays as it is.
             reduction: `mean`, `sum`, or `none` for a `[...]` loss, as in `F.cross_entropy`.
         """
         wanted = labels is None and top_k is None if logits is None else logits
-        scores = self.log_probs(features) if wanted else None
+        scores = self.logits(features) if wanted else None
         best = () if top_k is None else self.topk(features, top_k)
         if labels is None:
             return HeadOutput(None, None, None, scores, *best)
         if self.training:
             self.check_not_quantized()
-        optional = {"sample_weights": sample_weights, "log_probs": scores, "total": num_items_in_batch}
+        optional = {"sample_weights": sample_weights, "total": num_items_in_batch}
+        optional["log_probs"] = None if self.plan.multi_label else scores
         loss, axes, each = self._loss(
             self.scorer, self._flat(features), features.shape[:-1], labels, reduction, **optional
         )
@@ -214,15 +230,24 @@ class MixedRadixClassificationHead(SavedHead):
         """Return the weight of each label id in the loss: 0 where it is ignored."""
         return self._loss.example_weights(labels)
 
-    def log_probs(self, features: Tensor) -> Tensor:
+    def log_probs(self, features: Tensor, mask: Mask | None = None) -> Tensor:
         """Return the exact fp32 `[..., labels]` log-probabilities for `[..., hidden]` features."""
+        logits = self.logits(features, mask)
+        return F.logsigmoid(logits) if self.plan.multi_label else logits
+
+    def logits(self, features: Tensor, mask: Mask | None = None) -> Tensor:
+        """Return `log_probs`; for a multi-label head, each label's own log-odds. Those that `mask` forbids are -inf."""
+        if mask is not None and not self.plan.multi_label:
+            return self.distribution(features, mask=mask).logits
         flat = self._flat(features)
         if not torch.compiler.is_compiling():
             check_size("The number of scores", len(flat) * self.num_labels, MAX_SCORES, "use top_k or a smaller batch")
             if not len(flat):
                 return flat.new_zeros(*features.shape[:-1], self.num_labels, dtype=torch.float32)
         with without_autocast(flat):
-            return self.scorer.log_probs(flat).view(*features.shape[:-1], self.num_labels)
+            logits = self.tree.log_odds(flat) if self.plan.multi_label else self.scorer.log_probs(flat)
+        logits = logits.view(*features.shape[:-1], self.num_labels)
+        return logits if mask is None else logits.masked_fill(~_checked_mask(mask, logits), -torch.inf)
 
     def topk(self, features: Tensor, k: int = 1, *, exact: bool = False, mask: Mask | None = None) -> TopK:
         """Return the `k` likeliest labels, best first, without gradients. The result's `exact` says how.
@@ -240,12 +265,20 @@ class MixedRadixClassificationHead(SavedHead):
                 return TopK(flat.new_zeros(shape, dtype=torch.float32), flat.new_zeros(shape, dtype=torch.long))
         if mask is not None:
             with torch.no_grad():
+                if self.plan.multi_label:
+                    logits, labels = self.logits(features, mask).topk(k)
+                    return TopK(F.logsigmoid(logits), labels)
                 found = self.distribution(features, mask=mask)
             exact = exact or found.is_listed
             return (TopK if exact else Searched)(*found.topk(k, None if exact else self.beam_width))
         with without_autocast(flat):
-            best = self.scorer.topk(flat, k, exact)
+            best = self._best_odds(flat, k, exact) if self.plan.multi_label else self.scorer.topk(flat, k, exact)
         return best if features.ndim == 2 else type(best)(best.log_probs.view(shape), best.labels.view(shape))
+
+    @torch.no_grad()
+    def _best_odds(self, features: Tensor, k: int, exact: bool) -> TopK:
+        log_probs, labels, normalisers, exact = self.tree.best(features, k, exact)
+        return (TopK if exact else Searched)(F.logsigmoid(self.tree.odds(log_probs, normalisers)), labels)
 
     def distribution(
         self, features: Tensor, *, temperature: float = 1.0, mask: Mask | None = None
@@ -257,6 +290,10 @@ class MixedRadixClassificationHead(SavedHead):
                 component of `label_shape`: None, a `[..., values]` tensor, or a function that returns one from
                 the earlier components' `[paths, ..., components so far]` values.
         """
+        if self.plan.multi_label:
+            raise ValueError(
+                "a multi-label head has no distribution over one label; use Bernoulli(logits=head.logits(x))"
+            )
         return LabelDistribution(self.scorer, self._flat(features), features.shape[:-1], temperature, mask)
 
     @torch.no_grad()
@@ -269,15 +306,17 @@ class MixedRadixClassificationHead(SavedHead):
 
         Args:
             features: `[n, hidden]`, on any device.
-            labels: `[n]`.
+            labels: As for `forward`.
             counts: `[labels]` frequencies in the whole data set, if these examples are a sample of it.
             restart: Whether to treat the head as untrained. The default is `not is_trained`.
         """
         self.check_not_quantized()
         flat = self._checked(features).detach().reshape(-1, self.hidden_size)
-        labels = checked_labels(labels, features.shape[:-1], self.plan.shape).flatten().to(flat.device)
-        if (labels == IGNORED).any():
-            flat, labels = flat[labels != IGNORED], labels[labels != IGNORED]
+        labels = self.checked_labels(labels, features.shape[:-1]).to(flat.device)
+        labels = labels.reshape(len(flat), labels.shape[-1] if self.plan.multi_label else 1)
+        if labels.shape[1] > 1 or (labels == IGNORED).any():
+            flat = flat[(labels != IGNORED).nonzero()[:, 0]]
+        labels = labels[labels != IGNORED]
         if not len(labels):
             raise ValueError("place_labels needs at least one labelled example")
         if not all(extreme.isfinite() for extreme in flat.aminmax()):

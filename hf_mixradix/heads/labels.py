@@ -64,12 +64,13 @@ def checked_labels(labels: Any, examples: Sequence[int] | None, shape: Sequence[
         labels = torch.as_tensor(labels)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
-            f"labels must be integer ids, but is {labels!r:.80}; names need a model's label_names"
+            f"labels must be integer ids, but is {labels!r:.80}; names need a model's label_names, and several "
+            "labels an example need problem_type='multi_label_classification'"
         ) from error
     count, given = math.prod(shape), tuple(labels.shape)
     examples = given if examples is None else tuple(examples)
     if given not in (examples, (*examples, 1), (*examples, len(shape))):
-        hint = "; multi-hot and soft labels are not supported" if given == (*examples, count) else ""
+        hint = "; multi-hot rows need problem_type='multi_label_classification'" if given == (*examples, count) else ""
         raise ValueError(
             f"labels has shape {given}, but the features need one label id each, in shape {examples}{hint}"
         )

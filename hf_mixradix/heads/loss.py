@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .label_sets import checked_sets
 from .labels import IGNORED, checked_labels, counted_rows, neighbours
 from .scorer import Scorer, Targets, without_autocast
 
@@ -32,7 +33,11 @@ class Loss:
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(map(repr, REDUCTIONS))}")
         # A host's labels are checked before they move, and a GPU's as part of its work.
-        if not (features.is_cuda and isinstance(labels, Tensor) and labels.is_cuda and labels.shape == shape):
+        if scorer.plan.multi_label:
+            if self.smoothing:
+                raise ValueError(f"label smoothing is {self.smoothing}, but must be 0 for a multi-label head")
+            labels = checked_sets(labels, shape, scorer.plan.num_labels)
+        elif not (features.is_cuda and isinstance(labels, Tensor) and labels.is_cuda and labels.shape == shape):
             labels = checked_labels(labels, shape, scorer.plan.shape)
         given = {name: _on_device(value, device) for name, value in optional.items() if value is not None}
         if (weights := given.get("sample_weights")) is not None and weights.shape != shape:
@@ -70,13 +75,20 @@ class Loss:
         log_probs: Tensor | None = None,
         total: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        shape = (*labels.shape, len(scorer.plan.radices))
-        labels = (checked_labels(labels, None, scorer.plan.shape) if labels.is_cuda else labels).flatten()
-        weights, known = (
-            self.example_weights(labels),
-            None if log_probs is None else log_probs.view(-1, log_probs.shape[-1]),
-        )
-        losses = self._of_counted(scorer, features, Targets(labels, weights, self.smoothing, self.class_weights), known)
+        if scorer.plan.multi_label:  # Every example counts once, even one that has no label.
+            shape, labels = (*labels.shape[:-1], len(scorer.plan.radices)), labels.reshape(-1, labels.shape[-1])
+            weights, targets = (
+                features.new_ones(len(labels)).float(),
+                Targets(labels, self.example_weights(labels), 0, None),
+            )
+            losses = scorer.losses(features, targets, None).flip(1)
+        else:
+            shape = (*labels.shape, len(scorer.plan.radices))
+            labels = (checked_labels(labels, None, scorer.plan.shape) if labels.is_cuda else labels).flatten()
+            weights = self.example_weights(labels)
+            known = None if log_probs is None else log_probs.view(-1, log_probs.shape[-1])
+            targets = Targets(labels, weights, self.smoothing, self.class_weights)
+            losses = self._of_counted(scorer, features, targets, known)
         each = losses.detach() if self.class_weights is None else losses.detach() / _nonzero(weights)[:, None]
         if sample_weights is not None:
             losses = losses * sample_weights.to(losses).reshape(-1, 1)

@@ -10,6 +10,8 @@ from .limits import MAX_PARAMETERS, MAX_TABLE_ENTRIES, MAX_TABLE_LABELS, check_s
 
 KINDS = ("tree", "chained", "independent")
 PLACEMENTS = ("learned", "positional", "gray", "taxonomy")
+MULTI_LABEL = "multi_label_classification"
+PROBLEM_TYPES = (None, "single_label_classification", MULTI_LABEL)
 ORDERS = ("linear", "circular", None)
 MAX_DENSE_LABELS = 2048
 """Up to here a tree has no routing weights: scoring every label is as fast as a search."""
@@ -33,6 +35,7 @@ class HeadOptions:
     kind: str | None = _option(
         None, "tree, chained or independent. The default is chained for ordered labels, and otherwise tree."
     )
+    problem_type: Any = _option(None, "multi_label_classification gives each example any number of a tree's labels.")
     radices: Sequence[int] | None = _option(None, "The axes' sizes, least significant first.")
     label_order: str | Sequence[str | None] | None = _option(
         None, "linear or circular; with label_shape, one for all components or one each (None: unordered)."
@@ -98,6 +101,10 @@ class HeadPlan:
         return self.options.kind == "tree"
 
     @property
+    def multi_label(self) -> bool:
+        return bool(self.options.problem_type == MULTI_LABEL)
+
+    @property
     def routed(self) -> bool:
         """Whether this is a tree with routing weights."""
         return self.has_rows and self.num_labels > MAX_DENSE_LABELS and len(self.radices) > 1
@@ -156,6 +163,8 @@ def plan_head(hidden_size: int, num_labels: int | None, options: HeadOptions) ->
     orders = _orders(options.label_order, len(shape))
 
     kind = _choice("kind", options.kind or ("chained" if ordered else "tree"), KINDS)
+    if _choice("problem_type", options.problem_type, PROBLEM_TYPES) == MULTI_LABEL:
+        _check_multi_label(kind, ordered, options.label_smoothing)
     if ordered:
         default = "gray" if kind == "independent" else "positional"
     else:
@@ -212,6 +221,16 @@ def plan_head(hidden_size: int, num_labels: int | None, options: HeadOptions) ->
         entries = sum(parents * radix for parents, radix in zip((1, *counts), levels, strict=False))
         check_size("The size of the placement table", entries, MAX_TABLE_ENTRIES, "use smaller radices")
     return plan
+
+
+def _check_multi_label(kind: str, ordered: bool, smoothing: float) -> None:
+    if kind != "tree":
+        raise ValueError(
+            f"multi-label needs kind='tree', which scores each label by itself; the digits of a {kind} head spell "
+            "one label"
+        )
+    if ordered or smoothing:
+        raise ValueError("a multi-label head takes no label_order, label_shape or label_smoothing; leave them out")
 
 
 def _choice(name: str, value: Any, allowed: Sequence[str | None]) -> Any:

@@ -66,9 +66,9 @@ class Targets(NamedTuple):
     """What a loss is computed against."""
 
     labels: Tensor
-    """`[n]` ids."""
+    """`[n]` ids; for a multi-label head `[n, most]`, padded."""
     weights: Tensor
-    """`[n]`: each label's class weight."""
+    """Each label's class weight, in the same shape."""
     smoothing: float
     class_weights: Tensor | None
 

@@ -15,6 +15,7 @@ class SavedHead(nn.Module):
 
     status: Tensor
     signature: Tensor
+    label_counts: Tensor
 
     def __init__(self, scorer: Scorer) -> None:
         super().__init__()
@@ -25,9 +26,16 @@ class SavedHead(nn.Module):
         self._loads_status = False
         # Heads that read the same weights in different ways must not load each other's.
         self.register_buffer("signature", torch.tensor(self.plan.signature))
+        if self.plan.multi_label:
+            self.keep_counts()
         self.register_state_dict_pre_hook(_store_status)
         self.register_load_state_dict_pre_hook(_check_signature)
         self.register_load_state_dict_post_hook(_read_status)
+
+    def keep_counts(self) -> None:
+        """Save `label_counts` from now on: how many training rows had each label, and last how many there were."""
+        if not hasattr(self, "label_counts"):
+            self.register_buffer("label_counts", self.status.new_zeros(self.plan.num_labels + 1))
 
     @property
     def plan(self) -> HeadPlan:

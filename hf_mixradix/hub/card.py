@@ -77,8 +77,8 @@ def model_card(
     lines = [
         f"---\n{header.to_yaml()}\n---\n",
         f"# {plain(name)}\n",
-        f"This {task} model chooses among {count:,} labels with a mixed-radix `{head.kind}` head, "
-        f"on {plain(backbone)}.\n",
+        f"This {task} model chooses {'any number of' if head.plan.multi_label else 'among'} {count:,} labels "
+        f"with a mixed-radix `{head.kind}` head, on {plain(backbone)}.\n",
         "| | this head | a flat head |\n|---|---|---|",
         f"| radices | {' x '.join(map(str, head.radices))} | {count} |",
         f"| outputs for a prediction | {head.outputs_scored:,} | {count:,} |",

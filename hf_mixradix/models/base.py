@@ -176,7 +176,11 @@ class MixedRadixModel(MixedRadixNetwork):
         if not shared or dist.get_rank() == 0:
             order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)) if held else None
             fit = slice(None) if order is None else order[held:]
-            head.place_labels(features[fit], labels[fit], counts=counts, restart=restart)
+            head.place_labels(
+                features[fit], labels[fit], counts=None if counts is None else counts[:-1], restart=restart
+            )
+            if hasattr(head, "label_counts") and counts is not None:
+                head.label_counts.copy_(counts.to(head.device).maximum(head.label_counts))
             if order is not None:
                 head.settle_beam(features[order[:held]], least=head.plan.default_beam)
         if shared:

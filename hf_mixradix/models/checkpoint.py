@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from ..heads.options import OPTION_NAMES
+from ..heads.options import MULTI_LABEL, OPTION_NAMES
 from .config import MixedRadixConfig
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,8 @@ def differences(config: MixedRadixConfig, saved: Mapping[str, Any]) -> list[str]
     for name in ("num_classes", "hidden_size", *(name for name in OPTION_NAMES if name not in ADJUSTABLE)):
         value = getattr(config, name)
         value = list(value) if isinstance(value, tuple) else value
+        if name == "problem_type" and MULTI_LABEL not in (value, saved.get(name)):
+            continue
         if value is not None and value != saved.get(name):
             shown = "num_labels" if name == "num_classes" else name
             found.append(f"{shown} is {value!r:.60}, but the checkpoint has {saved.get(name)!r}")

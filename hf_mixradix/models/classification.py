@@ -2,7 +2,7 @@
 
 Beside the backbone's inputs, every `forward` takes:
 
-- `labels`: ids or names, for the loss.
+- `labels`: ids or names, for the loss. A multi-label model takes a list of them for each row, or multi-hot rows.
 - `sample_weights`: a factor of the loss for each row, or for each label.
 - `reduction`: `mean`, `sum`, or `none` for each label's own loss.
 - `top_k`: return this many likeliest labels, in place of every label's score.

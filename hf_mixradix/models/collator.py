@@ -16,6 +16,7 @@ from transformers import (
 )
 
 from ..backbones.batches import LABEL_COLUMNS, Collator, label_column, padded
+from ..heads.label_sets import checked_sets, is_multi_hot, multi_hot
 from ..heads.labels import checked_labels
 from .network import MixedRadixNetwork
 
@@ -55,6 +56,7 @@ class LabelCollator:
     def __init__(self, collator: Collator, model: MixedRadixNetwork) -> None:
         self.collator, self.label_ids = collator, model.label_ids
         self.shape, self.dimensions = model.label_shape, 1 + model.is_per_position
+        self.multi_label, self.batch_ids = model.head.plan.multi_label, model.batch_ids
         self.takes_names: bool | None = None
         """Whether the collator reads names itself, as one written for the stock Trainer must. None until it is seen."""
 
@@ -63,9 +65,33 @@ class LabelCollator:
         if "sample_weights" in first:
             checked_weights(np.concatenate([np.ravel(row["sample_weights"]) for row in rows]))
         column = label_column(first)
+        if self.multi_label and column is not None:
+            return self._from_sets(rows, column)
         batch = self._collated(rows) if column is None else self._from_labelled(rows, column)
         for name in (*LABEL_COLUMNS, "shift_labels") if isinstance(batch, Mapping) else ():
             self._check_ids(batch.get(name))
+        return batch
+
+    def _from_sets(self, rows: list[Any], column: str) -> Any:
+        """Return a batch whose labels are padded ids, or floats if the rows were multi-hot, as a stock loss needs."""
+        (count,), given = self.shape, [row[column] for row in rows]
+        sets = checked_sets(self.batch_ids(given), None, count)
+        if getattr(self.collator, "__module__", "").startswith(("transformers.", "hf_mixradix.")):
+            batch = self._collated([{name: row[name] for name in row if name != column} for row in rows])
+            batch["labels"] = multi_hot(sets, count) if all(is_multi_hot(row, count) for row in given) else sets
+            return batch
+        # A user's own collator may read the labels, or reorder the rows. It gets them as they are until it fails.
+        if self.takes_names is not False:
+            try:
+                batch, self.takes_names = self._collated([{**row} for row in rows]), True
+            except Exception:  # Each collator that needs lists of one length fails in its own way.
+                self.takes_names = False
+        if not self.takes_names:
+            batch = self._collated([{**row, column: ids} for row, ids in zip(rows, sets.tolist(), strict=True)])
+        if (found := label_column(batch)) is not None:
+            labels = batch.pop(found)
+            is_hot = isinstance(labels, torch.Tensor) and labels.is_floating_point() and labels.numel()
+            batch["labels"] = labels if is_hot else checked_sets(self.batch_ids(labels), None, count)
         return batch
 
     def _from_labelled(self, rows: list[Any], column: str) -> Any:

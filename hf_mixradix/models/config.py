@@ -14,7 +14,7 @@ from ..backbones.ngrams import beside
 from ..backbones.pooling import POOLINGS
 from ..codes.planner import whole_number
 from ..heads.head import resolve_taxonomy
-from ..heads.options import OPTION_NAMES, HeadOptions, plan_head
+from ..heads.options import OPTION_NAMES, PROBLEM_TYPES, HeadOptions, plan_head
 from ..hub.adapters import lend_peft_defaults
 from .names import NAMES_FILE, IdToLabel, LabelNames, LabelToId, ListedLabels, listed
 
@@ -103,8 +103,8 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
         self.pooling = "first" if self.pooling == "cls" else self.pooling
         if self.pooling not in (None, "none") and not set(str(self.pooling).split("+")) <= set(POOLINGS) - {"none"}:
             raise ValueError(f"pooling is {self.pooling!r}, but must be one of {', '.join(POOLINGS)}")
-        if self.problem_type not in (None, "single_label_classification"):
-            raise ValueError(f"problem_type is {self.problem_type!r}, but a mixed-radix head predicts one label")
+        if self.problem_type not in PROBLEM_TYPES:
+            raise ValueError(f"problem_type is {self.problem_type!r}, but must be {' or '.join(PROBLEM_TYPES[1:])}")
         if self.ngrams not in (None, True, False):
             raise ValueError(f"ngrams is {self.ngrams!r:.60}, but must be True or False")
         if self.num_classes is not None:

@@ -26,8 +26,10 @@ from ..backbones.batches import (
     shuffled_rows,
 )
 from ..codes.clustering import rank_among_equals
+from ..heads.label_sets import checked_sets, joined_labels
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.scorer import evaluating
+from ..kernels.reference import BLOCK
 from .collator import LabelCollator, checked_weights
 from .network import MixedRadixNetwork
 
@@ -53,16 +55,33 @@ def check_class_names(model: MixedRadixNetwork, dataset: Any) -> None:
 
 
 def table_labels(model: MixedRadixNetwork, dataset: Any) -> Tensor:
-    """Check a table's whole label column, and return its ids: one a row, or all positions' one after another."""
+    """Check a table's whole label column, and return its ids: each row's, or all positions' one after another."""
     column = label_column(dataset.column_names)
     check_class_names(model, dataset)
-    found = [torch.zeros(0, dtype=torch.long)]
-    for block in dataset.select_columns(column).with_format(None).iter(4096):
+    found, head = [], model.head
+    for block in (
+        dataset.select_columns(column).with_format(None).iter(max(1, min(4096, BLOCK // _first_width(dataset, column))))
+    ):
         values = block[column]
         if model.is_per_position and isinstance(values[0], list):
             values = list(itertools.chain.from_iterable(values))
-        found.append(checked_labels(model.label_ids(values), [len(values)], model.head.plan.shape))
-    return torch.cat(found)
+        found.append(head.checked_labels(model.batch_ids(values), [len(values)]))
+    return joined_labels(found) if found else torch.zeros(0, dtype=torch.long)
+
+
+def _first_width(dataset: Any, column: str | None) -> int:
+    """Return how many values the first row's label has, since a multi-hot row may have very many."""
+    return max(1, np.size(dataset.select_columns(column).with_format(None)[:1][column]))
+
+
+def _within_quota(labels: Tensor, quota: int) -> Tensor:
+    """Return `[n]` or `[n, most]` labels with only the first `quota` examples of each, and the others ignored."""
+    real = labels[labels != IGNORED]
+    return labels.masked_scatter(labels != IGNORED, real.masked_fill(rank_among_equals(real) >= quota, IGNORED))
+
+
+def _is_labelled(labels: Tensor) -> Tensor:
+    return (labels != IGNORED).any(1) if labels.ndim == 2 else labels != IGNORED
 
 
 def _flat_ids(labels: Any, dimensions: int, shape: Sequence[int]) -> list[int]:
@@ -105,14 +124,17 @@ class Sampler:
             estimate_statistics(model.backbone, passes)
 
     def labelled(self, dataset: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return `[n, hidden]` features and `[n]` labels, a bounded number for each label, and label counts."""
+        """Return `[n, hidden]` features and their labels, a bounded number for each label, and counts.
+
+        A tree gets `[labels + 1]` counts: how many of the examples read had each label, and how many had any.
+        """
         model, head = self.model, self.model.head
         limit = MAX_SAMPLE_VALUES // head.hidden_size
         quota = max(2, min(MAX_PER_LABEL, USUAL_SAMPLE // head.num_labels))
         quota = max(1, min(quota, limit // head.num_labels))
         usual = min(limit, max(LEAST_SCAN, 2 * quota * head.num_labels))
         rows: Iterable[Any]
-        seen: Counter[int] = Counter()
+        seen: Counter[int] = Counter()  # The key -1 counts the examples.
         check_class_names(model, dataset)
         every = table_labels(model, dataset) if is_table(dataset) else None
         if model.can_generate():  # Its rows are trained, so it needs typical inputs, and not one of every token.
@@ -121,7 +143,7 @@ class Sampler:
             if "sample_weights" in dataset.column_names:
                 every[checked_weights(dataset.with_format(None)["sample_weights"][:]).ravel() == 0] = IGNORED
             order = torch.randperm(len(every), generator=torch.Generator().manual_seed(0))
-            order = order[(rank_among_equals(every[order]) < quota) & (every[order] != IGNORED)]
+            order = order[_is_labelled(_within_quota(every[order], quota))]
             rows = dataset.select(order[:limit].sort().values.tolist())
         else:
             rows = self._covering(dataset, quota, usual, seen)
@@ -131,14 +153,15 @@ class Sampler:
             raise ValueError("placing labels needs examples with a column named labels, label or label_ids")
         counts = None
         if head.plan.has_rows and every is None and seen:
-            counts = torch.zeros(head.num_labels, dtype=torch.long)
+            counts = torch.zeros(head.num_labels + 1, dtype=torch.long)
             counts[list(seen)] = torch.tensor(list(seen.values()))
         elif head.plan.has_rows:
             every = labels if every is None else every
-            counts = every[every != IGNORED].bincount(minlength=head.num_labels)
-        kept = labels != IGNORED
-        if not head.is_trained:  # A trained head's routing is fitted to labels as often as they come.
-            kept &= rank_among_equals(labels) < quota
+            counts = every[every != IGNORED].bincount(minlength=head.num_labels + 1)
+            counts[-1] = _is_labelled(every).sum()
+        if head.plan.multi_label or not head.is_trained:  # Routing is best fitted to labels as often as they come.
+            labels = _within_quota(labels, quota)
+        kept = _is_labelled(labels)
         return (features, labels, counts) if kept.all() else (features[kept], labels[kept], counts)
 
     def _covering(self, dataset: Any, quota: int, usual: int, seen: Counter[int]) -> Iterator[Any]:
@@ -148,7 +171,7 @@ class Sampler:
         that has a new label. A stream of no known length may be endless, so it is left once new labels have long
         stopped coming, unless it is sorted, when they may still lie ahead.
         """
-        model, label_ids, count = self.model, self.model.label_ids, self.model.head.num_labels
+        model, batch_ids, count = self.model, self.model.batch_ids, self.model.head.num_labels
         shape, read, last_new, changes = model.head.plan.shape, 0, 0, 0
         previous, enough = None, 1 if model.is_per_position else quota
         endless = row_count(dataset) is None
@@ -159,18 +182,20 @@ class Sampler:
                 if (read := read + 1) >= usual:
                     return
                 continue
-            batched, wanted = is_batch(item), []
-            ids = _flat_ids(label_ids(item[column]), batched + model.is_per_position, shape)
+            batched, wanted, given = is_batch(item), [], item[column]
+            if model.head.plan.multi_label:
+                sets = checked_sets(batch_ids(given if batched else [given]), None, count).tolist()
+            else:
+                sets = [[label] for label in _flat_ids(batch_ids(given), batched + model.is_per_position, shape)]
             if "sample_weights" in item and not model.is_per_position:  # An example of weight 0 is to teach nothing.
-                ids = np.where(checked_weights(item["sample_weights"]).ravel() == 0, IGNORED, ids).tolist()
-            for label in ids:
-                wanted.append(label != IGNORED and seen[label] < enough)
-                if label != IGNORED:
-                    seen[label] += 1
-                    last_new = read if seen[label] == 1 else last_new
-                    if seen[label] == enough:
-                        satisfied.add(label)
-                read, changes, previous = read + 1, changes + (label != previous), label
+                weights = checked_weights(item["sample_weights"]).ravel()
+                sets = [ids if weight else [] for ids, weight in zip(sets, weights, strict=True)]
+            for ids in ([label for label in ids if label != IGNORED] for ids in sets):
+                wanted.append(any(seen[label] < enough for label in ids))
+                seen.update([*ids, -1] if ids else ())
+                last_new = read if any(seen[label] == 1 for label in ids) else last_new
+                satisfied.update(label for label in ids if seen[label] == enough)
+                read, changes, previous = read + 1, changes + (ids != previous), ids
             if all(wanted) or (model.is_per_position and (any(wanted) or read <= usual)):
                 yield item
             elif any(wanted):
@@ -184,7 +209,7 @@ class Sampler:
     def features(
         self, rows: Iterable[Any], limit: int = 2**62, title: str = "", size: int | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return `[n, hidden]` features on the CPU, and `[n]` labels if the rows have some, stopping near `limit`.
+        """Return `[n, hidden]` features on the CPU, and their labels if the rows have some, stopping near `limit`.
 
         Rows are encoded in batches of similar length, and returned in their own order. A model that predicts at
         every position gives its positions one after another, batch by batch.
@@ -209,7 +234,7 @@ class Sampler:
         if not found:
             raise ValueError("the data set has no usable rows")
         order = torch.cat([at for at, _, _ in found]).argsort(stable=True)
-        labels = None if found[0][2] is None else torch.cat([part for _, _, part in found])[order]
+        labels = None if found[0][2] is None else joined_labels([part for _, _, part in found])[order]
         features = torch.cat([part for _, part, _ in found])
         found.clear()
         return features[order], labels

@@ -211,6 +211,7 @@ def with_new_head(saved: Any, **options: Any) -> Any:
     old = {name: getattr(saved.config, name) for name in kept}
     if not settings.keys() & {*LABEL_KEYS, "label_names", "label_shape", "num_classes"}:
         old |= {"label_names": saved.config.names, "num_classes": saved.config.num_classes}
+        old["problem_type"] = saved.config.problem_type
     model = type(saved)(MixedRadixConfig(**old | settings))
     model.backbone, model.name_or_path = saved.backbone, saved.name_or_path
     model.source_options, model.processing_class = saved.source_options, saved.processing_class

@@ -174,3 +174,15 @@ def names_to_ids(labels: Any, label2id: LabelToId) -> Any:
     if isinstance(labels, list | tuple) or getattr(getattr(labels, "dtype", None), "kind", "") in ("U", "O"):
         return [names_to_ids(label, label2id) for label in labels]
     return labels
+
+
+def names_to_sets(rows: Any, label2id: LabelToId) -> Any:
+    """Replace names by ids in each row's labels. Padding marks such ids, so that none are read as a multi-hot row."""
+    if hasattr(rows, "shape") and getattr(rows.dtype, "kind", "") not in ("U", "O"):
+        return rows
+    found = []
+    for row in [rows] if isinstance(rows, str) else rows:
+        row = [row] if isinstance(row, str) else list(row) if isinstance(row, set | frozenset) else row
+        ids = names_to_ids(row, label2id)
+        found.append([*ids, IGNORED] if isinstance(ids, list) and any(isinstance(one, str) for one in row) else ids)
+    return found

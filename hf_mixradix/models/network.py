@@ -20,9 +20,10 @@ from ..backbones.embedding_steps import Dense, with_prompt
 from ..backbones.ngrams.beside import TokenNgrams
 from ..backbones.ngrams.model import NgramModel
 from ..heads.head import MixedRadixClassificationHead
+from ..heads.label_sets import checked_sets
 from ..heads.labels import IGNORED, checked_labels
 from .config import MixedRadixConfig, split_options
-from .names import LabelToId, names_to_ids
+from .names import LabelToId, names_to_ids, names_to_sets
 from .output_layer import remove_output_layer
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class MixedRadixOutput(ModelOutput):
-    """`logits` are exact log-probabilities. They are None only with `top_k`, or with labels in training mode."""
+    """`logits` are exact log-probabilities, or each label's own log-odds if the model is multi-label.
+
+    They are None only with `top_k`, or with labels in training mode.
+    """
 
     loss: Any = None
     logits: Any = None
@@ -82,6 +86,8 @@ class MixedRadixNetwork(PreTrainedModel):
             raise ValueError("the labels are unknown; pass label_names=, id2label=, num_labels= or label_shape=")
 
         head = MixedRadixClassificationHead(config.head_input_size, config.num_labels, **config.head_options())
+        if head.plan.multi_label and self.is_per_position:
+            raise ValueError("multi-label is for a whole text, image or recording, but this model labels each position")
         weight = next(parameter for parameter in reversed(list(root.parameters())) if parameter.is_floating_point())
         self.classifier = head.to(device=None if weight.is_meta else weight.device, dtype=weight.dtype)
         if config.dense_layers:
@@ -245,6 +251,12 @@ class MixedRadixNetwork(PreTrainedModel):
         """A function that replaces label names by ids."""
         return functools.partial(names_to_ids, label2id=LabelToId(self.config.labels_by_id))
 
+    @property
+    def batch_ids(self) -> Any:
+        """The same for a whole batch's labels, which may be sets."""
+        convert = names_to_sets if self.head.plan.multi_label else names_to_ids
+        return functools.partial(convert, label2id=LabelToId(self.config.labels_by_id))
+
     def encode(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         """Return the features that the head reads, and the backbone's own output."""
         inputs = {name: value for name, value in inputs.items() if value is not None}
@@ -289,7 +301,13 @@ class MixedRadixNetwork(PreTrainedModel):
 
     def targets(self, labels: Any) -> Any:
         """Return the label that each feature should predict."""
-        return labels if labels is None or isinstance(labels, Tensor) else self.label_ids(labels)
+        return labels if labels is None or isinstance(labels, Tensor) else self.batch_ids(labels)
+
+    def checked_labels(self, labels: Any, examples: Sequence[int]) -> Tensor:
+        """Return the ids of the `targets` of examples of this shape. They may be of labels that are being added."""
+        if self.head.plan.multi_label:
+            return checked_sets(self.targets(labels), examples, self.config.num_labels)
+        return checked_labels(self.targets(labels), examples, self.label_shape)
 
     def target_weights(self, weights: Any, shape: Sequence[int]) -> Tensor | None:
         """Return `sample_weights`, given for each row or for each label, as one for each of the `shape` targets."""
@@ -320,7 +338,7 @@ class MixedRadixNetwork(PreTrainedModel):
         elif labels is not None:
             raise ValueError("mask is for prediction; for a loss use model.head.distribution(features, mask=mask)")
         elif top_k is None:
-            result = {"logits": self.head.distribution(features, mask=mask).logits}
+            result = {"logits": self.head.logits(features, mask)}
         else:
             best = self.head.topk(features, top_k, mask=mask)
             result = {"top_labels": best.labels, "top_log_probs": best.log_probs}
@@ -357,13 +375,13 @@ class MixedRadixNetwork(PreTrainedModel):
         return {name: torch.as_tensor(batch[name], device=self.device) for name in names}
 
     def examples(self, batch: Mapping[str, Any], ngrams: bool = True) -> tuple[Tensor, Tensor | None]:
-        """Return a batch's `[n, hidden]` features and `[n]` labels on the CPU, less padded or ignored positions."""
+        """Return a batch's `[n, hidden]` features and their labels on the CPU, less padded or ignored positions."""
         inputs, column = self.backbone_inputs(batch), label_column(batch)
         features = (self.encode if ngrams else self.pooled)(inputs)[0]
         labels = None
         if column is not None:
             given = batch[column].cpu() if isinstance(batch[column], Tensor) else batch[column]
-            labels = checked_labels(self.targets(given), features.shape[:-1], self.label_shape)
+            labels = self.checked_labels(given, features.shape[:-1])
         mask = pooling.position_mask(self.backbone, inputs, features.shape[1]) if features.ndim == 3 else None
         kept = torch.ones(features.shape[:-1], dtype=torch.bool) if mask is None else mask.cpu().bool()
         if labels is not None and features.ndim == 3:

@@ -54,6 +54,7 @@ class MixedRadixTrainer(Trainer):
 
     _last_batch: Any = None
     _resuming = False
+    _repeats = 0
 
     @functools.wraps(Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -224,6 +225,10 @@ class MixedRadixTrainer(Trainer):
         batches, count = super().get_batch_samples(map(self._without_repeats, epoch_iterator), num_batches, device)
         self._last_batch = batches[-1] if batches else self._last_batch
         core, head = self.core, self.core.head
+        if head.plan.multi_label and count is not None:  # The loss is a mean over rows, whatever labels they have.
+            total = torch.tensor(sum(len(batch["labels"]) for batch in batches) - self._repeats, device=device)
+            self._repeats = 0
+            return batches, self._over_devices(total)
         if count is None or (len(head.plan.shape) == 1 and (head.class_weights is None or self.compute_loss_func)):
             return batches, count
         # The stock count is of label entries, but the loss is a mean over labels, by their weights.
@@ -231,16 +236,24 @@ class MixedRadixTrainer(Trainer):
         for labels in (core.targets(batch["labels"]).to(device) for batch in batches):
             examples = labels.shape[: 1 + core.is_per_position]
             total += head.example_weights(checked_labels(labels, examples, head.plan.shape)).sum()
+        return batches, self._over_devices(total)
+
+    def _over_devices(self, total: Tensor) -> Tensor:
         if self.args.average_tokens_across_devices:
             total = self.accelerator.reduce(total, "sum")
-        return batches, total.expand(self.args.n_gpu, 1) if self.args.n_gpu > 1 else total
+        return total.expand(self.args.n_gpu, 1) if self.args.n_gpu > 1 else total
 
     def _without_repeats(self, batch: Any) -> Any:
         """Ignore the examples that Accelerate repeats to give every process a full last batch."""
         state = self.accelerator.gradient_state
         if self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0 and "labels" in batch:
-            batch["labels"] = labels = batch["labels"].clone()
-            labels[max(0, state.remainder - self.args.process_index * len(labels)) :] = IGNORED
+            rows = len(labels := batch["labels"])
+            first = min(rows, max(0, state.remainder - self.args.process_index * rows))
+            if not self.core.head.plan.multi_label:
+                batch["labels"] = labels.index_fill(0, torch.arange(first, rows, device=labels.device), IGNORED)
+            elif not self.has_own_loss:  # Here a row with no label still counts.
+                weights = batch.get("sample_weights", 1.0) * (torch.arange(rows, device=labels.device) < first)
+                batch["sample_weights"], self._repeats = weights, rows - first
         return batch
 
     @contextlib.contextmanager

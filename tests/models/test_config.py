@@ -50,7 +50,7 @@ def test_each_way_of_naming_labels_builds_the_same_model(labels):
         ({"id2label": {0: "a", 2: "b"}}, "no id 1"),
         ({"num_labels": 360, "radices": [18, 19]}, "too small"),
         ({"num_labels": 5, "pooling": "median"}, "pooling"),
-        ({"num_labels": 5, "problem_type": "multi_label_classification"}, "one label"),
+        ({"num_labels": 5, "problem_type": "regression"}, "problem_type"),
         ({"num_labels": 5, "format_version": 99}, "upgrade hf_mixradix"),
     ],
 )

@@ -19,6 +19,7 @@ CASES = {
     "chained": {"num_labels": 30, "kind": "chained"},
     "independent": {"num_labels": 30, "kind": "independent", "class_weights": torch.arange(30) % 3 + 1},
     "n-grams": {"num_labels": 30},
+    "multi-label": {"num_labels": 4000, "problem_type": "multi_label_classification"},
 }
 
 
@@ -50,6 +51,8 @@ def run(folder, name, world, resume=None, **options):
     data = [
         {**row, "labels": -100} if index % 8 < 3 else row for index, row in enumerate(rows(model.config.num_labels, 43))
     ]
+    if name == "multi-label":
+        data = [{**row, "labels": [row["labels"], 7, 9][: index % 4]} for index, row in enumerate(data)]
     training = trainer(
         model,
         folder / f"out{world}",
@@ -75,7 +78,7 @@ def run(folder, name, world, resume=None, **options):
     logs = [
         {key: entry[key] for key in entry if "loss" in key} for entry in training.state.log_history if "loss" in entry
     ]
-    metrics = {key: value for key, value in training.evaluate().items() if key.endswith(("loss", "accuracy"))}
+    metrics = {key: value for key, value in training.evaluate().items() if key.endswith(("loss", "accuracy", "_at_5"))}
     training.save_model()
     training.accelerator.wait_for_everyone()
     saved = mr.MixedRadixForSequenceClassification.from_pretrained(training.args.output_dir)

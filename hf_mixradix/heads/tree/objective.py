@@ -1,4 +1,4 @@
-"""A tree's softmax: over every label, or over a beam's candidates and a sample that stands for the rest."""
+"""A tree's losses, for one label or several: over every label, or over candidates and a sample for the rest."""
 
 import math
 
@@ -10,30 +10,40 @@ from ...kernels.reference import NO_LABEL
 from ..layout import Layout
 from ..scorer import Targets, cross_entropy
 from .index import Candidates
+from .odds import Odds
 from .table import Table
 
 ROUTING_WEIGHT = 0.3
+BINARY_WEIGHT = 0.3
 TRAINING_BEAM = 16
 """The true prefix, and its hard negatives."""
 SAMPLED_CAP = 4.0
 """A sampled logit counts as at most this many standard deviations above the sample's mean."""
 
 
+def candidate_logits(rows: Table, queries: Tensor, labels: Tensor, negatives: range) -> tuple[Tensor, Tensor]:
+    """Return the logits of each query's `[n, m]` own labels, and of the `negatives` that are not among them."""
+    sampled = slice(None, None, negatives.step)
+    bias = rows.bias[sampled].detach()
+    sample, live = F.linear(queries, rows.read(sampled).detach(), bias).float(), bias.float() > NO_LABEL / 2
+    # One lucky label must not stand for hundreds.
+    size, values, lives = sample.shape[1], sample.detach(), live.sum().clamp_min(1)
+    mean = values.where(live, 0).sum(1, keepdim=True) / lives
+    spread = torch.linalg.vector_norm((values - mean).where(live, 0), dim=1, keepdim=True)
+    # Candidates that are in the sample mark their own columns, and all others mark a spare one.
+    ids = labels.long()
+    columns = torch.where((ids % negatives.step == 0) & (ids >= 0), ids // negatives.step, size)
+    counted = torch.zeros(queries.shape[0], size + 1, dtype=torch.bool, device=ids.device).scatter_(1, columns, True)
+    others = sample.clamp_max(mean + spread * (SAMPLED_CAP / lives.sqrt())).masked_fill_(counted[:, :size], NO_LABEL)
+    return rows.score(queries, labels), others
+
+
 def candidate_log_probs(rows: Table, queries: Tensor, found: Candidates, negatives: range) -> Tensor:
     """Return estimates of the log-probabilities of `found.labels`, with `negatives` standing for all other labels."""
-    sampled = slice(None, None, negatives.step)
-    sample = F.linear(queries, rows.read(sampled).detach(), rows.bias[sampled].detach()).float()
-    # One lucky label must not stand for hundreds.
-    size, values = sample.shape[1], sample.detach()
-    mean = values.mean(1, keepdim=True)
-    cap = mean.add(torch.linalg.vector_norm(values - mean, dim=1, keepdim=True), alpha=SAMPLED_CAP / size**0.5)
-    # Candidates that are in the sample mark their own columns, and all others mark a spare one.
-    labels = found.labels.long()
-    columns = torch.where((labels % negatives.step == 0) & (labels >= 0), labels // negatives.step, size)
-    counted = torch.zeros(queries.shape[0], size + 1, dtype=torch.bool, device=labels.device).scatter_(1, columns, True)
-    others = (sample.clamp_max(cap) + math.log(negatives.stop / size)).masked_fill_(counted[:, :size], NO_LABEL)
-    logits = rows.score(queries, found.labels)
-    return torch.cat([logits, others], 1).log_softmax(1)[:, : logits.shape[1]]
+    logits, others = candidate_logits(rows, queries, found.labels, negatives)
+    return torch.cat([logits, others + math.log(negatives.stop / len(negatives))], 1).log_softmax(1)[
+        :, : logits.shape[1]
+    ]
 
 
 def candidate_losses(log_probs: Tensor, found: Candidates, digits: Tensor, targets: Targets) -> Tensor:
@@ -58,3 +68,34 @@ def exact_losses(log_probs: Tensor, layout: Layout, targets: Targets) -> Tensor:
         masses.append(scores.logsumexp(1, keepdim=True) * targets.weights[:, None])
     masses.append(-cross_entropy(log_probs, targets.labels, targets, slice(None))[:, None])
     return -torch.cat(masses, dim=1).diff(dim=1)
+
+
+def set_losses(odds: Odds, own: Tensor, weights: Tensor, *rivals: tuple[Tensor, float]) -> Tensor:
+    """Return the `[n]` losses of examples with any number of labels.
+
+    Each label is ranked against the wrong ones alone (a decoupled softmax), so an example's labels do not compete.
+    A binary term makes the `odds` probabilities, and learns from examples that have no label.
+
+    Args:
+        own: The `[n, most]` logits of the right labels, and `NO_LABEL` for padding.
+        weights: Theirs, and 0 for padding.
+        rivals: `[n, m]` logits of wrong labels, with how many labels each stands for.
+    """
+    wrong = torch.stack([logits.logsumexp(1) + math.log(count) for logits, count in rivals]).logsumexp(0)
+    total = torch.logaddexp(wrong, own.logsumexp(1))
+    binary = (weights * F.softplus(-odds(own - total[:, None], total))).sum(1)
+    for logits, count in rivals:
+        binary = binary + count * F.softplus(odds((logits - total[:, None]).clamp_min(NO_LABEL), total)).sum(1)
+    return binary if odds.plain else (weights * F.softplus(wrong[:, None] - own)).sum(1) + BINARY_WEIGHT * binary
+
+
+def without_own(found: Tensor, labels: Tensor, digits: Tensor, radix: int) -> Tensor:
+    """Return `[n, beam * radix]` candidates with -1 in place of each example's `[n, most]` own labels.
+
+    Args:
+        digits: Their last digits, which say where in a group they would be.
+    """
+    columns = digits.unsqueeze(2) + torch.arange(0, found.shape[1], radix, device=found.device)
+    there = found.gather(1, columns.flatten(1))
+    marks = there.masked_fill((there.view_as(columns) == labels.unsqueeze(2)).flatten(1), -1)
+    return found.scatter_reduce(1, columns.flatten(1), marks, "amin")

@@ -1,5 +1,6 @@
 """A tree's weights: how they start, how labels are placed among them, and their loss."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import cast
@@ -9,18 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...codes.clustering import cluster_codes
-from ...kernels.reference import BLOCK, SCALE, project
+from ...kernels.reference import BLOCK, NO_LABEL, SCALE, exact_topk, project
 from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length
 from ..layout import TableLayout
 from ..limits import MAX_SCORES, check_size
 from ..options import HeadPlan
 from ..scorer import IndexState, Scorer, SearchState, Targets
+from . import objective
 from .index import Index, candidates
-from .objective import TRAINING_BEAM, candidate_log_probs, candidate_losses, exact_losses
+from .odds import Odds
 from .routing import distil_routing, start_routing
 from .table import UPDATED_ROWS, Int8Table, Table
 
 START_DEVIATION = 0.02 / SCALE
+ODDS_SAMPLE = 256
 TEACHER_LABELS = 64
 TEACHER_SCORES = 2**32
 """Scores computed to distil the routing, at most."""
@@ -39,6 +42,8 @@ class TreeWeights(Scorer):
         table = Int8Table if plan.options.quantized else Table
         self.routing = nn.ModuleList(table(count, plan.width) for count in plan.counts[:-1] if plan.routed)
         self.rows = table(plan.num_labels, plan.width, plan.options.bias)
+        if plan.multi_label:
+            self.odds = Odds(plain=not plan.options.normalize)
         self.index = Index(self.search, self.layout, self, *self.tables)
 
     @property
@@ -76,6 +81,8 @@ class TreeWeights(Scorer):
             basis = torch.eye(rows) if rows == columns else torch.linalg.qr(torch.randn(columns, rows).float())[0].T
             self.projection.copy_(basis * projection_size(self.plan.num_labels))
         self.centre.zero_()
+        if self.plan.multi_label:
+            self.odds.start(math.log(self.plan.num_labels))
 
     def quantize(self) -> None:
         self.review()
@@ -92,6 +99,12 @@ class TreeWeights(Scorer):
     def log_probs(self, features: Tensor) -> Tensor:
         return self.rows(self.queries(features)).log_softmax(1)
 
+    def log_odds(self, features: Tensor) -> Tensor:
+        """Return a multi-label tree's exact `[n, labels]` log-odds."""
+        logits = self.rows(self.queries(features))
+        total = logits.logsumexp(1)
+        return self.odds(logits - total[:, None], total)
+
     @property
     def _uses_candidates(self) -> bool:
         return self.training and self.plan.routed and self.search.index != IndexState.ABSENT
@@ -106,26 +119,54 @@ class TreeWeights(Scorer):
 
     def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
         if self._uses_candidates:
-            queries, digits = self.queries(features), self.layout.digits(targets.labels)
-            found = candidates(self.placement, self.tables[:-1], queries, TRAINING_BEAM, include=digits)
-            log_probs = candidate_log_probs(self.rows, queries, found, self.plan.sampled_negatives)
-            return candidate_losses(log_probs, found, digits, targets)
+            losses_of = self._candidate_set_losses if self.plan.multi_label else self._candidate_losses
+            return losses_of(self.queries(features), targets)
         count = self.plan.num_labels
         if torch.is_grad_enabled():
             check_size("The number of scores", len(features) * count, MAX_SCORES, "call place_labels, and train()")
         step = max(16, 4 * BLOCK // count)
-        blocks = map(self.log_probs, features.split(step)) if known is None else known.split(step)
-        pieces = zip(blocks, targets.labels.split(step), targets.weights.split(step), strict=True)
-        losses = torch.cat(
-            [
-                exact_losses(block, self.layout, targets._replace(labels=own, weights=each))
-                for block, own, each in pieces
-            ]
-        )
+        parts = [slice(first, first + step) for first in range(0, len(features) or 1, step)]
+        losses = torch.cat([self._exact_losses(features, targets, known, part) for part in parts])
         if self.plan.routed and torch.is_grad_enabled():
             # DDP waits for a gradient of every parameter.
             losses = losses + 0 * sum(parameter.flatten()[0] for parameter in self.routing.parameters())
         return losses
+
+    def _exact_losses(self, features: Tensor, targets: Targets, known: Tensor | None, part: slice) -> Tensor:
+        own = targets._replace(labels=targets.labels[part], weights=targets.weights[part])
+        if not self.plan.multi_label:
+            return objective.exact_losses(
+                self.log_probs(features[part]) if known is None else known[part], self.layout, own
+            )
+        logits, ids, padding = self.rows(self.queries(features[part])), own.labels.clamp_min(0), own.labels < 0
+        right = logits.gather(1, ids).masked_fill(padding, NO_LABEL)
+        rivals = logits.scatter_add(1, ids, ~padding * NO_LABEL)
+        return F.pad(
+            objective.set_losses(self.odds, right, own.weights, (rivals, 1))[:, None], (len(self.plan.radices) - 1, 0)
+        )
+
+    def _candidate_losses(self, queries: Tensor, targets: Targets) -> Tensor:
+        digits = self.layout.digits(targets.labels)
+        found = candidates(self.placement, self.tables[:-1], queries, objective.TRAINING_BEAM, include=digits)
+        log_probs = objective.candidate_log_probs(self.rows, queries, found, self.plan.sampled_negatives)
+        return objective.candidate_losses(log_probs, found, digits, targets)
+
+    def _candidate_set_losses(self, queries: Tensor, targets: Targets) -> Tensor:
+        labels, weights, negatives = targets.labels.clamp_min(-1), targets.weights, self.plan.sampled_negatives
+        found, ids = candidates(self.placement, self.tables[:-1], queries, objective.TRAINING_BEAM), labels.clamp_min(0)
+        rivals = objective.without_own(found.labels, labels, self.layout.digits(ids)[..., -1], self.plan.radices[0])
+        logits, others = objective.candidate_logits(self.rows, queries, torch.cat([labels, rivals], 1), negatives)
+        own, hard = logits.split([labels.shape[1], rivals.shape[1]], 1)
+        losses = []
+        for table, scored, prefixes in zip(
+            self.tables, found.routing, self.layout.prefixes(ids.flatten()), strict=False
+        ):
+            # The first level has scored every prefix. Below it, the beam may lack the right ones.
+            right = table.score(queries, prefixes.view_as(ids)) if losses else scored.gather(1, prefixes.view_as(ids))
+            missed = F.softplus(scored.logsumexp(1, keepdim=True) - right)
+            losses.append(objective.ROUTING_WEIGHT * (weights * missed).sum(1))
+        last = objective.set_losses(self.odds, own, weights, (hard, 1), (others, negatives.stop / len(negatives)))
+        return torch.stack([*losses, last], dim=1)
 
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
         rows, plan = self.rows, self.plan
@@ -156,6 +197,9 @@ class TreeWeights(Scorer):
         )
         rows.copy_(F.normalize(sums, out=sums).mul_(row_length(len(rows))))
         self.rows.bias.copy_(prior(labels.bincount(minlength=len(rows)) if counts is None else counts))
+        if self.plan.multi_label:
+            sample = features[:: -(-len(features) // ODDS_SAMPLE)].to(rows)
+            self.odds.start(exact_topk(self.rows, len(rows), self.queries(sample), 1)[2].median())
 
     def _fit_routing(self, features: Tensor) -> None:
         """Distil the routing levels from the label rows' own predictions for `[n, hidden]` features."""
