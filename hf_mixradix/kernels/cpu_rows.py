@@ -29,7 +29,7 @@ def query_gradients(weight: Tensor, ids: Tensor, grad: Tensor) -> Tensor:
 
 
 def row_gradients(queries: Tensor, rows: Tensor, grad: Tensor, count: int, sparse: bool) -> tuple[Tensor, Tensor]:
-    used = np.flatnonzero(view(grad)) if grad.any() else np.zeros(1, np.int64)  # A gradient has at least one row.
+    used = np.flatnonzero(view(grad)) if view(grad).any() else np.zeros(1, np.int64)  # A gradient has at least one row.
     shift = grad.numel().bit_length()
     ordered = np.sort(view(rows).ravel()[used].astype(np.int64) << shift | used)  # By row, and then by example.
     firsts = np.flatnonzero(np.diff(ordered >> shift, prepend=-1))
@@ -46,10 +46,10 @@ def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowS
     where, grad = np.arange(len(weights)) if rows is None else view(rows), view(values)
     squares, work = np.empty(len(where), float32), grad.size / VALUES_PER_MICROSECOND
     in_threads(_mean_squares, (grad, squares), microseconds=work / 4)
-    moments, rate = view(step.moments.mul_(step.beta)), float(step.rate)
+    moments, rate = view(step.moments.mul_(step.beta)), step.rate.numpy()[()]
     moments[where] += (1 - step.beta) * squares
     moments[-1] += (1 - step.beta) * (squares / max(squares.sum(), 1e-38) * squares).sum()
-    scale = np.sqrt((moments[where] + RARE_ROW_FLOOR * moments[-1]) / (1 - step.beta ** float(step.steps.add_(1))))
+    scale = np.sqrt((moments[where] + RARE_ROW_FLOOR * moments[-1]) / (1 - step.beta ** step.steps.add_(1).numpy()[()]))
     factors = (step.sign * rate / (scale + step.eps)).astype(float32)
     in_threads(_add_rows, (where, grad, factors), view(weights), float32(1 - rate * step.decay), microseconds=work)
 
