@@ -1,9 +1,10 @@
 """The methods that every task class offers: loading, saving, pushing, and fitting the head to data."""
 
 import copy
+import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, own_values, row_count, shuffled_rows
 from ..backbones.ngrams.model import NgramModel
+from ..heads.scorer import evaluating
 from ..heads.settle import BeamReport
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
 from ..hub.base_sample import sample_base
@@ -25,13 +27,17 @@ from .adapters import (
     refuse_foreign_weights,
     save_config_with_adapters,
 )
+from .calibration import calibrate, current_calibration
 from .checkpoint import check_weight_files
+from .decisions import Calibration, decision
 from .features import MAX_SAMPLE_VALUES, Sampler, check_class_names
 from .loading import load, with_new_head
 from .network import MixedRadixNetwork
 from .new_labels import add_labels
 from .ngrams import fit_beside
 from .saving import push_saved, write_card, write_shim
+
+logger = logging.getLogger(__name__)
 
 BEAM_SAMPLE = 2048
 """Examples that a beam is settled on."""
@@ -120,6 +126,9 @@ class MixedRadixModel(MixedRadixNetwork):
     ) -> Any:
         """Save the weights, config, label names and card, all or nothing. Takes the stock method's arguments."""
         self.head.prepare_to_save()
+        if self.config.calibration and self.calibration is None:
+            logger.warning("The weights have changed since calibrate, so the model is saved without its thresholds.")
+            self.config.calibration = None
         self.sync_config()
         folder, hub = Path(save_directory), {name: kwargs.pop(name) for name in PUSH_OPTIONS if name in kwargs}
         # Under their original names, some backbones' weights are silently skipped when the Trainer resumes.
@@ -194,6 +203,63 @@ class MixedRadixModel(MixedRadixNetwork):
         sampler = Sampler(self, data_collator, batch_size, progress=False)
         features, _ = sampler.features(shuffled_rows(dataset, BEAM_SAMPLE), 4 * BEAM_SAMPLE, "Settling the beam")
         return self.head.settle_beam(features, **options)
+
+    def calibrate(
+        self,
+        held_out: Any,
+        data_collator: Collator | None = None,
+        *,
+        others: Any = None,
+        confidence: float = 0.95,
+        batch_size: int = 32,
+    ) -> Calibration:
+        """Make a tree's scores true probabilities, and find the thresholds for `decide`. Both are saved.
+
+        With several processes, call it on all of them.
+
+        Args:
+            held_out: Labelled rows that training did not see, drawn as new inputs will be.
+            others: Unlabelled rows from the same draw for which every label is wrong, as when the model lacks theirs.
+            confidence: The chance that a promised precision holds.
+        """
+        found = calibrate(Sampler(self, data_collator, batch_size, progress=False), held_out, others, confidence)
+        self.config.calibration = found.to_dict()
+        return found
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """What `calibrate` found; None if it was not called, or if the weights or labels have changed since."""
+        return current_calibration(self)
+
+    @torch.no_grad()
+    def decide(self, batch: Mapping[str, Any], precision: float = 0.95, back_off: bool = False) -> list[Any]:
+        """Return each input's label, or for a multi-label model its labels; None where `precision` would not hold.
+
+        Args:
+            batch: Model inputs, as a tokenizer or a processor gives them.
+            back_off: Where no label is sure enough, give its deepest ancestor that is.
+        """
+        decide = self.decider(precision, back_off)
+        with evaluating(self):
+            return decide(self.encode(self.backbone_inputs(batch))[0])
+
+    def decider(self, precision: float, back_off: bool = False) -> Callable[[Tensor], list[Any]]:
+        """Check that `precision` can be promised, and return a function that does `decide` for the head's inputs."""
+        if (calibration := self.calibration) is None:
+            why = "has changed since it was" if self.config.calibration else "was not"
+            raise ValueError(f"this model {why} calibrated; call calibrate, or train with held-out rows")
+        level, names, several = calibration.level(precision), self.config.labels_by_id, self.head.plan.multi_label
+        parents = getattr(self.config, "label_parents", None) if back_off else None
+        if back_off and (several or not parents):
+            raise ValueError("back_off needs a model with one label a row and with label_parents")
+
+        def decide(features: Tensor) -> list[Any]:
+            log_probs, top = self.head.topk(features, calibration.top_k)
+            scores = log_probs.double().exp() * features.any(1, keepdim=True)
+            rows = zip(top.tolist(), scores.tolist(), strict=True)
+            return [decision([names[index] for index in ids], own, level, several, parents) for ids, own in rows]
+
+        return decide
 
     def precompute_features(
         self, dataset: Any, data_collator: Collator | None = None, *, batch_size: int = 32, progress: bool = True

@@ -57,6 +57,8 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     ngram_sizes: dict[str, int] | None = None
     freeze_batch_norm: bool | None = None
     """Whether training leaves BatchNorm's statistics alone, as by default for a new tree on a trained backbone."""
+    calibration: dict[str, Any] | None = None
+    """What `calibrate` found."""
     num_classes: int | None = None
     label_names_sha256: str | None = None
 

@@ -26,6 +26,7 @@ class MixedRadixTrainingArguments(TrainingArguments):
     )
     row_updates: bool = _option(True, "Train a large tree, or n-grams, with RowAdamW, in place of AdamW.")
     settle_beam: bool = _option(True, "After training, choose the prediction beam on the evaluation inputs.")
+    calibrate: bool = _option(True, "After training, calibrate the scores and thresholds on the evaluation rows.")
     eval_top_k: int = _option(5, "The labels that evaluation and prediction keep for each example.")
 
     def __post_init__(self) -> None:

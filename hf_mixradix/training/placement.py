@@ -1,4 +1,4 @@
-"""When a Trainer places the labels, and how it chooses the beam afterwards."""
+"""When a Trainer places the labels, and how it chooses the beam and calibrates afterwards."""
 
 import functools
 from collections.abc import Callable
@@ -6,10 +6,11 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from ..backbones.batches import Collator, is_read_once, is_stream
+from ..backbones.batches import Collator, is_read_once, is_stream, label_column, shuffled_rows
 from ..backbones.inspection import is_pretrained
 from ..backbones.ngrams.model import NgramModel
 from ..models.base import MixedRadixModel
+from ..models.calibration import can_calibrate
 from ..models.ngrams import fit_beside
 from .arguments import option
 from .callbacks import core_model
@@ -109,3 +110,12 @@ class Placement(TrainerCallback):
             least = LEAST_BEAM if held_out else max(head.settled_beam, head.plan.default_beam)
             with trainer.accelerator.autocast():
                 self.model.settle_beam((held_out or [trainer.train_dataset])[0], **self._sampling(), least=least)
+
+    def calibrate(self) -> None:
+        """Calibrate the trained model on the first evaluation set, if that has labels and can be read again."""
+        trainer, model = self.trainer, self.model
+        able = can_calibrate(model) and not trainer.is_fsdp_enabled and not getattr(trainer, "has_own_loss", False)
+        for rows in evaluation_sets(trainer)[:1] if able and option(trainer.args, "calibrate") else ():
+            first = None if is_read_once(rows) or rows is trainer.train_dataset else next(shuffled_rows(rows, 1), None)
+            if first is not None and label_column(self.make_collator()([first])):
+                model.calibrate(rows, **self._sampling())

@@ -111,6 +111,7 @@ class MixedRadixTrainer(Trainer):
                 set_sparse_gradients(self.core, False)
         self._check_not_diverged()
         self._placement.settle_beam()
+        self._placement.calibrate()
         return output
 
     def call_model_init(self, trial: Any = None) -> nn.Module:

@@ -1,0 +1,133 @@
+"""Calibrating a model on held-out rows, and telling whether a calibration still describes its weights."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..backbones.batches import row_count, shuffled_rows
+from ..heads.label_sets import joined_labels
+from ..heads.labels import IGNORED
+from ..heads.tree.rescaling import rescale
+from .decisions import PRECISIONS, Calibration, Level, ancestor_scores, ancestors, lowest_threshold
+from .features import Sampler, check_class_names
+from .network import MixedRadixNetwork
+
+MAX_ROWS = 2**15
+TOP_K = {False: 5, True: 10}
+"""For one label a row, and for several."""
+BINS = 15
+SAMPLED_VALUES = 1024
+
+
+def can_calibrate(model: MixedRadixNetwork) -> bool:
+    """The bound needs independent examples, which the positions of one sequence are not."""
+    return not model.is_per_position and not model.can_generate()
+
+
+@torch.no_grad()
+def calibrate(sampler: Sampler, held_out: Any, others: Any, confidence: float) -> Calibration:
+    """Do `model.calibrate`."""
+    model, head = sampler.model, sampler.model.head
+    if not can_calibrate(model):
+        raise ValueError("calibrate is for models that label a whole input, but this one labels each position")
+    if not isinstance(confidence, float) or not 0.5 <= confidence < 1:
+        raise ValueError(f"confidence is {confidence!r}, but must be at least 0.5 and less than 1")
+    features, labels = _examples(sampler, held_out, others)
+    if head.plan.has_rows:
+        rescale(head.tree, features.to(head.device, head.tree.dtype), labels.to(head.device))
+        if dist.is_initialized():
+            head.broadcast()
+    k = min(TOP_K[head.plan.multi_label], head.num_labels)
+    log_probs, top = (part.cpu() for part in head.topk(features.to(head.device), k))
+    # A row with no features, such as a text with no known n-gram, is never decided.
+    scores, right = log_probs.double().exp() * features.any(1, keepdim=True), (top[..., None] == labels[:, None]).any(2)
+    wrong_scores = scores.masked_fill(right, -1)[:, : k if head.plan.multi_label else 1].amax(1)
+    parents = None if head.plan.multi_label else getattr(model.config, "label_parents", None)
+    above = _ancestor_outcomes(model.config.labels_by_id, parents, top, scores, labels[:, 0]) if parents else None
+    levels = [_level(precision, confidence, scores[:, 0], wrong_scores, above) for precision in PRECISIONS]
+    error = calibration_error(scores[:, 0], right[:, 0])
+    return Calibration(len(labels), confidence, error, k, [level for level in levels if level], weights_digest(model))
+
+
+def _examples(sampler: Sampler, held_out: Any, others: Any) -> tuple[Tensor, Tensor]:
+    """Return `[n, hidden]` features, and `[n, most]` right labels padded with -100."""
+    check_class_names(sampler.model, held_out)
+    features, labels = sampler.features(shuffled_rows(held_out, MAX_ROWS), MAX_ROWS, "Calibrating")
+    if labels is None:
+        raise ValueError("held_out needs a column named labels, label or label_ids")
+    if labels.ndim == 1:
+        features, labels = features[labels != IGNORED], labels[labels != IGNORED, None]
+    if not len(labels):
+        raise ValueError(f"every label of held_out is {IGNORED}, so there is nothing to calibrate on")
+    if others is not None and (count := row_count(others)) != 0:
+        share = min(1.0, MAX_ROWS / (row_count(held_out) or 1))
+        strange = sampler.features(shuffled_rows(others, math.ceil(share * (count or MAX_ROWS))))[0]
+        features, labels = (
+            torch.cat([features, strange]),
+            joined_labels([labels, torch.full((len(strange), 1), IGNORED)]),
+        )
+    if not features.isfinite().all():
+        raise ValueError("the model gives NaN or infinite features for held_out, so it cannot be calibrated")
+    return features, labels
+
+
+def _ancestor_outcomes(
+    names: Mapping[int, str], parents: Mapping[str, str], top: Tensor, scores: Tensor, labels: Tensor
+) -> Tensor:
+    """Return `[2, n]`: the two arguments of `lowest_threshold`, for decisions that back off to an ancestor."""
+    outcomes = []
+    for ids, own, label in zip(top.tolist(), scores.tolist(), labels.tolist(), strict=True):
+        above = ancestor_scores([names[index] for index in ids], own, parents)
+        right = {names[label], *ancestors(names[label], parents)} if label != IGNORED else set()
+        outcomes.append([max(above.values(), default=0), max((above[n] for n in above.keys() - right), default=-1)])
+    return torch.tensor(outcomes, dtype=torch.float64).T
+
+
+def _level(precision: float, confidence: float, scores: Tensor, wrong: Tensor, above: Tensor | None) -> Level | None:
+    if (threshold := lowest_threshold(scores, wrong, precision, confidence)) is None:
+        return None
+    decided, errors = int((scores >= threshold).sum()), int((wrong >= threshold).sum())
+    level = Level(precision, threshold, round(decided / len(scores), 4), round(1 - errors / decided, 4))
+    if above is not None:
+        left, left_wrong = above[:, scores < threshold]
+        if (found := lowest_threshold(left, left_wrong, precision, confidence)) is not None:
+            return level._replace(
+                parent_threshold=found, parent_coverage=round(int((left >= found).sum()) / len(scores), 4)
+            )
+    return level
+
+
+def calibration_error(scores: Tensor, right: Tensor) -> float:
+    """Return the mean gap between `[n]` scores and how often they are right, over bins of equally many."""
+    gaps = (scores - right.double())[scores.argsort()]
+    return round(sum(abs(float(part.sum())) for part in gaps.tensor_split(BINS)) / len(gaps), 4)
+
+
+@torch.no_grad()
+def weights_digest(model: MixedRadixNetwork) -> str | None:
+    """Return a digest that training or changing labels alters, and rounding to bf16 does not; None if offloaded."""
+    parts = [model.backbone, model.head.scorer, model.ngrams, getattr(model, "dense", None)]
+    unused = set() if model.config.pooling == "pooler" else {"pooler"}  # A checkpoint may lack it.
+    tensors = [
+        tensor
+        for part in filter(None, parts)
+        for name, tensor in part.state_dict().items()
+        if tensor.is_floating_point() and unused.isdisjoint(name.split("."))
+    ]
+    if any(tensor.is_meta for tensor in tensors):
+        return None
+    digests = []
+    for tensor in tensors:
+        sample = tensor if tensor.ndim == 1 else tensor.flatten()[:: tensor.numel() // SAMPLED_VALUES | 1]
+        digests.append(hashlib.sha256(sample.bfloat16().float().numpy(force=True).tobytes()).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+
+
+def current_calibration(model: MixedRadixNetwork) -> Calibration | None:
+    saved = model.config.calibration
+    return Calibration.from_dict(saved) if saved and weights_digest(model) in (None, saved["weights"]) else None

@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import hf_mixradix as mr
+from hf_mixradix.models import decisions
+from tests import helpers
+
+Model = mr.MixedRadixForSequenceClassification
+
+
+def noisy_rows(count, seed, labels=20, noise=1.2):
+    features, ids = helpers.blobs(labels, 32, count // labels, noise, seed)
+    return [{"features": row, "labels": label} for row, label in zip(features, ids.tolist(), strict=True)]
+
+
+def placed(labels=20, sharpness=3.0, **options):
+    model = helpers.tiny_model(label_names=[f"c{index}" for index in range(labels)], **options).eval()
+    model.place_labels(noisy_rows(max(400, 2 * labels), 0, labels), progress=False)
+    with torch.no_grad():
+        model.head.tree.rows.weight.mul_(sharpness)
+    return model
+
+
+def stacked(rows):
+    return {"features": torch.stack([row["features"] for row in rows])}, torch.tensor([row["labels"] for row in rows])
+
+
+@pytest.fixture(scope="module")
+def calibrated():
+    model = placed()
+    model.calibrate(noisy_rows(2000, 1, noise=1.8), batch_size=512)
+    return model
+
+
+@pytest.mark.parametrize(("rows", "precision"), [(100, 0.7), (1000, 0.9)])
+@pytest.mark.parametrize("slope", [0.0, 0.6])
+def test_a_promise_fails_no_more_often_than_its_confidence_allows(rows, precision, slope):
+    """A score s is right with a chance that makes the true precision above a threshold known."""
+    generator, broken, made = torch.Generator().manual_seed(0), 0, 0
+    best = precision - 0.001 if not slope else 1.0
+    for _ in range(150):
+        scores, draws = torch.rand(2, rows, generator=generator)
+        wrong = scores.masked_fill(draws < best - slope * (1 - scores), -1)
+        if (threshold := decisions.lowest_threshold(scores, wrong, precision, 0.8)) is not None:
+            made, broken = made + 1, broken + (best - slope * (1 - threshold) / 2 < precision)
+    assert broken <= 0.2 * 150
+    assert made > 140 if slope else made == broken
+
+
+@pytest.mark.parametrize(("labels", "sharpness", "noise"), [(20, 3.0, 1.8), (20, 0.1, 1.8), (6000, 3.0, 0.9)])
+def test_scores_become_probabilities_and_keep_their_order(labels, sharpness, noise):
+    model, (batch, right) = placed(labels, sharpness), stacked(noisy_rows(6000, 2, labels, noise))
+    before = model(**batch, top_k=1)
+    model.calibrate(noisy_rows(6000, 1, labels, noise), batch_size=1024)
+    after = model(**batch, top_k=1)
+    accuracy = (after.top_labels[:, 0] == right).float().mean()
+    assert abs(before.top_log_probs.exp().mean() - accuracy) > 0.1
+    assert abs(after.top_log_probs.exp().mean() - accuracy) < 0.025
+    assert (after.top_labels == before.top_labels).float().mean() > 0.995
+
+
+def test_decisions_have_the_precision_and_are_saved(calibrated, tmp_path):
+    batch, right = stacked(noisy_rows(4000, 3, noise=1.8))
+    found = calibrated.decide(batch, precision=0.9)
+    outcomes = [name == f"c{label}" for name, label in zip(found, right.tolist(), strict=True) if name]
+    assert np.mean(outcomes) >= 0.9
+    assert len(outcomes) / 4000 == pytest.approx(calibrated.calibration.level(0.9).coverage, abs=0.04)
+    calibrated.save_pretrained(tmp_path)
+    assert Model.from_pretrained(tmp_path).decide(batch, precision=0.9) == found
+    assert Model.from_pretrained(tmp_path, dtype=torch.bfloat16).calibration == calibrated.calibration
+
+
+def test_rows_that_no_label_fits_raise_the_threshold():
+    rows = noisy_rows(1000, 1, noise=1.8)
+    others = [{"features": row["features"]} for row in rows[:100]]
+    plain, wary = (placed().calibrate(rows, others=given, batch_size=512).level(0.8) for given in (None, others))
+    assert wary.coverage < plain.coverage - 0.05
+
+
+def test_what_cannot_be_promised_is_refused_with_what_can(calibrated):
+    with pytest.raises(ValueError, match="at least 4,380 held-out rows.*most that it can promise is 0.9"):
+        calibrated.decide({}, precision=0.999)
+    with pytest.raises(ValueError, match="precision is 95"):
+        calibrated.decide({}, precision=95)
+    with pytest.raises(ValueError, match="was not calibrated"):
+        placed().decide({})
+    with pytest.raises(ValueError, match="labels each position"):
+        helpers.tiny_model(num_labels=3, pooling="none").calibrate([])
+
+
+@pytest.mark.parametrize("change", ["backbone", "bias", "quantize", "add"])
+def test_thresholds_do_not_outlive_a_change(change, tmp_path):
+    model = placed()
+    model.calibrate(noisy_rows(200, 1))
+    with torch.no_grad():
+        if change == "backbone":
+            model.backbone.encoder.layer[0].output.dense.weight.add_(1e-4)
+        elif change == "bias":
+            model.head.tree.rows.bias[7] += 1
+        elif change == "quantize":
+            model.head.quantize()
+        else:
+            model.add_labels(["new"], [{"features": torch.ones(32), "labels": "new"}])
+    with pytest.raises(ValueError, match="has changed since it was calibrated"):
+        model.decide({})
+    model.save_pretrained(tmp_path)
+    assert Model.from_pretrained(tmp_path).config.calibration is None
+
+
+def test_a_multi_label_decision_holds_only_right_labels():
+    def rows(seed):
+        pairs = zip(noisy_rows(2000, seed), noisy_rows(2000, seed + 9)[::-1], strict=True)
+        return [{"features": a["features"] + b["features"], "labels": [a["labels"], b["labels"]]} for a, b in pairs]
+
+    model = helpers.tiny_model(num_labels=20, problem_type="multi_label_classification").eval()
+    model.place_labels(rows(0), progress=False, batch_size=512)
+    assert model.calibrate(rows(1), batch_size=512).error < 0.05
+    batch, right = stacked(rows(2))
+    found = zip(model.decide(batch, 0.9), right.tolist(), strict=True)
+    outcomes = [(len(names), set(names) <= {f"LABEL_{i}" for i in ids}) for names, ids in found if names]
+    assert np.mean(outcomes, 0)[0] > 1
+    assert np.mean(outcomes, 0)[1] >= 0.9
+
+
+@pytest.mark.parametrize("kind", ["tree", "chained"])
+def test_the_trainer_calibrates_on_its_evaluation_rows(kind, tmp_path):
+    models = [helpers.tiny_model(num_labels=9, kind=kind) for _ in range(2)]
+    for model, wanted in zip(models, (True, False), strict=True):
+        helpers.trainer(model, tmp_path, helpers.rows(9, 40), helpers.rows(9, 30, 1), calibrate=wanted).train()
+    assert models[0].calibration.rows == 30
+    assert models[1].calibration is None
+    assert_close(*(model.eval()(**helpers.batch(), top_k=3).top_labels for model in models))
