@@ -82,6 +82,8 @@ class HeadPlan:
     """For each component, its radices from the most significant down."""
     counts: tuple[int, ...]
     """For each level, the most prefixes that can have a label below them."""
+    plain_chain: bool = False
+    """Whether the weights are those of a chain that is not rotary, though it could be: format 1 has no other."""
 
     @property
     def radices(self) -> tuple[int, ...]:
@@ -103,6 +105,14 @@ class HeadPlan:
     @property
     def multi_label(self) -> bool:
         return bool(self.options.problem_type == MULTI_LABEL)
+
+    @property
+    def rotary(self) -> bool:
+        """Whether this is a chain over ordered labels, whose state is complex numbers that each digit turns."""
+        suits = any(self.orders) and self.width % 2 == 0 and self.width >= 4 * len(self.shape)
+        return (
+            suits and self.options.kind == "chained" and self.options.placement == "positional" and not self.plain_chain
+        )
 
     @property
     def routed(self) -> bool:
@@ -135,15 +145,18 @@ class HeadPlan:
     def signature(self) -> list[int]:
         """What gives the weights their meaning, as integers that are saved with them."""
         kind, placement = KINDS.index(str(self.options.kind)), PLACEMENTS.index(self.options.placement)
-        return [kind, placement, len(self.shape), *self.shape, *self.radices]
+        return [len(KINDS) if self.rotary else kind, placement, len(self.shape), *self.shape, *self.radices]
 
-    def check_signature(self, saved: list[int], source: str) -> None:
-        if saved != self.signature:
+    def for_signature(self, saved: list[int], source: str) -> "HeadPlan":
+        """Return the plan that reads weights with a saved signature, or raise a ValueError if they are not ours."""
+        plan = replace(self, plain_chain=self.options.kind == "chained" and saved[:1] != [len(KINDS)])
+        if saved != plan.signature:
             radices = tuple(saved[3 + saved[2] :]) if len(saved) > 3 else ()
             raise ValueError(
                 f"this {self.options.kind} head has radices {self.radices} and {self.num_labels} labels, but {source} "
                 f"came from one with radices {radices}, or with another kind, placement or label count"
             )
+        return plan
 
     @property
     def num_parameters(self) -> int:

@@ -59,7 +59,7 @@ class SavedHead(nn.Module):
         """Raise a ValueError unless the tensors just loaded from `source` are those of a head like this one."""
         self.read_status()
         if not self.signature.is_meta:
-            self.plan.check_signature(self.signature.tolist(), source)
+            self.scorer.plan = self.plan.for_signature(self.signature.tolist(), source)
             _check_placement(self, source)
 
     def prepare_to_save(self) -> None:
@@ -91,7 +91,7 @@ def broadcast_tensors(module: nn.Module) -> None:
 def _check_signature(head: SavedHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     head._loads_status = f"{prefix}status" in state
     if f"{prefix}signature" in state:
-        head.plan.check_signature(state[f"{prefix}signature"].tolist(), "the checkpoint")
+        head.scorer.plan = head.plan.for_signature(state[f"{prefix}signature"].tolist(), "the checkpoint")
         tables = (f"{prefix}scorer.layout.{name}" for name, _ in head.scorer.layout.named_buffers())
         if (absent := next((name for name in tables if name not in state), None)) is not None:
             raise ValueError(f"the checkpoint lacks its placement table, {absent}, so the labels would be wrong")
