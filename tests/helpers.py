@@ -66,13 +66,17 @@ def reference_log_probs(head, features):
         state = features if kind.projection is None else features @ kind.projection.T
         state, total, first = state + (kind.offset if head.kind == "chained" else 0), 0, 0
         for level, (radix, digit) in enumerate(zip(head.radices[::-1], path, strict=True)):
-            seen = F.gelu(state) if head.kind == "chained" else state
+            seen = state / 10 if head.plan.rotary else F.gelu(state) if head.kind == "chained" else state
             logits = seen @ kind.weight[first : first + radix].T + kind.bias[first : first + radix]
             allowed = [other for other in range(radix) if (*path[:level], other) in real]
             total = total + logits[:, digit] - logits[:, allowed].logsumexp(1)
             if head.kind == "chained" and level < len(path) - 1:
                 scale, shift = kind.moves[first + digit].chunk(2)
-                state = state * scale + shift
+                if head.plan.rotary:
+                    product = torch.complex(*state.chunk(2, -1)) * torch.complex(*scale.chunk(2))
+                    state = torch.cat([product.real, product.imag], -1) + shift
+                else:
+                    state = state * scale + shift
             first += radix
         columns.append(total)
     return torch.stack(columns, dim=1)

@@ -3,6 +3,8 @@
 Both give a label the product of its digits' probabilities, so any one label is scored exactly by one walk.
 """
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,6 +16,7 @@ from ..layout import TableLayout
 from ..limits import MAX_TABLE_LABELS, check_size
 from ..options import HeadPlan
 from ..scorer import IndexState, Scorer, Searched, Targets, TopK, cross_entropy
+from .rotary import GAIN, rotary_start, turned
 from .walk import follow, list_all, root, search
 
 
@@ -109,7 +112,10 @@ class Independent(Scorer):
 
 
 class Chained(Independent):
-    """Shared weights over a narrow `[n, beam, width]` state, which each chosen digit scales and shifts."""
+    """Shared weights over a narrow `[n, beam, width]` state, which each chosen digit scales and shifts.
+
+    Over ordered labels the state and the scales are complex numbers, as `rotary` explains.
+    """
 
     def __init__(self, plan: HeadPlan) -> None:
         super().__init__(plan)
@@ -121,14 +127,20 @@ class Chained(Independent):
         super().reset_parameters()
         self.offset.zero_()
         scales, shifts = self.moves.chunk(2, dim=1)
-        scales.normal_(1.0, 0.5)
-        shifts.normal_(0.0, 0.5)
+        if self.plan.rotary:
+            weight, turns = rotary_start(self.plan)
+            self.weight.copy_(weight)
+            scales.copy_(turns[: len(scales)])
+            shifts.zero_()
+        else:
+            scales.normal_(1.0, 0.5)
+            shifts.normal_(0.0, 0.5)
 
     def begin(self, features: Tensor) -> Tensor:
-        return super().begin(features) + self.offset
+        return F.linear(features, cast(Tensor, self.projection), self.offset).unsqueeze(1)
 
     def read(self, state: Tensor) -> Tensor:
-        return F.gelu(state)
+        return GAIN * state if self.plan.rotary else F.gelu(state)
 
     def advance(self, level: int, state: Tensor, picks: Tensor) -> Tensor:
         if state.shape[1] > 1:
@@ -136,4 +148,4 @@ class Chained(Independent):
             state = state.gather(1, (picks // radix).unsqueeze(-1).expand(-1, -1, state.shape[-1]))
             picks = picks % radix
         scale, shift = F.embedding(picks, self.moves[self.spans[level]]).chunk(2, dim=-1)
-        return torch.addcmul(shift, state, scale)
+        return turned(state, scale) + shift if self.plan.rotary else torch.addcmul(shift, state, scale)

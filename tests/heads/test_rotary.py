@@ -1,0 +1,74 @@
+"""The chain over ordered labels."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from hf_mixradix import MixedRadixClassificationHead as Head
+from tests.helpers import reference_log_probs
+
+
+def plain_chain(*args, **options):
+    """A head as format 1 has it."""
+    head = Head(*args, **options)
+    head.scorer.plan = dataclasses.replace(head.plan, plain_chain=True)
+    with torch.no_grad():
+        head.scorer.reset_parameters()
+    head.prepare_to_save()
+    return head
+
+
+@pytest.mark.parametrize("radices", [(2, 2, 2, 3, 3, 5), (18, 20)])
+def test_an_untrained_head_reads_every_direction_from_the_longest_wave(radices):
+    head = Head(2, 360, label_order="circular", radices=radices)
+    head.scorer.projection.data.zero_()[[0, 16]] = torch.eye(2)
+    angles = (torch.arange(360) - 179.5).deg2rad()
+    found = head.topk(1e4 * torch.stack([angles.cos(), angles.sin()], dim=1)).labels[:, 0]
+    assert torch.equal(found, torch.arange(360))
+
+
+def test_it_learns_directions_sooner_than_a_plain_chain():
+    def accuracy(head):
+        optimizer = torch.optim.AdamW(head.parameters(), 0.03)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 150)
+        for labels in torch.randint(360, (150, 64)):
+            head(features[labels], labels).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        return (head.topk(features).labels[:, 0] == torch.arange(360)).float().mean()
+
+    angles = torch.arange(360).deg2rad()
+    features = nn.Linear(2, 16)(4 * torch.stack([angles.cos(), angles.sin()], dim=1)).detach()
+    rotary, plain = (accuracy(make(16, 360, label_order="circular")) for make in (Head, plain_chain))
+    assert rotary > plain + 0.15
+
+
+def test_a_head_takes_the_form_of_the_weights_that_it_loads():
+    head, features = Head(16, 30, label_order="linear"), torch.randn(4, 16)
+    for source in (plain_chain(16, 30, label_order="linear"), Head(16, 30, label_order="linear")):
+        head.topk(features)
+        head.load_state_dict(source.state_dict())
+        assert head.plan.rotary == source.plan.rotary
+        assert_close(head.log_probs(features), reference_log_probs(source, features))
+        assert torch.equal(head.topk(features, 3).labels, source.topk(features, 3).labels)
+    with pytest.raises(ValueError, match="another kind"):
+        Head(16, 30, kind="chained", placement="positional").load_state_dict(head.state_dict())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_labels": 2},
+        {"num_labels": 10**18},
+        {"num_labels": 9, "rank": 3},
+        {"label_shape": (2,) * 40},
+        {"label_shape": (2, 3)},
+    ],
+)
+def test_any_size_starts_finite(options):
+    head = Head(16, label_order="linear", **options)
+    assert head(torch.randn(2, 16), torch.tensor([0, head.num_labels - 1])).loss.isfinite()
