@@ -14,7 +14,7 @@ from ..kernels.reference import BLOCK, NO_LABEL
 from .digits.kinds import Independent
 from .digits.masks import ComponentMask, Components, Listed, Paths, Tempered, masked
 from .digits.walk import Kind, list_all, root, search, walk
-from .labels import checked_labels, require
+from .labels import checked_labels, is_unseen, require
 from .layout import GridLayout
 from .limits import MAX_SCORES, MAX_TABLE_LABELS, check_size
 from .scorer import Scorer, without_autocast
@@ -36,7 +36,7 @@ class LabelDistribution(Distribution):
         super().__init__(batch_shape, validate_args=False)
         if not 0 < temperature < math.inf:
             raise ValueError(f"temperature is {temperature}, but must be finite and above 0; `mode` is the limit at 0")
-        require(features.detach().sum(dtype=torch.float32).isfinite(), "features holds NaN or infinite values")
+        _check_finite(features)
         plan = kind.plan
         self.shape, self.num_labels, self.beam = plan.shape, plan.num_labels, kind.beam_width
         self.start = root(features)
@@ -144,6 +144,8 @@ class LabelDistribution(Distribution):
         shape = (*sample_shape, *self.batch_shape)
         if not math.prod(shape):
             return self.start.new_zeros(shape)
+        if isinstance(self.kind, Independent) and (kernels := self.kind.compiled(self.kind, self.state, 1)):
+            return kernels.sample(self.state, shape, self.temperature)
         with torch.no_grad():
             paths = math.prod(sample_shape)
             return self._replayed("sample", paths, lambda own: own._walk(paths)[0]).T.reshape(shape)
@@ -213,6 +215,14 @@ class LabelDistribution(Distribution):
 
 
 register_kl(LabelDistribution, LabelDistribution)(LabelDistribution.kl)
+
+
+def _check_finite(features: Tensor) -> None:
+    total = features.detach().sum(dtype=torch.float32)
+    if is_unseen(total) or not math.isfinite(
+        total.numpy(force=True)
+    ):  # On a CPU this is several times as quick as `require`.
+        require(total.isfinite(), "features holds NaN or infinite values")
 
 
 def _paths(num_samples: int | None) -> int:

@@ -16,6 +16,7 @@ from ..layout import TableLayout
 from ..limits import MAX_TABLE_LABELS, check_size
 from ..options import HeadPlan
 from ..scorer import IndexState, Scorer, Searched, Targets, TopK, cross_entropy
+from .compiled import Compiled
 from .rotary import GAIN, rotary_start, turned
 from .walk import follow, list_all, root, search
 
@@ -30,6 +31,7 @@ class Independent(Scorer):
         self.bias = nn.Parameter(torch.empty(sum(plan.radices)))
         radices = self.layout.radices
         self.spans = [slice(sum(radices[:level]), sum(radices[: level + 1])) for level in range(len(radices))]
+        self.compiled = Compiled()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -85,19 +87,23 @@ class Independent(Scorer):
     def log_probs(self, features: Tensor) -> Tensor:
         return torch.cat([self._listed(piece) for piece in self._pieces(features)])
 
-    @torch.no_grad()
     def topk(self, features: Tensor, k: int, exact: bool = False) -> TopK:
-        if exact:
-            return TopK(*joined(self._listed(piece).topk(k) for piece in self._pieces(features)))
-        return self.beam_topk(features, k, max(k, self.beam_width))
+        beam = max(k, self.beam_width)
+        if exact and beam < max(self.plan.counts[:-1], default=0):
+            with torch.no_grad():
+                return TopK(*joined(self._listed(piece).topk(k) for piece in self._pieces(features)))
+        return self.beam_topk(features, k, beam)
 
     def beam_topk(self, features: Tensor, k: int, beam: int) -> TopK:
-        complete = beam >= max(self.plan.counts[:-1], default=0)
+        result = TopK if beam >= max(self.plan.counts[:-1], default=0) else Searched
+        if kernels := self.compiled(self, features, beam):
+            return result(*kernels.search(features, k, beam))
         size = self.size(features.shape[0] * min(beam, self.plan.num_labels))
-        best = self.replays(
-            ("topk", k, beam), lambda x: search(self, self.begin(x), root(x), beam, k), features, size=size
-        )
-        return (TopK if complete else Searched)(*best)
+        with torch.no_grad():
+            best = self.replays(
+                ("topk", k, beam), lambda x: search(self, self.begin(x), root(x), beam, k), features, size=size
+            )
+        return result(*best)
 
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
         # Digits mean what training taught them, so a trained head keeps its placement.
