@@ -1,11 +1,23 @@
 """Telling the user what the command chose."""
 
 import os
+from typing import Any
 
 import click
 
 
 def say(message: str) -> None:
     """Print to standard error, which keeps standard output for results; of several processes, only the first does."""
-    if os.environ.get("RANK", "0") == "0":
+    if _is_first():
         click.echo(message, err=True)
+
+
+def progress(unit: str, total: int | None = None, title: str | None = None) -> Any:
+    """Return a bar, which shows only on a terminal."""
+    from tqdm import tqdm
+
+    return tqdm(desc=title, total=total, unit=unit, disable=None if _is_first() else True, leave=False)
+
+
+def _is_first() -> bool:
+    return os.environ.get("RANK", "0") == "0"

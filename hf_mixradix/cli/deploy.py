@@ -10,12 +10,13 @@ from transformers import AutoConfig, AutoTokenizer
 from ..conversion import from_flat
 from ..export import export_onnx
 from ..hub.staging import staged
-from ..models import MODEL_CLASSES, MixedRadixConfig
+from ..models import MixedRadixConfig
 from ..models.checkpoint import check_backbone_loaded
 from ..models.saving import source_processor
-from .predictor import quiet_libraries, saved_config
+from ..predicting.inputs import prepare_tokenizer
+from ..predicting.predictor import load_model
+from .predictor import quiet_libraries
 from .tables import Table
-from .tokens import prepare_tokenizer
 
 
 def convert_model(source: str, output_dir: Path, calibration: Table | None, agreement: float) -> str:
@@ -41,8 +42,7 @@ def convert_model(source: str, output_dir: Path, calibration: Table | None, agre
 
 def export_model(source: str, output_file: Path, top_k: int) -> None:
     quiet_libraries()
-    tasks = getattr(saved_config(source), "auto_map", {})
-    model = next(cls for cls in MODEL_CLASSES if cls.auto_model.__name__ in tasks).from_pretrained(source)
+    model = load_model(source)
     processor = source_processor(model)
     if processor is None:
         raise ValueError(f"{source} has no tokenizer or processor to make an example with; use hf_mixradix.export_onnx")

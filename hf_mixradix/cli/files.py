@@ -37,13 +37,18 @@ def cleaning_up_on_sigterm() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
-    """Open a file that takes the place of `path` only once it is complete."""
+def replacing_path(path: Path) -> Iterator[Path]:
+    """Give a path to write to. That file takes the place of `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("w", encoding=encoding, newline="") as file:
-            yield file
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    with replacing_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        yield file

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +16,7 @@ from .columns import Columns
 from .files import check_free, check_output, cleaning_up_on_sigterm
 from .formats.detect import FORMATS
 from .formats.source import Reading
+from .process import Process, is_whole_process, loading
 from .tables import Table
 from .training_data import DEFAULT_MODEL, NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
 
@@ -22,10 +24,21 @@ INPUT = click.Path(exists=True, allow_dash=True, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 POSITIVE = click.IntRange(min=1)
+ENDINGS = ".jsonl, .csv, .parquet or .xlsx"
 FILES = "A table or a text file (see --format), - for standard input, or a folder of images."
 
 
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if args or not is_whole_process():
+            return super().__call__(*args, **options)
+        process = Process()
+        try:
+            return super().__call__(obj=process, **options)
+        except SystemExit as end:
+            process.succeeded = not end.code
+            raise
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with cleaning_up_on_sigterm():
@@ -109,6 +122,14 @@ def _reads_code_book(command: Callable[..., None]) -> Callable[..., None]:
     return book(click.option("--label-sheet", help="The code book's, in a workbook that has several tables.")(command))
 
 
+def _predictor(source: str) -> Any:
+    with loading():
+        from .predictor import Predictor, quiet_libraries
+
+        quiet_libraries()
+        return Predictor(source)
+
+
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace what is already there.")
 
 
@@ -188,15 +209,16 @@ def evaluate(
 ) -> None:
     """Print MODEL's accuracy on a labelled file, as JSON."""
     check_output(report, input_file, overwrite)
+    predictor = _predictor(model)
     from .evaluate import evaluate_file
 
-    click.echo(json.dumps(evaluate_file(model, Table(input_file, columns, reading), report), indent=1))
+    click.echo(json.dumps(evaluate_file(predictor, Table(input_file, columns, reading), report), indent=1))
 
 
 @main.command()
 @click.argument("model")
 @click.option("--input-file", type=INPUT, required=True, help=FILES)
-@click.option("--output-file", type=OUTPUT, help="A .jsonl or .csv file. The default is JSON Lines on standard output.")
+@click.option("--output-file", type=OUTPUT, help=f"A {ENDINGS} file. The default is JSON Lines on standard output.")
 @_reads_tables(labelled=False)
 @click.option("--top-k", type=POSITIVE, default=5, help="Labels for each row.")
 @_overwrite
@@ -209,11 +231,15 @@ def predict(
     columns: Columns,
     reading: Reading,
 ) -> None:
-    """Write MODEL's best labels for each row of a file, in order."""
+    """Write MODEL's best labels beside each row of a file, in order."""
     check_output(output_file, input_file, overwrite)
+    if output_file and output_file.suffix.lower() not in re.findall(r"\.\w+", ENDINGS):
+        raise ValueError(f"--output-file is {output_file}, but must end in {ENDINGS}")
+    predictor = _predictor(model)
     from .predict import predict_file
 
-    predict_file(model, Table(input_file, columns, reading), output_file, top_k)
+    table = Table(input_file, dataclasses.replace(columns, others=True), reading)
+    predict_file(predictor, table, output_file, top_k, None, False)
 
 
 @main.command()

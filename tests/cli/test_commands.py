@@ -81,8 +81,8 @@ def test_predict_keeps_order_rows_and_label_text(folder, tmp_path):
 
     command("predict", folder / "out", "--input-file", source, "--output-file", tmp_path / "a.csv", "--top-k", 99)
     table = list(csv.reader((tmp_path / "a.csv").read_text("utf-8-sig").splitlines()))
-    assert (len(table), table[-1][0]) == (11, "'=cmd()")
-    assert set(table[1][1::2]) == {*NAMES, "'=1+1"} - {"=1+1"}
+    assert (len(table), table[-1][:3]) == (11, ["9", "'=cmd()", "'=cmd()"])
+    assert set(table[1][3::2]) == {*NAMES, "'=1+1"} - {"=1+1"}
 
 
 def test_predict_answers_each_row_of_standard_input(folder):
@@ -141,8 +141,8 @@ def test_a_failed_prediction_leaves_files_as_they_were(folder, tmp_path, monkeyp
     assert "--overwrite" in command("evaluate", *predict[1:4], "--report", output, code=1).output
     assert "line 3" in command(*predict, "--overwrite", code=1).output
     with monkeypatch.context() as patch:
-        patch.setattr(Predictor, "rows", lambda *_: signal.raise_signal(signal.SIGTERM))
-        command(*predict, "--overwrite", code=143)
+        patch.setattr(Predictor, "features", lambda *_: signal.raise_signal(signal.SIGTERM))
+        command(*predict, "--overwrite", "--skip-bad-rows", code=143)
     assert (
         "input file"
         in command("predict", folder / "out", "--input-file", source, "--output-file", source, code=1).output
@@ -159,7 +159,7 @@ def test_evaluate_counts_unseen_labels_as_wrong_and_the_page_escapes_text(folder
     )
     metrics, page = json.loads(result.stdout), (tmp_path / "a.html").read_text()
     assert (metrics["rows"], metrics["unseen_label_rows"], metrics["accuracy"]) == (10, 1, 0.8)
-    assert "<td>7</td><td>&lt;b&gt;x&lt;/b&gt;</td><td>1</td>" in page
+    assert '<td data-name="given">&lt;b&gt;x&lt;/b&gt;</td>' in page
     assert "<b>" not in page
 
 

@@ -1,0 +1,1 @@
+"""One writer for each kind of output file. Each takes `Block`s of rows, and holds only one at a time."""

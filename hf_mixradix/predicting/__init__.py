@@ -1,0 +1,1 @@
+"""From raw texts or images to shortlists, decisions, metrics and a report."""
