@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from ..conversion import from_flat
-from ..export import export_onnx
+from ..export import example_inputs, export_folder, export_onnx
 from ..hub.staging import staged
 from ..models import MixedRadixConfig
 from ..models.checkpoint import check_backbone_loaded
@@ -40,21 +39,15 @@ def convert_model(source: str, output_dir: Path, calibration: Table | None, agre
     return f"Saved {output_dir}. {model.conversion_report}"
 
 
-def export_model(source: str, output_file: Path, top_k: int) -> None:
+def export_model(source: str, output_dir: Path | None, output_file: Path | None, top_k: int) -> None:
     quiet_libraries()
     model = load_model(source)
-    processor = source_processor(model)
-    if processor is None:
-        raise ValueError(f"{source} has no tokenizer or processor to make an example with; use hf_mixradix.export_onnx")
-    if model.modality == "audio":
-        example = processor(
-            np.ones(processor.sampling_rate), sampling_rate=processor.sampling_rate, return_tensors="pt"
-        )
-    else:
-        blank = "an example of some words" if model.modality == "text" else np.zeros((224, 224, 3), np.uint8)
-        example = processor(blank, return_tensors="pt")
-    with staged(output_file.parent) as staging:
-        path = staging / output_file.name
-        export_onnx(model, path, model.backbone_inputs(example), min(top_k, model.head.num_labels))
-        if model.config.names is not None:
-            path.with_suffix(".labels.json").write_bytes(model.config.names.to_bytes())
+    if output_dir:
+        export_folder(model, output_dir, top_k=top_k)
+    if output_file:
+        example = example_inputs(model, source_processor(model))
+        with staged(output_file.parent) as staging:
+            path = staging / output_file.name
+            export_onnx(model, path, example, min(top_k, model.head.num_labels))
+            if model.config.names is not None:
+                path.with_suffix(".labels.json").write_bytes(model.config.names.to_bytes())

@@ -221,25 +221,35 @@ def evaluate(
 @click.option("--output-file", type=OUTPUT, help=f"A {ENDINGS} file. The default is JSON Lines on standard output.")
 @_reads_tables(labelled=False)
 @click.option("--top-k", type=POSITIVE, default=5, help="Labels for each row.")
+@click.option(
+    "--precision",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help="Add a decision where this share of them is sure to be right, such as 0.95.",
+)
+@click.option("--back-off", is_flag=True, help="Where no label is sure enough, decide on its deepest parent that is.")
 @_overwrite
 def predict(
     model: str,
     input_file: Path,
     output_file: Path | None,
     top_k: int,
+    precision: float | None,
+    back_off: bool,
     overwrite: bool,
     columns: Columns,
     reading: Reading,
 ) -> None:
     """Write MODEL's best labels beside each row of a file, in order."""
     check_output(output_file, input_file, overwrite)
+    if back_off and precision is None:
+        raise click.UsageError("--back-off changes only decisions, so give --precision too")
     if output_file and output_file.suffix.lower() not in re.findall(r"\.\w+", ENDINGS):
         raise ValueError(f"--output-file is {output_file}, but must end in {ENDINGS}")
     predictor = _predictor(model)
     from .predict import predict_file
 
     table = Table(input_file, dataclasses.replace(columns, others=True), reading)
-    predict_file(predictor, table, output_file, top_k, None, False)
+    predict_file(predictor, table, output_file, top_k, precision, back_off)
 
 
 @main.command()
@@ -270,16 +280,19 @@ def convert(
 
 @main.command()
 @click.argument("model")
-@click.option("--output-file", type=OUTPUT, required=True)
+@click.option("--output-dir", type=FOLDER, help="For the graph, the tokenizer, the labels and the thresholds.")
+@click.option("--output-file", type=OUTPUT, help="For the graph alone, with the label names in a file beside it.")
 @click.option("--top-k", type=POSITIVE, default=5, help="Labels for each input.")
 @_overwrite
-def export(model: str, output_file: Path, top_k: int, overwrite: bool) -> None:
-    """Export MODEL and its search as ONNX, with its label names in a file beside it."""
-    for path in (output_file, output_file.with_suffix(".labels.json")):
+def export(model: str, output_dir: Path | None, output_file: Path | None, top_k: int, overwrite: bool) -> None:
+    """Export MODEL and its search as ONNX."""
+    if bool(output_dir) == bool(output_file):
+        raise click.UsageError("give either --output-dir or --output-file")
+    for path in filter(None, [output_dir, output_file, output_file and output_file.with_suffix(".labels.json")]):
         check_free(path, overwrite)
     from .deploy import export_model
 
-    export_model(model, output_file, top_k)
+    export_model(model, output_dir, output_file, top_k)
 
 
 @main.command()

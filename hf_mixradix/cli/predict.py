@@ -2,9 +2,12 @@
 
 import itertools
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ..predicting.predictor import ROWS_AT_ONCE, Predictor
 from .console import progress, say
@@ -15,6 +18,8 @@ from .tables import Row, Table
 from .writers.block import ABSENT, Block, Layout
 from .writers.json_lines import write_json_lines
 from .writers.spreadsheets import write_csv, write_workbook
+
+SCORE_DIGITS = 5
 
 
 class _Inputs:
@@ -71,6 +76,7 @@ def predict_file(
     predictor: Predictor, table: Table, output: Path | None, top_k: int, precision: float | None, back_off: bool
 ) -> None:
     table, k = table_for(predictor, table), min(top_k, predictor.model.head.num_labels)
+    decide = None if precision is None else _promise(predictor, precision, back_off)
     parts = _parts(iter(table))
     first = next(parts)
     check_texts(predictor, [row.text for row in first])
@@ -83,21 +89,38 @@ def predict_file(
         name: table.source.types[key] for key, name in inputs.by_key.items() if name and key in table.source.types
     }
 
-    def blocks() -> Iterator[Block]:
-        with progress(" rows") as bar:
-            for rows in itertools.chain([first], parts):
-                texts = [row.text for row in rows]
-                labels, scores, decisions = predictor.answers(predictor.features(texts), k, precision, back_off)
-                own = {"text": None if predictor.reads_images else texts, "decision": decisions}
-                yield Block(
-                    inputs.columns(rows),
-                    {name: cells for name, cells in own.items() if cells is not None},
-                    labels,
-                    scores,
-                )
-                bar.update(len(rows))
+    def block(rows: Sequence[Row]) -> Block:
+        texts = [row.text for row in rows]
+        labels, scores = predictor.shortlists(features := predictor.features(texts), k)
+        own = {} if predictor.reads_images else {"text": texts}
+        own |= {"decision": decide(features)} if decide else {}
+        counts.update(rows=len(rows), decided=sum(one is not None for one in own.get("decision", ())))
+        bar.update(len(rows))
+        return Block(inputs.columns(rows), own, labels, _rounded(scores))
 
-    _write(blocks(), layout, output, suffix)
+    counts: Counter[str] = Counter()
+    with progress(" rows") as bar:
+        _write(map(block, itertools.chain([first], parts)), layout, output, suffix)
+    if decide and counts["rows"]:
+        say(f"Decided {counts['decided']:,} of {counts['rows']:,} rows ({counts['decided'] / counts['rows']:.0%}).")
+
+
+def _promise(predictor: Predictor, precision: float, back_off: bool) -> Callable[[Any], list[Any]]:
+    decide, calibration = predictor.decider(precision, back_off), predictor.model.calibration
+    level = calibration.level(precision)
+    say(
+        f"Deciding from a score of {level.threshold:.3g}. With {calibration.confidence:.0%} confidence, at least "
+        f"{100 * level.precision:g}% of the decisions are right on rows like the {calibration.rows:,} that were held "
+        f"out, of which {level.coverage + back_off * level.parent_coverage:.0%} got one."
+    )
+    if back_off and level.parent_threshold is None:
+        say("The held-out rows do not show that precision for parents, so no decision backs off.")
+    return decide
+
+
+def _rounded(scores: Any) -> Any:
+    scale = 10 ** (SCORE_DIGITS - 1 - np.floor(np.log10(scores.clip(1e-300))))
+    return (scores * scale).round() / scale
 
 
 def _write(blocks: Iterable[Block], layout: Layout, output: Path | None, suffix: str) -> None:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
+from ..models.calibration import TOP_K, calibration_error
+from ..models.decisions import Level
 from ..training.metrics import example_sums, summarise
 from ..training.set_metrics import LARGEST_SET, set_metrics
 from .predictor import Predictor
@@ -20,6 +22,7 @@ SHORTLIST = 5
 USUAL_SET = 10
 LIKELY = 0.5
 """A multi-label model chooses the labels that are likelier than this."""
+USUAL_PRECISIONS = (0.8, 0.9, 0.95, 0.99)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Results:
 
     def name(self, label: int) -> str:
         count = self.predictor.model.head.num_labels
-        return self.predictor.names[label] if label < count else self.unseen[label - count]
+        return self.predictor.model.config.labels_by_id[label] if label < count else self.unseen[label - count]
 
     @functools.cached_property
     def hits(self) -> Tensor:
@@ -59,19 +62,41 @@ class Results:
         ids, places = torch.cat(parts).unique(return_inverse=True)
         return ids, *(part.bincount(minlength=len(ids)) for part in places.split(list(map(len, parts))))
 
+    def decided(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the share of rows that each threshold decides, and the share of those with no wrong label."""
+        wrong = self.scores.masked_fill(self.hits, -1)[:, : TOP_K[True] if self.predictor.multi_label else 1].amax(1)
+        rows, errors = (len(wrong) - torch.searchsorted(one.sort().values, thresholds) for one in (self.scores[:, 0], wrong))
+        return rows.double() / len(wrong), 1 - errors.double() / rows
+
+    @functools.cached_property
+    def promises(self) -> list[tuple[Level, float, float]]:
+        """Return some levels that the model promises, each with the two shares of `decided`, if it decides any row."""
+        calibration = self.predictor.model.calibration
+        offered = calibration.levels if calibration else []
+        levels = [level for level in offered if level.precision in USUAL_PRECISIONS or level is offered[-1]]
+        coverage, precision = self.decided(torch.tensor([level.threshold for level in levels], dtype=torch.float64))
+        return [found for found in zip(levels, coverage.tolist(), precision.tolist(), strict=True) if found[1]]
+
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:
+        lacked = (self.labels >= self.predictor.model.head.num_labels).any(1)
+        metrics = {"rows": len(lacked), "unseen_label_rows": int(lacked.sum()), **self._accuracy(lacked)}
+        metrics["calibration_error"] = calibration_error(self.scores[:, 0], self.hits[:, 0])
+        for level, coverage, precision in self.promises:
+            metrics |= {f"decided_at_{level.precision:g}": coverage, f"right_at_{level.precision:g}": precision}
+        return metrics
+
+    def _accuracy(self, lacked: Tensor) -> dict[str, float]:
         head, labels = self.predictor.model.head, self.labels
-        k, lacked = min(SHORTLIST, head.num_labels), (labels >= head.num_labels).any(1)
-        metrics = {"rows": len(labels), "unseen_label_rows": int(lacked.sum())}
+        k = min(SHORTLIST, head.num_labels)
         if self.predictor.multi_label:
-            return metrics | set_metrics(self.top, self.scores.log(), labels, k, head.label_counts.cpu(), LIKELY)
+            return set_metrics(self.top, self.scores.log(), labels, k, head.label_counts.cpu(), LIKELY)
         known = labels[:, 0].masked_fill(lacked | (self.top[:, 0] < 0), IGNORED).to(head.device)
         top = self.top.where(self.top >= 0, self.top[:, :1].clamp_min(0)).to(head.device)
         totals = example_sums(head, known, top, None).cpu().sum(0, dtype=torch.float64)
         totals[0] = len(labels)
         _, right, chosen, both = self.by_label
-        return metrics | summarise(head, totals, k) | {"macro_f1": float((2 * both.double() / (right + chosen)).mean())}
+        return summarise(head, totals, k) | {"macro_f1": float((2 * both.double() / (right + chosen)).mean())}
 
 
 def evaluate(
@@ -102,11 +127,11 @@ def evaluate(
     for block in predictor.blocks(inputs):
         ids = list(itertools.islice(rows, len(block)))
         most, features = max(1, *map(len, ids)), predictor.features(block)
-        top, scores, _ = predictor.answers(features, USUAL_SET if predictor.multi_label else SHORTLIST)
+        top, scores = predictor.shortlists(features, USUAL_SET if predictor.multi_label else SHORTLIST)
         if predictor.multi_label and (scores[:, -1] > LIKELY).any():
-            top, scores, _ = predictor.answers(features, LARGEST_SET)
+            top, scores = predictor.shortlists(features, LARGEST_SET)
         padded = torch.tensor([row + [IGNORED] * (most - len(row)) for row in ids])
-        found.append((padded, torch.from_numpy(top), torch.from_numpy(scores).float()))
+        found.append((padded, torch.from_numpy(top), torch.from_numpy(scores)))
         sample = features if sample is None else sample
     right, tops, all_scores = zip(*found, strict=True)
     width = max(part.shape[1] for part in tops)

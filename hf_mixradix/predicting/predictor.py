@@ -1,9 +1,12 @@
 """A classifier with its tokenizer or image processor, which takes raw inputs."""
 
+import contextlib
+import functools
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoConfig
 
+from ..backbones.ngrams.model import NgramModel
 from ..codes.planner import whole_number
 from ..heads.scorer import evaluating
 from ..hub.files import find_file
@@ -23,7 +27,6 @@ from .inputs import image_batches, prepare_tokenizer, text_batches
 RECORD_FILE = "training_data.json"
 """What the `train` command saw: the columns' names, and each label's number of rows."""
 ROWS_AT_ONCE = 2048
-SCORE_DIGITS = 5
 
 
 def load_model(source: str | os.PathLike[str]) -> Any:
@@ -35,108 +38,108 @@ def load_model(source: str | os.PathLike[str]) -> Any:
     if not isinstance(config, MixedRadixConfig):
         raise ValueError(f"{source} is not a mixed-radix model; make one with `hf-mixradix train` or `convert`")
     tasks = getattr(config, "auto_map", {})
-    return next((cls for cls in MODEL_CLASSES if cls.auto_model.__name__ in tasks), MODEL_CLASSES[0]).from_pretrained(
-        source
-    )
+    saved = (cls for cls in MODEL_CLASSES if cls.auto_model.__name__ in tasks)
+    return next(saved, MODEL_CLASSES[0]).from_pretrained(source)
 
 
-class Answers(NamedTuple):
+class Shortlists(NamedTuple):
     labels: NDArray[np.int64]
     """`[rows, k]` ids, best first. They end in -1 where there are fewer, as for an input that the model cannot read."""
     scores: NDArray[np.float64]
     """Their probabilities."""
-    decisions: list[Any] | None = None
 
 
 class Predictor:
     """Gives shortlists and decisions for texts, or for images.
 
     Args:
-        model: A classifier of whole texts or images, or its folder or Hub id. One that is loaded here goes to the
-            accelerator, if there is one.
+        model: A classifier of whole texts or images; or its folder or Hub id, which is loaded onto the accelerator if
+            there is one, and is then taken never to change.
         processor: Its tokenizer or image processor. The default is the one that it was trained or saved with.
     """
 
     def __init__(self, model: Any, processor: Any = None) -> None:
-        if isinstance(model, str | os.PathLike):
+        is_own = isinstance(model, str | os.PathLike)
+        if is_own:
             model = load_model(model).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
         self.model, self.processor = model, source_processor(model) if processor is None else processor
-        self.name = model.name_or_path or "the model"
-        if (
-            self.processor is None
-            or model.task not in ("text-classification", "image-classification")
-            or model.is_per_position
-        ):
+        self.name, self.reads_images = model.name_or_path or "the model", model.modality == "image"
+        if self.processor is None or model.is_per_position or model.can_generate() or model.modality == "audio":
             raise ValueError(
                 f"{self.name} must be a classifier of whole texts or images, with its tokenizer or processor "
                 "saved beside it or given as processor="
             )
-        self.reads_images = model.modality == "image"
         if not self.reads_images:
             prepare_tokenizer(self.processor, model.backbone.base_model)
         path = model.name_or_path and find_file(model.name_or_path, RECORD_FILE, **model.source_options)
         self.record: dict[str, Any] = json.loads(path.read_bytes()) if path else {}
-        self.names = model.config.labels_by_id
-        self.texts: dict[str, str] = {}
-        """The label texts, by name."""
+        self.multi_label: bool = model.head.plan.multi_label
+        is_plain = type(model.backbone) is NgramModel and not (model.config.dense_layers or model.config.ngrams)
+        self.table = model.backbone.table if is_own and is_plain and model.device.type == "cpu" else None
+        """Of n-grams alone. The layers around it would take longer over one text than it does."""
+        remembered: Any = functools.cache if is_own else lambda function: function
+        # Checking the thresholds against the weights takes longer than a prediction.
+        self.decider = remembered(model.decider)
+        self.described = remembered(self._described)
 
     @property
-    def multi_label(self) -> bool:
-        return self.model.config.problem_type == "multi_label_classification"
+    def texts(self) -> Mapping[str, str]:
+        """The label texts, by name."""
+        return getattr(self.model.config, "label_texts", None) or {}
 
-    def predict(
-        self, inputs: Sequence[Any], top_k: int = 5, precision: float | None = None, back_off: bool = False
-    ) -> list[dict[str, Any]]:
-        """Return `{"predictions": [{"label": ..., "score": ...}, ...]}` for each input, as the `predict` command does.
+    def _described(self, label: int) -> dict[str, str]:
+        """Return a label's name, and its text if the model has label texts."""
+        name, texts = self.model.config.labels_by_id[label], self.texts
+        return {"label": name, "label_text": texts.get(name, "")} if texts else {"label": name}
+
+    def predict(self, inputs: Any, top_k: int = 5, precision: float | None = None, back_off: bool = False) -> Any:
+        """Return `{"predictions": [{"label": ..., "score": ...}, ...]}` for one text, or a list of those for a list.
 
         Args:
             inputs: Texts; or for an image model, paths or PIL images.
-            precision: Adds each input's `decision`, as the model's `decide` gives it.
+            precision: Adds each input's `decision`, as the model's `decide` gives it with `back_off`.
         """
-        rows = []
-        for block in self.blocks(inputs):
-            labels, scores, decisions = self.answers(self.features(block), top_k, precision, back_off)
-            for index, pairs in enumerate(map(zip, labels.tolist(), scores.tolist())):
-                shortlist = [{**self.described(label), "score": score} for label, score in pairs if label >= 0]
-                rows.append({**({"decision": decisions[index]} if decisions else {}), "predictions": shortlist})
-        return rows
+        if back_off and precision is None:
+            raise ValueError("back_off changes only decisions, so give a precision too")
+        decide, described = None if precision is None else self.decider(precision, back_off), self.described
+        is_one, rows = isinstance(inputs, str | os.PathLike), []
+        for block in self.blocks([inputs] if is_one else inputs):
+            labels, scores = self.shortlists(features := self.features(block), top_k)
+            found: list[dict[str, Any]] = [
+                {"predictions": [{**described(label), "score": score} for label, score in pairs if label >= 0]}
+                for pairs in map(zip, labels.tolist(), scores.tolist())
+            ]
+            rows += [{"decision": one} | row for one, row in zip(decide(features), found, strict=True)] if decide else found
+        return rows[0] if is_one else rows
 
-    def described(self, label: int) -> dict[str, str]:
-        """Return a label's name, and its text if the model has label texts."""
-        name = self.names[label]
-        return {"label": name, "label_text": self.texts.get(name, "")} if self.texts else {"label": name}
-
-    def blocks(self, inputs: Sequence[Any]) -> Iterator[list[Any]]:
-        if isinstance(inputs, str | os.PathLike):
-            raise ValueError(f"inputs is {inputs!r:.60}, but must be a list; put a single input in one")
-        for start in range(0, len(inputs), ROWS_AT_ONCE):
-            block = list(inputs[start : start + ROWS_AT_ONCE])
+    def blocks(self, inputs: Iterable[Any]) -> Iterator[list[Any]]:
+        pending = iter(inputs)
+        while block := list(itertools.islice(pending, ROWS_AT_ONCE)):
             if not self.reads_images and (others := [one for one in block if not isinstance(one, str)]):
                 raise ValueError(f"inputs holds {others[0]!r:.60}, but this model reads strings; give '' for none")
             yield block
 
-    @torch.no_grad()
     def features(self, inputs: Sequence[Any]) -> Tensor:
         """Return `[rows, hidden]` features. They are zero for an empty input, and for a text with no known n-gram."""
         model = self.model
-        features = torch.zeros(len(inputs), model.head.hidden_size, device=model.device)
-        filled = np.flatnonzero([not isinstance(one, str) or one.strip() != "" for one in inputs])
-        batches = image_batches if self.reads_images else text_batches
-        with evaluating(model):
-            for at, batch in (
-                batches(self.processor, [inputs[index] for index in filled.tolist()]) if len(filled) else ()
-            ):
-                features[filled[at]] = model.encode(model.backbone_inputs(batch))[0].float()
+        with torch.no_grad(), evaluating(model) if model.training else contextlib.nullcontext():
+            filled = [index for index, one in enumerate(inputs) if not isinstance(one, str) or one.strip()]
+            if len(filled) == len(inputs) == 1 and not self.reads_images:
+                return self._encoded(self.processor(inputs[0], truncation=True, return_tensors="pt"))
+            features = torch.zeros(len(inputs), model.head.hidden_size, device=model.device)
+            batches, places = image_batches if self.reads_images else text_batches, np.array(filled)
+            for at, batch in batches(self.processor, [inputs[index] for index in filled]) if filled else ():
+                features[places[at]] = self._encoded(batch)
         return features
 
-    @torch.no_grad()
-    def answers(self, features: Tensor, top_k: int, precision: float | None = None, back_off: bool = False) -> Answers:
-        k = min(whole_number("top_k", top_k, 1), self.model.head.num_labels)
-        labels, scores = np.full((len(features), k), -1), np.zeros((len(features), k))
-        read = features.any(1).cpu().numpy()
-        output = self.model(features=features[read], top_k=k, return_dict=True)
-        log_probs = output.top_log_probs.double().cpu()
-        labels[read] = output.top_labels.cpu().where(log_probs.isfinite(), -1)
-        scale = 10 ** (SCORE_DIGITS - 1 - (log_probs.clamp_min(-600) / np.log(10)).floor())
-        scores[read] = (log_probs.exp() * scale).round() / scale
-        return Answers(labels, scores)
+    def _encoded(self, batch: Mapping[str, Tensor]) -> Tensor:
+        if self.table is not None:
+            return self.table.forward(batch["input_ids"], 0.0).float()
+        return self.model.encode(self.model.backbone_inputs(batch))[0].float()
+
+    def shortlists(self, features: Tensor, top_k: int) -> Shortlists:
+        head = self.model.head
+        log_probs, labels = head.topk(features, min(whole_number("top_k", top_k, 1), head.num_labels))
+        scores = np.exp(log_probs.numpy(force=True), dtype=np.float64)
+        scores *= features.numpy(force=True).any(1, keepdims=True)
+        return Shortlists(np.where(scores > 0, labels.numpy(force=True), -1), scores)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .evaluation import LIKELY, Results
+from .evaluation import LIKELY, USUAL_PRECISIONS, Results
 from .page import curve, heading, page, paragraph, table
 
 SHOWN = 12
 EXAMPLES = 3
-PRECISIONS = (0.8, 0.9, 0.95, 0.99)
+LEAST_CODED = 30
 POINTS = 200
 LEAST_ROWS = 5
 """A label with fewer says little about itself."""
@@ -29,6 +29,7 @@ METRICS = {
     "psp_at_{k}": "Propensity-scored precision at {k}: with more weight on rare labels",
     "micro_f1": "Micro F1: every decision counts alike",
     "macro_f1": "Macro F1: every label counts alike",
+    "calibration_error": "Calibration error: the gap between the first label's score and how often it is right",
 }
 Rows = Iterator[Sequence[Any]]
 
@@ -37,33 +38,33 @@ def _titled(results: Results, label: int) -> tuple[str, str]:
     return (name := results.name(label)), results.predictor.texts.get(name, "")
 
 
-def _trade_off(results: Results) -> tuple[Tensor, Tensor]:
-    """Return the coverage and the precision at each threshold on the score, from the highest down."""
-    multi_label = results.predictor.multi_label
-    offered = results.top >= 0 if multi_label else results.chosen
-    scores, order = results.scores[offered].sort(descending=True)
-    taken = scores.unique_consecutive(return_counts=True)[1].cumsum(0)  # No threshold parts equal scores.
-    right = results.hits[offered][order].cumsum(0)[taken - 1].double()
-    return (right if multi_label else taken.double()) / (results.labels >= 0).sum().clamp_min(1), right / taken
-
-
 def _coverage(results: Results) -> Iterator[str]:
-    coverage, precision = _trade_off(results)
-    multi_label = results.predictor.multi_label
-    covered = "share of the right labels assigned" if multi_label else "share of rows coded"
+    scores, promises = results.scores[:, 0], results.promises
+    right = "have no wrong label" if results.predictor.multi_label else "are right"
     yield heading(
         "How much can be coded, and at what precision",
-        "The model takes the answers that it is surest of first. The more it takes, the fewer are right.",
+        f"The model codes the rows that it is surest of, and leaves the others to people. Precision is the share of "
+        f"the coded rows that {right}.",
     )
-    if not len(coverage):
+    if not len(scores := scores[scores > 0].sort(descending=True).values):
         return
-    places = torch.searchsorted(coverage, coverage[-1] * torch.arange(1, POINTS + 1) / POINTS).clamp_max(
-        len(coverage) - 1
-    )
-    points = list(zip(coverage[places].tolist(), precision[places].tolist(), strict=True))
-    yield curve(points, [], covered, "precision: the share that is right")
-    rows = ((f"{wanted:.0%}", float((coverage * (precision >= wanted)).max())) for wanted in PRECISIONS)
-    yield table(["precision", f"largest {covered}"], rows)
+    # The first few rows alone would make the curve leap.
+    places = torch.linspace(min(len(scores) // 10, LEAST_CODED), len(scores) - 1, POINTS, dtype=torch.float64).long()
+    coverage, precision = results.decided(scores[places])
+    points = list(zip(coverage.tolist(), precision.tolist(), strict=True))
+    yield curve(points, [promise[1:] for promise in promises], "rows coded", "precision")
+    if promises:
+        calibration = results.predictor.model.calibration
+        yield paragraph(
+            f"The dots are what --precision promises, with {calibration.confidence:.0%} confidence, from "
+            f"{calibration.rows:,} held-out rows. A promise holds only for rows that are like those."
+        )
+        rows = [(f"{100 * level.precision:g}%", level.coverage, coded, round(coded * len(results.top)), found) for level, coded, found in promises]
+        yield table(["promised precision", "expected to be coded", "coded here", "rows", "precision here"], rows)
+    else:
+        yield paragraph("The model has no thresholds that decide a row here, so this is hindsight and no promise.")
+        best = ((f"{wanted:.0%}", float((coverage * (precision >= wanted)).max())) for wanted in USUAL_PRECISIONS)
+        yield table(["precision", "rows coded"], best)
 
 
 def _accuracy(results: Results) -> Iterator[str]:

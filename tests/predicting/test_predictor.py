@@ -66,9 +66,10 @@ def test_batched_answers_are_those_of_each_text_alone(options):
 def test_wrong_inputs_are_named():
     coder = Predictor(started(), tokenizer())
     assert coder.predict([]) == []
-    for given, message in (("w1", "must be a list"), (["w1", None], "holds None")):
+    assert coder.predict("w1", 1)["predictions"][0]["label"] == coder.predict(["w1", ""])[0]["predictions"][0]["label"]
+    for options, message in (({}, "holds None"), ({"precision": 0.9}, "not calibrated"), ({"back_off": True}, "give a")):
         with pytest.raises(ValueError, match=message):
-            coder.predict(given)
+            coder.predict(["w1", None], **options)
     with pytest.raises(ValueError, match="processor="):
         Predictor(started())
     with pytest.raises(ValueError, match="1 inputs and 2 labels"):

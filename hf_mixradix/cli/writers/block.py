@@ -22,7 +22,7 @@ class Block(NamedTuple):
     """`text` and `decision`, where they apply."""
     labels: Any
     scores: Any
-    """`[rows, k]` arrays, as in `Answers`."""
+    """`[rows, k]` arrays, as in `Shortlists`."""
 
 
 @dataclass(frozen=True)
