@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from .heads.head import MixedRadixClassificationHead
-from .heads.tree.grouping import with_grouped_tables
 from .heads.scorer import evaluating
+from .heads.tree.grouping import with_grouped_tables
 from .hub.staging import holds_weights, staged
 from .models.base import MixedRadixModel
 from .models.saving import source_processor
@@ -51,7 +51,9 @@ def _widened(tensor: Tensor) -> Tensor:
     return nn.Parameter(tensor.float(), tensor.requires_grad) if isinstance(tensor, nn.Parameter) else tensor.float()
 
 
-def _export(model: nn.Module, example: Mapping[str, Tensor], top_k: int, widen: bool, to_decide: bool = False) -> torch.export.ExportedProgram:
+def _export(
+    model: nn.Module, example: Mapping[str, Tensor], top_k: int, widen: bool, to_decide: bool = False
+) -> torch.export.ExportedProgram:
     if model.training:
         raise ValueError("the model is in training mode, and its dropout would be exported; call model.eval() first")
     # The exporter would fix a dimension of size 1.
@@ -91,10 +93,14 @@ def export_onnx(
     _write_onnx(model, path, example, top_k)
 
 
-def _write_onnx(model: nn.Module, path: Any, example: Mapping[str, Tensor], top_k: int, to_decide: bool = False) -> None:
+def _write_onnx(
+    model: nn.Module, path: Any, example: Mapping[str, Tensor], top_k: int, to_decide: bool = False
+) -> None:
     if importlib.util.find_spec("onnxscript") is None:
         raise ImportError("ONNX export needs an extra: in the hf_mixradix source folder, run pip install '.[onnx]'")
-    program = torch.onnx.export(_export(model, example, top_k, True, to_decide), output_names=OUTPUT_NAMES, verbose=False)
+    program = torch.onnx.export(
+        _export(model, example, top_k, True, to_decide), output_names=OUTPUT_NAMES, verbose=False
+    )
     assert program is not None
     program.save(path)
 
@@ -112,7 +118,9 @@ def example_inputs(model: MixedRadixModel, processor: Any) -> dict[str, Tensor]:
     return model.backbone_inputs(processor(blank, return_tensors="pt"))
 
 
-def export_folder(model: MixedRadixModel, folder: str | os.PathLike[str], processor: Any = None, top_k: int = 5) -> None:
+def export_folder(
+    model: MixedRadixModel, folder: str | os.PathLike[str], processor: Any = None, top_k: int = 5
+) -> None:
     """Write all that a server needs: model.onnx, the tokenizer or processor, labels.json and thresholds.json.
 
     Args:

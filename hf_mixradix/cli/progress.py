@@ -1,6 +1,6 @@
 """Showing how far training has come, and how long it has left."""
 
-import time
+from time import monotonic
 from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
@@ -36,7 +36,7 @@ class Progress(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar.update()
-        now, step, steps = time.monotonic(), state.global_step, state.max_steps
+        now, step, steps = monotonic(), state.global_step, state.max_steps
         if step == self.first_step:  # It may include compiling, so the pace is measured from its end.
             self.started = self.said = now
         elif self.bar.disable and step < steps and LINES * step // steps > self.line and now - self.said >= LEAST_PAUSE:

@@ -65,7 +65,9 @@ class Results:
     def decided(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
         """Return the share of rows that each threshold decides, and the share of those with no wrong label."""
         wrong = self.scores.masked_fill(self.hits, -1)[:, : TOP_K[True] if self.predictor.multi_label else 1].amax(1)
-        rows, errors = (len(wrong) - torch.searchsorted(one.sort().values, thresholds) for one in (self.scores[:, 0], wrong))
+        rows, errors = (
+            len(wrong) - torch.searchsorted(one.sort().values, thresholds) for one in (self.scores[:, 0], wrong)
+        )
         return rows.double() / len(wrong), 1 - errors.double() / rows
 
     @functools.cached_property

@@ -109,7 +109,9 @@ class Predictor:
                 {"predictions": [{**described(label), "score": score} for label, score in pairs if label >= 0]}
                 for pairs in map(zip, labels.tolist(), scores.tolist())
             ]
-            rows += [{"decision": one} | row for one, row in zip(decide(features), found, strict=True)] if decide else found
+            rows += (
+                [{"decision": one} | row for one, row in zip(decide(features), found, strict=True)] if decide else found
+            )
         return rows[0] if is_one else rows
 
     def blocks(self, inputs: Iterable[Any]) -> Iterator[list[Any]]:

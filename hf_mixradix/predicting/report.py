@@ -59,7 +59,10 @@ def _coverage(results: Results) -> Iterator[str]:
             f"The dots are what --precision promises, with {calibration.confidence:.0%} confidence, from "
             f"{calibration.rows:,} held-out rows. A promise holds only for rows that are like those."
         )
-        rows = [(f"{100 * level.precision:g}%", level.coverage, coded, round(coded * len(results.top)), found) for level, coded, found in promises]
+        rows = [
+            (f"{100 * level.precision:g}%", level.coverage, coded, round(coded * len(results.top)), found)
+            for level, coded, found in promises
+        ]
         yield table(["promised precision", "expected to be coded", "coded here", "rows", "precision here"], rows)
     else:
         yield paragraph("The model has no thresholds that decide a row here, so this is hindsight and no promise.")

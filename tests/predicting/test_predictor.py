@@ -67,7 +67,11 @@ def test_wrong_inputs_are_named():
     coder = Predictor(started(), tokenizer())
     assert coder.predict([]) == []
     assert coder.predict("w1", 1)["predictions"][0]["label"] == coder.predict(["w1", ""])[0]["predictions"][0]["label"]
-    for options, message in (({}, "holds None"), ({"precision": 0.9}, "not calibrated"), ({"back_off": True}, "give a")):
+    for options, message in (
+        ({}, "holds None"),
+        ({"precision": 0.9}, "not calibrated"),
+        ({"back_off": True}, "give a"),
+    ):
         with pytest.raises(ValueError, match=message):
             coder.predict(["w1", None], **options)
     with pytest.raises(ValueError, match="processor="):

@@ -1,0 +1,98 @@
+import json
+import random
+
+import pytest
+import torch
+
+import hf_mixradix as mr
+from examples.onnx_decisions import Coder
+from hf_mixradix.predicting.predictor import Predictor
+from tests.cli.test_commands import command, write
+from tests.cli.test_predict import answers
+from tests.helpers import ROOT, run_python, tiny_model, tokenizer
+
+NAMES = [f"0{index}" for index in range(12)]
+
+
+def drawn(count, seed, several):
+    """Texts of a label's word, of two labels' words, or of neither, so that some can be decided and some cannot."""
+    draw = random.Random(seed)
+    for _ in range(count):
+        ids = draw.sample(range(12), draw.choice([1, 1, 2]))
+        ids[1:] = [ids[0] ^ 1] * len(ids[1:])
+        words = [f"w{11 * (index % 8) + index // 8}" for index in ids] if draw.random() < 0.8 else ["w50"]
+        yield (
+            " ".join(sorted(words) + ["w89"] * draw.randrange(3)),
+            [NAMES[index] for index in ids] if several else NAMES[ids[0]],
+        )
+
+
+@pytest.fixture(scope="module", params=["ngrams", "bert, multi-label"])
+def saved(request, tmp_path_factory):
+    several, folder = request.param != "ngrams", tmp_path_factory.mktemp("deciding")
+    train, held = (list(drawn(600, seed, several)) for seed in (0, 1))
+    if several:
+        model, processor = tiny_model(label_names=NAMES, problem_type="multi_label_classification"), tokenizer()
+    else:
+        torch.manual_seed(0)
+        backbone, processor = mr.fit_ngrams([text for text, _ in train])
+        model = mr.MixedRadixForSequenceClassification.from_backbone(backbone, label_names=NAMES)
+    train, held = ([{**processor(text), "labels": label} for text, label in rows] for rows in (train, held))
+    model.eval().place_labels(train, progress=False)
+    model.calibrate(held)
+    for part in (model, processor):
+        part.save_pretrained(folder)
+    return folder
+
+
+def new_texts(count=40):
+    return ["", "жук", "[PAD] w0", "w0 " * 3000, *(text for text, _ in drawn(count, 2, False))]
+
+
+def test_the_command_the_predictor_and_the_model_decide_alike(saved, tmp_path):
+    coder, texts = Predictor(saved), new_texts()
+    found = [row["decision"] for row in coder.predict(texts, top_k=1, precision=0.8)]
+    batch = coder.processor(texts[1:], padding=True, truncation=True, return_tensors="pt")
+    assert found == [None, *coder.model.decide(batch, 0.8)]
+    assert 2 < found.count(None) < 35
+    source = write(tmp_path / "new.csv", [("text", "decision"), *((text, "mine") for text in texts)])
+    for suffix in ("jsonl", "parquet", "csv", "xlsx"):
+        rows = answers(saved, source, suffix, "--precision", 0.8)
+        decisions = [row["decision"] or None for row in rows]
+        assert [json.loads(one) if str(one).startswith('["') else one for one in decisions] == found
+        assert {row["input_decision"] for row in rows} == {"mine"}
+    arguments = "predict", saved, "--input-file", source
+    assert f"Decided {44 - found.count(None)} of 44 rows" in command(*arguments, "--precision", 0.8).stderr
+    assert "The most that it can promise" in command(*arguments, "--precision", 0.999, code=1).output
+    assert "--precision" in command(*arguments, "--back-off", code=2).output
+
+
+def test_evaluate_checks_the_promises(saved, tmp_path):
+    coder = Predictor(saved)
+    rows = list(drawn(200, 3, coder.multi_label))
+    source = write(tmp_path / "a.csv", [("text", "label"), *rows])
+    metrics = json.loads(command("evaluate", saved, "--input-file", source, "--report", tmp_path / "a.html").stdout)
+    decisions = [row["decision"] for row in coder.predict([text for text, _ in rows], precision=0.8)]
+    right = [
+        set(one) <= set(label) if coder.multi_label else one == label
+        for one, (_, label) in zip(decisions, rows, strict=True)
+        if one
+    ]
+    assert (metrics["decided_at_0.8"], metrics["right_at_0.8"]) == pytest.approx(
+        (len(right) / 200, sum(right) / len(right))
+    )
+    assert f'"coded here">{len(right) / 200:.1%}<' in (tmp_path / "a.html").read_text()
+
+
+def test_an_exported_folder_decides_alike_without_torch(saved, tmp_path):
+    command("export", saved, "--output-dir", tmp_path, "--top-k", 1)
+    texts, coder = new_texts(), Predictor(saved)
+    result = run_python(
+        "-X", "importtime", ROOT / "examples/onnx_decisions.py", tmp_path, "--precision", 0.8, input="\n".join(texts)
+    )
+    expected = [row["decision"] for row in coder.predict(texts, precision=0.8)]
+    assert [json.loads(line)["decision"] for line in result.stdout.splitlines()] == expected
+    assert not {"torch", "transformers", "hf_mixradix"} & set(result.stderr.split())
+    exported = Coder(tmp_path, 0.8).tokenizer
+    assert [exported.encode(text).ids for text in texts] == coder.processor(texts, truncation=True)["input_ids"]
+    assert "holds a saved model" in command("export", saved, "--output-dir", saved, "--overwrite", code=1).output
