@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from examples.imitate_controller import BATCH_SIZE, STICK, WIDTH, Frames, Policy, log_loss, read_frames, train
 from hf_mixradix import MixedRadixClassificationHead
 
+from .angles import Plain
 from .common import milliseconds, parser, report
-from .directions import Plain
 
 POSITIONS = math.prod(STICK.shape)
 HEADS: dict[str, Callable[[], Any]] = {
