@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, own_values, row_count, shuffled_rows
 from ..backbones.ngrams.model import NgramModel
-from ..heads.scorer import evaluating
+from ..heads.scorer import TopK, evaluating
 from ..heads.settle import BeamReport
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
 from ..hub.base_sample import sample_base
@@ -41,6 +41,8 @@ logger = logging.getLogger(__name__)
 
 BEAM_SAMPLE = 2048
 """Examples that a beam is settled on."""
+SEARCH_ERROR = (0.85, 1.03)
+"""The least and the most that an exact score is, over that of a search."""
 PUSH_OPTIONS = (
     "repo_id",
     "token",
@@ -253,11 +255,21 @@ class MixedRadixModel(MixedRadixNetwork):
         if back_off and (several or not parents):
             raise ValueError("back_off needs a model with one label a row and with label_parents")
 
-        def decide(features: Tensor) -> list[Any]:
-            log_probs, top = self.head.topk(features, calibration.top_k)
-            scores = log_probs.double().exp() * features.any(1, keepdim=True)
-            rows = zip(top.tolist(), scores.tolist(), strict=True)
+        def decisions(top: TopK, factors: Tensor) -> list[Any]:
+            rows = zip(top.labels.tolist(), (top.log_probs.double().exp() * factors).tolist(), strict=True)
             return [decision([names[index] for index in ids], own, level, several, parents) for ids, own in rows]
+
+        def decide(features: Tensor) -> list[Any]:
+            top, read = self.head.topk(features, calibration.top_k), features.any(1, keepdim=True).double()
+            if top.exact:
+                return decisions(top, read)
+            # Decisions go by exact scores, so that every device and an export agree. Few rows are near enough to need them.
+            found, hopeful = (decisions(top, factor * read) for factor in SEARCH_ERROR)
+            near = [row for row, own in enumerate(found) if own != hopeful[row]]
+            exact = decisions(self.head.topk(features[near], calibration.top_k, exact=True), read[near])
+            for row, own in zip(near, exact, strict=True):
+                found[row] = own
+            return found
 
         return decide
 

@@ -43,7 +43,7 @@ def calibrate(sampler: Sampler, held_out: Any, others: Any, confidence: float) -
         if dist.is_initialized():
             head.broadcast()
     k = min(TOP_K[head.plan.multi_label], head.num_labels)
-    log_probs, top = (part.cpu() for part in head.topk(features.to(head.device), k))
+    log_probs, top = (part.cpu() for part in head.topk(features.to(head.device), k, exact=True))
     # A row with no features, such as a text with no known n-gram, is never decided.
     scores, right = log_probs.double().exp() * features.any(1, keepdim=True), (top[..., None] == labels[:, None]).any(2)
     wrong_scores = scores.masked_fill(right, -1)[:, : k if head.plan.multi_label else 1].amax(1)
