@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .codes.radix import MixedRadix as MixedRadix
     from .conversion import from_flat as from_flat
     from .conversion import to_flat as to_flat
+    from .export import export_folder as export_folder
     from .export import export_onnx as export_onnx
     from .export import export_program as export_program
     from .heads.digits.embedding import MixedRadixEmbedding as MixedRadixEmbedding
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     from .models import MixedRadixForSequenceClassification as MixedRadixForSequenceClassification
     from .models import MixedRadixForTokenClassification as MixedRadixForTokenClassification
     from .pipelines import pipeline as pipeline
+    from .predicting.evaluation import evaluate as evaluate
+    from .predicting.predictor import Predictor as Predictor
+    from .predicting.report import report_page as report_page
     from .training.arguments import MixedRadixTrainingArguments as MixedRadixTrainingArguments
     from .training.optimizer import RowAdamW as RowAdamW
     from .training.optimizer import head_learning_rate as head_learning_rate
@@ -43,7 +47,7 @@ _MODULES = {
     "codes.planner": ("plan_radices",),
     "codes.radix": ("MixedRadix",),
     "conversion": ("from_flat", "to_flat"),
-    "export": ("export_onnx", "export_program"),
+    "export": ("export_folder", "export_onnx", "export_program"),
     "heads.digits.embedding": ("MixedRadixEmbedding",),
     "heads.head": ("MixedRadixClassificationHead",),
     "training.optimizer": ("RowAdamW", "head_learning_rate", "set_sparse_gradients"),
@@ -56,6 +60,9 @@ _MODULES = {
         "MixedRadixForTokenClassification",
     ),
     "pipelines": ("pipeline",),
+    "predicting.predictor": ("Predictor",),
+    "predicting.evaluation": ("evaluate",),
+    "predicting.report": ("report_page",),
     "training.arguments": ("MixedRadixTrainingArguments",),
     "training.trainer": ("MixedRadixTrainer",),
 }

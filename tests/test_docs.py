@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 import transformers as tf
@@ -35,6 +36,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
         (tmp_path / name).write_text(
             "text,label\n" + "".join(f"{text_of(i % 4, i % 3)},job {i % 4}\n" for i in range(12))
         )
+    shutil.copytree(ROOT / "examples/jobs", "examples/jobs")
     names = {}
     for language, code in runnable(page):
         if language == "python":

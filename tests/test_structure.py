@@ -57,7 +57,7 @@ def test_the_manual_lists_every_public_name_and_every_private_one_that_is_borrow
     assert not [name for name in hf_mixradix.__all__ if f"`{name}" not in reference]
     nodes = [node for path in ROOT.glob("hf_mixradix/**/*.py") for node in ast.walk(ast.parse(path.read_text()))]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace", "_asdict"}
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace", "_asdict", "_fields"}
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"}
     bases = (transformers.Trainer, transformers.PreTrainedModel, transformers.GenerationMixin, transformers.Pipeline)
     borrowed = {node.attr for node in attributes} - ours | {
