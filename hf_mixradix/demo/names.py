@@ -36,7 +36,7 @@ def misspelt(name: str, rng: random.Random) -> str:
 
 
 def partial(name: str, rng: random.Random) -> str:
-    """Leave one word out. What is left may fit several names, of which only the one that it came from counts as right."""
+    """Leave one word out. What is left may fit several names, but only its own counts as right."""
     words = name.split()
     if len(words) > 1:
         del words[rng.randrange(len(words))]
