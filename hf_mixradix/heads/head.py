@@ -272,7 +272,8 @@ class MixedRadixClassificationHead(SavedHead):
             exact = exact or found.is_listed
             return (TopK if exact else Searched)(*found.topk(k, None if exact else self.beam_width))
         with without_autocast(flat):
-            best = self._best_odds(flat, k, exact) if self.plan.multi_label else self.scorer.topk(flat, k, exact)
+            scorer = self._scorer
+            best = self._best_odds(flat, k, exact) if scorer.plan.multi_label else scorer.topk(flat, k, exact)
         return best if features.ndim == 2 else type(best)(best.log_probs.view(shape), best.labels.view(shape))
 
     @torch.no_grad()
@@ -358,4 +359,4 @@ class MixedRadixClassificationHead(SavedHead):
 
     def _flat(self, features: Tensor) -> Tensor:
         flat = features if self._checked(features).ndim == 2 else features.reshape(-1, self.hidden_size)
-        return flat.to(self.scorer.dtype)
+        return flat if flat.dtype is (dtype := self._scorer.dtype) else flat.to(dtype)

@@ -52,6 +52,8 @@ class SearchState:
     settled_beam: int = 0
     scans: bool = False
     """Whether `settle_beam` found that a tree must score every group."""
+    haste: int = 0
+    """How much sooner than by default `settle_beam` found that widening may stop, from 0 to 7."""
     digest: int = 0
     """Of the weights that a fresh state describes; 0 if unknown."""
     chosen_beam: int | None = None
@@ -108,7 +110,7 @@ class Scorer(nn.Module):
 
     def declare(self, index: IndexState, settled_beam: int = 0, scans: bool = False, digest: int = 0) -> None:
         """Record the state of the search for the weights as they are now, or for those with a saved `digest`."""
-        self.search.digest = digest
+        self.search.digest, self.search.haste = digest, 0
         self.search.index, self.search.settled_beam, self.search.scans = index, settled_beam, scans
 
     def reset_parameters(self) -> None:
@@ -156,7 +158,7 @@ class Scorer(nn.Module):
 
 def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
     """A head computes in its weights' dtype: autocast would copy every row on every call, and blur the logits."""
-    device = like.device.type
+    device = "cpu" if like.is_cpu else like.device.type
     casting = not like.is_meta and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if casting else contextlib.nullcontext()
 

@@ -38,8 +38,13 @@ class SavedHead(nn.Module):
             self.register_buffer("label_counts", self.status.new_zeros(self.plan.num_labels + 1))
 
     @property
+    def _scorer(self) -> Scorer:
+        """`scorer`, which as a submodule takes a microsecond to find."""
+        return self._modules["scorer"]  # type: ignore[return-value]
+
+    @property
     def plan(self) -> HeadPlan:
-        return self.scorer.plan
+        return self._scorer.plan
 
     @property
     def device(self) -> torch.device:
@@ -53,7 +58,8 @@ class SavedHead(nn.Module):
         """Take up the `status` buffer after it was loaded."""
         if not self.status.is_meta:
             index, beam, rest = self._stored = self.status.tolist()
-            self.scorer.declare(IndexState(index), beam, bool(rest & 1), digest=rest >> 1)
+            self.scorer.declare(IndexState(index), beam, bool(rest & 1), digest=rest >> 4)
+            self.scorer.search.haste = rest >> 1 & 7
 
     def check_loaded(self, source: str) -> None:
         """Raise a ValueError unless the tensors just loaded from `source` are those of a head like this one."""
@@ -104,7 +110,7 @@ def _check_placement(head: SavedHead, source: str) -> None:
 
 def _store_status(head: SavedHead, *_: Any, **options: Any) -> None:
     state = head.scorer.review() if head.is_placed else head.scorer.search
-    status = [state.index, state.settled_beam, state.is_fresh * state.digest << 1 | state.scans]
+    status = [state.index, state.settled_beam, state.is_fresh * state.digest << 4 | state.haste << 1 | state.scans]
     # A loader may have written the buffer and not yet had it read, so it is left alone while the state is unchanged.
     if status != head._stored and not head.status.is_meta:
         head.status, head._stored = head.status.new_tensor(status), status

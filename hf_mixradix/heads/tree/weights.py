@@ -57,7 +57,7 @@ class TreeWeights(Scorer):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.centre.dtype
+        return cast(Tensor, self._buffers["centre"]).dtype  # As an attribute, it would take a microsecond to find.
 
     @property
     def is_trained(self) -> bool:
@@ -90,7 +90,9 @@ class TreeWeights(Scorer):
         self.rows = Int8Table.of(self.rows)
         self.plan = replace(self.plan, options=replace(self.plan.options, quantized=True))
         self.index = Index(self.search, self.layout, self, *self.tables)
+        haste = self.search.haste
         self.declare(self.search.index, self.search.settled_beam, self.search.scans)
+        self.search.haste = haste
 
     def queries(self, features: Tensor) -> Tensor:
         """Return the `[n, width]` vectors that the rows are multiplied by."""
