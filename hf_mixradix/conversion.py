@@ -203,6 +203,8 @@ def to_flat(model: MixedRadixModel, *, share: bool = False) -> PreTrainedModel:
             + "; to_flat takes language models and the results of from_flat. Export this one to ONNX instead"
         )
     check_no_adapter(model)
+    if len(model.removed_ids) and not config.bias:
+        raise ValueError("this model has removed labels, which a stock output layer with no bias cannot leave out")
     rows = head.tree.rows
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())} if share else {}
     flat, weight, bias = copy.deepcopy((model.backbone, rows.weight, rows.bias), shared)

@@ -1,6 +1,7 @@
 """The stock pipelines, on the top-k path: the same arguments and output, without a score for every label."""
 
 import copy
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +14,32 @@ from transformers.utils import ModelOutput
 from .heads.options import MULTI_LABEL
 from .models.config import MixedRadixConfig
 
+EXCLUDED = -1e20
+"""A label with a lower log-probability was removed or masked."""
+
 
 def _is_ours(model: Any) -> bool:
     return isinstance(model.config, MixedRadixConfig)  # Also under an adapter.
+
+
+def _mask_option(model: Any, mask: Any) -> dict[str, Tensor]:
+    """Return a model's `mask` keyword, given a boolean for each label or the names of those that are allowed."""
+    if mask is None:
+        return {}
+    if not _is_ours(model):
+        raise ValueError("mask needs a mixed-radix model; convert this one with from_flat")
+    count, listed = model.config.num_labels, mask.tolist() if hasattr(mask, "tolist") else mask
+    kinds = set(map(type, listed)) if isinstance(listed, list | tuple | set) else set()
+    if kinds == {str}:
+        allowed = torch.zeros(count, dtype=torch.bool).index_fill_(0, torch.tensor(model.label_ids([*listed])), True)
+    elif kinds == {bool} and len(listed) == count:
+        allowed = torch.tensor(listed)
+    else:
+        raise ValueError(f"mask is {mask!r:.60}, but must be some label names, or a boolean for each of the {count}")
+    allowed[model.removed_ids] = False
+    if not allowed.any():
+        raise ValueError("mask allows no label that the model still has")
+    return {"mask": allowed.to(model.device)}
 
 
 class _Ranked(transformers.Pipeline):
@@ -24,28 +48,36 @@ class _Ranked(transformers.Pipeline):
     default_k: int
     model: Any
 
-    def _sanitize_parameters(self, *args: Any, **kwargs: Any) -> Any:
+    def _sanitize_parameters(self, *args: Any, mask: Any = None, **kwargs: Any) -> Any:
         before, during, after = super()._sanitize_parameters(*args, **kwargs)  # type: ignore[safe-super]
-        return before, during | {name: after[name] for name in ("top_k", "function_to_apply") if name in after}, after
+        during |= {name: after[name] for name in ("top_k", "function_to_apply") if name in after}
+        return before, during | _mask_option(self.model, mask), after
 
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
         k, function = options.get("top_k", self.default_k), options.get("function_to_apply")
+        mask = {"mask": options["mask"]} if "mask" in options else {}
         multi_label = self.model.config.problem_type == MULTI_LABEL
         plain = getattr(function, "value", function) in (None, "sigmoid" if multi_label else "softmax")
         if _is_ours(self.model) and not plain and self.model.head.adopted and not multi_label:
             # These functions tell the original's raw logits from log-probabilities.
             features, _ = self.model.encode(self.model.backbone_inputs(model_inputs))
-            return ModelOutput(logits=self.model.head.tree.rows(features.to(self.model.head.tree.dtype)))
+            logits = self.model.head.tree.rows(features.to(self.model.head.tree.dtype))
+            return ModelOutput(logits=logits.masked_fill(~mask["mask"], -torch.inf) if mask else logits)
         if not (_is_ours(self.model) and plain and 0 < (k or 0) < self.model.config.num_labels):
-            return super()._forward(model_inputs)  # type: ignore[safe-super]
-        output = self.model(**model_inputs, top_k=k)
+            return super()._forward({**model_inputs, **mask})  # type: ignore[safe-super]
+        output = self.model(**model_inputs, **mask, top_k=k)
         return {"top_labels": output.top_labels, "top_log_probs": output.top_log_probs}
 
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:
         if "top_labels" not in model_outputs:
-            return super().postprocess(model_outputs, **options)  # type: ignore[safe-super]
-        labels, scores = model_outputs["top_labels"][0].tolist(), model_outputs["top_log_probs"][0].exp().tolist()
-        ranked = [{"label": self.model.config.labels_by_id[i], "score": p} for i, p in zip(labels, scores, strict=True)]
+            found = super().postprocess(model_outputs, **options)  # type: ignore[safe-super]
+            out = {
+                self.model.config.id2label[i] for i in (model_outputs["logits"][0] < EXCLUDED).nonzero()[:, 0].tolist()
+            }
+            return [entry for entry in found if entry["label"] not in out] if isinstance(found, list) else found
+        labels, log_probs = (model_outputs[name][0].tolist() for name in ("top_labels", "top_log_probs"))
+        pairs, names = zip(labels, log_probs, strict=True), self.model.config.labels_by_id
+        ranked = [{"label": names[label], "score": math.exp(p)} for label, p in pairs if not p < EXCLUDED]
         return ranked[0] if self.default_k == 1 and options.get("_legacy", True) else ranked
 
 
@@ -80,11 +112,13 @@ class _Best(NamedTuple):
 class TokenPipeline(transformers.TokenClassificationPipeline):
     model: Any
 
-    def _sanitize_parameters(self, *args: Any, **kwargs: Any) -> Any:
+    def _sanitize_parameters(self, *args: Any, mask: Any = None, **kwargs: Any) -> Any:
         before, during, after = super()._sanitize_parameters(*args, **kwargs)
-        return before, during | {name: after[name] for name in after.keys() & {"aggregation_strategy"}}, after
+        during |= {name: after[name] for name in after.keys() & {"aggregation_strategy"}}
+        return before, during | _mask_option(self.model, mask), after
 
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        model_inputs = {**model_inputs, "mask": options["mask"]} if "mask" in options else model_inputs
         averages = options.get("aggregation_strategy") == AggregationStrategy.AVERAGE  # That needs every score.
         if averages or not _is_ours(self.model):
             return super()._forward(model_inputs)

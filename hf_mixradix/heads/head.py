@@ -200,6 +200,7 @@ class MixedRadixClassificationHead(SavedHead):
         num_items_in_batch: Tensor | float | None = None,
         sample_weights: Tensor | None = None,
         reduction: str = "mean",
+        texts: tuple[Tensor, Tensor] | None = None,
     ) -> HeadOutput:
         """Return the loss if there are labels, the best labels if `top_k` is given, and otherwise all scores.
 
@@ -211,6 +212,8 @@ class MixedRadixClassificationHead(SavedHead):
             num_items_in_batch: Divide the summed loss by this, so that accumulated batches add up.
             sample_weights: `[...]` factors of the examples' losses. The mean's divisor stays as it is.
             reduction: `mean`, `sum`, or `none` for a `[...]` loss, as in `F.cross_entropy`.
+            texts: `[m]` label ids and the `[m, hidden]` features of their texts. A tree's mean loss then has a term
+                that matches each example with its labels' texts, which `axis_losses` leave out.
         """
         wanted = labels is None and top_k is None if logits is None else logits
         scores = self.logits(features) if wanted else None
@@ -224,6 +227,11 @@ class MixedRadixClassificationHead(SavedHead):
         loss, axes, each = self._loss(
             self.scorer, self._flat(features), features.shape[:-1], labels, reduction, **optional
         )
+        if texts is not None:
+            ids, own = self.checked_labels(labels, features.shape[:-1]), (texts[0], self._flat(texts[1]))
+            loss = loss + self._loss.of_texts(
+                self.tree, self._flat(features), ids, own, sample_weights, num_items_in_batch
+            )
         return HeadOutput(loss, axes, each, scores, *best)
 
     def example_weights(self, labels: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from torch import Tensor
 from .label_sets import checked_sets
 from .labels import IGNORED, checked_labels, counted_rows, neighbours
 from .scorer import Scorer, Targets, without_autocast
+from .tree.objective import text_loss
+from .tree.tree import Tree
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -56,6 +58,19 @@ class Loss:
         inputs = features, _on_device(labels, device), *given.values()
         loss, axes, each = scorer.replays(key, losses, *inputs, size=scorer.loss_size(features.shape[0]), grad=True)
         return loss, axes, each
+
+    def of_texts(
+        self, tree: Tree, features: Tensor, labels: Tensor, texts: tuple[Tensor, Tensor], factors: Any, total: Any
+    ) -> Tensor:
+        """Return the mean loss of matching examples with their labels' texts. The arguments are `head.forward`'s."""
+        labels = labels.to(features.device).reshape(len(features), -1)
+        weights = self.example_weights(labels)
+        if total is None:
+            total = len(labels) if tree.plan.multi_label else weights.sum()
+        weights = weights if factors is None else weights * _on_device(factors, features.device).reshape(-1, 1)
+        with without_autocast(features):
+            loss = text_loss(tree.queries(features), labels, weights, texts[0], tree.queries(texts[1]))
+        return loss / _nonzero(_on_device(total, features.device).reshape(()))
 
     def example_weights(self, labels: Tensor) -> Tensor:
         """Return the weight of each label id in the loss: 0 where it is ignored."""

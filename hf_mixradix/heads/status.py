@@ -32,10 +32,10 @@ class SavedHead(nn.Module):
         self.register_load_state_dict_pre_hook(_check_signature)
         self.register_load_state_dict_post_hook(_read_status)
 
-    def keep_counts(self) -> None:
+    def keep_counts(self, start: int = 0) -> None:
         """Save `label_counts` from now on: how many training rows had each label, and last how many there were."""
         if not hasattr(self, "label_counts"):
-            self.register_buffer("label_counts", self.status.new_zeros(self.plan.num_labels + 1))
+            self.register_buffer("label_counts", self.status.new_full((self.plan.num_labels + 1,), start))
 
     @property
     def _scorer(self) -> Scorer:

@@ -20,7 +20,7 @@ from .card import CARD_FILE, is_edited
 STAGING = ".saving-"
 PLAN, LOCK = ".plan.json", ".lock"
 WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
-REPLACED = (*WEIGHTS, "label_names.json", ADAPTER_CONFIG_NAME)
+REPLACED = (*WEIGHTS, "label_names.json", "label_texts.json", ADAPTER_CONFIG_NAME)
 """Files of an earlier model that loading would take for part of a new one."""
 
 

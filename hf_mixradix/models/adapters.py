@@ -21,7 +21,8 @@ NOT_OUR_MODULES = r"(?#This adapter needs hf_mixradix)(?!backbone\.|dense\.).*"
 
 
 def description_of(config: MixedRadixConfig, base_sample: Sample) -> Tensor:
-    text = json.dumps({**config.to_diff_dict(), "label_names": config.label_names, "base_sample": base_sample})
+    labels = {"label_names": config.label_names, "code_book": config.code_book.to_dict()}
+    text = json.dumps({**config.to_diff_dict(), **labels, "base_sample": base_sample})
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 

@@ -31,9 +31,10 @@ from .calibration import calibrate, current_calibration
 from .checkpoint import check_weight_files
 from .decisions import Calibration, decision
 from .features import MAX_SAMPLE_VALUES, Sampler, check_class_names
+from .label_texts import LabelTexts, blend_label_texts, with_texts
 from .loading import load, with_new_head
 from .network import MixedRadixNetwork
-from .new_labels import add_labels
+from .new_labels import add_labels, remove_labels
 from .ngrams import fit_beside
 from .saving import push_saved, write_card, write_shim
 
@@ -57,6 +58,8 @@ PUSH_OPTIONS = (
 
 class MixedRadixModel(MixedRadixNetwork):
     """The base of the task classes."""
+
+    texts_read: LabelTexts | None = None
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -158,7 +161,7 @@ class MixedRadixModel(MixedRadixNetwork):
 
     def place_labels(
         self,
-        dataset: Any,
+        dataset: Any = None,
         data_collator: Collator | None = None,
         *,
         batch_size: int = 32,
@@ -170,10 +173,16 @@ class MixedRadixModel(MixedRadixNetwork):
         With several processes, call it on all of them.
 
         Args:
-            dataset: Labelled model inputs: a data set, a list of rows, a stream or a DataLoader.
+            dataset: Labelled model inputs: a data set, a list of rows, a stream or a DataLoader. A model with
+                `label_texts` needs none: it can then predict from those alone.
             data_collator: Makes a batch from rows. The default pads on the right.
             restart: See the head's `place_labels`.
         """
+        self.sync_config()
+        if alone := self.reads_label_texts and (dataset is None or row_count(dataset) == 0):
+            dataset, data_collator = [{"input_ids": row} for row in LabelTexts.of(self).rows], None
+        elif dataset is None:
+            raise ValueError("place_labels needs a dataset, unless the model has label_texts to read")
         sampler, head, shared = Sampler(self, data_collator, batch_size, progress), self.head, dist.is_initialized()
         if shared and isinstance(self.backbone, NgramModel):
             self.backbone.table.broadcast()
@@ -181,22 +190,39 @@ class MixedRadixModel(MixedRadixNetwork):
             sampler.estimate_batch_norm(dataset)
         if not head.is_trained or restart:
             fit_beside(self, dataset, data_collator, batch_size)
-        features, labels, counts = sampler.labelled(dataset)
+        features, labels, counts = (None, None, None) if alone else sampler.labelled(dataset)
+        if hasattr(head, "label_counts") and counts is not None:
+            head.label_counts.copy_(counts.to(head.device).maximum(head.label_counts))
+        counts = None if counts is None else counts[:-1]
+        if self.reads_label_texts and (alone or (not head.is_trained if restart is None else restart)):
+            features, labels, counts = with_texts(self, features, labels, counts)
         # Rows that were trained without routing may need any beam, so some examples are kept to measure it.
         held = min(BEAM_SAMPLE, len(labels) // 8) if head.is_trained and head.plan.routed and not restart else 0
         if not shared or dist.get_rank() == 0:
             order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)) if held else None
             fit = slice(None) if order is None else order[held:]
-            head.place_labels(
-                features[fit], labels[fit], counts=None if counts is None else counts[:-1], restart=restart
-            )
-            if hasattr(head, "label_counts") and counts is not None:
-                head.label_counts.copy_(counts.to(head.device).maximum(head.label_counts))
+            head.place_labels(features[fit], labels[fit], counts=counts, restart=restart)
             if order is not None:
                 head.settle_beam(features[order[:held]], least=head.plan.default_beam)
         if shared:
             head.broadcast()
         self.results = {}
+
+    def text_features(self, inputs: Mapping[str, Any], labels: Tensor) -> tuple[Tensor, Tensor]:
+        return LabelTexts.of(self).for_step(self, inputs, labels)
+
+    def blend_label_texts(
+        self, dataset: Any, held_out: Any = None, data_collator: Collator | None = None, *, batch_size: int = 32
+    ) -> None:
+        """Put the labels' texts into the trained rows, as `MixedRadixTrainer` does after its last step.
+
+        With several processes, call it on all of them.
+
+        Args:
+            dataset: The training rows, which say how many examples each label had.
+            held_out: Labelled rows that training did not see, on which the texts' share is chosen.
+        """
+        blend_label_texts(Sampler(self, data_collator, batch_size, progress=False), dataset, held_out)
 
     def settle_beam(
         self, dataset: Any, data_collator: Collator | None = None, *, batch_size: int = 32, **options: Any
@@ -251,7 +277,7 @@ class MixedRadixModel(MixedRadixNetwork):
             why = "has changed since it was" if self.config.calibration else "was not"
             raise ValueError(f"this model {why} calibrated; call calibrate, or train with held-out rows")
         level, names, several = calibration.level(precision), self.config.labels_by_id, self.head.plan.multi_label
-        parents = getattr(self.config, "label_parents", None) if back_off else None
+        parents = self.config.label_parents if back_off else None
         if back_off and (several or not parents):
             raise ValueError("back_off needs a model with one label a row and with label_parents")
 
@@ -304,11 +330,26 @@ class MixedRadixModel(MixedRadixNetwork):
         columns = {"features": features, "labels": labels} | {name: values for name, values in kept.items() if values}
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
-    def add_labels(self, names: Sequence[str], dataset: Any = None, data_collator: Collator | None = None) -> None:
+    def add_labels(
+        self,
+        names: Sequence[str],
+        dataset: Any = None,
+        data_collator: Collator | None = None,
+        *,
+        label_texts: Any = None,
+        label_parents: Any = None,
+    ) -> None:
         """Add labels to a tree, after the old ones, whose ids, names and weights stay. Optimizers must be built anew.
+
+        A name that was removed comes back, with its old id and row.
 
         Args:
             dataset: Examples of the new labels, labelled by name or by new id; others are passed over. A text
-                model reads the name of a label that has no example.
+                model reads the text, or else the name, of a label that has no example.
+            label_texts, label_parents: Lists in the order of `names`, or mappings by name.
         """
-        add_labels(self, names, dataset, data_collator)
+        add_labels(self, names, dataset, data_collator, label_texts, label_parents)
+
+    def remove_labels(self, names: Sequence[str | int]) -> None:
+        """Stop a tree from ever predicting these labels. Every id and name stays, and `add_labels` brings one back."""
+        remove_labels(self, names)

@@ -47,7 +47,7 @@ def calibrate(sampler: Sampler, held_out: Any, others: Any, confidence: float) -
     # A row with no features, such as a text with no known n-gram, is never decided.
     scores, right = log_probs.double().exp() * features.any(1, keepdim=True), (top[..., None] == labels[:, None]).any(2)
     wrong_scores = scores.masked_fill(right, -1)[:, : k if head.plan.multi_label else 1].amax(1)
-    parents = None if head.plan.multi_label else getattr(model.config, "label_parents", None)
+    parents = None if head.plan.multi_label else model.config.label_parents
     above = _ancestor_outcomes(model.config.labels_by_id, parents, top, scores, labels[:, 0]) if parents else None
     levels = [_level(precision, confidence, scores[:, 0], wrong_scores, above) for precision in PRECISIONS]
     error = calibration_error(scores[:, 0], right[:, 0])

@@ -33,6 +33,14 @@ def checked_weights(weights: Any) -> np.ndarray:
     return values
 
 
+def check_not_removed(labels: torch.Tensor, removed: torch.Tensor, names: Mapping[int, str]) -> None:
+    if len(removed) and len(found := labels[torch.isin(labels, removed)]):
+        raise ValueError(
+            f"a row has the label {names[int(found[0])]!r}, which was removed; drop it from the rows, "
+            "or bring it back with add_labels"
+        )
+
+
 def _takes_names(collator: Collator, rows: list[Any]) -> bool:
     """Try the collator on named rows. Any random draws are undone, since a resumed run tries it at another step."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -57,6 +65,7 @@ class LabelCollator:
         self.collator, self.label_ids = collator, model.label_ids
         self.shape, self.dimensions = model.label_shape, 1 + model.is_per_position
         self.multi_label, self.batch_ids = model.head.plan.multi_label, model.batch_ids
+        self.removed, self.names = model.removed_ids, model.config.labels_by_id
         self.takes_names: bool | None = None
         """Whether the collator reads names itself, as one written for the stock Trainer must. None until it is seen."""
 
@@ -76,6 +85,7 @@ class LabelCollator:
         """Return a batch whose labels are padded ids, or floats if the rows were multi-hot, as a stock loss needs."""
         (count,), given = self.shape, [row[column] for row in rows]
         sets = checked_sets(self.batch_ids(given), None, count)
+        check_not_removed(sets, self.removed, self.names)
         if getattr(self.collator, "__module__", "").startswith(("transformers.", "hf_mixradix.")):
             batch = self._collated([{name: row[name] for name in row if name != column} for row in rows])
             batch["labels"] = multi_hot(sets, count) if all(is_multi_hot(row, count) for row in given) else sets
@@ -127,4 +137,5 @@ class LabelCollator:
         """Check values alone. The head refuses a wrong shape or dtype, and a loss of the user's own may take them."""
         if isinstance(labels, torch.Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool:
             is_grid = labels.shape[self.dimensions :] == (len(self.shape),)
-            checked_labels(labels.cpu(), labels.shape[:-1] if is_grid else None, self.shape)
+            ids = checked_labels(labels.cpu(), labels.shape[:-1] if is_grid else None, self.shape)
+            check_not_removed(ids, self.removed, self.names)

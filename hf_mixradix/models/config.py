@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,10 +16,12 @@ from ..codes.planner import whole_number
 from ..heads.head import resolve_taxonomy
 from ..heads.options import OPTION_NAMES, PROBLEM_TYPES, HeadOptions, plan_head
 from ..hub.adapters import lend_peft_defaults
+from .code_book import BOOK_FILE, CodeBook
 from .names import NAMES_FILE, IdToLabel, LabelNames, LabelToId, ListedLabels, listed
 
 FORMAT_VERSION = 2
 LABEL_KEYS = ("num_labels", "id2label", "label2id")
+BOOK_KEYS = ("code_book", "label_texts", "label_parents")
 MAX_REPEATS = 4096
 """Layers, blocks or experts in a saved backbone. Building millions would hang before any weight is read."""
 _REPEATS = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks|experts|stages)$|^\w+coder_layers$|^depths?$")
@@ -28,7 +30,8 @@ _REPEATS = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks|experts|stages)$|^\w
 class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     """Takes `backbone_config`, the fields below and those of `HeadOptions`.
 
-    The labels are given by `label_names`, `id2label`, `num_labels` or `label_shape`.
+    The labels are given by `label_names`, `id2label`, `num_labels` or `label_shape`. `label_texts` and
+    `label_parents` describe them: each is a list in the order of the names, or a mapping by name.
     """
 
     model_type = "mixradix"
@@ -61,6 +64,11 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     """What `calibrate` found."""
     num_classes: int | None = None
     label_names_sha256: str | None = None
+    label_texts_sha256: str | None = None
+    counts_labels: bool = False
+    """Whether the head saves how many examples each label had, since it learns from the labels' texts."""
+    unseen_shares: list[float] | None = None
+    """Once the texts are blended into the rows: the extra length and bias of a row that is made from a text alone."""
 
     def __post_init__(self, **kwargs: Any) -> None:
         if whole_number("format_version", self.format_version, 1) > FORMAT_VERSION:
@@ -80,6 +88,9 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
             self.num_labels = count
         if self.num_classes is None and self.label_shape is not None:
             self.num_labels = math.prod(self.label_shape)
+        for name in BOOK_KEYS:
+            if (value := kwargs.pop(name, None)) is not None:
+                setattr(self, name, value)
         # The base class would walk `id2label`, and would reset a live backbone's attention.
         kwargs.setdefault("attn_implementation", getattr(self.backbone_config, "_attn_implementation", None))
         kwargs.setdefault("experts_implementation", {})  # Likewise its experts' kernel; this names no change.
@@ -154,6 +165,41 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
             if len(names.names) != self.num_classes:
                 raise ValueError(f"{NAMES_FILE} has {len(names.names)} labels, but config.json has {self.num_classes}")
             self._names = names
+        if getattr(self, "_book", None) is None and self.label_texts_sha256:
+            self._book: CodeBook | None = CodeBook.load(source, self.label_texts_sha256, **hub_options)
+
+    @property
+    def code_book(self) -> CodeBook:
+        if getattr(self, "_book", None) is None and self.label_texts_sha256:
+            self.load_names(str(self.name_or_path))
+        return getattr(self, "_book", None) or CodeBook()
+
+    @code_book.setter
+    def code_book(self, book: CodeBook) -> None:
+        self._book, self.label_texts_sha256 = (book, book.digest) if book.texts or book.parents else (None, None)
+
+    @property
+    def label_texts(self) -> Mapping[str, str] | None:
+        """Texts by name. Assigning adds to them, or replaces those of the same names."""
+        return self.code_book.view("texts")
+
+    @label_texts.setter
+    def label_texts(self, texts: Any) -> None:
+        self.code_book = self.code_book.updated(self._described("label_texts"), texts=texts)
+
+    @property
+    def label_parents(self) -> Mapping[str, str] | None:
+        """Parents' names by name."""
+        return self.code_book.view("parents")
+
+    @label_parents.setter
+    def label_parents(self, parents: Any) -> None:
+        self.code_book = self.code_book.updated(self._described("label_parents"), parents=parents)
+
+    def _described(self, argument: str) -> Iterable[str]:
+        if self.num_classes is None:
+            raise ValueError(f"{argument} needs the labels that it describes; pass label_names= too")
+        return self.labels_by_id.values()
 
     @property
     def label_names(self) -> Sequence[str] | None:
@@ -163,6 +209,8 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     def label_names(self, names: Any) -> None:
         if names is not None:
             names = names if isinstance(names, LabelNames) else LabelNames(names)
+            if getattr(self, "_book", None) and len(names.names) == self.num_classes:  # They are being renamed.
+                self.code_book = self.code_book.renamed(dict(zip(self.labels_by_id.values(), names.names, strict=True)))
             self.num_classes = whole_number("the number of label_names", len(names.names), 2)
         self._names, self.label_names_sha256 = names, names and names.digest
 
@@ -210,6 +258,7 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
         output = super().to_dict()
         lend_peft_defaults(getattr(self.backbone_config, "model_type", None), self.model_type)
         output.pop("_names", None)
+        output.pop("_book", None)
         for key in (*LABEL_KEYS, "_name_or_path", "auto_map") if output.get("backbone_config") else ():
             output["backbone_config"].pop(key, None)
         return output
@@ -222,6 +271,8 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
         """Also write the label names beside it. Every stock way of saving or pushing a config comes through here."""
         if self.names is not None:
             Path(json_file_path).with_name(NAMES_FILE).write_bytes(self.names.to_bytes())
+        if self.label_texts_sha256:
+            Path(json_file_path).with_name(BOOK_FILE).write_bytes(self.code_book.to_bytes())
         super().to_json_file(json_file_path, use_diff)
 
     @classmethod
@@ -232,7 +283,7 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
 LOSS_WEIGHTS = ("class_weights", "axis_weights")
 SETTINGS = {field.name for field in dataclasses.fields(MixedRadixConfig)}
 SETTINGS -= {field.name for field in dataclasses.fields(PreTrainedConfig)}
-SETTINGS |= {*LABEL_KEYS, "label_names", "problem_type"}
+SETTINGS |= {*LABEL_KEYS, *BOOK_KEYS, "label_names", "problem_type"}
 """The keywords of `from_pretrained` and `from_backbone` that belong in the config."""
 
 

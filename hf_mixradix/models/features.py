@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +30,7 @@ from ..heads.label_sets import checked_sets, joined_labels
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.scorer import evaluating
 from ..kernels.reference import BLOCK
-from .collator import LabelCollator, checked_weights
+from .collator import LabelCollator, check_not_removed, checked_weights
 from .network import MixedRadixNetwork
 
 MAX_PER_LABEL = 32
@@ -66,7 +66,9 @@ def table_labels(model: MixedRadixNetwork, dataset: Any) -> Tensor:
         if model.is_per_position and isinstance(values[0], list):
             values = list(itertools.chain.from_iterable(values))
         found.append(head.checked_labels(model.batch_ids(values), [len(values)]))
-    return joined_labels(found) if found else torch.zeros(0, dtype=torch.long)
+    labels = joined_labels(found) if found else torch.zeros(0, dtype=torch.long)
+    check_not_removed(labels, model.removed_ids, model.config.labels_by_id)
+    return labels
 
 
 def _first_width(dataset: Any, column: str | None) -> int:
@@ -89,6 +91,14 @@ def _flat_ids(labels: Any, dimensions: int, shape: Sequence[int]) -> list[int]:
         return [labels]
     labels = labels.cpu() if isinstance(labels, Tensor) else labels
     return checked_labels(labels, np.shape(labels)[:dimensions], shape).flatten().tolist()
+
+
+def _listed_sets(rows: Any, count: int) -> list[Any]:
+    if type(rows) is list and type(row := rows[0]) is list and len(rows) == 1:  # A tensor would be slow.
+        is_ids = all(type(label) is int and (0 <= label < count or label == IGNORED) for label in row)
+        if is_ids and not set(row) <= {0, 1}:
+            return [sorted(set(row))]
+    return checked_sets(rows, None, count).tolist()
 
 
 def padding_collator(model: MixedRadixNetwork) -> Collator:
@@ -136,12 +146,10 @@ class Sampler:
         rows: Iterable[Any]
         seen: Counter[int] = Counter()  # The key -1 counts the examples.
         check_class_names(model, dataset)
-        every = table_labels(model, dataset) if is_table(dataset) else None
+        every = self._table_labels(dataset) if is_table(dataset) else None
         if model.can_generate():  # Its rows are trained, so it needs typical inputs, and not one of every token.
             rows, limit = shuffled_rows(dataset, usual), usual
         elif every is not None and not model.is_per_position:
-            if "sample_weights" in dataset.column_names:
-                every[checked_weights(dataset.with_format(None)["sample_weights"][:]).ravel() == 0] = IGNORED
             order = torch.randperm(len(every), generator=torch.Generator().manual_seed(0))
             order = order[_is_labelled(_within_quota(every[order], quota))]
             rows = dataset.select(order[:limit].sort().values.tolist())
@@ -151,18 +159,35 @@ class Sampler:
         features, labels = self.features(rows, limit, "Placing labels")
         if labels is None:
             raise ValueError("placing labels needs examples with a column named labels, label or label_ids")
-        counts = None
-        if head.plan.has_rows and every is None and seen:
-            counts = torch.zeros(head.num_labels + 1, dtype=torch.long)
-            counts[list(seen)] = torch.tensor(list(seen.values()))
-        elif head.plan.has_rows:
-            every = labels if every is None else every
-            counts = every[every != IGNORED].bincount(minlength=head.num_labels + 1)
-            counts[-1] = _is_labelled(every).sum()
+        counts = self._counts(labels if every is None else every, seen) if head.plan.has_rows else None
         if head.plan.multi_label or not head.is_trained:  # Routing is best fitted to labels as often as they come.
             labels = _within_quota(labels, quota)
         kept = _is_labelled(labels)
         return (features, labels, counts) if kept.all() else (features[kept], labels[kept], counts)
+
+    def counts(self, dataset: Any) -> Tensor:
+        """Return the counts that `labelled` would, without running the backbone."""
+        if is_table(dataset):
+            return self._counts(self._table_labels(dataset), Counter())
+        seen: Counter[int] = Counter()
+        deque(self._covering(dataset, 1, LEAST_SCAN, seen), maxlen=0)
+        return self._counts(torch.zeros(0, dtype=torch.long), seen)
+
+    def _table_labels(self, dataset: Any) -> Tensor:
+        """Return a table's labels, but for those of rows that have the weight 0."""
+        labels = table_labels(self.model, dataset)
+        if "sample_weights" in dataset.column_names and not self.model.is_per_position:
+            labels[checked_weights(dataset.with_format(None)["sample_weights"][:]).ravel() == 0] = IGNORED
+        return labels
+
+    def _counts(self, labels: Tensor, seen: Counter[int]) -> Tensor:
+        counts = torch.zeros(self.model.head.num_labels + 1, dtype=torch.long)
+        if seen:
+            counts[list(seen)] = torch.tensor(list(seen.values()))
+        else:
+            counts += labels[labels != IGNORED].bincount(minlength=len(counts))
+            counts[-1] = _is_labelled(labels).sum()
+        return counts
 
     def _covering(self, dataset: Any, quota: int, usual: int, seen: Counter[int]) -> Iterator[Any]:
         """Yield up to `quota` examples of each label, reading on until the rarest have come, and count them in `seen`.
@@ -184,7 +209,7 @@ class Sampler:
                 continue
             batched, wanted, given = is_batch(item), [], item[column]
             if model.head.plan.multi_label:
-                sets = checked_sets(batch_ids(given if batched else [given]), None, count).tolist()
+                sets = _listed_sets(batch_ids(given if batched else [given]), count)
             else:
                 sets = [[label] for label in _flat_ids(batch_ids(given), batched + model.is_per_position, shape)]
             if "sample_weights" in item and not model.is_per_position:  # An example of weight 0 is to teach nothing.

@@ -17,7 +17,8 @@ from ..hub.base_sample import check_same_base
 from ..hub.files import HUB_OPTIONS, find_file
 from ..hub.sentence_transformers import read_sentence_model
 from .checkpoint import check_backbone_loaded, differences
-from .config import LABEL_KEYS, SETTINGS, MixedRadixConfig, split_options
+from .code_book import CodeBook
+from .config import BOOK_KEYS, LABEL_KEYS, SETTINGS, MixedRadixConfig, split_options
 from .names import LabelNames
 from .network import MixedRadixNetwork
 from .output_layer import check_logits_come_from, classifier_settings
@@ -66,7 +67,8 @@ def _load_adapter(cls: type[MixedRadixNetwork], source: str, hub: Options, **opt
     base_sample = saved.pop("base_sample", {})
     if saved:
         names = saved["label_names"] and LabelNames(saved["label_names"], distinct=False)
-        options["config"] = MixedRadixConfig(**{**saved, "label_names": names})
+        book = CodeBook(**saved.get("code_book", {}))
+        options["config"] = MixedRadixConfig(**{**saved, "label_names": names, "code_book": book})
     # The adapter's revision and subfolder are not its base model's.
     base_hub = hub | {"revision": adapter.config.revision, "subfolder": ""}
     if beside := Path(base).resolve() == Path(source).resolve():
@@ -97,6 +99,7 @@ def _load_backbone(
         rest["config"] = None if given.output_layer else given.backbone_config
     elif isinstance(given, PreTrainedConfig) and not generates and not settings.keys() & {*LABEL_KEYS, "label_names"}:
         settings["id2label"] = given.id2label
+    described = {name: settings.pop(name) for name in BOOK_KEYS if name in settings}
     wanted = MixedRadixConfig(**settings).num_labels  # Bad settings are refused before anything is downloaded.
     trained, adapter = not generates and _keeps_classifier(cls, saved, settings), rest.pop("stock_adapter", None)
     if count := adapter and adapter.stock_labels:  # An adapter's head has no names, so any given ones are its own.
@@ -115,7 +118,7 @@ def _load_backbone(
     if cls.task == "text-classification" and not trained and ("pooling" not in settings or "dense_layers" in settings):
         found, weights = read_sentence_model(source, **hub)
         settings = found | settings
-    model = cls.from_backbone(root, **settings)
+    model = cls.from_backbone(root, **settings, **described)
     if weights:
         model.dense.load_state_dict(weights)
     check_backbone_loaded(root, (p for p in model.backbone.parameters() if p.requires_grad), info, source)
@@ -145,7 +148,12 @@ def _checked_classifier(root: PreTrainedModel, info: Mapping[str, Any], source: 
 
 def _settings_of(config: MixedRadixConfig) -> dict[str, Any]:
     names = SETTINGS - {*LABEL_KEYS, "label_names", "backbone_config", "backbone_class", "label_names_sha256"}
-    found = {"label_names": config.names, **{name: getattr(config, name) for name in sorted(names)}}
+    names -= {*BOOK_KEYS, "label_texts_sha256"}
+    found = {
+        "label_names": config.names,
+        "code_book": config.code_book,
+        **{name: getattr(config, name) for name in sorted(names)},
+    }
     return {name: value for name, value in found.items() if value is not None}
 
 
@@ -162,13 +170,13 @@ def _load_saved(
     # The Auto classes pass a config on which they have already set the user's keywords.
     given = rest.pop("config", None)
     config = copy.deepcopy(given if isinstance(given, MixedRadixConfig) else stored)
-    for name in sorted(settings, key=lambda name: (name != "num_labels", name == "label2id")):
+    config.load_names(source, **hub)
+    for name in sorted(settings, key=lambda name: (name != "num_labels", name in BOOK_KEYS, name == "label2id")):
         setattr(config, name, settings[name])
     for name in [name for name in rest if name in vars(config) and name != "dtype"]:
         setattr(config, name, rest.pop(name))
     for name in [name for name in rest if name in vars(config.backbone_config) and name != "dtype"]:
         setattr(config.backbone_config, name, rest.pop(name))
-    config.load_names(source, **hub)
 
     changes, replace_head = differences(config, saved), rest.pop("ignore_mismatched_sizes", False)
     if changes and not (replace_head and not stored.output_layer):
@@ -192,7 +200,7 @@ def _load_saved(
     if changes:
         # Of the saved head's options, only those that were asked for apply.
         old, new = _settings_of(model.config), _settings_of(config)
-        asked = {*settings, "num_classes", "label_names"}
+        asked = {*settings, "num_classes", "label_names", *["code_book"] * (config.names == stored.names)}
         model = with_new_head(model, **{name: new[name] for name in new if name in asked or new[name] != old.get(name)})
     model.freeze_unused()
     model.choose_batch_norm()
@@ -211,7 +219,7 @@ def with_new_head(saved: Any, **options: Any) -> Any:
     old = {name: getattr(saved.config, name) for name in kept}
     if not settings.keys() & {*LABEL_KEYS, "label_names", "label_shape", "num_classes"}:
         old |= {"label_names": saved.config.names, "num_classes": saved.config.num_classes}
-        old["problem_type"] = saved.config.problem_type
+        old |= {"problem_type": saved.config.problem_type, "code_book": saved.config.code_book}
     model = type(saved)(MixedRadixConfig(**old | settings))
     model.backbone, model.name_or_path = saved.backbone, saved.name_or_path
     model.source_options, model.processing_class = saved.source_options, saved.processing_class

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
@@ -95,6 +96,9 @@ class MixedRadixNetwork(PreTrainedModel):
         if config.ngrams:
             self._attach_ngrams(head.device, weight.dtype)
         config.adopt(head.plan.options)
+        config.counts_labels = config.counts_labels or (self.reads_label_texts and not head.status.is_meta)
+        if config.counts_labels:
+            head.keep_counts()
         # A digest of the label names, which are saved in another file, so that a mismatch shows on loading.
         self.register_buffer("names_check", torch.tensor(config.names_check, device=head.device))
         self.head_is_stored = layer is not None
@@ -224,6 +228,9 @@ class MixedRadixNetwork(PreTrainedModel):
         if not self.names_check.is_meta:
             self.names_check.fill_(self.config.names_check)
         self.config.ngram_sizes = self.ngrams and self.ngrams.sizes
+        if self.reads_label_texts and not self.config.counts_labels:  # It was given its texts after it was built.
+            self.config.counts_labels = True
+            head.keep_counts(int(head.is_trained))
         self.config.quantized = head.plan.options.quantized
         self.config.beam_width, self.config.label_smoothing = head.chosen_beam, head.label_smoothing
 
@@ -236,6 +243,24 @@ class MixedRadixNetwork(PreTrainedModel):
     def ngrams(self) -> TokenNgrams | None:
         """With `ngrams=True`, the part in use that reads them."""
         return cast(Any, self.beside["classifier"])._characters.__self__ if self.config.ngrams else None
+
+    @property
+    def reads_label_texts(self) -> bool:
+        """Whether the model learns from its labels' texts. Any other only keeps them, for display."""
+        options, whole_texts = self.head.plan.options, self.task == "text-classification" and not self.is_per_position
+        return options.kind == "tree" and options.normalize and whole_texts and bool(self.config.code_book.texts)
+
+    def text_features(self, inputs: Mapping[str, Any], labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return some of a training batch's label ids, and the features of their texts."""
+        raise NotImplementedError
+
+    @property
+    def removed_ids(self) -> Tensor:
+        """The ids of the labels that `remove_labels` took out; none if the head is sharded or offloaded."""
+        bias = self.head.tree.rows.bias if self.head.plan.has_rows else None
+        if bias is None or bias.is_meta or isinstance(bias, DTensor):
+            return torch.zeros(0, dtype=torch.long)
+        return (~self.head.tree.live).nonzero()[:, 0].cpu()
 
     @property
     def label_shape(self) -> tuple[int, ...]:
@@ -332,6 +357,9 @@ class MixedRadixNetwork(PreTrainedModel):
         if mask is None:
             options = {"top_k": top_k, "logits": wants_logits, "num_items_in_batch": total, "reduction": reduction}
             options["sample_weights"] = self.target_weights(weights, features.shape[:-1])
+            if self.training and labels is not None and reduction == "mean" and self.reads_label_texts:
+                labels = self.checked_labels(labels, features.shape[:-1])
+                options["texts"] = self.text_features(inputs, labels)
             result = self.classifier(features, self.targets(labels), **options)._asdict()
             if reduction == "mean" and getattr(output, "loss", None) is not None:  # Such as a router's balancing loss.
                 result["loss"] = result["loss"] + output.loss.to(result["loss"].device)

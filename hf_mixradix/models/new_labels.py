@@ -1,52 +1,110 @@
-"""Adding labels to a model: their names, and the features that their rows are made from."""
+"""Adding labels to a model, and removing them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..backbones.batches import Collator
-from ..heads.tree.new_labels import with_more_labels
+from ..heads.tree.blending import rows_for
+from ..heads.tree.new_labels import Given, with_more_labels
 from .collator import LabelCollator
 from .features import MAX_SAMPLE_VALUES, Sampler
+from .label_texts import SAMPLE_ROWS, LabelTexts, unit_queries
 from .names import LabelNames, LabelToId
 from .network import MixedRadixNetwork
 from .saving import source_processor
 
 
-def add_labels(model: MixedRadixNetwork, names: Sequence[str], dataset: Any, collator: Collator | None) -> None:
+def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
+    """Do `model.remove_labels`."""
+    _check_changeable(model)
+    ids = model.label_ids([names] if isinstance(names, str) else list(names))
+    if wrong := [label for label in ids if not (hasattr(label, "__index__") and 0 <= label < model.head.num_labels)]:
+        raise ValueError(f"names holds {wrong[0]!r}, but must hold the model's label names or ids")
+    live = model.head.tree.live
+    live[torch.tensor(ids, dtype=torch.long)] = False
+    if not live.any():
+        raise ValueError("that would remove every label; at least one must stay")
+    model.head.tree.set_live(live)
+    model.head_is_stored, model.results = False, {}
+
+
+def _check_changeable(model: MixedRadixNetwork) -> None:
+    if model.can_generate() or model.classifier is not model.head:
+        raise ValueError("labels cannot be added or removed in a language model, or under PEFT before merge_and_unload")
+
+
+@torch.no_grad()
+def add_labels(
+    model: MixedRadixNetwork, names: Sequence[str], dataset: Any, collator: Collator | None, texts: Any, parents: Any
+) -> None:
     """Do `model.add_labels`. After an error the model is as it was."""
-    config, head = model.config, model.head
-    if model.can_generate() or model.classifier is not head:
-        raise ValueError("labels cannot be added to a language model, or under PEFT before merge_and_unload")
-    if not (added := LabelNames(names).names):
-        return
-    old, before = head.num_labels, config.names
-    if taken := [name for name in added if name in LabelToId(config.labels_by_id)]:
+    _check_changeable(model)
+    model.sync_config()
+    config, head, ids = model.config, model.head, LabelToId(model.config.labels_by_id)
+    names, removed = LabelNames(names).names, set(model.removed_ids.tolist())
+    if taken := [name for name in names if name in ids and ids[name] not in removed]:
         raise ValueError(f"the model already has a label named {taken[0]!r}")
-    config.label_names = LabelNames([*config.labels_by_id.values(), *added], distinct=False)
+    revived, added = [ids[name] for name in names if name in ids], [name for name in names if name not in ids]
+    before = config.names, head.num_labels, config.code_book
+    config.code_book = config.code_book.updated(names, texts, parents)
     try:
-        limit = MAX_SAMPLE_VALUES // head.hidden_size
-        features, labels = torch.zeros(0, head.hidden_size), torch.zeros(0, dtype=torch.long)
-        if dataset is not None:
-            sampler = Sampler(model, collator and LabelCollator(collator, model), progress=False)
-            features, found = sampler.features(dataset, limit, "Adding labels")
-            if found is None:
-                raise ValueError("the examples of new labels need a label column")
-            features, labels = features[found >= old], found[found >= old]
-        if absent := sorted(set(range(old, old + len(added))) - set(labels.tolist())):
-            tokenizer = source_processor(model) if model.task == "text-classification" else None
-            if tokenizer is None or model.is_per_position:
-                raise ValueError(
-                    f"the new label {config.labels_by_id[absent[0]]!r} has no example, and its name cannot be read: "
-                    "give examples, or set model.processing_class to a text model's tokenizer"
-                )
-            rows = [{**tokenizer(config.labels_by_id[label], truncation=True), "labels": label} for label in absent]
-            named, named_labels = Sampler(model, progress=False).features(rows, limit, "Reading names")
-            features, labels = torch.cat([features, named]), torch.cat([labels, torch.as_tensor(named_labels)])
-        model.classifier = with_more_labels(head, features, labels, len(added))
+        if revived:
+            head.tree.set_live(head.tree.live.index_fill(0, torch.tensor(revived, device=head.device), True))
+        if added:
+            config.label_names = LabelNames([*config.labels_by_id.values(), *added], distinct=False)
+            model.classifier = _grown(model, dataset, collator)
     except BaseException:
-        config.label_names, config.num_classes = before, old
+        config.label_names, config.num_classes, config.code_book = before
+        if revived:
+            head.tree.set_live(head.tree.live.index_fill(0, torch.tensor(revived, device=head.device), False))
         raise
     config.adopt(model.head.plan.options)
-    model.head_is_stored, model.results = False, {}
+    model.sync_config()
+    if names:
+        model.head_is_stored, model.results = False, {}
+
+
+def _grown(model: MixedRadixNetwork, dataset: Any, collator: Collator | None) -> Any:
+    """Return the head with a row for each label that the config has gained."""
+    config, head, old = model.config, model.head, model.head.num_labels
+    features, labels = torch.zeros(0, head.hidden_size), torch.zeros(0, dtype=torch.long)
+    if dataset is not None:
+        sampler = Sampler(model, collator and LabelCollator(collator, model), progress=False)
+        features, found = sampler.features(dataset, MAX_SAMPLE_VALUES // head.hidden_size, "Adding labels")
+        if found is None:
+            raise ValueError("the examples of new labels need a label column")
+        features, labels = features[(found >= old).nonzero()[:, 0]], found[found >= old]
+    counts, given = (labels - old).bincount(minlength=config.num_labels - old), None
+    absent = old + (counts == 0).nonzero()[:, 0]
+    is_text_model = model.task == "text-classification" and not model.is_per_position
+    if len(absent) and not (is_text_model and source_processor(model)):
+        raise ValueError(
+            f"the new label {config.labels_by_id[absent[0]]!r} has no example, and its name cannot be read: "
+            "give examples, or set model.processing_class to a text model's tokenizer"
+        )
+    if len(read := torch.arange(old, config.num_labels) if model.reads_label_texts else absent):
+        texts = LabelTexts.of(model).features(model, read)
+        features, labels = torch.cat([features, texts]), torch.cat([labels, read])
+        if config.unseen_shares and len(absent):
+            given = _from_texts(model, absent, texts[torch.isin(read, absent)])
+    grown = with_more_labels(head, features, labels, len(counts), given)
+    if model.reads_label_texts:
+        grown.keep_counts(int(head.is_trained))
+        config.counts_labels = True
+    if hasattr(grown, "label_counts"):
+        grown.label_counts[old:-1] = counts
+    return grown
+
+
+def _from_texts(model: MixedRadixNetwork, ids: Tensor, features: Tensor) -> Given | None:
+    """Return rows for labels with no example, made as blending made those of the old ones."""
+    head, rows = model.head, model.head.tree.rows
+    seen = ((head.label_counts[:-1] > 0) & head.tree.live).nonzero()[:, 0].cpu()
+    if not len(seen := seen[:: len(seen) // SAMPLE_ROWS + 1]):
+        return None
+    texts, known = (unit_queries(model, part) for part in (features, LabelTexts.of(model).features(model, seen)))
+    weight, bias = rows.weight[seen].float(), rows.bias[seen].float()
+    return ids, *rows_for(texts, known, weight, bias, model.config.unseen_shares or ())

@@ -12,6 +12,7 @@ from ..backbones.batches import Collator, batches, is_read_once, shuffled_rows
 from ..backbones.ngrams.beside import fitted_state
 from ..heads.scorer import evaluating
 from .features import padding_collator
+from .label_texts import LabelTexts
 from .network import MixedRadixNetwork
 from .saving import source_processor
 
@@ -39,7 +40,8 @@ def fit_beside(model: MixedRadixNetwork, dataset: Any, data_collator: Collator |
     first, shared = not dist.is_initialized() or dist.get_rank() == 0, [{}]
     if first:
         rows = itertools.chain.from_iterable(map(_token_rows, inputs(VOCABULARY_ROWS)))
-        state = fitted_state(tokenizer, itertools.islice(rows, VOCABULARY_ROWS))
+        texts = [row.tolist() for row in LabelTexts.of(model).rows] if model.reads_label_texts else []
+        state = fitted_state(tokenizer, [*itertools.islice(rows, VOCABULARY_ROWS), *texts])
         with evaluating(model):
             sample = itertools.islice(inputs(CENTRE_ROWS), max(1, CENTRE_ROWS // batch_size))
             centre = torch.cat([model.pooled(batch)[0].float().cpu() for batch in sample]).mean(0)

@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..heads.scorer import evaluating
+from ..kernels.reference import NO_LABEL
 from ..models.base import MixedRadixModel
 
 
@@ -23,6 +24,9 @@ def widen_weights(model: MixedRadixModel, keep_bfloat16: bool) -> None:
         model.head.float()
     elif trained:
         model.float()
+    if trained and model.head.plan.has_rows:  # In fp16, the bias of a removed label is infinite.
+        for table in model.head.tree.tables:
+            table.bias.detach().clamp_(min=NO_LABEL)
 
 
 @torch.no_grad()

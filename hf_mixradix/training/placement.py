@@ -1,6 +1,7 @@
 """When a Trainer places the labels, and how it chooses the beam and calibrates afterwards."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from ..models.calibration import can_calibrate
 from ..models.ngrams import fit_beside
 from .arguments import option
 from .callbacks import core_model
+
+logger = logging.getLogger(__name__)
 
 WARMUP_SHARE = 0.1
 MAX_WARMUP_STEPS = 500
@@ -111,11 +114,31 @@ class Placement(TrainerCallback):
             with trainer.accelerator.autocast():
                 self.model.settle_beam((held_out or [trainer.train_dataset])[0], **self._sampling(), least=least)
 
+    def _held_out(self) -> Any:
+        """Return the first evaluation set, if that has labels and can be read again."""
+        for rows in evaluation_sets(self.trainer)[:1]:
+            unusable = is_read_once(rows) or rows is self.trainer.train_dataset
+            first = None if unusable else next(shuffled_rows(rows, 1), None)
+            if first is not None and label_column(self.make_collator()([first])):
+                return rows
+        return None
+
+    def blend_label_texts(self) -> None:
+        """Put the labels' texts into the trained rows, if the model reads them."""
+        trainer, model = self.trainer, self.model
+        if not (model.reads_label_texts and model.head.tree.rows.weight.requires_grad):
+            return
+        if trainer.is_fsdp_enabled:
+            logger.warning(
+                "The model is sharded, so its label texts are not blended; load it, and call blend_label_texts."
+            )
+            return
+        with trainer.accelerator.autocast():
+            model.blend_label_texts(trainer.train_dataset, self._held_out(), **self._sampling())
+
     def calibrate(self) -> None:
-        """Calibrate the trained model on the first evaluation set, if that has labels and can be read again."""
+        """Calibrate the trained model on the held-out rows, if there are some."""
         trainer, model = self.trainer, self.model
         able = can_calibrate(model) and not trainer.is_fsdp_enabled and not getattr(trainer, "has_own_loss", False)
-        for rows in evaluation_sets(trainer)[:1] if able and option(trainer.args, "calibrate") else ():
-            first = None if is_read_once(rows) or rows is trainer.train_dataset else next(shuffled_rows(rows, 1), None)
-            if first is not None and label_column(self.make_collator()([first])):
-                model.calibrate(rows, **self._sampling())
+        if able and option(trainer.args, "calibrate") and (rows := self._held_out()) is not None:
+            model.calibrate(rows, **self._sampling())

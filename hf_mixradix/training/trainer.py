@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
-from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, default_compute_objective
 
-from ..backbones.batches import is_table
+from ..backbones.batches import is_table, row_count
 from ..heads.labels import IGNORED, checked_labels
 from ..hub.staging import staged
 from ..models.base import MixedRadixModel
@@ -94,11 +94,17 @@ class MixedRadixTrainer(Trainer):
             pass
         if self.is_fsdp_enabled:
             _shard_embeddings_once(core)
-        core.processing_class = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        core.processing_class = self.processing_class or getattr(self.data_collator, "tokenizer", core.processing_class)
+        core.sync_config()
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
+        no_rows = self.train_dataset is None or row_count(self.train_dataset) == 0
+        if no_rows and self.model is not None and self.core.reads_label_texts:
+            self.core.place_labels(progress=not self.args.disable_tqdm)
+            self._placement.calibrate()
+            return TrainOutput(0, 0.0, {})
         self._resuming = bool(resume_from_checkpoint)
         if self.model is not None:  # A search drops each trial's model, and the next is yet to be made.
             widen_weights(self.core, keep_bfloat16=self.args.bf16)
@@ -110,6 +116,7 @@ class MixedRadixTrainer(Trainer):
             if self.model is not None:
                 set_sparse_gradients(self.core, False)
         self._check_not_diverged()
+        self._placement.blend_label_texts()
         self._placement.settle_beam()
         self._placement.calibrate()
         return output

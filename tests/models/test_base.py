@@ -71,7 +71,7 @@ def test_the_sample_is_bounded_for_each_label_and_misses_no_rare_one(wrap):
     data = [*rows(2, 500), {"input_ids": [2, 9, 3], "labels": 29}]
     _, labels, counts = Sampler(tiny_model(num_labels=30), progress=False).labelled(wrap(data))
     assert labels.bincount()[[0, 1, 29]].tolist() == [MAX_PER_LABEL, MAX_PER_LABEL, 1]
-    assert counts.sum() == 501
+    assert counts[:-1].sum() == counts[-1] == 501
 
 
 @pytest.mark.parametrize("wrap", [list, iter, lambda data: DataLoader(data, 64)], ids=["list", "stream", "loader"])
@@ -83,7 +83,7 @@ def test_rare_labels_are_found_far_into_sorted_data(monkeypatch, wrap):
     features, labels, counts = Sampler(tiny_model(num_labels=5), progress=False).labelled(wrap(data))
     assert labels.bincount().tolist() == [MAX_PER_LABEL, MAX_PER_LABEL, 1, 2]
     assert features[:, 0].tolist() == labels.tolist()
-    assert counts.tolist() == [3000, 2000, 1, 2, 0]
+    assert counts.tolist() == [3000, 2000, 1, 2, 0, 5003]
 
 
 def test_a_rare_token_label_is_found_and_an_endless_stream_is_left(monkeypatch):

@@ -14,6 +14,7 @@ from ..scorer import IndexState
 from .routing import start_routing
 from .tree import Tree
 
+Given = tuple[Tensor, Tensor, Tensor]
 NEAR_GROUPS = 4
 """A new label must sit in one of the groups that its examples are routed to first."""
 NEAR_SHARE = 0.95
@@ -21,9 +22,13 @@ NEAR_SHARE = 0.95
 
 @torch.no_grad()
 def with_more_labels(
-    head: MixedRadixClassificationHead, features: Tensor, labels: Tensor, count: int
+    head: MixedRadixClassificationHead, features: Tensor, labels: Tensor, count: int, given: Given | None = None
 ) -> MixedRadixClassificationHead:
-    """Return a head with `count` more labels, made from `[n, hidden]` features and their `[n]` new ids."""
+    """Return a head with `count` more labels, made from `[n, hidden]` features and their `[n]` new ids.
+
+    Args:
+        given: The ids, rows and biases of new labels whose rows are not to be made from their features.
+    """
     plan, old = head.plan, head.num_labels
     if not plan.has_rows or plan.options.label_shape or any(plan.orders):
         raise ValueError("labels can be added only to a tree of unordered labels, since only it has a row for each")
@@ -49,7 +54,12 @@ def with_more_labels(
         if not name.startswith("layout."):
             tensors[name][: len(tensor)] = tensor
     new.rows.weight[old:], new.rows.bias[old:] = _new_rows(tree, means)
+    if given is not None:
+        new.rows.weight[given[0]], new.rows.bias[given[0]] = given[1].to(rows), given[2].to(rows)
     new.placement.place(codes)
+    if hasattr(head, "label_counts"):
+        grown.keep_counts()
+        grown.label_counts[:old], grown.label_counts[-1] = head.label_counts[:-1], head.label_counts[-1]
 
     state = tree.review()
     index = state.index
@@ -58,6 +68,8 @@ def with_more_labels(
         start_routing(new.tables[:-1], new.rows, everyone, unit=plan.options.normalize)
         index = IndexState.STALE if head.is_placed else index  # This routing has not been measured.
     grown.write_status(index, state.settled_beam, state.scans)
+    if not tree.live.all():  # A new label may have joined a group whose labels were all removed.
+        new.set_live(new.live)
     return grown
 
 
@@ -65,7 +77,7 @@ def _new_rows(tree: Tree, means: Tensor) -> tuple[Tensor, Tensor]:
     """Return `[count, width]` rows and `[count]` biases for labels whose mean queries are `means`."""
     weight, bias = tree.rows.weight.float(), tree.rows.bias.float()
     if tree.plan.options.normalize:
-        return F.normalize(means) * row_length(len(weight)), bias.median().expand(len(means))
+        return F.normalize(means) * row_length(len(weight)), bias[tree.live].median().expand(len(means))
     # Plain rows have no set scale, so a label starts from its closest rival's row, tilted towards its own examples.
     rivals = torch.cat([tree.rows(block.to(tree.dtype)).argmax(1) for block in means.split(64)])
     away = means - tree.centre.float()

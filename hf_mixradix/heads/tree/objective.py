@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.reference import NO_LABEL
+from ...kernels.reference import NO_LABEL, SCALE
 from ..layout import Layout
 from ..scorer import Targets, cross_entropy
 from .index import Candidates
@@ -14,7 +14,10 @@ from .odds import Odds
 from .table import Table
 
 ROUTING_WEIGHT = 0.3
-BINARY_WEIGHT = 0.3
+BINARY_WEIGHT = 0.1
+TEXT_WEIGHT = 1.0
+TEXT_SHARPNESS = 12.0
+"""The logit of a text whose query points the same way as the example's."""
 TRAINING_BEAM = 16
 """The true prefix, and its hard negatives."""
 SAMPLED_CAP = 4.0
@@ -87,6 +90,19 @@ def set_losses(odds: Odds, own: Tensor, weights: Tensor, *rivals: tuple[Tensor, 
     for logits, count in rivals:
         binary = binary + count * F.softplus(odds((logits - total[:, None]).clamp_min(NO_LABEL), total)).sum(1)
     return binary if odds.plain else (weights * F.softplus(wrong[:, None] - own)).sum(1) + BINARY_WEIGHT * binary
+
+
+def text_loss(queries: Tensor, labels: Tensor, weights: Tensor, ids: Tensor, texts: Tensor) -> Tensor:
+    """Return the summed loss of ranking each example's own labels' texts above the batch's other texts.
+
+    Args:
+        labels, weights: `[n, most]`.
+        ids, texts: `[m]` labels, and the `[m, width]` queries of their texts.
+    """
+    logits, matches = (queries @ texts.T).float() * (TEXT_SHARPNESS / SCALE**2), labels.unsqueeze(2) == ids
+    own = (matches * weights.unsqueeze(2)).sum(1)
+    losses = F.softplus(logits.masked_fill(matches.any(1), NO_LABEL).logsumexp(1, keepdim=True) - logits)
+    return TEXT_WEIGHT * (own * losses).sum() * weights.sum() / own.sum().clamp_min(1e-9)
 
 
 def without_own(found: Tensor, labels: Tensor, digits: Tensor, radix: int) -> Tensor:

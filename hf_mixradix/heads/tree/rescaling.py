@@ -50,14 +50,18 @@ def _rivals(tree: Tree, features: Tensor, logits: Tensor, top: Tensor) -> tuple[
 
 def _fitted(log_odds: Callable[[Tensor], Tensor], start: Tensor, right: Tensor) -> Tensor:
     """Return the values near `start` whose log-odds best predict which answers are `right`."""
+    return minimum(lambda x: F.binary_cross_entropy_with_logits(log_odds(x), right, reduction="sum"), start, len(right))
+
+
+def minimum(total: Callable[[Tensor], Tensor], start: Tensor, examples: int) -> Tensor:
+    """Return the few values near `start` that give some examples the least `total` loss."""
     start = start.detach().float()
     values = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS([values], max_iter=40, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        total = F.binary_cross_entropy_with_logits(log_odds(values), right, reduction="sum")
-        mean = (total + PRIOR * (values - start).square().sum()) / len(right)
+        mean = (total(values) + PRIOR * (values - start).square().sum()) / examples
         mean.backward()
         return mean
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...codes.clustering import cluster_codes
 from ...kernels.reference import BLOCK, NO_LABEL, SCALE, exact_topk, project
 from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length
+from ..labels import require
 from ..layout import TableLayout
 from ..limits import MAX_SCORES, check_size
 from ..options import HeadPlan
@@ -64,7 +65,7 @@ class TreeWeights(Scorer):
         if (index := self.review().index) != IndexState.ABSENT:
             return index != IndexState.STARTED
         lowest, highest = self.rows.weight.detach().aminmax()
-        return bool(self.rows.bias.any() or max(highest, -lowest) > 8 * START_DEVIATION)
+        return bool(self.rows.bias[self.live].any() or max(highest, -lowest) > 8 * START_DEVIATION)
 
     def review(self) -> SearchState:
         return self.index.review()
@@ -94,6 +95,22 @@ class TreeWeights(Scorer):
         self.declare(self.search.index, self.search.settled_beam, self.search.scans)
         self.search.haste = haste
 
+    @property
+    def live(self) -> Tensor:
+        """`[labels]`: false where a label was removed. Its bias is then `NO_LABEL`, which every search passes over."""
+        return self.rows.bias.detach().float() > NO_LABEL / 2
+
+    @torch.no_grad()
+    def set_live(self, live: Tensor) -> None:
+        """Remove labels, or bring them back with their old rows and a typical bias."""
+        state, live = self.review(), live.to(self.rows.bias.device)
+        kept, ids = (state.index, state.settled_beam, state.scans), live.nonzero()[:, 0]
+        for table, prefixes in zip(self.tables, self.layout.prefixes(ids)[-len(self.tables) :], strict=True):
+            bias = table.bias.float()
+            usual = bias.where(bias > NO_LABEL / 2, bias[bias > NO_LABEL / 2].median())
+            table.bias.copy_(torch.full_like(bias, NO_LABEL).index_copy_(0, prefixes, usual[prefixes]))
+        self.declare(*kept)
+
     def queries(self, features: Tensor) -> Tensor:
         """Return the `[n, width]` vectors that the rows are multiplied by."""
         return project(features, self.centre, self.projection) if self.plan.options.normalize else features
@@ -120,6 +137,8 @@ class TreeWeights(Scorer):
         return self._uses_candidates, self.rows.sparse
 
     def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
+        removed = (self.rows.bias.detach()[targets.labels.clamp_min(0)].float() < NO_LABEL / 2) & (targets.weights > 0)
+        require(~removed.any(), "labels holds a label that was removed; drop it, or bring it back with add_labels")
         if self._uses_candidates:
             losses_of = self._candidate_set_losses if self.plan.multi_label else self._candidate_losses
             return losses_of(self.queries(features), targets)
@@ -198,7 +217,8 @@ class TreeWeights(Scorer):
             features, labels, lambda x: self.queries(x.to(rows.dtype)), len(rows), rows.shape[1], rows.device
         )
         rows.copy_(F.normalize(sums, out=sums).mul_(row_length(len(rows))))
-        self.rows.bias.copy_(prior(labels.bincount(minlength=len(rows)) if counts is None else counts))
+        biases = prior(labels.bincount(minlength=len(rows)) if counts is None else counts).to(rows.device)
+        self.rows.bias.copy_(biases.masked_fill(~self.live, NO_LABEL))
         if self.plan.multi_label:
             sample = features[:: -(-len(features) // ODDS_SAMPLE)].to(rows)
             self.odds.start(exact_topk(self.rows, len(rows), self.queries(sample), 1)[2].median())

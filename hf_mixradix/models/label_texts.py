@@ -1,0 +1,170 @@
+"""Reading the labels' texts with a model's own backbone: in each training step, and to blend them into the rows."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backbones.batches import is_read_once, shuffled_rows
+from ..backbones.ngrams.model import NgramModel
+from ..heads.label_sets import joined_labels
+from ..heads.labels import IGNORED
+from ..heads.scorer import evaluating, without_autocast
+from ..heads.tree.blending import HeldOut, blend
+from ..heads.tree.rescaling import rescale
+from .features import Sampler
+from .network import MixedRadixNetwork
+from .saving import source_processor
+
+MAX_TOKENS = 128
+TOKENS_AT_ONCE = 2**13
+TEXTS_A_STEP = (8, 512)
+"""The least and the most that a training step reads."""
+TOKEN_SHARES = {True: 4, False: 1}
+"""The tokens of text that a step reads for each of its batch's: with n-grams alone to train, and otherwise."""
+SAMPLE_ROWS = 4096
+
+
+class LabelTexts:
+    """The labels' tokenized texts, with a frozen backbone's features for them. A label with none has its name read."""
+
+    def __init__(self, model: MixedRadixNetwork) -> None:
+        config, tokenizer = model.config, source_processor(model)
+        if tokenizer is None:
+            raise ValueError(
+                "reading the labels' texts needs the tokenizer: pass processing_class to the Trainer, "
+                "or set model.processing_class"
+            )
+        self.source, book = (config.label_names_sha256, config.label_texts_sha256), config.code_book.texts
+        texts = [book.get(name, name) for name in config.labels_by_id.values()]
+        limit = (
+            {}
+            if isinstance(model.backbone, NgramModel)
+            else {"max_length": min(MAX_TOKENS, tokenizer.model_max_length)}
+        )
+        self.rows = [np.array(row or [0], np.int32) for row in tokenizer(texts, truncation=True, **limit)["input_ids"]]
+        self.lengths = torch.tensor([len(row) for row in self.rows])
+        self.pad = getattr(config.get_text_config(), "pad_token_id", None) or 0
+        self.pooled: Tensor | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "LabelTexts":
+        """Return those that the model holds, unless its labels have changed."""
+        source = model.config.label_names_sha256, model.config.label_texts_sha256
+        if model.texts_read is None or model.texts_read.source != source:
+            model.texts_read = cls(model)
+        return model.texts_read  # type: ignore[no-any-return]
+
+    def _inputs(self, model: MixedRadixNetwork, ids: Tensor) -> dict[str, Tensor]:
+        lengths = self.lengths[ids]
+        mask = torch.arange(int(lengths.max())) < lengths[:, None]
+        tokens = torch.from_numpy(np.concatenate([self.rows[index] for index in ids.tolist()])).long()
+        inputs = {
+            "input_ids": torch.full(mask.shape, self.pad).masked_scatter_(mask, tokens),
+            "attention_mask": mask.long(),
+        }
+        return model.backbone_inputs(inputs)
+
+    @torch.no_grad()
+    def _each(self, model: MixedRadixNetwork, ids: Tensor, read: Any) -> Tensor:
+        """Return `read(ids)` in evaluation mode, on the CPU, from batches of texts of similar length."""
+        order, found = self.lengths[ids].argsort(descending=True), []
+        with evaluating(model):
+            waiting = ids[order]
+            while len(waiting):
+                count = 1 + TOKENS_AT_ONCE // int(self.lengths[waiting[0]])
+                found.append(read(waiting[:count]).cpu())
+                waiting = waiting[count:]
+        return torch.cat(found)[order.argsort()]
+
+    def _pooled(self, model: MixedRadixNetwork, ids: Tensor) -> Tensor:
+        return self._each(model, ids, lambda part: model.pooled(self._inputs(model, part))[0])
+
+    def _from_pooled(self, model: MixedRadixNetwork, ids: Tensor) -> Tensor:
+        if self.pooled is None:
+            self.pooled = self._pooled(model, torch.arange(len(self.rows)))
+        tokens = self._inputs(model, ids) if model.ngrams else {}
+        return model.encode({**tokens, "features": self.pooled[ids].to(model.device)})[0]
+
+    def features(self, model: MixedRadixNetwork, ids: Tensor | None = None) -> Tensor:
+        """Return what the head reads for some labels' texts, or for all, on the CPU."""
+        if ids is not None:
+            return self._each(model, ids, lambda part: model.encode(self._inputs(model, part))[0])
+        ids = torch.arange(len(self.rows))
+        few = ids[:: len(ids) // 8 + 1]
+        if self.pooled is not None and not torch.allclose(self._pooled(model, few), self.pooled[few], 1e-3, 1e-4):
+            self.pooled = None  # The backbone has changed.
+        return self._each(model, ids, lambda part: self._from_pooled(model, part))
+
+    @torch.compiler.disable
+    def for_step(self, model: MixedRadixNetwork, inputs: Mapping[str, Any], labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return as many of a batch's label ids as are cheap to read, and their texts' features with gradients."""
+        ids = labels.cpu().clamp_min(0).max()[None] if (labels < 0).all() else labels[labels >= 0].cpu().unique()
+        ids = ids[torch.randperm(len(ids))[: TEXTS_A_STEP[1]]]
+        weights = itertools.chain(model.backbone.parameters(), getattr(model, "dense", model.backbone).parameters())
+        frozen = inputs.get("features") is not None or not any(weight.requires_grad for weight in weights)
+        if (tokens := inputs.get("input_ids")) is not None and (model.ngrams or not frozen):
+            budget = TOKEN_SHARES[frozen or isinstance(model.backbone, NgramModel)] * tokens.numel()
+            ids = ids[: max(TEXTS_A_STEP[0], int((self.lengths[ids].cumsum(0) <= budget).sum()))]
+        if frozen:
+            return ids.to(model.device), self._from_pooled(model, ids)
+        self.pooled = None
+        return ids.to(model.device), model.encode(self._inputs(model, ids))[0]
+
+
+def with_texts(model: MixedRadixNetwork, features: Any, labels: Any, counts: Any) -> tuple[Tensor, Tensor, Any]:
+    """Return `Sampler.labelled`'s three results, which may be None, with each label's text as one more example."""
+    texts, ids = LabelTexts.of(model).features(model), torch.arange(model.head.num_labels)
+    ids = F.pad(ids[:, None], (0, 1), value=IGNORED) if model.head.plan.multi_label else ids
+    model.config.unseen_shares = None
+    if features is None:
+        return texts, ids, None
+    return torch.cat([features, texts]), joined_labels([labels, ids]), counts + 1
+
+
+def unit_queries(model: MixedRadixNetwork, features: Tensor) -> Tensor:
+    """Return the fp32 queries of features, at length 1, on the head's device."""
+    tree, device = model.head.tree, model.head.device
+    return torch.cat([F.normalize(tree.queries(part.to(device, tree.dtype)).float()) for part in features.split(4096)])
+
+
+@torch.no_grad()
+def blend_label_texts(sampler: Sampler, dataset: Any, held_out: Any) -> None:
+    """Do `model.blend_label_texts`."""
+    model: Any = sampler.model
+    if not model.reads_label_texts:
+        raise ValueError("blend_label_texts needs label_texts, and a new tree head that labels whole texts")
+    model.sync_config()
+    head, tree, config = model.head, model.head.tree, model.config
+    head.check_not_quantized()
+    if not is_read_once(dataset):
+        head.label_counts.copy_(head.label_counts.maximum(sampler.counts(dataset).to(head.device)))
+    counts, features = head.label_counts[:-1], LabelTexts.of(model).features(model)
+    replaces = head.plan.routed and bool((counts == 0).any())
+    held = None if held_out is None else _labelled_sample(sampler, held_out, SAMPLE_ROWS // 2)
+    needs_rows = (replaces or (head.plan.multi_label and held is None)) and not is_read_once(dataset)
+    usual = _labelled_sample(sampler, dataset, SAMPLE_ROWS) if needs_rows else held
+    with without_autocast(head.status):
+        judge = held and HeldOut(tree.queries(held[0]).float(), held[1])
+        config.unseen_shares = blend(tree.rows, unit_queries(model, features), counts, judge, config.unseen_shares)
+        if replaces:  # The new rows lie elsewhere than those that the groups were made of.
+            tree.place(features if usual is None else usual[0], counts, None, restart=False)
+        if head.plan.multi_label and (rows := held or usual):
+            tree.odds.start(tree.best(rows[0], 1).normalisers.median())
+            rescale(tree, *rows)
+    if dist.is_initialized():
+        head.broadcast()
+    model.texts_read, model.results = None, {}
+
+
+def _labelled_sample(sampler: Sampler, dataset: Any, rows: int) -> tuple[Tensor, Tensor]:
+    """Return some rows' features and their `[n, most]` labels, on the head's device."""
+    head, (features, labels) = sampler.model.head, sampler.features(shuffled_rows(dataset, rows), rows)
+    if labels is None:
+        raise ValueError("blend_label_texts needs rows with a column named labels, label or label_ids")
+    return features.to(head.device, head.tree.dtype), labels.to(head.device).view(len(labels), -1)
