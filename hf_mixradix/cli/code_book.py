@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .columns import Columns, folded
+from .console import say
 from .formats.source import Fault, Reading
 from .tables import Row, Table, as_text, plain_label
 
@@ -40,8 +41,9 @@ def read_code_book(path: Path, encoding: str = "utf-8", sheet: str | None = None
         rows = list(table)
     except ValueError as error:
         problem = str(error).replace("--sheet", "--label-sheet").replace(", or pass --skip-bad-rows", "")
-        problem = problem.partition("; name it with --")[0]
-        raise ValueError(f"{problem}\nA --label-file has the columns label, text and optionally parent.") from error
+        problem, about_columns, _ = problem.partition("; name it with --")
+        advice = "; a --label-file has the columns label, text and optionally parent"
+        raise ValueError(problem + advice * bool(about_columns)) from error
     if not rows:
         raise ValueError(f"--label-file {table.name} has no codes")
     book = CodeBook(table.name, {}, {})
@@ -55,12 +57,27 @@ def read_code_book(path: Path, encoding: str = "utf-8", sheet: str | None = None
         first[row.label], book.texts[row.label] = row.number, row.text.strip()
         if parent := _parent(row, table):
             book.parents[row.label] = parent
+    _check_parents(book)
+    groups = len(book.texts) - len(book.leaves)
+    say(
+        f"{len(book.parents):,} of its codes have a parent, and {groups:,} are one."
+        if book.parents
+        else "None of its codes has a parent."
+    )
+    return book
+
+
+def _check_parents(book: CodeBook) -> None:
     try:
         graphlib.TopologicalSorter({code: [parent] for code, parent in book.parents.items()}).prepare()
     except graphlib.CycleError as error:
         circle = " > ".join(map(repr, error.args[1]))
-        raise ValueError(f"{table.name} has a circle of parents, {circle}; leave the top code's parent empty") from None
-    return book
+        raise ValueError(f"{book.name} has a circle of parents, {circle}; leave the top code's parent empty") from None
+    # A program that takes the column for numbers writes 01 as 1, or as 1.0 if some cells are empty.
+    tops = {code.lstrip("0"): code for code in book.texts if code not in book.parents}
+    for parent in sorted(set(book.parents.values()) - book.texts.keys()):
+        if code := tops.get(parent.removesuffix(".0").lstrip("0")):
+            raise ValueError(f"{book.name} has the code {code!r}, but {parent!r} as a parent; spell them alike")
 
 
 def _parent(row: Row, table: Table) -> str:

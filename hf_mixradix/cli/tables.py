@@ -105,7 +105,7 @@ def checked_rows(source: Source, name: str, is_labelled: bool, reading: Reading)
     """Yield the usable rows. Those before the first that shows a table to be multi-label have a string as label."""
     used = [f"{role} from {' + '.join(map(repr, names))}" for role, names in source.names.items()]
     say(f"Reading {name}: {', '.join(filter(None, [source.how, *used]))}.")
-    count, empty, faults, skips = 0, 0, defaultdict(list), reading.skip_bad_rows
+    count, empty, bare, faults, skips = 0, 0, 0, defaultdict(list), reading.skip_bad_rows
     labels = _Labels(reading)
     unlabelled: list[Row] = []  # They are bad only if no later row has several labels.
     for number, cells, whole in source.records:
@@ -120,7 +120,7 @@ def checked_rows(source: Source, name: str, is_labelled: bool, reading: Reading)
         elif is_labelled and row.label == "":
             unlabelled.append(row)
         elif skips or not faults:
-            count += 1
+            count, bare = count + 1, bare + (row.label == [])
             yield row
     if labels.several:
         count += len(unlabelled)
@@ -131,7 +131,7 @@ def checked_rows(source: Source, name: str, is_labelled: bool, reading: Reading)
     listing = "".join(f"\n  {_places(source.unit, numbers)} {problem}" for problem, numbers in in_order[:SHOWN_ROWS])
     if bad and not skips:
         raise ValueError(f"{name} has {bad:,} bad row(s); mend them, or pass --skip-bad-rows:{listing}")
-    notes = ", each with any number of labels" * (is_labelled and bool(labels.several))
+    notes = f" as multi-label, {bare + len(unlabelled):,} with no label" if is_labelled and labels.several else ""
     notes += f", and passed over {empty:,} empty one(s)" if empty else ""
     say(f"Read {count:,} row(s) of {name}{notes}." + (f" Skipped {bad:,} bad row(s):{listing}" if bad else ""))
 

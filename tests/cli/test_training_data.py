@@ -87,6 +87,7 @@ def test_a_code_book_adds_its_leaves_and_can_stand_alone(read):
         (BOOK.replace("02", "2"), "lacks 1 label(s) of the training rows, such as '02'"),
         (BOOK + "11,Chefs,1\n", "the code '11' twice, in lines 3 and 6"),
         (BOOK.replace("Food,", "Food,12"), "a circle of parents, '1' > '12' > '1'"),
+        (BOOK.replace(",1\n", ",1.0\n"), "the code '1', but '1.0' as a parent"),
         (BOOK + "13,,1\n", "line 6 has no text"),
         ("a,b,c\n1,2,3\n", "has the columns label, text and optionally parent"),
     ],
