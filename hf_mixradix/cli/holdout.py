@@ -44,18 +44,26 @@ def hold_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
     """
     if len(examples) < LEAST_ROWS:
         return examples, examples.take([])
-    order = np.random.default_rng(abs(seed)).permutation(len(examples))
-    _, firsts, found = np.unique(_keys(examples)[order], return_index=True, return_inverse=True)
-    # Texts are numbered in the shuffled order, in which each one's first row stands for it.
-    row_of, text_of = order[np.sort(firsts)], np.empty_like(order)
-    text_of[order] = firsts.argsort().argsort()[found]
+    text_of, row_of = _texts(examples, seed)
     share = min(SHARE, MOST_HELD / len(row_of))
     if examples.multi_label:
         held = np.arange(round(share * len(row_of)))
     else:
-        labels = examples.table["label"].combine_chunks().dictionary_encode().indices.to_numpy().astype(np.int64)
-        held = _by_label(labels, text_of, row_of, share)
-    return examples.without(np.isin(text_of, held)), examples.take(np.sort(row_of[held]))
+        chunks = examples.table["label"].dictionary_encode().chunks
+        held = _by_label(np.concatenate([chunk.indices.to_numpy() for chunk in chunks]), text_of, row_of, share)
+    # Taking rows by their indices would first join the table's pieces, in one more copy.
+    others = np.ones(len(examples), bool)
+    others[row_of[held]] = False
+    return examples.without(np.isin(text_of, held)), examples.without(others)
+
+
+def _texts(examples: Examples, seed: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Number the different texts at random. Return each row's text, and a random row of each text."""
+    order = np.random.default_rng(abs(seed)).permutation(len(examples))
+    _, firsts, found = np.unique(_keys(examples)[order], return_index=True, return_inverse=True)
+    text_of = np.empty_like(order)
+    text_of[order] = firsts.argsort().argsort()[found]
+    return text_of, order[np.sort(firsts)]
 
 
 def _by_label(labels: NDArray[Any], text_of: NDArray[Any], row_of: NDArray[Any], share: float) -> NDArray[Any]:

@@ -90,7 +90,11 @@ def read_training_data(options: TrainOptions) -> TrainingData:
         return data
     train, validation = hold_out(data.train, options.seed)
     origin = f"rows held out from {options.dataset or 'the training file'}"
-    return data._replace(train=train, validation=validation, origin=origin)
+    data = data._replace(train=train, validation=validation, origin=origin)
+    import pyarrow
+
+    pyarrow.default_memory_pool().release_unused()  # It would keep the whole file's table, which is as large again.
+    return data
 
 
 def _training_rows(options: TrainOptions) -> TrainingData:
