@@ -112,6 +112,7 @@ def evaluate(
     """
     if len(inputs) != len(labels) or not len(inputs):
         raise ValueError(f"there are {len(inputs):,} inputs and {len(labels):,} labels; give one each, and some")
+    inputs = inputs if isinstance(inputs, Sequence) else list(inputs)  # A pandas column is indexed by its rows' names.
     count, known = predictor.model.head.num_labels, label2id or predictor.model.config.label2id
     unseen: dict[str, int] = {}
 
