@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from .inputs import image_batches, prepare_tokenizer, text_batches
 RECORD_FILE = "training_data.json"
 """What the `train` command saw: the columns' names, and each label's number of rows."""
 ROWS_AT_ONCE = 2048
+_NOTHING = contextlib.nullcontext()
 
 
 def load_model(source: str | os.PathLike[str]) -> Any:
@@ -80,7 +82,7 @@ class Predictor:
         remembered: Any = functools.cache if is_own else lambda function: function
         # Checking the thresholds against the weights takes longer than a prediction.
         self.decider = remembered(model.decider)
-        self.described = remembered(self._described)
+        self.described, self._head = remembered(self._described), remembered(lambda: model.head)
 
     @property
     def texts(self) -> Mapping[str, str]:
@@ -101,18 +103,21 @@ class Predictor:
         """
         if back_off and precision is None:
             raise ValueError("back_off changes only decisions, so give a precision too")
-        decide, described = None if precision is None else self.decider(precision, back_off), self.described
-        is_one, rows = isinstance(inputs, str | os.PathLike), []
-        for block in self.blocks([inputs] if is_one else inputs):
-            labels, scores = self.shortlists(features := self.features(block), top_k)
-            found: list[dict[str, Any]] = [
-                {"predictions": [{**described(label), "score": score} for label, score in pairs if label >= 0]}
-                for pairs in map(zip, labels.tolist(), scores.tolist())
-            ]
-            rows += (
-                [{"decision": one} | row for one, row in zip(decide(features), found, strict=True)] if decide else found
-            )
-        return rows[0] if is_one else rows
+        decide = None if precision is None else self.decider(precision, back_off)
+        if isinstance(inputs, str | os.PathLike):
+            return self._answers([inputs], top_k, decide)[0]
+        return [answer for block in self.blocks(inputs) for answer in self._answers(block, top_k, decide)]
+
+    def _answers(self, inputs: Sequence[Any], top_k: int, decide: Any) -> list[dict[str, Any]]:
+        features, described, answers = self.features(inputs), self.described, []
+        log_probs, labels, read = self._best(features, top_k)
+        # Python's own floats, since each call to NumPy would cost one text more than all of this does.
+        for ids, scores, is_read in zip(labels.tolist(), log_probs.tolist(), read.tolist(), strict=True):
+            pairs = zip(ids, map(math.exp, scores), strict=True) if is_read else ()
+            answers.append({"predictions": [dict(described(label), score=p) for label, p in pairs if p > 0]})
+        return (
+            [{"decision": one} | row for one, row in zip(decide(features), answers, strict=True)] if decide else answers
+        )
 
     def blocks(self, inputs: Iterable[Any]) -> Iterator[list[Any]]:
         pending = iter(inputs)
@@ -124,14 +129,14 @@ class Predictor:
     def features(self, inputs: Sequence[Any]) -> Tensor:
         """Return `[rows, hidden]` features. They are zero for an empty input, and for a text with no known n-gram."""
         model = self.model
-        with torch.no_grad(), evaluating(model) if model.training else contextlib.nullcontext():
-            filled = [index for index, one in enumerate(inputs) if not isinstance(one, str) or one.strip()]
-            if len(filled) == len(inputs) == 1 and not self.reads_images:
+        with torch.set_grad_enabled(False), evaluating(model) if model.training else _NOTHING:
+            if len(inputs) == 1 and not self.reads_images and inputs[0].strip():
                 return self._encoded(self.processor(inputs[0], truncation=True, return_tensors="pt"))
+            filled = np.flatnonzero([not isinstance(one, str) or one.strip() != "" for one in inputs])
             features = torch.zeros(len(inputs), model.head.hidden_size, device=model.device)
-            batches, places = image_batches if self.reads_images else text_batches, np.array(filled)
-            for at, batch in batches(self.processor, [inputs[index] for index in filled]) if filled else ():
-                features[places[at]] = self._encoded(batch)
+            batches = image_batches if self.reads_images else text_batches
+            for at, batch in batches(self.processor, [inputs[i] for i in filled.tolist()]) if len(filled) else ():
+                features[filled[at]] = self._encoded(batch)
         return features
 
     def _encoded(self, batch: Mapping[str, Tensor]) -> Tensor:
@@ -139,9 +144,13 @@ class Predictor:
             return self.table.forward(batch["input_ids"], 0.0).float()
         return self.model.encode(self.model.backbone_inputs(batch))[0].float()
 
-    def shortlists(self, features: Tensor, top_k: int) -> Shortlists:
-        head = self.model.head
+    def _best(self, features: Tensor, top_k: int) -> tuple[Tensor, Tensor, Any]:
+        """Return `[rows, k]` log-probabilities and ids, and `[rows]` flags for the rows that have any features."""
+        head = self._head()
         log_probs, labels = head.topk(features, min(whole_number("top_k", top_k, 1), head.num_labels))
-        scores = np.exp(log_probs.numpy(force=True), dtype=np.float64)
-        scores *= features.numpy(force=True).any(1, keepdims=True)
+        return log_probs, labels, np.logical_or.reduce(features.numpy(force=True), 1)
+
+    def shortlists(self, features: Tensor, top_k: int) -> Shortlists:
+        log_probs, labels, read = self._best(features, top_k)
+        scores = np.exp(log_probs.numpy(force=True), dtype=np.float64) * read[:, None]
         return Shortlists(np.where(scores > 0, labels.numpy(force=True), -1), scores)
