@@ -296,9 +296,10 @@ def export(model: str, output_dir: Path | None, output_file: Path | None, top_k:
 
 
 @main.command()
-@click.option("--steps", type=POSITIVE, default=3000, help="For each of the two models.")
-def demo(steps: int) -> None:
-    """Learn 360 directions with a flat head and with 17 outputs. It needs no download."""
+@click.option("--steps", type=POSITIVE, default=3000, help="For each of the two models of directions.")
+@click.option("--names", type=click.IntRange(min=2), help="Learn only this many character names, and not all.")
+def demo(steps: int, names: int | None) -> None:
+    """Learn the names of Unicode's characters, and 360 directions from 17 outputs. It needs no download."""
     from ..demo import run_demo
 
-    run_demo(steps)
+    run_demo(steps, names)

@@ -277,7 +277,8 @@ def test_convert_and_export(folder, tmp_path):
 
 
 def test_the_demo_compares_both_heads():
-    lines = command("demo", "--steps", 2).stdout.splitlines()
+    lines = command("demo", "--steps", 2, "--names", 50).stdout.splitlines()
+    assert any(line.startswith("two typing errors") for line in lines)
     assert [line.split()[:3] for line in lines[-2:]] == [["flat", "360", "23,400"], ["mixed-radix", "17", "3,537"]]
 
 
