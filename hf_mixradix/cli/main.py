@@ -21,6 +21,7 @@ from .tables import Table
 from .training_data import DEFAULT_MODEL, NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
 
 INPUT = click.Path(exists=True, allow_dash=True, path_type=Path)
+FILE = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 POSITIVE = click.IntRange(min=1)
@@ -118,7 +119,7 @@ def _reads_tables(labelled: bool) -> Callable[[Callable[..., None]], Callable[..
 
 
 def _reads_code_book(command: Callable[..., None]) -> Callable[..., None]:
-    book = click.option("--label-file", type=INPUT, help="A code book, with the columns label, text and maybe parent.")
+    book = click.option("--label-file", type=FILE, help="A code book, with the columns label, text and maybe parent.")
     return book(click.option("--label-sheet", help="The code book's, in a workbook that has several tables.")(command))
 
 
@@ -255,7 +256,7 @@ def predict(
 @main.command()
 @click.argument("model")
 @click.option("--output-dir", type=FOLDER, required=True)
-@click.option("--calibration-file", type=INPUT, help="Usual input texts. A language model can do without.")
+@click.option("--calibration-file", type=FILE, help="Usual input texts. A language model can do without.")
 @_reads_tables(labelled=False)
 @click.option(
     "--agreement", type=click.FloatRange(0, 1, min_open=True), default=0.995, help="With the original's top label."

@@ -26,11 +26,13 @@ class _Inputs:
     """Gives the input's columns their names in the output: their own, unless the output needs one for itself."""
 
     def __init__(self, source: Source, reserved: Collection[str]) -> None:
-        self.header, self.reserved = source.header, reserved
+        # A column called `text` that is the whole text is the output's own.
+        self.header, self.reserved = (
+            source.header,
+            set(reserved) - ({"text"} if source.names.get("text") == ["text"] else set()),
+        )
         self.taken = {*reserved, *source.header}
-        # The output's own `text` stands for a column of that name that is the whole text.
-        self.merged = "text" if source.names.get("text") == ["text"] else None
-        self.by_key: dict[str, str | None] = {}
+        self.by_key: dict[str, str] = {}
         self.by_place = [
             self._named(name)
             if name and name not in self.header[:index]
@@ -44,11 +46,11 @@ class _Inputs:
         self.taken.add(name)
         return name
 
-    def _named(self, name: str) -> str | None:
+    def _named(self, name: str) -> str:
         if name not in self.by_key:
             clashes = name in self.reserved or (name in self.taken and name not in self.header)
-            self.by_key[name] = None if name == self.merged else self._free(name) if clashes else name
-            if self.by_key[name] not in (name, None):
+            self.by_key[name] = self._free(name) if clashes else name
+            if clashes:
                 say(f"The column {name!r} is written as {self.by_key[name]!r}, since the output has its own.")
         return self.by_key[name]
 
@@ -56,13 +58,11 @@ class _Inputs:
         wholes: list[Any] = [row.whole for row in rows]
         if wholes and isinstance(wholes[0], dict):
             names = {key: self._named(key) for key in dict.fromkeys(itertools.chain(*wholes))}
-            return {name: [row.get(key, ABSENT) for row in wholes] for key, name in names.items() if name is not None}
+            return {name: [row.get(key, ABSENT) for row in wholes] for key, name in names.items()}
         # The header's own row fills in for columns that no row of this block reaches.
         columns = zip(self.by_place, itertools.zip_longest(self.header, *wholes), strict=False)
         return {
-            name: [cell.shown if isinstance(cell, Fault) else cell for cell in cells[1:]]
-            for name, cells in columns
-            if name is not None
+            name: [cell.shown if isinstance(cell, Fault) else cell for cell in cells[1:]] for name, cells in columns
         }
 
 
@@ -85,18 +85,22 @@ def predict_file(
     is_flat = suffix in (".csv", ".xlsx")
     decision = ["decision", *["decision_text"] * is_flat] * (precision is not None)
     inputs = _Inputs(table.source, {"text", *decision, *(layout.ranked_names if is_flat else ["predictions"])})
-    types |= {
-        name: table.source.types[key] for key, name in inputs.by_key.items() if name and key in table.source.types
-    }
+    types |= {name: table.source.types[key] for key, name in inputs.by_key.items() if key in table.source.types}
 
     def block(rows: Sequence[Row]) -> Block:
         texts = [row.text for row in rows]
         labels, scores = predictor.shortlists(features := predictor.features(texts), k)
+        columns = inputs.columns(rows)
+        if "text" in columns:  # A row that was skipped has no text for the model, but a person still needs it.
+            texts = [
+                text or (cell if isinstance(cell, str) else "")
+                for text, cell in zip(texts, columns.pop("text"), strict=True)
+            ]
         own = {} if predictor.reads_images else {"text": texts}
         own |= {"decision": decide(features)} if decide else {}
         counts.update(rows=len(rows), decided=sum(one is not None for one in own.get("decision", ())))
         bar.update(len(rows))
-        return Block(inputs.columns(rows), own, labels, _rounded(scores))
+        return Block(columns, own, labels, _rounded(scores))
 
     counts: Counter[str] = Counter()
     with progress(" rows") as bar:

@@ -13,6 +13,7 @@ from openpyxl.utils.escape import unescape
 from hf_mixradix.cli import predict
 from hf_mixradix.cli.writers import spreadsheets
 from tests.cli.test_commands import command, write
+from tests.cli.test_tables import workbook
 from tests.helpers import run_python
 
 JOBS = {"007": "head chef", "-1": "airline pilot", "=1+1": "night nurse"}
@@ -145,10 +146,18 @@ def test_typed_columns_keep_their_types(model, tmp_path):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet", "xlsx"])
 def test_a_skipped_row_keeps_its_id_and_no_rows_give_a_file(model, tmp_path, suffix):
-    source = write(tmp_path / "new.csv", [("id", "job"), ("1", "too", "wide"), ("2",), ("3", "head chef")])
+    source = write(tmp_path / "new.csv", [("id", "text"), ("1", "too", "wide"), ("2",), ("3", "head chef")])
     rows = answers(model, source, suffix, "--skip-bad-rows")
     assert [(row["id"], best(row)) for row in rows] == [("1", None), ("2", None), ("3", "007")]
+    assert rows[0]["text"] == "too"
     assert answers(model, write(source, [("id", "job")]), suffix) == []
+
+
+def test_a_workbooks_other_cells_survive_as_they_are_shown(model, tmp_path):
+    day = datetime.datetime(2020, 1, 2)
+    source = workbook(tmp_path / "new.xlsx", new=[["job", "a", "b"], ["chef", day, "#REF!"], ["chef", 5, "=1+1"]])
+    assert [(row["a"], row["b"]) for row in answers(model, source, "xlsx")] == [(day, "#REF!"), (5, "=1+1")]
+    assert [row["a"] for row in answers(model, source, "parquet")] == [str(day), "5"]
 
 
 def test_a_cell_too_long_for_xlsx_is_never_cut(model, tmp_path):

@@ -101,7 +101,9 @@ def test_a_folder_of_images_has_a_subfolder_for_each_label(read, tmp_path):
         (tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (4, 4)).save(tmp_path / "images" / name)
     (tmp_path / "images/b/cut.png").write_bytes(b"\x89PNG")
+    (tmp_path / "images/b/again").symlink_to("..")
     said = read("--train-file", "images")
+    assert "2 bad row(s)" in said
     assert "cut.png) cannot be read" in said
     assert "loose.png) is not directly in a label's subfolder" in said
     data = read("--train-file", "images", "--skip-bad-rows")

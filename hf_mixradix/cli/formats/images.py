@@ -14,6 +14,10 @@ SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".pgm", ".ppm", ".tif", ".t
 def _images(folder: Path) -> Iterator[Path]:
     """Yield the images at any depth, in order of name. Hidden files, such as the ._ copies of macOS, are none."""
     for parent, folders, files in os.walk(folder, followlinks=True):
+        if Path(parent).resolve() in (
+            above.resolve() for above in Path(parent).parents if above.is_relative_to(folder)
+        ):
+            folders[:] = files = []  # A link back to a folder above it.
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         yield from (Path(parent, name) for name in sorted(files) if name.lower().endswith(SUFFIXES) and name[0] != ".")
 

@@ -10,7 +10,7 @@ from ..columns import Columns
 from .grid import Line, Top, read_grid, top_rows
 from .source import Fault, Reading, Source
 
-UNCALCULATED = Fault("has a formula with no stored result; open the file in a spreadsheet, recalculate and save it")
+UNCALCULATED = "has a formula with no stored result; open the file in a spreadsheet, recalculate and save it"
 
 
 def read_workbook(file: BinaryIO, columns: Columns, reading: Reading, name: str) -> Source:
@@ -30,7 +30,7 @@ def read_workbook(file: BinaryIO, columns: Columns, reading: Reading, name: str)
         for sheet in sheets:
             sheet.reset_dimensions()  # Some programs state a smaller size than they write.
         for number, rows in enumerate(zip(*(sheet.iter_rows() for sheet in sheets), strict=True), 1):
-            cells = [_shown(cell, entry.data_type == "f", is_stale) for cell, entry in zip(*rows, strict=True)]
+            cells = [_shown(cell, entry, is_stale) for cell, entry in zip(*rows, strict=True)]
             yield number, cells if any(cell not in ("", None) for cell in cells) else None
 
     titles = [sheet.title for sheet in results.worksheets]
@@ -56,14 +56,15 @@ def _only_table(tops: dict[str, Top], columns: Columns, name: str) -> str:
     return next(iter(titles or tops))
 
 
-def _shown(cell: Any, is_formula: bool, is_stale: bool) -> Any:
+def _shown(cell: Any, entry: Any, is_stale: bool) -> Any:
+    """Return a cell's value, given it with its result and as it was entered."""
     from openpyxl.utils.escape import unescape
 
     value = cell.value
     if cell.data_type == "e":
         return Fault(f"has the error {value} in a cell; mend its formula", value)
-    if is_formula and cell.data_type == "n" and (value is None or (is_stale and value == 0)):
-        return UNCALCULATED
+    if entry.data_type == "f" and cell.data_type == "n" and (value is None or (is_stale and value == 0)):
+        return Fault(UNCALCULATED, getattr(entry.value, "text", entry.value))
     if isinstance(value, str):
         return unescape(value)
     if type(value) in (int, float):
