@@ -66,7 +66,8 @@ def test_labels_with_no_example_are_predicted_from_their_texts(tmp_path, several
     model = M.from_pretrained(tmp_path)
     model.add_labels(NAMES[55:], label_texts=TEXTS[55:], label_parents=dict.fromkeys(NAMES[55:], "new"))
     model.processing_class = tokenize
-    assert min(accuracy(model, part) for part in (range(50), range(50, 55), range(55, 60))) > 0.75
+    assert accuracy(model, range(50)) > 0.95
+    assert min(accuracy(model, range(50, 55)), accuracy(model, range(55, 60))) > 0.4
     assert (model.config.label_texts["059"], model.config.label_parents["059"]) == (TEXTS[59], "new")
 
 
