@@ -25,9 +25,6 @@ BATCH_SIZE = 64
 EXAMPLES = {"train": 200_000, "validation": 10_000, "test": 10_000}
 HEADS: dict[str, Callable[[], Any]] = {
     "default": partial(MixedRadixClassificationHead, WIDTH, 360, label_order="circular"),
-    "default, smoothed": partial(
-        MixedRadixClassificationHead, WIDTH, 360, label_order="circular", neighbour_smoothing=0.6
-    ),
     "flat": partial(Plain, WIDTH),
     "flat, smoothed": partial(Plain, WIDTH, smoothing=1.5),
     "sine and cosine": partial(Regression, WIDTH),
@@ -70,7 +67,7 @@ def train(make_head: Callable[[], Any], data: dict[str, Batch], steps: int, rate
 
 def main() -> None:
     arguments = parser(__doc__, data=True)
-    arguments.add_argument("--steps", type=int, nargs="+", default=[1000, 5000])
+    arguments.add_argument("--steps", type=int, nargs="+", default=[1000, 4000])
     arguments.add_argument("--seeds", type=int, default=3)
     arguments.add_argument("--every", type=int, default=32, help="use one character in so many")
     arguments.add_argument("--oversampling", type=int, default=1, help="turn at so many times the size, then shrink")
@@ -84,7 +81,7 @@ def main() -> None:
     }
     for steps in args.steps:
         for name in args.heads:
-            rates = [head_learning_rate(HEADS[name](), BATCH_SIZE)] if name.startswith("default") else args.rates
+            rates = [head_learning_rate(HEADS[name](), BATCH_SIZE)] if name == "default" else args.rates
             rows.append(
                 {"head": name, "steps": steps, **tuned(partial(train, HEADS[name], data, steps), rates, args.seeds)}
             )
