@@ -62,8 +62,7 @@ class LabelDistribution(Distribution):
                 self.steps, self.state = Listed(plan.num_labels), kind.log_probs(features)
             if mask is not None:
                 log_probs, empty = masked(self.state, mask, (*batch_shape, plan.num_labels), "all labels")
-                if empty.any():
-                    raise ValueError("the mask leaves no action for at least one example")
+                require(~empty.any(), "the mask leaves no action for at least one example")
                 self.state = log_probs.view_as(self.state)
         else:
             with without_autocast(features):

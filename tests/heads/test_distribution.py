@@ -122,3 +122,15 @@ def test_bad_values():
         head.distribution(torch.full((2, 16), torch.nan))
     with pytest.raises(ValueError, match="holds 35"):
         head.distribution(torch.randn(16)).log_prob(torch.tensor(35))
+
+
+@pytest.mark.parametrize(("kind", "case"), [pair for pair in CASES if pair[0] != "tree"])
+def test_nothing_is_read_back_from_the_device(kind, case):
+    # Tensors on the meta device have no values, so any operation that would wait for a GPU's raises an error.
+    head = Head(16, kind=kind, label_shape=SHAPE, label_order="linear", neighbour_smoothing=0.1).to("meta")
+    features, gate = torch.empty(2, 16, device="meta"), Y_MASK.to("meta")
+    options = {"mask": [X_MASK, lambda chosen: gate[chosen[..., 0]]]} if case == "components" else OPTIONS[case]
+    policy = head.distribution(features, **options)
+    assert policy.log_prob(policy.sample((3,))).shape == (3, 2)
+    (policy.log_prob(policy.sample()).sum() + policy.entropy().sum() + head(features, policy.mode).loss).backward()
+    assert head.scorer.weight.grad.is_meta

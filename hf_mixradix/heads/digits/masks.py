@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.reference import NO_LABEL
-from ..labels import split_components
+from ..labels import require, split_components
 from ..layout import GridLayout, Layout
 from .kinds import Independent
 from .walk import Kind, list_all, root
@@ -74,8 +74,8 @@ class Components(Listed):
                 mask = mask(split_components(prefixes.T.reshape(shape), self.kind.plan.shape[:level]).long())
             log_probs, empty = masked(log_probs.transpose(0, 1), mask, (*shape, size), f"component {level}")
             log_probs = log_probs.view(beam, n, size).transpose(0, 1)
-            if (empty.reshape(beam, n).T & state.allowed).any():
-                raise ValueError(f"the mask leaves no value for component {level}, and so no action")
+            stuck = (empty.reshape(beam, n).T & state.allowed).any()
+            require(~stuck, f"the mask leaves no value for component {level}, and so no action")
         if level + 1 < len(self.masks):
             allowed = state.allowed.unsqueeze(-1) & (log_probs > NO_LABEL / 2)
             state.after = Paths(after.expand(-1, size, -1).reshape(n, beam * size, -1), allowed.flatten(1))
