@@ -134,8 +134,8 @@ def export_folder(
     top_k = min(max(top_k, calibration.top_k if calibration else 1), model.head.num_labels)
     labels = {
         "names": config.names and list(config.names.names),
-        "texts": dict(getattr(config, "label_texts", None) or {}),
-        "parents": dict(getattr(config, "label_parents", None) or {}),
+        "texts": dict(config.label_texts or {}),
+        "parents": dict(config.label_parents or {}),
     }
     thresholds: dict[str, Any] = {"multi_label": model.head.plan.multi_label, "levels": []}
     if calibration:

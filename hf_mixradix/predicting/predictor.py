@@ -87,7 +87,7 @@ class Predictor:
     @property
     def texts(self) -> Mapping[str, str]:
         """The label texts, by name."""
-        return getattr(self.model.config, "label_texts", None) or {}
+        return self.model.config.label_texts or {}
 
     def _described(self, label: int) -> dict[str, str]:
         """Return a label's name, and its text if the model has label texts."""

@@ -12,6 +12,8 @@ from tests.cli.test_predict import answers
 from tests.helpers import ROOT, run_python, tiny_model, tokenizer
 
 NAMES = [f"0{index}" for index in range(12)]
+PARENTS = {name: f"group {index // 2}" for index, name in enumerate(NAMES)}
+TITLES = {name: f"=<b>{name}" for name in (*NAMES, *PARENTS.values())}
 
 
 def drawn(count, seed, several):
@@ -39,6 +41,7 @@ def saved(request, tmp_path_factory):
         model = mr.MixedRadixForSequenceClassification.from_backbone(backbone, label_names=NAMES)
     train, held = ([{**processor(text), "labels": label} for text, label in rows] for rows in (train, held))
     model.eval().place_labels(train, progress=False)
+    model.config.label_texts, model.config.label_parents = TITLES, PARENTS
     model.calibrate(held)
     for part in (model, processor):
         part.save_pretrained(folder)
@@ -67,6 +70,23 @@ def test_the_command_the_predictor_and_the_model_decide_alike(saved, tmp_path):
     assert "--precision" in command(*arguments, "--back-off", code=2).output
 
 
+def test_titles_stand_beside_labels_and_parents(saved, tmp_path):
+    source = write(tmp_path / "new.csv", [("text",), ("w0",), *zip(new_texts()[4:])])
+    for suffix in ("jsonl", "parquet"):
+        assert (
+            answers(saved, source, suffix)[0]["predictions"][0].items()
+            >= {"label": "00", "label_text": "=<b>00"}.items()
+        )
+    flags = "--precision", 0.8, "--back-off"
+    if Predictor(saved).multi_label:
+        assert "one label a row" in command("predict", saved, "--input-file", source, *flags, code=1).output
+        return
+    rows = answers(saved, source, "xlsx", *flags)
+    assert all(row["decision_text"] == TITLES.get(row["decision"]) for row in rows)
+    assert {row["decision"] for row in rows} & set(PARENTS.values())
+    assert all(row["label_text_2"] == TITLES[row["label_2"]] for row in rows)
+
+
 def test_evaluate_checks_the_promises(saved, tmp_path):
     coder = Predictor(saved)
     rows = list(drawn(200, 3, coder.multi_label))
@@ -82,6 +102,7 @@ def test_evaluate_checks_the_promises(saved, tmp_path):
         (len(right) / 200, sum(right) / len(right))
     )
     assert f'"coded here">{len(right) / 200:.1%}<' in (tmp_path / "a.html").read_text()
+    assert "<small>=&lt;b&gt;0" in (tmp_path / "a.html").read_text()
 
 
 def test_an_exported_folder_decides_alike_without_torch(saved, tmp_path):
@@ -93,6 +114,9 @@ def test_an_exported_folder_decides_alike_without_torch(saved, tmp_path):
     expected = [row["decision"] for row in coder.predict(texts, precision=0.8)]
     assert [json.loads(line)["decision"] for line in result.stdout.splitlines()] == expected
     assert not {"torch", "transformers", "hf_mixradix"} & set(result.stderr.split())
+    if not coder.multi_label:
+        backed_off = [row["decision"] for row in coder.predict(texts, precision=0.8, back_off=True)]
+        assert Coder(tmp_path, 0.8, back_off=True).decide(texts) == backed_off != expected
     exported = Coder(tmp_path, 0.8).tokenizer
     assert [exported.encode(text).ids for text in texts] == coder.processor(texts, truncation=True)["input_ids"]
     assert "holds a saved model" in command("export", saved, "--output-dir", saved, "--overwrite", code=1).output
