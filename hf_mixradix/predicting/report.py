@@ -40,7 +40,7 @@ def _titled(results: Results, label: int) -> tuple[str, str]:
 
 def _coverage(results: Results) -> Iterator[str]:
     scores, promises = results.scores[:, 0], results.promises
-    right = "have no wrong label" if results.predictor.multi_label else "are right"
+    right = "have no wrong label, though they may lack a right one" if results.predictor.multi_label else "are right"
     yield heading(
         "How much can be coded, and at what precision",
         f"The model codes the rows that it is surest of, and leaves the others to people. Precision is the share of "
@@ -112,24 +112,23 @@ def _confusions(results: Results) -> Iterator[str]:
     given = results.top.where(results.chosen, -1)
     missed = torch.stack([(column >= 0) & (given != column[:, None]).all(1) for column in labels.T], 1)
     rows, places = (missed & wrong.any(1, keepdim=True)).nonzero().T
-    pairs, of_row, counts = (
-        torch.stack([labels[rows, places], instead[rows]], 1).unique(dim=0, return_inverse=True, return_counts=True)
-        if len(rows)
-        else (rows, rows, rows)
+    base = results.predictor.model.head.num_labels
+    pairs, of_row, counts = (labels[rows, places] * base + instead[rows]).unique(
+        return_inverse=True, return_counts=True
     )
     note = "A label that was missed, with the likeliest wrong one that the row got."
     yield heading("Commonest confusions", note if results.predictor.multi_label else "With the first rows of each.")
     found = []
     for index in counts.argsort(descending=True, stable=True)[:SHOWN].tolist():
         examples = dict.fromkeys(_example(results, row) for row in rows[of_row == index][: 10 * EXAMPLES].tolist())
-        right, given_instead = (_titled(results, label) for label in pairs[index].tolist())
+        right, given_instead = (_titled(results, label) for label in divmod(int(pairs[index]), base))
         found.append((right, given_instead, int(counts[index]), list(examples)[:EXAMPLES]))
     yield table(["right label", "given", "rows", "examples"], found, stacked=True)
 
 
-def _by_frequency(results: Results, counts: Tensor) -> Rows:
+def _by_frequency(results: Results, counts: Tensor | None) -> Rows:
     ids, right, _, both = results.by_label
-    seen = counts[ids.clamp_max(len(counts) - 1)] * (ids < len(counts))
+    seen = right if counts is None else counts[ids.clamp_max(len(counts) - 1)] * (ids < len(counts))
     for low, high in BANDS:
         inside = (seen >= low) & (seen <= high) & (right > 0)
         if rows := int(right[inside].sum()):
@@ -176,7 +175,7 @@ def _head(results: Results) -> Iterator[str]:
     trained = results.predictor.record.get("counts", [])
     in_training = len(trained) == head.num_labels
     yield heading("By label frequency", f"Labels by their rows in {'training' if in_training else 'this file'}.", 3)
-    counts = torch.tensor(trained) if in_training else known.bincount(minlength=1)
+    counts = torch.tensor(trained) if in_training else None
     yield table(["rows for each label", "labels here", "rows here", "recall"], _by_frequency(results, counts))
     if "axis_0_accuracy" in metrics:
         yield heading("By axis", "In the order predicted. A tree's axis is right if the axes above it are too.", 3)
@@ -195,5 +194,10 @@ def _head(results: Results) -> Iterator[str]:
 def report_page(results: Results, title: str = "Evaluation") -> str:
     """Return one self-contained HTML page. It quotes some of the inputs, so it is as private as they are."""
     sizes = f"{results.metrics['rows']:,} rows, and a model with {results.predictor.model.head.num_labels:,} labels."
+    headline = []
+    if results.promises:
+        level, coded, right = min(results.promises, key=lambda promise: abs(promise[0].precision - 0.95))
+        claim = f"At a promised precision of {100 * level.precision:g}%, the model codes {coded:.0%} of these rows"
+        headline = [paragraph(f"{claim}, and {right:.1%} of those are right.", lead=True)]
     sections = (_coverage, _accuracy, _weakest, _confusions, _head)
-    return page(title, [paragraph(sizes), *(part for section in sections for part in section(results))])
+    return page(title, [paragraph(sizes), *headline, *(part for section in sections for part in section(results))])
