@@ -159,3 +159,15 @@ def test_the_commands_take_a_folder_of_images(tmp_path):
     assert "<li>red/c.png</li>" in (tmp_path / "a.html").read_text()
     assert "reads images, so give a folder" in command("predict", *arguments[:2], tmp_path / "a.html", code=1).output
     assert [row["predictions"][0]["label"] for row in Predictor(model, processor).predict(images)] == colours
+
+
+@pytest.mark.parametrize("options", [{}, MULTI_LABEL, {"kind": "chained"}])
+def test_a_report_needs_no_error_no_answer_and_no_known_label(options):
+    coder = Predictor(started(**options).eval(), tokenizer())
+    best = coder.predict("w1")["predictions"][0]["label"]
+    for text, label in (("w1", best), ("", best), ("w1", "new"), *[("w1", [])] * coder.multi_label):
+        results = evaluate(coder, [text], [label])
+        assert "nan" not in report_page(results)
+        assert results.metrics.get("accuracy", results.metrics.get("precision_at_1", 0)) == (
+            (text, label) == ("w1", best)
+        )
