@@ -8,12 +8,10 @@ from torch import Tensor
 
 from .radix import MixedRadix
 
-ROUNDS = 8
-POINTS_PER_CENTRE = 64
-"""Centres are fitted on this many vectors each, so the rounds cost the same at any label count."""
-BLOCK = 2**22
-"""Similarities held at once."""
-CHOICES = 8
+LEAST_GROUP = 16
+GROUPS_AT_ONCE = 4096
+"""Comparing every label with more groups than this would take too long, so the labels are first cut into parts."""
+GROUPS_PER_PART = 32
 
 
 def cluster_codes(vectors: Tensor, code: MixedRadix) -> Tensor:
@@ -21,17 +19,53 @@ def cluster_codes(vectors: Tensor, code: MixedRadix) -> Tensor:
 
     The result depends on nothing but the arguments, and no global random state is used.
     """
-    generator = torch.Generator().manual_seed(0)
+    size, count = code.radices[0], code.size // code.radices[0]
+    if len(code.radices) < 3 or size < LEAST_GROUP:
+        return _from_the_top(vectors, code)
+    # Groups are made first, so that what finds no room beside its like is a whole group, which stays together.
+    homes = _grouped(vectors, min(count, -(-len(vectors) // (size - 1))), size).unique(return_inverse=True)[1]
+    sums = torch.zeros(int(homes.max()) + 1, vectors.shape[1], device=vectors.device)
+    for part, own in zip(vectors.split(2**14), homes.split(2**14), strict=True):
+        sums.index_add_(0, own, F.normalize(part.float()))
+    return _from_the_top(sums, MixedRadix(code.radices[1:]))[homes] * size + rank_among_equals(homes)
+
+
+def _from_the_top(vectors: Tensor, code: MixedRadix) -> Tensor:
     codes = torch.zeros(len(vectors), dtype=torch.long, device=vectors.device)
     groups = [torch.arange(len(vectors), device=vectors.device)]
     for radix, stride in zip(code.radices[:0:-1], code.strides[:0:-1], strict=True):
         parents, groups = groups, []
         for members in parents:
-            digits = _split(vectors if len(parents) == 1 else vectors[members], radix, stride, generator)
+            digits = _grouped(vectors if len(parents) == 1 else vectors[members], radix, stride)
             codes[members] += digits * stride
-            children = members[digits.argsort(stable=True)].split(torch.bincount(digits).tolist())
-            groups += [child for child in children if len(child)]
+            groups += _members(members, digits)
     return codes + rank_among_equals(codes)
+
+
+def _members(ids: Tensor, homes: Tensor) -> list[Tensor]:
+    return [part for part in ids[homes.argsort(stable=True)].split(torch.bincount(homes).tolist()) if len(part)]
+
+
+def _grouped(vectors: Tensor, count: int, size: int) -> Tensor:
+    """Return one of `count` groups for each vector, with at most `size` vectors in each."""
+    from ..kernels.kmeans import k_means  # Numba takes a while to import.
+
+    if count <= GROUPS_AT_ONCE or len(vectors) <= count:
+        return k_means(vectors, count, size)
+    homes = k_means(vectors, min(count // GROUPS_PER_PART, GROUPS_AT_ONCE))
+    used, left = 0, []
+    for members in _members(torch.arange(len(homes), device=homes.device), homes):
+        own, groups = vectors[members].float(), len(members) * count // len(vectors)
+        if len(members) > groups * size:  # Those that are least like the part go, so that its groups come out whole.
+            order = (F.normalize(own) @ own.sum(0)).argsort(descending=True)
+            left.append(members[order[groups * size :]])
+            own, members = own[order[: groups * size]], members[order[: groups * size]]
+        homes[members] = used + k_means(own, groups, size)
+        used += groups
+    if left:
+        members = torch.cat(left)
+        homes[members] = used + _grouped(vectors[members], count - used, size)
+    return homes
 
 
 def with_free_codes(labels: Tensor, codes: Tensor, num_labels: int) -> Tensor:
@@ -63,63 +97,15 @@ def taxonomy_digits(paths: Sequence[Sequence[Hashable]]) -> Tensor:
     return torch.stack([column for column in reversed(columns) if column.any()], dim=-1)
 
 
+def assign_with_room(vectors: Tensor, centres: Tensor, room: Tensor) -> Tensor:
+    """Return the most similar of `[k, width]` centres that has `[k]` room left, for each of `[n, width]` vectors."""
+    from ..kernels import kmeans
+
+    return kmeans.assign_with_room(vectors, centres, room)
+
+
 def rank_among_equals(keys: Tensor) -> Tensor:
     """Return, for each entry of `keys` `[n]`, how many equal entries come before it."""
     ordered, order = keys.sort(stable=True)
     ranks = torch.arange(len(keys), device=keys.device) - torch.searchsorted(ordered, ordered)
     return torch.empty_like(ranks).scatter_(0, order, ranks)
-
-
-def assign_with_room(vectors: Tensor, centres: Tensor, room: Tensor) -> Tensor:
-    """Give each vector its most similar centre that has room left; the more similar vector wins a contest.
-
-    Args:
-        vectors: `[n, width]`.
-        centres: `[k, width]`.
-        room: `[k]`, with a sum of at least n.
-    """
-    room = room.clone()
-    assigned = torch.full((len(vectors),), -1, device=vectors.device)
-    waiting = torch.arange(len(vectors), device=vectors.device)
-    while len(waiting):
-        available = room.nonzero().squeeze(1)
-        targets = centres[available].T
-        blocks = waiting.split(max(1, BLOCK // max(targets.shape)))
-        best = [(_unit(vectors[block]) @ targets).topk(min(CHOICES, len(available))) for block in blocks]
-        similarity, choices = torch.cat([b.values for b in best]), available[torch.cat([b.indices for b in best])]
-        before = len(waiting)
-        for turn in range(choices.shape[1]):
-            order = similarity[:, turn].argsort(descending=True, stable=True)
-            wanted = choices[order, turn]
-            accepted = rank_among_equals(wanted) < room[wanted]
-            assigned[waiting[order[accepted]]] = wanted[accepted]
-            room -= torch.bincount(wanted[accepted], minlength=len(room))
-            refused = order[~accepted]
-            waiting, similarity, choices = waiting[refused], similarity[refused], choices[refused]
-            if not len(waiting):
-                break
-        if len(waiting) > 0.9 * before:
-            # Near-identical vectors all want the same few centres, and would take quadratic time to seat.
-            seats = torch.arange(len(waiting), device=room.device)
-            assigned[waiting] = torch.searchsorted(room.cumsum(0), seats, right=True)
-            break
-    return assigned
-
-
-def _unit(vectors: Tensor) -> Tensor:
-    return F.normalize(vectors.float(), dim=-1)
-
-
-def _split(vectors: Tensor, radix: int, capacity: int, generator: torch.Generator) -> Tensor:
-    """Return a digit for each vector, with at most `capacity` vectors to a digit."""
-    count = len(vectors)
-    if count <= radix:
-        return torch.arange(count, device=vectors.device)
-    shuffled = torch.randperm(count, generator=generator).to(vectors.device)
-    sample = _unit(vectors[shuffled[: radix * POINTS_PER_CENTRE]])
-    centres = sample[:radix]
-    sample_room = torch.full((radix,), -(-len(sample) // radix), device=vectors.device)
-    for _ in range(ROUNDS):
-        assigned = assign_with_room(sample, centres, sample_room)
-        centres = _unit((1e-6 * centres).index_add_(0, assigned, sample))
-    return assign_with_room(vectors, centres, torch.full_like(sample_room, min(capacity, count)))

@@ -5,11 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels.bounds import HASTES
 from .scorer import IndexState, Scorer, TopK
 
 TOP_1_LOSS = 0.01
 TOP_5_LOSS = 0.025
 """The accuracy that a beam may cost as the head's own probabilities predict it; about a third of this is measured."""
+HASTY_SHARE = 0.5
+HASTY_ERROR = 0.01
+"""Widening may stop sooner while it costs this share of those losses, and the top probability is off by this much."""
 LEAST_TO_NARROW = 512
 """Fewer examples can show that a beam is too narrow, but not that it is wide enough."""
 
@@ -34,7 +38,7 @@ def settle(scorer: Scorer, features: Tensor, agreement: float | None, least: int
     log_probs, labels = scorer.topk(features, k, exact=True)
     probabilities = log_probs.exp()
 
-    def is_good(result: TopK) -> bool:
+    def is_good(result: TopK, share: float = 1.0) -> bool:
         found = result.labels.unsqueeze(1) == labels.unsqueeze(2)  # [n, exact, searched]
         if agreement is not None:  # One standard error is kept in hand.
             misses = count - int(found[:, 0, 0].sum())
@@ -42,7 +46,7 @@ def settle(scorer: Scorer, features: Tensor, agreement: float | None, least: int
         # A missed label costs its probability, less that of what takes its place.
         top_1 = probabilities[:, 0] - torch.where(found[:, :, 0], probabilities, 0).sum(1)
         top_5 = torch.where(found.any(2), 0, probabilities - probabilities[:, -1:] / 2).sum(1)
-        return bool(top_1.mean() <= TOP_1_LOSS and top_5.mean() <= TOP_5_LOSS)
+        return bool(top_1.mean() <= share * TOP_1_LOSS and top_5.mean() <= share * TOP_5_LOSS)
 
     sizes = sorted({size << shift for shift in range(plan.num_labels.bit_length()) for size in (1, 2, 3)})
     searchable = index != IndexState.ABSENT or not plan.has_rows
@@ -54,4 +58,13 @@ def settle(scorer: Scorer, features: Tensor, agreement: float | None, least: int
     if plan.has_rows and not is_good(result):
         scorer.declare(index, beam, scans=True)
         result = scorer.topk(features, k)
+    elif plan.has_rows and not result.exact and agreement is None and count >= LEAST_TO_NARROW:
+        for haste in range(1, len(HASTES)):
+            scorer.search.haste = haste
+            hastier = scorer.topk(features, k)
+            error = (hastier.log_probs[:, 0].exp() - probabilities[:, 0]).abs().mean()
+            if not (is_good(hastier, HASTY_SHARE) and error <= HASTY_ERROR):
+                scorer.search.haste = haste - 1
+                break
+            result = hastier
     return BeamReport(beam, float((result.labels[:, 0] == labels[:, 0]).double().mean()), scorer.screens)

@@ -10,35 +10,40 @@ the search slower, and not less accurate. A query that wants most groups shows t
 so it gets them all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .reference import BLOCK, NO_LABEL
 
-FIRST_GROUPS = 8
-"""Groups scored first. Their k-th best logit is the bar that another group must be able to clear."""
 LIFT = 12.0
 """The bar is raised by this many deviations over `k`, but at most halfway to the best logit: a confident answer's
 runners-up are improbable, and costly to tell apart."""
-DISCOUNT = 0.8
-"""The share of its expected score that a direction must reach."""
-DEVIATIONS = 2.5
-"""How far short of that it may still fall, in standard deviations of a random direction's score."""
+DEVIATIONS = 2.25
+"""How far a direction may fall short of its expected score, in standard deviations of a random direction's score."""
 MOST_WANTED = 0.5
 """A query that wants more than this share of the groups gets them all."""
 LEAST_K = 5
 """A search for fewer labels runs as one for this many, so that its best label is the same."""
+HASTES = (0.0, 0.05, 0.2, 0.35, 0.5, 0.75, 1.1, 1.6)
+"""Where it was measured to lose next to nothing, a CPU raises the bar by such a share of its lead over what a label
+could score by chance. A query that suits no label has no such lead, so it is searched as widely as ever."""
 LEAST_FIT = 0.15
 """A label's *fit* is its row's cosine with its group's direction. Below this, the direction says nothing about it."""
-STRAY_FIT = 0.6
-"""Labels with under this share of the median fit get groups of their own, so that the rest can be passed over."""
+MOVED_FIT = 0.8
+"""A label with under this share of the median fit moves to the group that suits it best, which placement had filled."""
+MOVING_WORK = 2**20
+"""The products that finding those groups may take, for each label."""
+STRAY_FIT = 0.4
+"""A label that still has under this share of the median fit is always scored, so that its group need not be."""
 SHORT_ROW = 0.25
 """A row shorter than this share of a typical one can win only by its bias, so its fit does not count."""
+
+
+Nearest = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
 class Rows(Protocol):
@@ -84,56 +89,89 @@ class Summary(NamedTuple):
     ceilings: Tensor
     """The highest offset. A label's offset is its logit for the typical query."""
     lengths: Tensor
-    """The length of the mean row. With the next two, it estimates the probability in a group that is not scored."""
+    """The rows' mean along the direction. With the next two, it estimates an unscored group's probability."""
     masses: Tensor
     """The logsumexp of the offsets."""
     variances: Tensor
     """The mean squared distance of the rows from their mean."""
+    hasty_slopes: Tensor
+    """Steeper slopes, for a search that was measured."""
 
 
-def summaries(
-    rows: Rows, groups: Tensor, mean_row: Tensor, typical_query: Tensor
-) -> Iterator[tuple[Summary, Tensor, Tensor]]:
-    """Summarise `[groups, size]` labels, padded with -1, a few groups at a time.
+def summarise(
+    rows: Rows, groups: Tensor, mean_row: Tensor, typical_query: Tensor, nearest: Nearest | None = None
+) -> tuple[Tensor, Summary]:
+    """Return the `[labels]` group of each label, and those groups' summary. A retired label's group is -1.
 
-    Yields:
-        The summary of those groups, their `[groups, size, width]` rows less the mean, and their offsets.
+    Args:
+        groups: `[groups, size]` labels, padded with -1. Labels that fit theirs badly are given others.
+        nearest: That of `kmeans`. Without it no group grows.
     """
-    for labels, weights, means, norms, fits in _measured(rows, groups, mean_row):
-        real, lengths = labels >= 0, means.norm(dim=1)
-        offsets = weights @ typical_query + mean_row @ typical_query + rows.bias[labels.clamp_min(0)]
-        offsets = offsets.masked_fill(~real, NO_LABEL).clamp_min(NO_LABEL)
-        slopes = (DISCOUNT * fits / norms.clamp_min(1e-6)).masked_fill(fits < LEAST_FIT, NO_LABEL).amin(1)
-        variances = (weights.norm(dim=2).square().sum(1) / real.sum(1).clamp_min(1) - lengths.square()).clamp_min(0)
-        summary = Summary(F.normalize(means), slopes, offsets.amax(1), lengths, offsets.logsumexp(1), variances)
-        yield summary, weights, offsets
+    live = rows.bias.float() > NO_LABEL / 2
+    directions, homes, (lengths, fits, offsets) = _measured(rows, groups, live, mean_row, typical_query)
+    counts = lengths > SHORT_ROW * (typical_length := lengths.nanmean())
+    median = float(fits[counts].median()) if counts.any() else 0.0
+    if nearest and len(moved := (counts & (fits < MOVED_FIT * median)).nonzero().squeeze(1)):
+        for part in moved[fits[moved].argsort()[: MOVING_WORK * len(homes) // directions.numel()]].split(2**15):
+            weights = rows.read(part).float().sub_(mean_row)
+            best = nearest(weights, directions, 1)[1].squeeze(1)
+            new = (weights * directions[best]).sum(1) / lengths[part]
+            homes[part], fits[part] = best.where(new > fits[part], homes[part]), new.maximum(fits[part])
+    strays = counts & (fits < STRAY_FIT * median)
+    homes[strays] = len(directions) + torch.arange(int(strays.sum()), device=homes.device) // groups.shape[1]
+    used, own = homes[live].unique(return_inverse=True)
+    homes[live], fits = own, fits.masked_fill(strays, 0)
+    directions = directions[used.clamp_max(len(directions) - 1)].mul_((used < len(directions)).unsqueeze(1))
+    # A label that fits worse than most often has a second sense, which its group's direction knows nothing of.
+    safe, hasty = (
+        (each / lengths).masked_fill(fits < LEAST_FIT, NO_LABEL).where(counts, 1 / typical_length.clamp_min(1e-6))
+        for each in (fits * (fits / max(median, LEAST_FIT)).clamp_max(1), fits)
+    )
+    alone = (safe, offsets, fits * lengths, offsets, (1 - fits.square()) * lengths.square(), hasty)
+    return homes, combined(directions, own, *(term[live] for term in alone))
 
 
-def without_strays(rows: Rows, groups: Tensor, mean_row: Tensor) -> Tensor:
-    """Return the groups, and after them new ones made of the labels that fitted theirs badly.
+def combined(directions: Tensor, homes: Tensor, *terms: Tensor) -> Summary:
+    """Return the summary of some groups, from the `[members]` group of each member and its terms in a `Summary`."""
 
-    Labels that a bias of `NO_LABEL` has retired are left out.
-    """
-    groups = groups.masked_fill(rows.bias[groups.clamp_min(0)].float() < NO_LABEL / 2, -1)
-    labels = groups.numpy(force=True).copy()
-    fits = torch.cat([piece[-1] for piece in _measured(rows, groups, mean_row)]).numpy(force=True)
-    strays = fits < STRAY_FIT * (np.median(fits[labels >= 0]) if labels.max() >= 0 else 0)
-    moved = np.pad(labels[strays], (0, -strays.sum() % labels.shape[1]), constant_values=-1)
-    labels[strays] = -1
-    return torch.from_numpy(np.concatenate([labels, moved.reshape(-1, labels.shape[1])])).to(groups.device)
+    def each(values: Tensor, how: str) -> Tensor:
+        return values.new_zeros(len(directions)).scatter_reduce_(0, homes, values, how, include_self=False)
+
+    slopes, ceilings, lengths, masses, variances, hasty_slopes = terms
+    highest, mean_lengths = each(masses, "amax"), each(lengths, "mean")
+    masses = highest + each((masses - highest[homes]).exp(), "sum").log()
+    variances = each(variances + (lengths - mean_lengths[homes]).square(), "mean")
+    slopes, hasty_slopes = each(slopes, "amin"), each(hasty_slopes, "amin")
+    return Summary(directions, slopes, each(ceilings, "amax"), mean_lengths, masses, variances, hasty_slopes)
 
 
-def _measured(rows: Rows, groups: Tensor, mean_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Yield some groups' labels, their rows less the mean, each group's mean of those, and their lengths and fits."""
-    typical_length = (sample_of(rows) - mean_row).norm(dim=1).mean()
-    step = max(16, (BLOCK // 16 if groups.is_cpu else BLOCK * 4) // (groups.shape[1] * len(mean_row)) // 16 * 16)
-    for labels in groups.split(step):
-        real = labels >= 0
+def members(homes: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
+    """Return `[tiles, size]` members in the order of their homes, padded with -1, and the `[count + 1]` first tiles."""
+    homes, ids = homes.sort(stable=True)
+    homes, ids = homes[homes >= 0], ids[homes >= 0]
+    starts = F.pad((-(-torch.bincount(homes, minlength=count) // size)).cumsum(0), (1, 0))
+    places = starts[homes] * size + torch.arange(len(ids), device=ids.device) - torch.searchsorted(homes, homes)
+    return ids.new_full((int(starts[-1]) * size,), -1).index_copy_(0, places, ids).view(-1, size).int(), starts
+
+
+def _measured(
+    rows: Rows, groups: Tensor, live: Tensor, mean_row: Tensor, typical_query: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the groups' directions, each label's group, and the `[3, labels]` lengths, fits and offsets."""
+    homes, terms = torch.full_like(live, -1, dtype=torch.long), mean_row.new_full((3, len(live)), torch.nan)
+    directions = mean_row.new_empty(len(groups), len(mean_row))
+    step = max(16, (BLOCK // 16 if groups.is_cpu else BLOCK * 4) // (groups.shape[1] * len(mean_row)))
+    for first in range(0, len(groups), step):
+        labels = groups[first : first + step].long()
+        real = (labels >= 0) & live[labels]
         weights = rows.read(labels.clamp_min(0)).float().sub_(mean_row).mul_(real.unsqueeze(2))
-        means, norms = weights.sum(1) / real.sum(1, keepdim=True).clamp_min(1), weights.norm(dim=2)
-        fits = torch.bmm(weights, F.normalize(means).unsqueeze(2)).squeeze(2) / norms
-        counts = norms > SHORT_ROW * typical_length
-        yield labels, weights, means, norms.where(counts, typical_length), fits.where(counts, 1.0)
+        directions[first : first + step] = own = F.normalize(weights.sum(1))
+        lengths = weights.norm(dim=2)
+        fits = torch.bmm(weights, own.unsqueeze(2)).squeeze(2) / lengths.clamp_min(1e-30)
+        homes[labels[real]] = first + real.nonzero()[:, 0]
+        terms[:, labels[real]] = torch.stack([lengths, fits, weights @ typical_query])[:, real]
+    terms[2] += mean_row @ typical_query + rows.bias
+    return directions, homes, terms
 
 
 def sample_of(rows: Rows) -> Tensor:

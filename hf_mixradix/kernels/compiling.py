@@ -1,6 +1,7 @@
 """What the Numba kernels share: compiling, reading tensors of any dtype, and threads."""
 
 import ctypes
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,9 @@ Array = Any  # A NumPy array, which Numba types for itself.
 MICROSECONDS_PER_THREAD = 100
 """Less work than this is not worth another thread."""
 
+# Without reference counts, passing an array costs nothing. Wrappers for Python would only take time to compile.
+_PART: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "_nrt": False}
+_PART |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _in_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 """Runs a task on torch's own OpenMP threads. They spin between operations, so threads of ours would wait for a core."""
@@ -53,9 +57,12 @@ def view(tensor: Tensor) -> Array:
 
 def inlined(function: Any) -> Any:
     """Compile a part of a kernel."""
-    # Without reference counts, passing an array costs nothing.
-    options: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "_nrt": False}
-    return numba.njit(function, forceinline=True, **options)
+    return numba.njit(function, forceinline=True, **_PART)
+
+
+def called(function: Any) -> Any:
+    """Compile a part of a kernel that is too large to copy to each place that uses it."""
+    return numba.njit(function, **_PART)
 
 
 def number(stored: Any) -> Any:
@@ -84,9 +91,21 @@ def dot(matrix: Array, row: int, vectors: Array, vector: int) -> float32:
     return result
 
 
-def compiled(function: Any) -> Any:
+def compiled(function: Any, **options: Any) -> Any:
     """Compile on first use, and keep the result on disk for later processes."""
     try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True, **options)
     except RuntimeError:  # Neither the installation nor the user's cache folder can be written.
-        return numba.njit(function, nogil=True, error_model="numpy")
+        return numba.njit(function, nogil=True, error_model="numpy", **options)
+
+
+def lean(function: Any) -> Any:
+    """Compile a kernel that allocates nothing. It is quicker to call, since it counts no references."""
+    return compiled(function, _nrt=False, no_cfunc_wrapper=True)
+
+
+def aligned(*shape: int, dtype: Any = float32) -> Array:
+    """Return an empty array that starts on a cache line, since a vector across two is read half as fast."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)  # NumPy asks for huge pages, which make scattered reads cheaper.
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

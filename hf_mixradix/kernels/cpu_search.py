@@ -1,338 +1,362 @@
 """The search on a CPU, as one compiled function.
 
-A *prefilter*, a four-bit copy of the rows, gives each label of a group a rough logit and a margin of error. Only a
-label whose margin reaches the best `k` so far is scored again from its live row. `bounds` explains which groups are
-scored at all.
+It has three parts. `_widen` or `_scan` chooses groups, as `bounds` explains. `_screen` gives a group's labels rough
+logits from a four-bit copy of their rows, each with a margin of error, and notes as *candidates* those whose margins
+reach the best `k`. `_rescore` gives the candidates exact logits from their live rows.
 """
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy import float32
-from torch import Tensor
 
-from .bounds import (
-    DEVIATIONS,
-    FIRST_GROUPS,
-    LEAST_K,
-    LIFT,
-    MOST_WANTED,
-    Found,
-    Rows,
-    Weights,
-    sample_of,
-    summaries,
-    without_strays,
-)
-from .compiling import Array, compiled, dot, in_threads, inlined, number, view
-from .reference import NO_LABEL, SCALE, SHORTEST
-from .simd import LANES, STEP, largest, load, products, store, total
+from .bounds import DEVIATIONS, LIFT, MOST_WANTED
+from .compiling import Array, aligned, called, dot, inlined, lean
+from .cpu_exact import EDITED, FOUND, GAVE_UP, finish, logit, project
+from .four_bits import multiply_tile, round_query
+from .heap import sift
+from .reference import NO_LABEL
+from .simd import LANES, above, count_bits, exp, first_bit, load, only, prefetch, products, store, total
 
 MARGIN = 4.0
 """A rough logit's margin, in standard deviations of its rounding error."""
-OUTLIER = 10.0
-MOST_OUTLIERS = 8
-"""A language model's features have a few huge columns, whose rounding would swamp the rest. Those that are this many
-times the median in the typical query are kept in fp32. The summaries leave them out, so every group is then scored."""
-EXAMPLES_AT_ONCE = 64
-"""These share each read of a group, which is then in the cache for all but the first."""
-FOUND, GAVE_UP, EDITED = range(3)
-"""How an example ended: with its labels, as too costly or not finite, or at a row that differs from its copy."""
+FIRST_LANES = 8
+CAREFUL_ROUNDS = 3
+"""The first rounds of widening take about this many of the most promising nodes, which raises the bar for the rest."""
+FEW_ALLOWED = 32
+"""A mask that allows under one label in this many has them scored exactly, one by one."""
 
-_STEP, _ALONG, _OFFSET, _LENGTH, _CHECK, _OUTLIERS = range(6)
-_SCALE, _ZERO, _SHIFT, _SPREAD, _BEST, _MASS, _BUDGET = range(7)
-
-
-class Prefilter:
-    """A tree's search over one version of its rows.
-
-    Args:
-        groups: `[groups, 16 or 32]` labels, padded with -1.
-        live: The tensors that exact logits are computed from.
-    """
-
-    def __init__(self, rows: Rows, groups: Tensor, typical_query: Tensor, live: Weights) -> None:
-        mean_row, width = sample_of(rows).mean(0), len(typical_query)
-        groups = without_strays(rows, groups, mean_row)
-        groups = F.pad(groups, (0, 0, 0, -len(groups) % LANES), value=-1)
-        probe = torch.randn(width, generator=torch.Generator().manual_seed(0))
-        tiles, sizes = groups.numel() // LANES, abs(typical_query.numpy(force=True))
-        largest_first = np.argsort(-sizes)[:MOST_OUTLIERS]
-        outliers = torch.from_numpy(largest_first[sizes[largest_first] > OUTLIER * np.median(sizes)])
-        ordinary = torch.ones(width).index_fill_(0, outliers, 0)
-        # NumPy asks for huge pages, which make scattered reads cheaper.
-        codes = _aligned((tiles, -(-width // STEP) * STEP // 8, LANES, 4))
-        terms, direction_codes, group_terms, done = torch.empty(tiles, _OUTLIERS + len(outliers), LANES), [], [], 0
-        for summary, weights, offsets in summaries(rows, groups, mean_row, typical_query):
-            rounded, direction_steps = _rounded(summary.directions * ordinary)
-            directions = rounded * direction_steps[:, None]
-            direction_codes.append(_packed(rounded))
-            group_terms.append(torch.stack([direction_steps, *summary[1:]]))
-            checks, exact = weights @ probe + offsets + mean_row @ probe, weights[..., outliers].unbind(2)
-            along = torch.bmm(weights.index_fill_(2, outliers, 0), directions.unsqueeze(2)).squeeze(2)
-            lengths = weights.norm(dim=2)
-            # What a row shares with its group is known already, so the bits go to the rest.
-            rounded, steps = _rounded(weights.addcmul_(along.unsqueeze(2), directions.unsqueeze(1), value=-1))
-            part = slice(done, done := done + offsets.numel() // LANES)
-            torch.from_numpy(codes[part]).copy_(_packed(rounded.flatten(0, 1)))
-            own = (steps, along, offsets, lengths, checks, *exact)
-            terms[part] = torch.stack([term.reshape(-1, LANES) for term in own], 1)
-        vectors = torch.stack([typical_query, mean_row, probe + typical_query, ordinary])
-        copies = (groups, terms, torch.cat(direction_codes), torch.cat(group_terms, 1), vectors, outliers)
-        self.arrays = (*map(view, live), codes, *(tensor.contiguous().numpy() for tensor in copies))
-        self.num_labels, self.must_scan = len(rows.bias), len(outliers) > 0
-        self.is_finite = bool(np.isfinite(terms.numpy()).all())
-
-    def search(self, features: Tensor, k: int, scan: bool) -> Found:
-        """Return the best `k` labels for `[n, hidden]` features.
-
-        Args:
-            scan: Score every group.
-        """
-        inputs = features.float().contiguous().numpy(force=True)
-        scan = scan or self.must_scan
-        n, kept = len(inputs), k if scan else max(k, LEAST_K)
-        parts = inputs, np.empty((n, kept), float32), np.empty((n, kept), np.int64), np.zeros(n, np.uint8)
-        normalisers = np.empty(n, float32)
-        if self.is_finite:
-            work = n * (15 + self.num_labels / (500 if scan else 2500))
-            in_threads(_search, (*parts, normalisers), scan, *self.arrays, microseconds=work)
-        else:
-            parts[3].fill(GAVE_UP)
-        log_probs, labels = (torch.from_numpy(np.ascontiguousarray(part[:, :k])) for part in parts[1:3])
-        endings = parts[3]
-        if not np.count_nonzero(endings):
-            return Found(log_probs, labels, torch.from_numpy(normalisers))
-        return Found(log_probs, labels, *map(torch.from_numpy, (normalisers, endings.nonzero()[0])), EDITED in endings)
+_STEP, _ALONG, _OFFSET, _LENGTH, _CHECK, OUTLIER_TERMS = range(6)
+_, _RUN, _HASTY_RUN, _CEILING, _MEAN, _MASSES, _VARIANCE = range(7)
+_SCALE, _ZERO, _SHIFT, _SPREAD, _PEAK, _BEST, _MASS, _SHARE = range(8)
+_NOTED, _BUDGET, _ENDING = range(3)
+_NONE = float32(NO_LABEL)
 
 
-def _aligned(shape: tuple[int, ...]) -> Array:
-    memory = np.empty(math.prod(shape) + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][: math.prod(shape)].reshape(shape)
+class Copy(NamedTuple):
+    """A tree's rows in four bits, and their index. A *tile* is 16 nodes or 16 labels, and those of nodes come first."""
+
+    codes: Array
+    """Each tile's directions or rows, for `simd.products`."""
+    bounds: Array
+    """`[node tiles, 7, 16]`: each direction's step, and its `Summary` with the slopes inverted."""
+    spans: Array
+    """`[node tiles, 16, 2]`: the tiles below each node."""
+    labels: Array
+    terms: Array
+    """`[label tiles, 16]` ids, and `[label tiles, terms, 16]` numbers that complete their rough logits."""
+    vectors: Array
+    """The typical query, the mean row, the probe that notices an edited row, and 0 for each outlier column."""
+    outliers: Array
+    top: int
+    """The number of tiles that are below no node."""
+    groups: int
+    offset: float
+    chance: float
+    """A typical label's offset, and how far above that a random query of spread 1 finds its best label."""
 
 
-def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `[..., width]` rows as whole numbers from -7 to 7, and the step of each."""
-    steps = rows.abs().amax(-1) / 7
-    return (rows / steps.clamp_min(1e-30).unsqueeze(-1)).round_(), steps
+class _Work(NamedTuple):
+    """What is known about each of the examples in hand."""
+
+    queries: Array
+    rounded: Array
+    state: Array
+    counts: Array
+    floors: Array
+    """A heap of the `k` highest logits that labels are known to reach."""
+    masses: Array
+    """The summed probability of labels that are not candidates, in 16 lanes, relative to the least floor."""
+    candidates: Array
+    slots: Array
+    """Their rough and highest possible logits, and their places among the labels."""
+    scores: Array
+    ids: Array
+    """A heap of the best exact logits."""
+    lanes: Array
+    spare: Array
+    centred: Array
+    wholes: Array
+    """`[top tiles, examples, 16]` products of the codes with the rounded queries."""
+    examples: Array
+    nodes: Array
+    tiles: Array
+    chosen: Array
+    """For one example, what `_open` wrote of each tile, which tiles those are, and the nodes to visit next."""
 
 
-def _packed(rounded: Tensor) -> Tensor:
-    """Return `[rows, width]` whole numbers in the layout of `simd.products`, each raised by 8."""
-    nibbles = F.pad(rounded.to(torch.int8) + 8, (0, -rounded.shape[1] % STEP)).view(torch.int32)
-    words = nibbles[:, ::2] | nibbles[:, 1::2] << 4
-    return words.unflatten(0, (-1, LANES)).mT.contiguous().unsqueeze(3).view(torch.uint8)
+def new_work(size: int, k: int, live: Any, copy: Copy) -> _Work:
+    """Return the memory for finding the best `k` labels of `size` examples at once."""
+    tiles, most, integers = len(copy.bounds), 8 * k + 128, functools.partial(aligned, dtype=np.int64)
+    return _Work(
+        queries=aligned(size, live.rows.shape[1]),
+        rounded=aligned(size, 8 * copy.codes.shape[1], dtype=np.int8),
+        state=aligned(size, 8),
+        counts=integers(size, 3),
+        floors=aligned(size, k),
+        masses=aligned(size, LANES),
+        candidates=aligned(size, most, 2),
+        slots=integers(size, most),
+        scores=aligned(size, k),
+        ids=integers(size, k),
+        lanes=aligned(2, LANES),
+        spare=integers(size + 1, most),
+        centred=aligned(size, len(live.centre)),
+        wholes=aligned(max(2, copy.top), size, LANES),
+        examples=integers(size),
+        nodes=aligned(tiles, 3, LANES),
+        tiles=integers(tiles),
+        chosen=integers(tiles * LANES),
+    )
+
+
+@called
+def _begin(e: int, work: Any, copy: Any, count: int) -> None:
+    """Round an example's query, less the typical one, and forget all that was found."""
+    state, values, shift, width = work.state[e], work.centred[e], float32(0), work.queries.shape[1]
+    for column in range(width):
+        value = work.queries[e, column] - copy.vectors[0, column]
+        shift, values[column] = shift + value * copy.vectors[1, column], value * copy.vectors[3, column]
+    state[_SCALE], state[_ZERO], length = round_query(values[:width], work.rounded[e])
+    state[_SHIFT], state[_SPREAD] = shift, length / math.sqrt(width)
+    state[_PEAK], state[_BEST], state[_MASS] = _NONE, _NONE, 0
+    work.counts[e, _NOTED], work.counts[e, _BUDGET] = 0, count // 4 if math.isfinite(length + shift) else -1
+    for place in range(work.scores.shape[1]):
+        work.floors[e, place], work.scores[e, place], work.ids[e, place] = _NONE, _NONE, -1
+    for lane in range(LANES):
+        work.masses[e, lane] = 0
+
+
+@called
+def _add_mass(score: float32, state: Array) -> None:
+    if score > state[_BEST]:
+        state[_MASS], state[_BEST] = state[_MASS] * math.exp(state[_BEST] - score) + 1, score
+    else:
+        state[_MASS] += math.exp(score - state[_BEST])
+
+
+@called
+def _score_exactly(label: int, e: int, work: Any, live: Any) -> None:
+    score = logit(dot(live.rows, label, work.queries, e), live, label) - work.state[e, _SHIFT]
+    if score > work.scores[e, 0] and score > _NONE / 2:
+        sift(work.scores, work.ids, e, work.scores.shape[1], score, label)
+    _add_mass(score, work.state[e])
+
+
+@called
+def _rescore(e: int, work: Any, live: Any, copy: Any) -> None:
+    """Score the candidates that may be among the best: first the likeliest, which may rule out the others."""
+    noted, width = work.candidates[e], live.rows.shape[1]
+    for turn in range(2):
+        bar, due = max(work.floors[e, 0], work.scores[e, 0]), 0
+        for place in range(work.counts[e, _NOTED]):
+            rough, most = noted[place, 0], noted[place, 1]
+            if (most if turn else 2 * rough - most) >= bar:
+                work.spare[0, due], due, noted[place, 0], noted[place, 1] = (
+                    work.slots[e, place],
+                    due + 1,
+                    -np.inf,
+                    -np.inf,
+                )
+                first = copy.labels[divmod(work.slots[e, place], LANES)] * width
+                for column in range(0, width, 64 // live.rows.itemsize):
+                    prefetch(live.rows, first + column)
+            elif turn and most > _NONE:
+                _add_mass(rough, work.state[e])
+        for place in range(due):
+            tile, lane = divmod(work.spare[0, place], LANES)
+            label, copied = copy.labels[tile, lane], copy.terms[tile, _CHECK, lane]
+            check = logit(dot(live.rows, label, copy.vectors, 2), live, label)
+            if not abs(check - copied) <= 1e-3 * (abs(copied) + copy.terms[tile, _LENGTH, lane]) + 1e-5:
+                work.counts[e, _ENDING] = EDITED
+            _score_exactly(label, e, work, live)
+        work.counts[e, _BUDGET] -= due
+    work.counts[e, _NOTED] = 0
+
+
+@called
+def _note(tile: int, bits: int, e: int, work: Any, live: Any, copy: Any) -> None:
+    """Make candidates of some of a tile's labels, whose rough and highest logits are in `work.lanes`."""
+    if work.counts[e, _NOTED] + LANES > work.slots.shape[1]:
+        _rescore(e, work, live, copy)
+    floor = work.floors[e, 0]
+    while bits:
+        lane, bits, place = first_bit(bits), bits & (bits - 1), work.counts[e, _NOTED]
+        rough, most = work.lanes[0, lane], work.lanes[1, lane]
+        work.candidates[e, place, 0], work.candidates[e, place, 1] = rough, most
+        work.slots[e, place], work.counts[e, _NOTED] = tile * LANES + lane, place + 1
+        if 2 * rough - most > work.floors[e, 0]:
+            sift(work.floors, work.spare[1:], e, work.floors.shape[1], 2 * rough - most, 0)
+            work.state[e, _PEAK] = max(work.state[e, _PEAK], 2 * rough - most)
+    store(work.masses, e * LANES, load(work.masses, e * LANES) * math.exp(floor - work.floors[e, 0]))
 
 
 @inlined
-def _exp(x: Any) -> Any:
-    """Return e^x for x up to 0, within a thousandth down to -10, from operations that vectorise."""
-    x = max(x, float32(-60)) * float32(1 / 64)
-    x = ((((x * float32(1 / 24) + float32(1 / 6)) * x + float32(0.5)) * x) + float32(1)) * x + float32(1)
-    for _ in range(6):
-        x = x * x
-    return x
+def _screen(whole: Any, tile: int, direction: float32, e: int, mask: Array, work: Any, live: Any, copy: Any) -> None:
+    """Take in a tile of labels, given their codes' products with the query, and their group's direction's score."""
+    state, terms, at = work.state[e], copy.terms, tile * copy.terms.shape[1] * LANES
+    steps, deviations = load(terms, at + _STEP * LANES), float32(MARGIN / math.sqrt(12))
+    rough = (whole + state[_ZERO]) * steps * state[_SCALE] + load(terms, at + _ALONG * LANES) * direction
+    rough = rough + load(terms, at + _OFFSET * LANES)
+    for place in range(len(copy.outliers)):
+        value = work.queries[e, copy.outliers[place]] - copy.vectors[0, copy.outliers[place]]
+        rough = rough + load(terms, at + (OUTLIER_TERMS + place) * LANES) * value
+    if len(mask):
+        allowed = 0
+        for lane in range(LANES):
+            allowed |= (mask[max(copy.labels[tile, lane], 0)] != 0) << lane
+        rough = only(rough, allowed)
+    per_step = state[_SPREAD] * math.sqrt(float32(work.queries.shape[1]))
+    most = rough + (steps * per_step + load(terms, at + _LENGTH * LANES) * state[_SCALE]) * deviations
+    bits = above(most, work.floors[e, 0])
+    store(work.masses, e * LANES, load(work.masses, e * LANES) + exp(only(rough, ~bits) - work.floors[e, 0]))
+    if bits and work.counts[e, _BUDGET] >= 0:
+        store(work.lanes, 0, rough)
+        store(work.lanes, LANES, most)
+        _note(tile, bits, e, work, live, copy)
 
 
 @inlined
-def _sift(scores: Array, ids: Array, row: int, size: int, score: float32, new: int) -> None:
-    """Replace the least entry of the heap in the first `size` columns of a row."""
-    place = 0
-    while 2 * place + 1 < size:
-        left = 2 * place + 1
-        child = left + (scores[row, min(left + 1, size - 1)] < scores[row, left])
-        if scores[row, child] >= score:
+def _open(whole: Any, tile: int, state: Array, haste: float, bounds: Array, nodes: Array, place: int) -> None:
+    """Write a tile of nodes: each direction's score, the highest bar at which it is wanted, and its log-probability."""
+    at, spread = tile * bounds.shape[1] * LANES, state[_SPREAD]
+    scores = (whole + state[_ZERO]) * load(bounds, at) * state[_SCALE]
+    limits = max(scores + float32(DEVIATIONS) * spread, 0) * load(bounds, at + (_HASTY_RUN if haste else _RUN) * LANES)
+    masses = load(bounds, at + _MASSES * LANES) + load(bounds, at + _VARIANCE * LANES) * (spread * spread / 2)
+    store(nodes, 3 * place * LANES, scores)
+    store(nodes, (3 * place + 1) * LANES, limits + load(bounds, at + _CEILING * LANES))
+    store(nodes, (3 * place + 2) * LANES, scores * load(bounds, at + _MEAN * LANES) + masses)
+
+
+@called
+def _choose(nodes: Array, opened: int, bar: float32, careful: bool, chosen: Array, lanes: Array) -> int:
+    """List the nodes that may hold a label above `bar`, or if `careful` the most promising; return how many."""
+    least, count = _NONE, 0
+    if careful:
+        highest = only(load(nodes, 0), 0)
+        for place in range(opened):
+            wanted = above(load(nodes, (3 * place + 1) * LANES), bar)
+            highest = max(highest, only(load(nodes, (3 * place + 2) * LANES), wanted))
+        store(lanes, 0, highest)
+        for lane in range(LANES):
+            if count_bits(above(highest, lanes[0, lane])) >= FIRST_LANES:
+                least = max(least, lanes[0, lane])
+    for place in range(opened):
+        bits = above(load(nodes, (3 * place + 1) * LANES), bar) & above(load(nodes, (3 * place + 2) * LANES), least)
+        while bits:
+            chosen[count], count, bits = place * LANES + first_bit(bits), count + 1, bits & (bits - 1)
+    return count
+
+
+@called
+def _widen(e: int, mask: Array, haste: float, work: Any, live: Any, copy: Any) -> bool:
+    """Score as many groups as an example needs, or return False if it wants too many of them."""
+    nodes, tiles, chosen, wholes = work.nodes, work.tiles, work.chosen, work.wholes
+    state, k, first_labels = work.state[e], work.scores.shape[1], len(copy.bounds)
+    opened, scored, rounds, size = copy.top, 0, CAREFUL_ROUNDS + k // LANES, copy.codes.strides[0]
+    for tile in range(opened):
+        tiles[tile] = tile
+        _open(load(wholes, (tile * wholes.shape[1] + e) * LANES), tile, state, haste, copy.bounds, nodes, tile)
+    while True:
+        floor = work.floors[e, 0]
+        bar = floor + min((state[_PEAK] - floor) / 2, float32(LIFT) / k * state[_SPREAD])
+        bar += float32(haste * max(0, bar - copy.offset - copy.chance * state[_SPREAD]))
+        count, rounds = _choose(nodes, opened, bar, rounds > 0, chosen, work.lanes), rounds - 1
+        if not count:
             break
-        scores[row, place], ids[row, place] = scores[row, child], ids[row, child]
-        place = child
-    scores[row, place], ids[row, place] = score, new
+        for i in range(count):
+            scored += copy.spans[tiles[chosen[i] // LANES], chosen[i] % LANES, 0] >= first_labels
+        if scored > MOST_WANTED * copy.groups:
+            return False
+        for i in range(count):
+            (place, lane), following = divmod(chosen[i], LANES), chosen[min(i + 1, count - 1)]
+            first, last = copy.spans[tiles[place], lane, 0], copy.spans[tiles[place], lane, 1]
+            nodes[place, 1, lane] = nodes[place, 2, lane] = _NONE
+            for tile in range(first, last):
+                ahead = tile + 1 if tile + 1 < last else copy.spans[tiles[following // LANES], following % LANES, 0]
+                for byte in range(0, size, 64):
+                    prefetch(copy.codes, ahead * size + byte)
+                for term in range(_CHECK):
+                    prefetch(copy.terms, ((ahead - first_labels) * copy.terms.shape[1] + term) * LANES)
+                whole = products(copy.codes, tile, work.rounded, (e,))[0]
+                if tile < first_labels:
+                    _open(whole, tile, state, haste, copy.bounds, nodes, opened)
+                    tiles[opened], opened = tile, opened + 1
+                else:
+                    _screen(whole, tile - first_labels, nodes[place, 0, lane], e, mask, work, live, copy)
+    rest = exp(load(nodes, 2 * LANES) - state[_PEAK])
+    for place in range(1, opened):
+        rest = rest + exp(load(nodes, (3 * place + 2) * LANES) - state[_PEAK])
+    _add_mass(state[_PEAK] + math.log(total(rest) * state[_SHARE]), state)
+    return True
 
 
-@inlined
-def _sort(scores: Array, ids: Array, row: int) -> None:
-    """Turn a heap into a list, best first."""
-    for size in range(scores.shape[1] - 1, 0, -1):
-        score, last = scores[row, size], ids[row, size]
-        scores[row, size], ids[row, size] = scores[row, 0], ids[row, 0]
-        _sift(scores, ids, row, size, score, last)
+@called
+def _scan(examples: Array, masks: Array, rows: Array, work: Any, live: Any, copy: Any) -> None:
+    """Score every group for some examples, which share each read of a tile."""
+    first_labels, wholes = len(copy.bounds), work.wholes
+    for above_tile in range(first_labels):
+        multiply_tile(copy.codes, above_tile, work.rounded, examples, wholes[0])
+        for lane in range(LANES):
+            for tile in range(max(copy.spans[above_tile, lane, 0], first_labels), copy.spans[above_tile, lane, 1]):
+                multiply_tile(copy.codes, tile, work.rounded, examples, wholes[1])
+                for i, e in enumerate(examples):
+                    factor = copy.bounds[above_tile, _STEP, lane] * work.state[e, _SCALE]
+                    direction = (wholes[0, i, lane] + work.state[e, _ZERO]) * factor
+                    _screen(
+                        load(wholes[1], i * LANES), tile - first_labels, direction, e, masks[rows[e]], work, live, copy
+                    )
 
 
-@inlined
-def _project(features: Array, centre: Array, projection: Array, centred: Array, queries: Array) -> None:
-    """Do `reference.project`, or copy the features if there is no projection."""
-    for e in range(len(features)):
-        for column in range(features.shape[1]):
-            if len(projection):
-                centred[e, column] = features[e, column] - number(centre[column])
-            else:
-                queries[e, column] = features[e, column]
-    for column in range(len(projection)):
-        for e in range(len(features)):
-            queries[e, column] = dot(projection, column, centred, e)
-    for e in range(len(features) if len(projection) else 0):
-        factor = float32(SCALE / max(math.sqrt(dot(queries, e, queries, e)), SHORTEST))
-        for column in range(queries.shape[1]):
-            queries[e, column] *= factor
-
-
-@inlined
-def _round_query(queries: Array, e: int, vectors: Array, rounded: Array, state: Array) -> None:
-    """Write a query, less the typical one, as int8, and the numbers that go with it."""
-    width, extent, squares, shift, whole = queries.shape[1], float32(1e-30), float32(0), float32(0), 0
-    for column in range(width):
-        value = queries[e, column] - vectors[0, column]
-        shift, value = shift + value * vectors[1, column], value * vectors[3, column]
-        extent, squares = max(extent, abs(value)), squares + value * value
-    for column in range(width):
-        value = (queries[e, column] - vectors[0, column]) * vectors[3, column]
-        rounded[e, column] = np.int8(np.rint(value * (float32(127) / extent)))
-        whole += rounded[e, column]
-    state[e, _SCALE], state[e, _ZERO], state[e, _SHIFT] = extent / 127, -8 * whole, shift
-    state[e, _SPREAD], state[e, _BEST], state[e, _MASS] = math.sqrt(squares / width), NO_LABEL, 0
-
-
-@inlined
-def _score_group(group: int, e: int, direction: float32, found: Any, query: Any, live: Any, copy: Any) -> None:
-    """Score a group's labels for one example, keep the best, and add up their probability."""
-    (scores, labels, endings), (queries, rounded, state, lanes) = found, query
-    (rows, scales, bias), (codes, groups, terms, vectors, outliers) = live, copy
-    scale, deviations = state[e, _SCALE], float32(MARGIN / math.sqrt(12))
-    per_step, per_length = deviations * state[e, _SPREAD] * math.sqrt(float32(queries.shape[1])), deviations * scale
-    tiles = groups.shape[1] // LANES
-    for tile in range(group * tiles, (group + 1) * tiles):
-        at = tile * terms.shape[1] * LANES
-        steps = load(terms, at + _STEP * LANES)
-        rough = (products(codes, tile, rounded, e) + state[e, _ZERO]) * steps * scale
-        rough = rough + load(terms, at + _ALONG * LANES) * direction + load(terms, at + _OFFSET * LANES)
-        for place in range(len(outliers)):
-            value = queries[e, outliers[place]] - vectors[0, outliers[place]]
-            rough = rough + load(terms, at + (_OUTLIERS + place) * LANES) * value
-        most = rough + steps * per_step + load(terms, at + _LENGTH * LANES) * per_length
-        if largest(most) > scores[e, 0]:
-            store(lanes, 0, rough)
-            store(lanes, LANES, most)
-            while True:
-                lane = 0
-                for other in range(1, LANES):
-                    lane = other if lanes[1, other] > lanes[1, lane] else lane
-                label = groups[group, tile % tiles * LANES + lane]
-                if label < 0 or not lanes[1, lane] > scores[e, 0]:
-                    break
-                factor, own = number(scales[label, 0]) if len(scales) else float32(1), number(bias[label])
-                check, copied = dot(rows, label, vectors, 2) * factor + own, terms[tile, _CHECK, lane]
-                if abs(check - copied) > 1e-3 * (abs(copied) + terms[tile, _LENGTH, lane]) + 1e-5:
-                    endings[e] = EDITED
-                logit = dot(rows, label, queries, e) * factor + own - state[e, _SHIFT]
-                lanes[0, lane], lanes[1, lane] = logit, NO_LABEL
-                state[e, _BUDGET] -= 1
-                if logit > scores[e, 0]:
-                    _sift(scores, labels, e, scores.shape[1], logit, label)
-                if logit > state[e, _BEST]:
-                    state[e, _MASS] *= _exp(state[e, _BEST] - logit)
-                    state[e, _BEST] = logit
-            rough = load(lanes, 0)
-        state[e, _MASS] += total(_exp(rough + -state[e, _BEST]))
-
-
-@inlined
-def _is_near(score: float32, bar: float32, summary: Array, group: int) -> Any:
-    gap = bar - summary[2, group]
-    return (gap <= 0) | (score > summary[1, group] * gap)
-
-
-@inlined
-def _choose_groups(directions: Array, wanted: Array, e: int, bar: float32, state: Array, summary: Array) -> None:
-    """Unmark the groups that should hold no label above `bar`, and add an estimate of their probability."""
-    spread, best, mass, near = state[e, _SPREAD], state[e, _BEST], float32(0), 0
-    reach, half_variance = float32(DEVIATIONS) * spread, spread * spread / float32(2)
-    for group in range(directions.shape[1]):
-        near += _is_near(directions[e, group] + reach, bar, summary, group)
-    if near > MOST_WANTED * directions.shape[1]:
-        return
-    for group in range(directions.shape[1]):
-        is_open, is_near = wanted[e, group], _is_near(directions[e, group] + reach, bar, summary, group)
-        estimate = summary[3, group] * directions[e, group] + summary[4, group] + summary[5, group] * half_variance
-        mass += _exp(min(estimate - best, float32(0))) if is_open & ~is_near else float32(0)
-        wanted[e, group] = is_open & is_near
-    state[e, _MASS] += mass
-
-
-@compiled
-def _search(
+@lean
+def search(
     features: Array,
-    all_scores: Array,
-    all_labels: Array,
-    all_endings: Array,
-    normalisers: Array,
-    scan: bool,
-    centre: Array,
-    projection: Array,
     rows: Array,
-    scales: Array,
-    bias: Array,
-    codes: Array,
-    groups: Array,
-    terms: Array,
-    direction_codes: Array,
-    summary: Array,
-    vectors: Array,
-    outliers: Array,
+    log_probs: Array,
+    labels: Array,
+    normalisers: Array,
+    endings: Array,
+    masks: Array,
+    haste: float,
+    scan: bool,
+    work: Any,
+    live: Any,
+    copy: Any,
 ) -> None:
-    count, k = len(groups), all_scores.shape[1]
-    firsts = min(count, FIRST_GROUPS + k // 4)
-    size = max(1, min(len(features), EXAMPLES_AT_ONCE, 2**21 // count))
-    centred, queries = np.empty((size, features.shape[1]), float32), np.empty((size, rows.shape[1]), float32)
-    rounded, state = np.empty((size, 8 * codes.shape[1]), np.int8), np.empty((size, 7), float32)
-    directions, wanted = np.empty((size, count), float32), np.empty((size, count), np.bool_)
-    first_scores = np.empty((1, firsts), float32)
-    first_groups = np.empty((1, firsts), np.int64)
-    query, live = (queries, rounded, state, np.empty((2, LANES), float32)), (rows, scales, bias)
-    copy = codes, groups, terms, vectors, outliers
+    """Write the results of a `Found`, and how each example ended."""
+    count, examples, (size, k) = len(live.rows), work.examples, work.scores.shape
+    scan = scan or len(copy.outliers) > 0
     for start in range(0, len(features), size):
-        part = slice(start, start + size)
-        found = scores, labels, endings = all_scores[part], all_labels[part], all_endings[part]
-        examples = len(scores)
-        _project(features[part], centre, projection, centred, queries)
-        for e in range(examples):
-            for column in range(queries.shape[1], rounded.shape[1]):
-                rounded[e, column] = 0
-            _round_query(queries, e, vectors, rounded, state)
-            state[e, _BUDGET] = len(rows) // 4 if math.isfinite(state[e, _SPREAD] + state[e, _SHIFT]) else -1
-        for tile in range(count // LANES):
-            for e in range(examples):
-                whole = products(direction_codes, tile, rounded, e) + state[e, _ZERO]
-                store(directions, e * count + tile * LANES, whole * load(summary, tile * LANES) * state[e, _SCALE])
-        for e in range(examples):
-            for place in range(k):
-                scores[e, place], labels[e, place] = NO_LABEL, -1
-            for place in range(firsts):
-                first_scores[0, place], first_groups[0, place] = NO_LABEL / 2, -1
-            for group in range(count):
-                wanted[e, group] = True
-                promise = directions[e, group] * summary[3, group] + summary[4, group]
-                if promise > first_scores[0, 0]:
-                    _sift(first_scores, first_groups, 0, firsts, promise, group)
-            _sort(first_scores, first_groups, 0)
-            for place in range(firsts):
-                first = first_groups[0, place]
-                if first >= 0 and state[e, _BUDGET] >= 0:
-                    _score_group(first, e, directions[e, first], found, query, live, copy)
-                    wanted[e, first] = False
-            if not scan:
-                lift = min((state[e, _BEST] - scores[e, 0]) / 2, LIFT / k * state[e, _SPREAD])
-                _choose_groups(directions, wanted, e, float32(scores[e, 0] + lift), state, summary)
-        for group in range(count):
-            for e in range(examples):
-                if wanted[e, group] and state[e, _BUDGET] >= 0:
-                    _score_group(group, e, directions[e, group], found, query, live, copy)
-        for e in range(examples):
-            _sort(scores, labels, e)
-            normaliser = state[e, _BEST] + math.log(state[e, _MASS])
-            normalisers[start + e] = normaliser + state[e, _SHIFT]
-            for place in range(k):
-                scores[e, place] -= normaliser
-            if endings[e] == FOUND and (state[e, _BUDGET] < 0 or labels[e, k - 1] < 0 or not math.isfinite(normaliser)):
-                endings[e] = GAVE_UP
+        n, scanned = min(size, len(features) - start), 0
+        project(features[start : start + n], live, work.centred, work.queries)
+        for e in range(n):
+            examples[e], work.counts[e, _ENDING] = e, FOUND
+            _begin(e, work, copy, count)
+        for tile in range(0 if scan else copy.top):
+            multiply_tile(copy.codes, tile, work.rounded, examples[:n], work.wholes[tile])
+        for e in range(n):
+            mask, allowed = masks[rows[start + e]], count - masks.shape[1]
+            for label in range(len(mask)):
+                allowed += mask[label] != 0
+            work.state[e, _SHARE] = allowed / count
+            if work.counts[e, _BUDGET] < 0:
+                continue
+            if allowed <= max(k, count // FEW_ALLOWED):
+                for label in range(count):
+                    if not len(mask) or mask[label]:
+                        _score_exactly(label, e, work, live)
+            elif scan or not _widen(e, mask, haste, work, live, copy):
+                _begin(e, work, copy, count)
+                examples[scanned], scanned = e, scanned + 1
+        if scanned:
+            _scan(examples[:scanned], masks, rows[start:], work, live, copy)
+        for e in range(n):
+            _rescore(e, work, live, copy)
+            state, row = work.state[e], start + e
+            _add_mass(work.floors[e, 0] + math.log(total(load(work.masses, e * LANES))), state)
+            normaliser = state[_BEST] + math.log(state[_MASS])
+            finish(work.scores, work.ids, e, normaliser, log_probs[row], labels[row])
+            normalisers[row], failed = normaliser + state[_SHIFT], work.counts[e, _BUDGET] < 0 or math.isnan(normaliser)
+            endings[row] = work.counts[e, _ENDING] or (GAVE_UP if failed else FOUND)

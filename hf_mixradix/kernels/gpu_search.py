@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import bounds, reference
-from .bounds import LEAST_K, Found, Rows, Summary, Weights, sample_of, summaries, without_strays
+from .bounds import LEAST_K, Found, Rows, Weights, members, sample_of, summarise
 from .replay import Replays
 
 NO_LABEL, SCALE, SHORTEST = map(tl.constexpr, (reference.NO_LABEL, reference.SCALE, reference.SHORTEST))
@@ -38,22 +38,26 @@ class GroupSearch:
         self.half = torch.bfloat16 if live.rows.dtype == torch.bfloat16 else torch.float16
         if groups is not None:
             self.mean_row = sample_of(rows).mean(0)
-            groups = without_strays(rows, groups, self.mean_row)
+            homes, summary = summarise(rows, groups, self.mean_row, torch.zeros_like(self.mean_row))
+            groups = members(homes, len(summary.slopes), groups.shape[1])[0]
             # Similar groups are wanted together, so they are dealt to different programs.
             order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(0)).to(groups.device)
-            self.groups = F.pad(groups[order], (0, 0, 0, -len(groups) % ROWS_AT_ONCE.value), value=-1)
-            pieces = summaries(rows, self.groups, self.mean_row, torch.zeros_like(self.mean_row))
-            summary = Summary(*map(torch.cat, zip(*(piece[0] for piece in pieces), strict=True)))
-            self.directions, self.terms = summary.directions.to(self.half), torch.stack(summary[1:])
+            padding = -len(groups) % ROWS_AT_ONCE.value
+            self.groups = F.pad(groups[order], (0, 0, 0, padding), value=-1)
+            self.directions = F.pad(summary.directions[order], (0, 0, 0, padding)).to(self.half)
+            empty = self.mean_row.new_tensor([1, reference.NO_LABEL, 0, reference.NO_LABEL, 0])
+            self.terms = torch.cat([torch.stack(summary[1:6])[:, order], empty[:, None].expand(-1, padding)], 1)
         self.count = -(-len(live.rows) // 32) if self.groups is None else len(self.groups)
         self.replays = Replays()
 
-    def search(self, features: Tensor, k: int, scan: bool) -> Found:
-        """Return the best `k` labels for `[n, hidden]` features."""
+    def search(self, features: Tensor, k: int, scan: bool, mask: None = None, haste: float = 0.0) -> Found:
+        """Return the best `k` labels for `[n, hidden]` features. These kernels take no mask and no haste."""
         n, step = features.shape[0], max(128, 2**26 // self.count)
         if n > step:
-            return Found(*reference.joined(self.search(piece, k, scan)[:3] for piece in features.split(step)))
-        return Found(*self.replays((k, scan), lambda x: self._launch(x, k, scan), features, size=n * self.count))
+            found: Any = reference.joined(self.search(piece, k, scan)[:3] for piece in features.split(step))
+        else:
+            found = self.replays((k, scan), lambda x: self._launch(x, k, scan), features, size=n * self.count)
+        return Found(*found)
 
     def _launch(self, features: Tensor, k: int, scan: bool) -> tuple[Tensor, ...]:
         count = self.count

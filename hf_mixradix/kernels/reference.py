@@ -29,25 +29,32 @@ def joined(pieces: Iterable[Sequence[Tensor]]) -> tuple[Tensor, ...]:
     return tuple(map(torch.cat, zip(*pieces, strict=True)))
 
 
-def exact_topk(logits: Callable[..., Tensor], count: int, queries: Tensor, k: int) -> tuple[Tensor, ...]:
+def exact_topk(
+    logits: Callable[..., Tensor], count: int, queries: Tensor, k: int, mask: Tensor | None = None
+) -> tuple[Tensor, ...]:
     """Return the `[n, k]` best log-probabilities and labels, and the `[n]` normalisers, a few scores at a time.
 
     Args:
         logits: Takes queries, and optionally a slice of the `count` labels, and returns their fp32 logits.
+        mask: `[n, labels]`. A label that is not allowed gets the logit `NO_LABEL`.
     """
     block = BLOCK // 4 if queries.is_cpu else BLOCK * 16
     if torch.compiler.is_compiling() or len(queries) * count <= block:
-        every = logits(queries)
+        every = logits(queries) if mask is None else logits(queries).where(mask, NO_LABEL)
         log_probs, found = every.log_softmax(1).topk(k)
         return log_probs, found, every.gather(1, found[:, :1]).squeeze(1) - log_probs[:, 0]
     # Slices much wider than k keep the merging cheap.
     examples = max(16, min(512, block // min(count, 128 * k)))
     if len(queries) > examples:
-        return joined(exact_topk(logits, count, piece, k) for piece in queries.split(examples))
+        parts = (slice(first, first + examples) for first in range(0, len(queries), examples))
+        return joined(
+            exact_topk(logits, count, queries[part], k, mask if mask is None else mask[part]) for part in parts
+        )
     step = max(k, block // max(16, len(queries)))
     scores, labels, totals = [], [], []
     for first in range(0, count, step):
         part = logits(queries, slice(first, first + step))
+        part = part if mask is None else part.where(mask[:, first : first + step], NO_LABEL)
         best = part.topk(min(k, part.shape[1]))
         scores.append(best.values)
         labels.append(best.indices + first)

@@ -1,9 +1,11 @@
-"""Vectors of 16 floats for Numba, and the product of 16 four-bit rows with a query.
+"""Vectors of 16 floats for Numba, and the product of 16 four-bit rows with some queries.
 
 Numba vectorises only long loops, and never uses a processor's byte products. These few operations are therefore
 written as LLVM instructions, which LLVM fits to whatever registers the processor has.
 """
 
+import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +15,18 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
+from .reference import NO_LABEL
+
 intrinsic: Any = extending.intrinsic  # Its own annotations count the typing context as an argument.
 
 LANES = 16
 STEP = 32
 """A row's width is padded to a multiple of this."""
 
-_I8, _I16, _I32 = (ir.IntType(bits) for bits in (8, 16, 32))
+_I1, _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
+_STRICT = ("contract",)
+"""Numba lets LLVM reorder any operation that has no flags of its own."""
 _FAST = ("contract", "reassoc", "nnan", "nsz")
 
 
@@ -49,6 +55,14 @@ def _shuffled(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
 def _repeated(builder: Any, value: Any) -> Any:
     one = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, _I32(0))
     return _shuffled(builder, one, one, [0] * LANES)
+
+
+def _spread(builder: Any, value: Any) -> Any:
+    return value if isinstance(value.type, ir.VectorType) else _repeated(builder, value)
+
+
+def _operand(given: Any) -> Any:
+    return _vector if given == _vector else types.float32
 
 
 def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any, pointee: Any) -> Any:
@@ -105,21 +119,77 @@ def total(typing: Any, vector: Any) -> Any:
     return types.float32(_vector), code
 
 
+@intrinsic
+def above(typing: Any, vector: Any, bar: Any) -> Any:
+    """Return the lanes that exceed a number or another vector, as the bits of an integer."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(builder.bitcast(builder.fcmp_ordered(">", args[0], _spread(builder, args[1])), _I16), _I64)
+
+    return types.int64(_vector, _operand(bar)), code
+
+
+@intrinsic
+def only(typing: Any, vector: Any, bits: Any) -> Any:
+    """Return a vector with `NO_LABEL` in the lanes whose bits are not set."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kept = builder.bitcast(builder.trunc(args[1], _I16), ir.VectorType(_I1, LANES))
+        return builder.select(kept, args[0], _FLOATS(NO_LABEL))
+
+    return _vector(_vector, types.int64), code
+
+
+@intrinsic
+def first_bit(typing: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, signature, args: builder.cttz(args[0], _I1(0))
+
+
+@intrinsic
+def count_bits(typing: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def exp(typing: Any, vector: Any) -> Any:
+    """Return e^x, within a few millionths, for x clamped between -60 and 0. NaN stays NaN."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x = builder.select(builder.fcmp_ordered("<", args[0], _FLOATS(-60)), _FLOATS(-60), args[0])
+        x = builder.fmul(
+            builder.select(builder.fcmp_ordered(">", x, _FLOATS(0)), _FLOATS(0), x), _FLOATS(1 / math.log(2))
+        )
+        # Adding this rounds x to a whole number, and leaves that in the low bits as a float's exponent.
+        rounder = _FLOATS(1.5 * 2**23 + 127)
+        whole = builder.fadd(x, rounder, flags=_STRICT)
+        rest, series = (
+            builder.fsub(x, builder.fsub(whole, rounder, flags=_STRICT), flags=_STRICT),
+            _FLOATS(math.log(2) ** 5 / 120),
+        )
+        for power in range(4, -1, -1):
+            term = _FLOATS(math.log(2) ** power / math.factorial(power))
+            series = _call(builder, "llvm.fmuladd.v16f32", _FLOATS, series, rest, term)
+        return builder.fmul(series, builder.bitcast(builder.shl(builder.bitcast(whole, _WORDS), _WORDS(23)), _FLOATS))
+
+    return _vector(_vector), code
+
+
 def _define(function: Callable[..., Any], instruction: Callable[..., Any]) -> None:
     """Let `function` take a vector, and another vector or a number."""
 
     @intrinsic
     def apply(typing: Any, first: Any, second: Any) -> Any:
         def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return instruction(builder, args[0], args[1] if second == _vector else _repeated(builder, args[1]))
+            return instruction(builder, args[0], _spread(builder, args[1]))
 
-        return _vector(_vector, _vector if second == _vector else types.float32), code
+        return _vector(_vector, _operand(second)), code
 
     overload(function)(lambda first, second: (lambda first, second: apply(first, second)) if first == _vector else None)
 
 
-_define(operator.add, lambda builder, a, b: builder.fadd(a, b, flags=("contract",)))
-_define(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=("contract",)))
+_define(operator.add, lambda builder, a, b: builder.fadd(a, b, flags=_STRICT))
+_define(operator.sub, lambda builder, a, b: builder.fsub(a, b, flags=_STRICT))
+_define(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=_STRICT))
 _define(max, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
@@ -148,8 +218,8 @@ def _portably(builder: Any, sums: Any, nibbles: Any, query: Any) -> Any:
 
 
 @intrinsic
-def products(typing: Any, codes: Any, tile: Any, queries: Any, example: Any) -> Any:
-    """Return the products of a tile's 16 rows with an example's query.
+def products(typing: Any, codes: Any, tile: Any, queries: Any, examples: Any) -> Any:
+    """Return the products of a tile's 16 rows with the query of each of a tuple of examples.
 
     Args:
         codes: uint8 `[tiles, width / 8, 16, 4]`. A row's four bytes hold eight columns: four in the low halves, and
@@ -163,19 +233,21 @@ def products(typing: Any, codes: Any, tile: Any, queries: Any, example: Any) -> 
         width = builder.extract_value(context.make_array(queries)(context, builder, args[2]).shape, 1)
         first_byte = builder.mul(builder.mul(args[1], width), width.type(LANES // 2))
         rows = _pointer(context, builder, codes, args[0], first_byte, _WORDS)
-        query = _pointer(context, builder, queries, args[2], builder.mul(args[3], width), _I32)
+        starts = [builder.mul(example, width) for example in cgutils.unpack_tuple(builder, args[3])]
+        inputs = [_pointer(context, builder, queries, args[2], start, _I32) for start in starts]
         # Separate sums let the processor overlap the products.
-        sums = [cgutils.alloca_once_value(builder, _WORDS(0)) for _ in range(STEP // 4)]
+        sums = [[cgutils.alloca_once_value(builder, _WORDS(0)) for _ in range(8 // len(inputs))] for _ in inputs]
         with cgutils.for_range(builder, builder.udiv(width, width.type(STEP))) as loop:
-            for part, partial in enumerate(sums):
-                word = builder.add(builder.mul(loop.index, width.type(len(sums))), width.type(part))
+            for part in range(STEP // 4):
+                word = builder.add(builder.mul(loop.index, width.type(STEP // 4)), width.type(part))
                 both = builder.load(builder.gep(rows, [builder.lshr(word, width.type(1))]), align=1)
                 nibbles = builder.and_(builder.lshr(both, _WORDS(part % 2 * 4)), _WORDS(0x0F0F0F0F))
-                columns = _repeated(builder, builder.load(builder.gep(query, [word]), align=1))
-                builder.store(add(builder, builder.load(partial), nibbles, columns), partial)
-        result = _WORDS(0)
-        for partial in sums:
-            result = builder.add(result, builder.load(partial))
-        return builder.sitofp(result, _FLOATS)
+                for query, own in zip(inputs, sums, strict=True):
+                    columns, partial = builder.load(builder.gep(query, [word]), align=1), own[part % len(own)]
+                    builder.store(add(builder, builder.load(partial), nibbles, _repeated(builder, columns)), partial)
+        totals = [builder.sitofp(functools.reduce(builder.add, map(builder.load, own)), _FLOATS) for own in sums]
+        return context.make_tuple(builder, signature.return_type, totals)
 
-    return _vector(codes, types.intp, queries, types.intp), code
+    return types.UniTuple(_vector, len(examples))(
+        codes, types.intp, queries, types.UniTuple(types.intp, len(examples))
+    ), code

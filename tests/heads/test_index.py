@@ -200,7 +200,7 @@ def test_tracing_and_vmap_follow_their_inputs(placed):
 
 def test_threads_share_one_kernel(placed, monkeypatch):
     head, builds, build = copy.deepcopy(placed), [], Tree._build_kernel
-    monkeypatch.setattr(Tree, "_build_kernel", lambda tree: builds.append(1) or build(tree))
+    monkeypatch.setattr(Tree, "_build_kernel", lambda *args: builds.append(1) or build(*args))
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda features: head.topk(features, 3).labels, FEATURES[:160].split(10)))
     head.scorer.rows.weight.data.norm()

@@ -8,20 +8,22 @@ import torch
 from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
-from tests.helpers import random_head, run_python
+from hf_mixradix.kernels import prefilter
+from tests.helpers import clustered, random_head, run_python
 
 COUNT = 5003
 PRODUCTS = """
 import numba, numpy as np, torch
-from hf_mixradix.kernels import cpu_search, simd
+from hf_mixradix.kernels import four_bits, simd
 
 @numba.njit
 def multiply(codes, queries, out):
-    simd.store(out, 0, simd.products(codes, 1, queries, 1))
+    simd.store(out, 0, simd.products(codes, 1, queries, (1,))[0])
 
 rows, queries = torch.randint(-7, 8, (32, 96)).float(), torch.randint(-127, 128, (2, 96), dtype=torch.int8)
 rows[16], rows[17], queries[1, :40], queries[1, 40:80], out = 7, -7, 127, -127, np.empty(16, np.float32)
-multiply(cpu_search._packed(rows).numpy(), queries.numpy(), out)
+four_bits.pack(rows, codes := four_bits.new_tiles(2, 96))
+multiply(codes, queries.numpy(), out)
 assert out.tolist() == ((rows[16:] + 8) @ queries[1].float()).tolist()
 """
 
@@ -69,7 +71,7 @@ def test_what_is_not_finite_gives_what_exact_scoring_does():
         found, exact = head.topk(features, k), head.topk(features, k, exact=True)
         assert_close(found.log_probs, exact.log_probs, equal_nan=True, atol=0.05, rtol=0)
         assert 0 <= found.labels.min() <= found.labels.max() < COUNT
-    head.scorer.rows.weight.data[77] = torch.nan
+    head.scorer.rows.weight.data[7] = torch.nan
     assert head.topk(features, 3).log_probs.isnan().all()
 
 
@@ -116,3 +118,50 @@ def test_products_are_exact_with_other_instructions(features):
     if features and (platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"):
         pytest.skip("needs AVX2")
     run_python("-c", PRODUCTS, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features})
+
+
+@pytest.mark.parametrize("count", [77, 999])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_small_head_is_scored_exactly(count, dtype):
+    head, features = random_head(count, 37).to(dtype), torch.randn(35, 37).to(dtype)
+    features[3, 5] = torch.nan
+    found = [head.topk(features, k) for k in (1, 6, count)]
+    assert_close(tuple(head.topk(features[8], 6)), tuple(part[8] for part in found[1]), atol=0, rtol=0)
+    exact = head.float().log_probs(features.float())
+    for result in found:
+        assert result.exact
+        assert_close(result.log_probs, exact.topk(result.labels.shape[1]).values, atol=1e-4, rtol=1e-5, equal_nan=True)
+        assert_close(result.log_probs, exact.gather(1, result.labels), atol=1e-4, rtol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.01, 0.1, 0.9])
+@pytest.mark.parametrize(
+    ("count", "options"), [(300, {}), (COUNT, {}), (COUNT, {"scan": True}), (COUNT, {"exact": True})]
+)
+def test_a_mask_leaves_the_best_allowed_labels(count, options, share):
+    head, features = Head(64, count), clustered(count, 64)
+    head.place_labels(features, torch.arange(count))
+    features, masks = features[:300], torch.rand(300, count) < share
+    masks[:, [5, 200]] = True
+    for mask in (masks, masks[0]):
+        exact = head.log_probs(features).masked_fill(~mask, -torch.inf).log_softmax(1)
+        found, best = head.tree.best(features, 4, mask=mask, **options), exact.topk(4).values
+        assert torch.isclose(exact.gather(1, found.labels), best, atol=1e-4).float().mean() > 0.995
+        assert (found.log_probs.exp() - best.exp()).abs().mean() < 0.005
+        assert torch.equal(found.log_probs.isinf(), best.isinf())
+        assert (found.labels.sort().values.diff() > 0).all()
+    with pytest.raises(ValueError, match="must be bool"):
+        head.tree.best(features, 4, mask=masks[:, 1:])
+
+
+def test_regions_and_haste_keep_the_top_label_of_familiar_and_unlike_inputs(monkeypatch):
+    monkeypatch.setattr(prefilter, "FLAT_GROUPS", 64)
+    head, centres = Head(128, 8000), clustered(8000, 128)
+    head.place_labels(centres, torch.arange(8000))
+    head.settle_beam(centres[:600] + 0.5 * torch.randn(600, 128))
+    assert head.scorer.search.haste > 0
+    for features in (centres[600:900] + 0.5 * torch.randn(300, 128), torch.randn(300, 128)):
+        assert (head.topk(features).labels == head.topk(features, exact=True).labels).float().mean() > 0.98
+    other = Head(128, 8000)
+    other.load_state_dict(head.state_dict())
+    assert other.scorer.search.haste == head.scorer.search.haste

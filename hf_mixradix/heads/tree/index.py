@@ -1,7 +1,7 @@
 """A tree's index: which labels are worth scoring for a query, and whether that knowledge still fits the rows."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from .watch import Sketch, Watch, alike, digest
 DIGEST_FLIPS = 4
 """Loaded weights whose digest is further than this from the saved one were edited after they were saved."""
 
-Kernel = TypeVar("Kernel")
+Kept = TypeVar("Kept")
 _building = threading.RLock()
 
 
@@ -66,12 +66,12 @@ class Index:
         self._layout_stamps: Any = None
         self._accepted: Sketch | None = None
         self._reviewed: Sketch | None = None
-        self._kernel: Any = None
+        self._kept: dict[Hashable, Any] = {}
         self.sees_weights = True
         """If not, the weights are computed on each use, and only exact scoring is safe."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stamps": None, "_reviewed": None, "_kernel": None}
+        return {**vars(self), "_stamps": None, "_reviewed": None, "_kept": {}}
 
     def review(self) -> SearchState:
         """Return the state, having looked for changes to the weights and to the placement."""
@@ -86,7 +86,7 @@ class Index:
         if self._layout_watch.stamps() != self._layout_stamps:
             if self._layout.replace_if_damaged():
                 self.state.index = IndexState.ABSENT
-            self._kernel, self._layout_stamps = None, self._layout_watch.stamps()
+            self._kept, self._layout_stamps = {}, self._layout_watch.stamps()
 
     def _review_weights(self) -> None:
         if (stamps := self._watch.stamps()) == self._stamps:
@@ -95,7 +95,7 @@ class Index:
         sketch = self._watch.sketch() if self.state.is_fresh or self._watch.is_on_cpu() else None
         moved = self._stamps is None or [stamp[0] for stamp in stamps] != [stamp[0] for stamp in self._stamps]
         if moved or not alike(sketch, self._reviewed, tolerance=0):
-            self._kernel = None
+            self._kept = {}
         if self.state.is_fresh and not alike(sketch, self._accepted):
             self.state.index = IndexState.STALE
         self.sees_weights, self._reviewed, self._stamps = self._watch.sees_all(), sketch, stamps
@@ -113,9 +113,10 @@ class Index:
         """Make the next review read the weights, and drop the kernel."""
         self._stamps = None
 
-    def kernel(self, build: Callable[[], Kernel]) -> Kernel:
-        """Return the kernel for the weights as last reviewed. Of several threads, one builds it."""
-        with _building:
-            if self._kernel is None:
-                self._kernel = build()
-            return self._kernel
+    def kept(self, key: Hashable, build: Callable[..., Kept], *args: Any) -> Kept:
+        """Return `build(*args)` for the weights as last reviewed. Of several threads, one builds it."""
+        result: Kept | None = self._kept.get(key)
+        if result is None:
+            with _building:
+                result = self._kept[key] = self._kept.get(key) or build(*args)
+        return result

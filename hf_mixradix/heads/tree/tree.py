@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.bounds import Weights
+from ...kernels.bounds import HASTES, LEAST_K, Weights
 from ...kernels.reference import BLOCK, exact_topk, joined
-from ...kernels.replay import is_transformed
 from ..options import HeadPlan
 from ..scorer import Searched, TopK
 from .index import candidates
@@ -42,49 +41,65 @@ class Tree(TreeWeights):
 
     def method(self, k: int, scan: bool = False, exporting: bool = False) -> Method:
         """Return how the top `k` would be found now. With `scan`, no group is passed over unless a beam was set."""
-        eager = not torch.compiler.is_compiling()
-        if not self.plan.routed or (eager and is_transformed()):
-            return Method.EXACT
-        state = self.review() if eager else self.search
-        if not self.index.sees_weights:
-            return Method.EXACT
-        method = choose(self.plan, state, self.centre, k, exporting)
-        return Method.SCAN if scan and method is Method.WIDEN else method
+        method = choose(self.plan, self.index, self.centre, k, scan, exporting=exporting)
+        return Method.EXACT if method is Method.SMALL else method
 
     @property
     def screens(self) -> bool:
         return self.method(1) is Method.SCAN
 
-    def topk(self, features: Tensor, k: int, exact: bool = False, scan: bool = False) -> TopK:
-        log_probs, labels, _, exact = self.best(features, k, exact, scan)
+    def topk(
+        self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
+    ) -> TopK:
+        log_probs, labels, _, exact = self.best(features, k, exact, scan, mask)
         return (TopK if exact else Searched)(log_probs, labels)
 
-    def best(self, features: Tensor, k: int, exact: bool = False, scan: bool = False) -> Best:
-        """Return the `k` likeliest labels for `[n, hidden]` features, by the method that suits."""
-        exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
-        method = Method.EXACT if exact else self.method(k, scan, exporting)
+    def best(
+        self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
+    ) -> Best:
+        """Return the `k` likeliest labels for `[n, hidden]` features, by the method that suits.
+
+        Args:
+            mask: `[labels]` or `[n, labels]`, true where a label is allowed. Probabilities are then among those, and if
+                they are fewer than `k`, other labels follow with -inf.
+        """
+        mask = mask if mask is None else self._checked_mask(mask, features)
+        compiling = torch.compiler.is_compiling()
+        exporting = compiling and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+        method = (
+            Method.EXACT if exact else choose(self.plan, self.index, features, k, scan, mask is not None, exporting)
+        )
         if method is Method.EXACT:
-            found = self._exact_topk(features, k)
-        elif torch.compiler.is_compiling() and not exporting:
-            found = _outside_the_graph(features.detach(), self._handle, k, scan)
+            found = self._exact_topk(features, k, mask)
+        elif compiling and not exporting:
+            found = _outside_the_graph(features.detach(), self._handle, k, scan, mask)
         elif method is Method.BEAM:
             found = self._beam_topk(features, k, fixed_beam(self.search, k))
         else:
-            found = self._kernel_topk(features, k, scan=method is Method.SCAN)
-        return Best(found[0], found[1], found[2], method is Method.EXACT)
+            found = self._kernel_topk(features, k, method, mask)
+        return Best(found[0], found[1], found[2], method is Method.EXACT or method is Method.SMALL)
+
+    def _checked_mask(self, mask: Tensor, features: Tensor) -> Tensor:
+        count, n = self.plan.num_labels, features.shape[0]
+        if mask.dtype != torch.bool or mask.shape not in ((count,), (1, count), (n, count)):
+            raise ValueError(
+                f"mask is {mask.dtype} of shape {tuple(mask.shape)}, but must be bool, [{count}] or [{n}, {count}]"
+            )
+        return mask.to(features.device).reshape(-1, count)
 
     def beam_topk(self, features: Tensor, k: int, beam: int) -> TopK:
         return Searched(*self._beam_topk(features, k, beam)[:2])
 
     @torch.no_grad()
-    def _exact_topk(self, features: Tensor, k: int) -> Sequence[Tensor]:
-        count = self.plan.num_labels
-        return self.replays(
-            ("exact", k),
-            lambda x: exact_topk(self.rows, count, self.queries(x), k),
-            features,
-            size=features.shape[0] * count,
-        )
+    def _exact_topk(self, features: Tensor, k: int, mask: Tensor | None) -> Sequence[Tensor]:
+        count, n = self.plan.num_labels, features.shape[0]
+        if mask is None:
+            return self.replays(
+                ("exact", k), lambda x: exact_topk(self.rows, count, self.queries(x), k), features, size=n * count
+            )
+        mask = mask.expand(n, count)
+        log_probs, labels, normalisers = exact_topk(self.rows, count, self.queries(features), k, mask)
+        return log_probs.where(mask.gather(1, labels), -torch.inf), labels, normalisers
 
     @torch.no_grad()
     def _beam_topk(self, features: Tensor, k: int, beam: int) -> Sequence[Tensor]:
@@ -103,20 +118,24 @@ class Tree(TreeWeights):
             return self.replays(("beam", k, beam), best, features, size=features.shape[0] * each)
         return joined(map(best, features.split(step)))
 
-    def _kernel_topk(self, features: Tensor, k: int, scan: bool) -> Sequence[Tensor]:
-        """Search with the compiled kernel, and score every label for the examples that it leaves."""
-        result = self.index.kernel(self._build_kernel).search(features, k, scan)
+    def _kernel_topk(self, features: Tensor, k: int, method: Method, mask: Tensor | None) -> Sequence[Tensor]:
+        """Search with a compiled kernel, and score every label for the examples that it leaves."""
+        small, scan = method is Method.SMALL, method is Method.SCAN
+        # Haste was measured for these weights, a few results and no mask.
+        haste = HASTES[self.search.haste] if k <= LEAST_K and mask is None and self.search.is_fresh else 0.0
+        result = self.index.kept(small, self._build_kernel, small).search(features, k, scan, mask, haste)
         if result.saw_edit:  # Through memory that the weights share with something else, such as a NumPy array.
             self.index.suspect_weights()
             self.review()
-            result = self.index.kernel(self._build_kernel).search(features, k, scan)
+            result = self.index.kept(small, self._build_kernel, small).search(features, k, scan, mask, haste)
         if (left := result.unfinished) is not None:
-            for part, exact in zip(result, self._exact_topk(features[left], k), strict=False):
+            mask = mask if mask is None or len(mask) == 1 else mask[left]
+            for part, exact in zip(result, self._exact_topk(features[left], k, mask), strict=False):
                 part[left] = exact
-        return result[:3]
+        return result
 
     @torch.no_grad()
-    def _build_kernel(self) -> Any:
+    def _build_kernel(self, small: bool) -> Any:
         normalised, rows = self.plan.options.normalize, self.rows
         projection = self.projection if normalised else self.centre.new_empty(0, self.plan.width)
         weights = Weights(self.centre, projection, rows.weight, rows.scales, rows.bias)
@@ -125,7 +144,11 @@ class Tree(TreeWeights):
             from ...kernels.gpu_search import GroupSearch
 
             return GroupSearch(rows, self.placement.even_groups() if self.method(1) is Method.WIDEN else None, weights)
-        from ...kernels.cpu_search import Prefilter
+        if small:
+            from ...kernels.cpu_exact import Scores
+
+            return Scores(weights)
+        from ...kernels.prefilter import Prefilter
 
         typical = self.centre.new_zeros(self.plan.width) if normalised else self.centre  # Normalising also centres.
         return Prefilter(rows, self.placement.even_groups(), typical.float(), weights)
@@ -135,12 +158,14 @@ _trees: weakref.WeakValueDictionary[int, Tree] = weakref.WeakValueDictionary()
 
 
 @torch.library.custom_op("hf_mixradix::topk", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
-def _outside_the_graph(features: Tensor, tree: int, k: int, scan: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _outside_the_graph(
+    features: Tensor, tree: int, k: int, scan: bool, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The search as one step of a compiled graph, so that each call still looks for changes to the weights."""
-    return _trees[tree].best(features, k, scan=scan)[:3]
+    return _trees[tree].best(features, k, scan=scan, mask=mask)[:3]
 
 
 @_outside_the_graph.register_fake
-def _(features: Tensor, tree: int, k: int, scan: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _(features: Tensor, tree: int, k: int, scan: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     scores = features.new_empty((features.shape[0], k), dtype=torch.float32)
     return scores, torch.empty_like(scores, dtype=torch.long), scores.new_empty(features.shape[0])

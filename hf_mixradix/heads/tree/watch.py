@@ -53,12 +53,11 @@ class _Untouched(nn.Parameter):
 _PLAIN = (_Untouched, Tensor, nn.Parameter)
 
 
-def _stamp(tensor: Any) -> tuple[int, int, int]:
+def _watched(tensor: Any) -> bool:
+    """Start to watch a plain parameter. Any other is sharded or wrapped, so that its edits cannot be seen."""
     if type(tensor) is nn.Parameter:
         tensor.__class__, vars(tensor)["since"] = _Untouched, next(_watches)
-    elif type(tensor) not in _PLAIN:  # Sharded or wrapped, so that its edits cannot be seen.
-        return 0, 0, next(_watches)
-    return tensor.data_ptr(), tensor.is_inference() or tensor._version, getattr(tensor, "since", 0)
+    return type(tensor) is _Untouched
 
 
 class Watch:
@@ -78,7 +77,13 @@ class Watch:
 
         A tensor's stamp is its address, its version, and since when it has been untouched.
         """
-        return [_stamp(tensor) for home in self._homes for tensor in home.values()]
+        return [
+            (tensor.data_ptr(), tensor.is_inference() or tensor._version, getattr(tensor, "since", 0))
+            if type(tensor) is _Untouched or type(tensor) is Tensor or _watched(tensor)
+            else (0, 0, next(_watches))
+            for home in self._homes
+            for tensor in home.values()
+        ]
 
     def is_on_cpu(self) -> bool:
         return all(tensor.is_cpu for tensor in self._tensors())
