@@ -1,6 +1,7 @@
 """The stock pipelines, on the top-k path: the same arguments and output, without a score for every label."""
 
 import copy
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -118,19 +119,19 @@ class TokenPipeline(transformers.TokenClassificationPipeline):
         return before, during | _mask_option(self.model, mask), after
 
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
-        model_inputs = {**model_inputs, "mask": options["mask"]} if "mask" in options else model_inputs
+        mask = {"mask": options["mask"]} if "mask" in options else {}
         averages = options.get("aggregation_strategy") == AggregationStrategy.AVERAGE  # That needs every score.
-        if averages or not _is_ours(self.model):
+        if not _is_ours(self.model):
             return super()._forward(model_inputs)
         found: dict[str, Tensor] = {}
 
         def best_only(**inputs: Any) -> dict[str, Tensor]:
-            output = self.model(**inputs, top_k=1)
+            output = self.model(**inputs, **mask, top_k=1)
             found["top_labels"] = output.top_labels
             return {"logits": output.top_log_probs}
 
         stand_in = copy.copy(self)
-        stand_in.model = best_only
+        stand_in.model = functools.partial(self.model, **mask) if averages else best_only
         return super(TokenPipeline, stand_in)._forward(model_inputs) | found
 
     def postprocess(self, all_outputs: Any, **options: Any) -> Any:  # type: ignore[override]

@@ -75,6 +75,9 @@ def test_a_code_book_alone_gives_a_model(tmp_path):
     model, _ = ngram_model()
     train(model, tmp_path, [])
     assert accuracy(model, range(60)) > 0.9
+    centre = model.head.tree.centre.clone()
+    train(model, tmp_path, examples(model.processing_class, range(60), 1), max_steps=1)
+    assert not torch.equal(model.head.tree.centre, centre)  # The first rows place the labels anew.
 
 
 def test_resuming_and_training_again_blend_the_texts_once(tmp_path):
@@ -183,3 +186,11 @@ def test_a_pipeline_lists_only_labels_that_are_allowed(options, top_k):
         assert {entry["label"]: entry["score"] for entry in found} == pytest.approx(expected, abs=1e-6)
     with pytest.raises(ValueError, match="must be some label names"):
         predict("w1", mask=[1, 2])
+
+
+@pytest.mark.parametrize("strategy", ["none", "average"])
+def test_a_token_pipeline_takes_a_mask(strategy):
+    model = tiny_model(mr.MixedRadixForTokenClassification, label_names=NAMES)
+    predict = mr.pipeline("token-classification", model, tokenizer=tokenizer(), aggregation_strategy=strategy)
+    found = predict(["w1 w2", "w3"], mask=["007"], batch_size=2)
+    assert {entry.get("entity", entry.get("entity_group")) for text in found for entry in text} == {"007"}

@@ -59,7 +59,8 @@ class Placement(TrainerCallback):
         trainer = self.trainer
         head, mode, self.action = self.model.head, option(trainer.args, "place_labels"), None
         fit_beside(self.model, trainer.train_dataset, **self._sampling())  # Before the table is wrapped or sharded.
-        again = mode == "again" and not resuming
+        from_book_alone = self.model.reads_label_texts and not (head.is_trained or head.label_counts.any())
+        again = (mode == "again" or (from_book_alone and head.is_placed)) and not resuming
         useful = head.plan.has_rows or head.plan.options.placement == "learned"
         trainable = any(parameter.requires_grad for parameter in head.parameters())
         if mode == "never" or (head.is_placed and not again) or not (useful and trainable):

@@ -19,13 +19,13 @@ FEW_EXAMPLES = (0.3, 0.6, 0.25)
 """What a row keeps of itself, what it takes of its text, and what its bias takes of its log count."""
 HALFWAY = 8
 """With this many examples a label, the default lies halfway between those two."""
-UNSEEN = (0.1, 1.0)
+UNSEEN = (0.1, 1.4)
 """The default extra length and bias of an unseen label's row."""
 LISTED = 48
 RIDGE = 1.0
 LEAST_UNSEEN = 20
 """Fewer held-out examples of unseen labels cannot say how likely those are."""
-UNSEEN_ROWS = 0.05
+UNSEEN_ROWS = 0.06
 """Without them, unseen labels may come first for this share of the rows, beyond what rare labels suggest."""
 
 

@@ -65,7 +65,7 @@ class TreeWeights(Scorer):
         if (index := self.review().index) != IndexState.ABSENT:
             return index != IndexState.STARTED
         lowest, highest = self.rows.weight.detach().aminmax()
-        return bool(self.rows.bias[self.live].any() or max(highest, -lowest) > 8 * START_DEVIATION)
+        return bool(self.rows.bias.where(self.live, 0).any() or max(highest, -lowest) > 8 * START_DEVIATION)
 
     def review(self) -> SearchState:
         return self.index.review()
