@@ -71,7 +71,7 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
             return labels.ids
         return None if labels is None else F.pad(torch.as_tensor(labels)[..., 1:], (0, 1), value=IGNORED)
 
-    def examples(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+    def examples(self, batch: Mapping[str, Any], ngrams: bool = True) -> tuple[Tensor, Tensor | None]:
         # Every position is a query that search must answer, whether or not it has a label.
         features, _ = super().examples({name: batch[name] for name in batch if name != "labels"})
         return features, torch.zeros(len(features), dtype=torch.long)
