@@ -77,14 +77,25 @@ def padded(rows: list[Any], input_names: Collection[str], pad_token_id: int) -> 
         found = list(rows[0]) if isinstance(rows[0], Mapping) else type(rows[0]).__name__
         raise ValueError(f"a row is {found}, but must be a dict of model inputs; preprocess it, or pass data_collator")
     columns = {name: name for name in rows[0] if name in input_names} | {"labels": label_column(rows[0])}
-    tensors = {name: [torch.as_tensor(row[key]) for row in rows] for name, key in columns.items() if key}
-    if "input_ids" in tensors and "attention_mask" in input_names:
-        tensors.setdefault("attention_mask", [torch.ones_like(ids) for ids in tensors["input_ids"]])
     pad = {"labels": IGNORED, "input_ids": pad_token_id}
-    return {
-        name: pad_sequence(values, True, pad.get(name, 0)) if values[0].ndim else torch.stack(values)
-        for name, values in tensors.items()
-    }
+    batch = {name: _stacked([row[key] for row in rows], pad.get(name, 0)) for name, key in columns.items() if key}
+    if "input_ids" in batch and "attention_mask" in input_names and "attention_mask" not in batch:
+        lengths = torch.tensor([len(row["input_ids"]) for row in rows])
+        batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < lengths[:, None]).long()
+    return batch
+
+
+def _stacked(values: list[Any], pad: int) -> Tensor:
+    if {type(value) for value in values} == {int}:
+        return torch.tensor(values)
+    if all(type(row) is list and row and type(row[0]) is int for row in values):  # A tensor for each would be slow.
+        lengths = np.array(list(map(len, values)))
+        flat = np.array(list(itertools.chain.from_iterable(values)))
+        stacked = np.full((len(values), lengths.max()), pad, flat.dtype)
+        stacked[np.arange(lengths.max()) < lengths[:, None]] = flat
+        return torch.from_numpy(stacked)
+    tensors = list(map(torch.as_tensor, values))
+    return pad_sequence(tensors, True, pad) if tensors[0].ndim else torch.stack(tensors)
 
 
 class PendingBatch(NamedTuple):
