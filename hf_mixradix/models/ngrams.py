@@ -1,23 +1,25 @@
-"""Fitting the n-grams of a model with `ngrams=True` to its training rows."""
+"""For a model with `ngrams=True`: choosing its n-grams from the training rows, and their weight on held-out ones."""
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..backbones.batches import Collator, batches, is_read_once, shuffled_rows
-from ..backbones.ngrams.beside import fitted_state
+from ..backbones.ngrams.beside import WIDTH, fitted_state
 from ..heads.scorer import evaluating
-from .features import padding_collator
+from .features import Sampler, padding_collator
 from .label_texts import LabelTexts
 from .network import MixedRadixNetwork
 from .saving import source_processor
 
 VOCABULARY_ROWS = 2**19
 CENTRE_ROWS = 512
+MIX_ROWS = 4096
+MIXES = (1.0, 0.35, 0.5, 0.7, 1.4, 2.0)
 
 
 @torch.no_grad()
@@ -57,3 +59,15 @@ def _token_rows(inputs: dict[str, Tensor]) -> list[list[int]]:
         raise ValueError(f"ngrams=True reads input_ids, but the rows have only {', '.join(inputs)}")
     ids, mask = inputs["input_ids"], inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
     return [list(itertools.compress(row, kept)) for row, kept in zip(ids.tolist(), mask.tolist(), strict=True)]
+
+
+@torch.no_grad()
+def choose_mix(sampler: Sampler, held_out: Any) -> None:
+    """Scale the n-grams' features by the one of `MIXES` that gets most rows right, if that is clearly not 1."""
+    head, ngrams = sampler.model.head, cast(Any, sampler.model.ngrams)
+    features, labels = sampler.features(shuffled_rows(held_out, MIX_ROWS), MIX_ROWS)
+    own, spelt = features.to(head.device).split([head.hidden_size - WIDTH, WIDTH], 1)
+    tops = (head.topk(torch.cat([own, mix * spelt], 1), 1).labels.cpu() for mix in MIXES)
+    right = torch.stack([(top == cast(Tensor, labels).view(len(top), -1)).any(1) for top in tops]).float()
+    changes = right - right[0]
+    ngrams.mix *= MIXES[int((changes.sum(1) - changes.norm(dim=1)).argmax())]  # The gain, less its standard error.

@@ -12,7 +12,8 @@ from ..backbones.inspection import is_pretrained
 from ..backbones.ngrams.model import NgramModel
 from ..models.base import MixedRadixModel
 from ..models.calibration import can_calibrate
-from ..models.ngrams import fit_beside
+from ..models.features import Sampler
+from ..models.ngrams import choose_mix, fit_beside
 from .arguments import option
 from .callbacks import core_model
 
@@ -123,6 +124,12 @@ class Placement(TrainerCallback):
             if first is not None and label_column(self.make_collator()([first])):
                 return rows
         return None
+
+    def choose_mix(self) -> None:
+        """Weigh any n-grams against the backbone, on the held-out rows if there are some."""
+        if self.model.ngrams and not self.trainer.is_fsdp_enabled and (rows := self._held_out()) is not None:
+            with self.trainer.accelerator.autocast():
+                choose_mix(Sampler(self.model, *self._sampling().values(), progress=False), rows)
 
     def blend_label_texts(self) -> None:
         """Put the labels' texts into the trained rows, if the model reads them."""

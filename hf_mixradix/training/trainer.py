@@ -107,6 +107,7 @@ class MixedRadixTrainer(Trainer):
             return TrainOutput(0, 0.0, {})
         self._resuming = bool(resume_from_checkpoint)
         if self.model is not None:  # A search drops each trial's model, and the next is yet to be made.
+            self.core.config.calibration = None
             widen_weights(self.core, keep_bfloat16=self.args.bf16)
             if self._resuming and not self.is_fsdp_enabled:
                 check_checkpoint(self.core, Path(resume_from_checkpoint), with_optimizer=not self.args.save_only_model)
@@ -116,6 +117,7 @@ class MixedRadixTrainer(Trainer):
             if self.model is not None:
                 set_sparse_gradients(self.core, False)
         self._check_not_diverged()
+        self._placement.choose_mix()
         self._placement.blend_label_texts()
         self._placement.settle_beam()
         self._placement.calibrate()

@@ -97,7 +97,7 @@ def token_texts(tokenizer: Any) -> list[str]:
         for token, text in enumerate(texts)
     ]
     for token in tokenizer.all_special_ids:
-        texts[token] = " "
+        texts[token] = " \N{REPLACEMENT CHARACTER} " if token == tokenizer.unk_token_id else " "
     return texts
 
 
