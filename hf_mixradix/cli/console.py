@@ -1,6 +1,7 @@
 """Telling the user what the command chose."""
 
 import os
+import sys
 from typing import Any
 
 import click
@@ -8,7 +9,7 @@ import click
 
 def say(message: str) -> None:
     """Print to standard error, which keeps standard output for results; of several processes, only the first does."""
-    if _is_first():
+    if is_first():
         click.echo(message, err=True)
 
 
@@ -16,8 +17,12 @@ def progress(unit: str, total: int | None = None, title: str | None = None) -> A
     """Return a bar, which shows only on a terminal."""
     from tqdm import tqdm
 
-    return tqdm(desc=title, total=total, unit=unit, disable=None if _is_first() else True, leave=False)
+    return tqdm(desc=title, total=total, unit=unit, disable=not shows_bars(), leave=False)
 
 
-def _is_first() -> bool:
+def shows_bars() -> bool:
+    return is_first() and sys.stderr.isatty()
+
+
+def is_first() -> bool:
     return os.environ.get("RANK", "0") == "0"

@@ -3,47 +3,73 @@
 import hashlib
 from typing import Any
 
+import pyarrow as pa
 import torch
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedConfig
 
 from ..backbones.ngrams.fitting import fit_ngrams
-from ..models import MixedRadixConfig, MixedRadixForSequenceClassification
+from ..backbones.ngrams.model import NgramModel
+from ..heads.options import MULTI_LABEL
+from ..models import MixedRadixConfig, MixedRadixForImageClassification, MixedRadixForSequenceClassification
+from ..predicting.inputs import prepare_tokenizer
 from .console import say
-from .training_data import NGRAMS
+from .examples import Column
+from .training_data import NGRAMS, USUAL_LENGTH, TrainingData, TrainOptions
 
 
-def first_model(source: str, texts: list[str], names: list[str], **head_options: Any) -> tuple[Any, Any]:
-    """Return the model that `--model` names, with a head for the labels `names`, and its tokenizer."""
-    if source != NGRAMS:
-        return _loaded(source, names, **head_options), AutoTokenizer.from_pretrained(source)
-    backbone, tokenizer = fit_ngrams(texts)
-    return MixedRadixForSequenceClassification.from_backbone(backbone, label_names=names, **head_options), tokenizer
+def first_model(options: TrainOptions, data: TrainingData) -> Any:
+    """Return the model that `--model` names, with a head for the data's labels, and with its `processing_class`."""
+    head = {"kind": options.kind, "rank": options.rank, "problem_type": MULTI_LABEL if data.multi_label else None}
+    book = {"label_texts": data.label_texts, "label_parents": data.label_parents}
+    if options.model == NGRAMS:
+        backbone, processor = _ngrams(data)
+        model = MixedRadixForSequenceClassification.from_backbone(
+            backbone, label_names=data.label_names, **head, **book
+        )
+    else:
+        model = _loaded(options, data, head, {} if data.train.are_images else book)
+        processor = (AutoImageProcessor if data.train.are_images else AutoTokenizer).from_pretrained(options.model)
+    if not data.train.are_images:
+        usual = None if isinstance(model.backbone, NgramModel) else USUAL_LENGTH
+        prepare_tokenizer(processor, model.backbone.base_model, options.max_length or usual)
+    model.processing_class = processor
+    return model
 
 
-def _loaded(source: str, names: list[str], **head_options: Any) -> Any:
+def _ngrams(data: TrainingData) -> tuple[NgramModel, Any]:
+    texts = data.train.table["text"]
+    titles = pa.array([(data.label_texts or {}).get(name) or name for name in data.label_names], texts.type)
+    every = pa.chunked_array([*texts.chunks, *[titles] * bool(data.label_texts)], texts.type)
+    return fit_ngrams(Column(every))
+
+
+def _loaded(options: TrainOptions, data: TrainingData, head: dict[str, Any], book: dict[str, Any]) -> Any:
     """Put a new head on a backbone. A saved model keeps its own only if that is for the same labels and options."""
-    load = MixedRadixForSequenceClassification.from_pretrained
+    task = MixedRadixForImageClassification if data.train.are_images else MixedRadixForSequenceClassification
+    source, names = str(options.model), data.label_names
     if PreTrainedConfig.get_config_dict(source)[0].get("model_type") != MixedRadixConfig.model_type:
-        return load(source, label_names=names, **head_options)
-    saved = load(source)
-    given = {name: value for name, value in head_options.items() if value is not None}
-    changed = [f"--{name}" for name in given if given[name] != getattr(saved.config, name)]
-    changed += ["labels"] * (set(saved.config.id2label.values()) != set(names))
+        return task.from_pretrained(source, label_names=names, **head, **book)
+    saved = task.from_pretrained(source)
+    flags = {name: value for name in ("kind", "rank", "ngrams") if (value := getattr(options, name)) is not None}
+    changed = [f"--{name}" for name in flags if flags[name] != (getattr(saved.config, name) or False)]
+    same = set(saved.config.id2label.values()) == set(names) and saved.head.plan.multi_label == data.multi_label
+    changed += ["labels"] * (not same)
     if not changed:
         say(f"Going on from the head of {source}, which has the same labels.")
-        return saved
+        return task.from_pretrained(source, **book) if any(book.values()) else saved
     if saved.config.output_layer:
         raise ValueError(
             f"--model {source} is a converted model, whose head cannot change its {' or '.join(changed)}; "
             "give the model that it was converted from"
         )
     say(f"Starting a new head on the backbone of {source}, which has other {' and '.join(changed)}.")
-    return saved.with_new_head(label_names=names, **given)
+    return saved.with_new_head(label_names=names, ngrams=False, **head, **book)
 
 
-def fingerprint(model: Any, tokenizer: Any) -> str:
+def fingerprint(model: Any) -> str:
     """Identify a backbone by its weights and vocabulary: a folder or a Hub id can come to hold another."""
-    digest = hashlib.sha256(repr(sorted(tokenizer.get_vocab().items())).encode())
+    vocabulary = getattr(model.processing_class, "get_vocab", dict)()
+    digest = hashlib.sha256(repr(sorted(vocabulary.items())).encode())
     for weight in model.backbone.parameters():
         digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()

@@ -36,17 +36,17 @@ def repeated_rows(examples: Examples, others: Examples) -> int:
     return int(np.isin(_keys(examples), _keys(others)).sum())
 
 
-def hold_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
+def hold_out(examples: Examples, seed: int, at_random: bool = False) -> tuple[Examples, Examples]:
     """Return the training rows, and one row for each text that was taken out of them with all its repeats.
 
     With several labels a row, most rows have a rare one, and sparing those would leave rows unlike new ones. So these
-    texts are drawn at random.
+    texts are drawn at random, as they are with `at_random`.
     """
     if len(examples) < LEAST_ROWS:
         return examples, examples.take([])
     text_of, row_of = _texts(examples, seed)
     share = min(SHARE, MOST_HELD / len(row_of))
-    if examples.multi_label:
+    if at_random or examples.multi_label:
         held = np.arange(round(share * len(row_of)))
     else:
         chunks = examples.table["label"].dictionary_encode().chunks

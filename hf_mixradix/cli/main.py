@@ -196,7 +196,8 @@ def train(**options: Any) -> None:
     data = read_training_data(checked)
     from .train import train_model
 
-    train_model(checked, data)
+    if said := train_model(checked, data):
+        click.echo(said)
 
 
 @main.command()

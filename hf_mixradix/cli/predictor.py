@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import transformers
 
-from ..predicting.predictor import RECORD_FILE as RECORD_FILE
 from ..predicting.predictor import Predictor as Predictor
 from .tables import Table
 from .tokens import mention_unknown

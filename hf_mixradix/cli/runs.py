@@ -27,6 +27,12 @@ def new_run_folder(output_dir: Path) -> Path:
     return next(folder for folder in folders if not _checkpoints(folder))
 
 
+def interrupted_choice(output_dir: Path) -> str | None:
+    """Return the `--model` that the latest interrupted run chose for itself."""
+    runs = (json.loads((folder / RUN_FILE).read_bytes()) for folder in _unfinished(output_dir))
+    return next((run["choice"] for run in runs if run.get("choice")), None)
+
+
 def interrupted_run_folder(output_dir: Path, run: Mapping[str, Any]) -> Path:
     differences = []
     for folder in filter(_checkpoints, _unfinished(output_dir)):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..predicting.inputs import prepare_tokenizer as prepare_tokenizer
 from .console import say
 
 SAMPLE_TEXTS = 1000

@@ -17,6 +17,7 @@ from .label_lists import check_single_labels
 from .tables import Table, checked_rows
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"
 NGRAMS = "ngrams"
 """The `--model` that is made from the training texts."""
 USUAL_LENGTH = 256
@@ -88,7 +89,7 @@ def read_training_data(options: TrainOptions) -> TrainingData:
     if data.origin:
         _check_validation(data)
         return data
-    train, validation = hold_out(data.train, options.seed)
+    train, validation = hold_out(data.train, options.seed, at_random=bool(book))  # A code with no row has its text.
     origin = f"rows held out from {options.dataset or 'the training file'}"
     data = data._replace(train=train, validation=validation, origin=origin)
     import pyarrow

@@ -303,7 +303,7 @@ class MixedRadixClassificationHead(SavedHead):
             raise ValueError(
                 "a multi-label head has no distribution over one label; use Bernoulli(logits=head.logits(x))"
             )
-        return LabelDistribution(self.scorer, self._flat(features), features.shape[:-1], temperature, mask)
+        return LabelDistribution(self._scorer, self._flat(features), features.shape[:-1], temperature, mask)
 
     @torch.no_grad()
     def place_labels(

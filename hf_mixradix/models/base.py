@@ -289,7 +289,7 @@ class MixedRadixModel(MixedRadixNetwork):
             top, read = self.head.topk(features, calibration.top_k), features.any(1, keepdim=True).double()
             if top.exact:
                 return decisions(top, read)
-            # Decisions go by exact scores, so that every device and an export agree. Few rows are near enough to need them.
+            # Decisions go by exact scores, so that every device and an export agree. Few rows need them.
             found, hopeful = (decisions(top, factor * read) for factor in SEARCH_ERROR)
             near = [row for row, own in enumerate(found) if own != hopeful[row]]
             exact = decisions(self.head.topk(features[near], calibration.top_k, exact=True), read[near])

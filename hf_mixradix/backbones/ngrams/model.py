@@ -24,7 +24,7 @@ class NgramConfig(PreTrainedConfig):
     """The tokenizer's characters."""
     num_ngrams: int = 1
     hidden_size: int = 256
-    dropout: float = 0.3
+    dropout: float = 0.4
     """The share of a text's n-grams that a training pass leaves out."""
     pad_token_id: int = ngrams.PAD
 

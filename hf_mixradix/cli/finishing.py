@@ -1,0 +1,60 @@
+"""The last steps of `train` and `update`: calibrating a model, saving it, and saying how good it is."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..hub.staging import staged
+from ..models.saving import write_card
+from ..predicting.predictor import RECORD_FILE
+from .fitting import EncodedRows
+from .holdout import KEPT_TEXTS, LEAST_ROWS, text_key
+from .recipe import held_out_metrics, known_rows, top_accuracy
+from .training_data import TrainingData
+
+SHOWN_PRECISIONS = (0.9, 0.95)
+
+
+def calibrate(model: Any, data: TrainingData) -> None:
+    """Calibrate and measure a model on the held-out rows. One whose label it lacks counts as wrong."""
+    held, ids, processor = data.validation, model.config.label2id, model.processing_class
+    if len(known := known_rows(model, data)):
+        strange = held.without(np.array([data.multi_label or label in ids for label in held.labels], bool))
+        others = EncodedRows(strange, processor, labelled=False)
+        model.calibrate(EncodedRows(known, processor), others=others, batch_size=128)
+    metrics = held_out_metrics(model, held)
+    model.results = {name: value for name, value in metrics.items() if isinstance(value, float)}
+
+
+def save(model: Any, folder: Path, record: dict[str, Any], name: str, **card: Any) -> list[str]:
+    """Save a model with its tokenizer or processor, all or nothing, and return the files' names."""
+    with staged(folder) as staging:
+        model.save_pretrained(staging)
+        model.processing_class.save_pretrained(staging)
+        (staging / RECORD_FILE).write_text(json.dumps(record))
+        write_card(model, staging, name, **card)
+        return [path.name for path in staging.iterdir()]
+
+
+def summary(model: Any, data: TrainingData) -> str:
+    if not (held := len(data.validation)):
+        return f"{_why_unmeasured(data)}, so accuracy was not measured (--validation-file would do so)."
+    said = f"{'the top label is ' * data.multi_label}{top_accuracy(model.results):.1%} right on {held:,} held-out rows"
+    counts, ids = data.validation.counts(), model.config.label2id
+    if not data.multi_label and (unseen := sum(count for label, count in counts.items() if label not in ids)):
+        said += f", of which {unseen:,} have a label that training lacks and count as wrong"
+    if unmeasured := len(ids.keys() - counts.keys()):
+        said += f"; {unmeasured:,} labels have no row among them"
+    levels = model.calibration.levels if model.calibration else []
+    shown = [level for level in levels if level.precision in SHOWN_PRECISIONS] or levels[-1:]
+    offers = " and ".join(f"{level.coverage:.0%} at --precision {level.precision:g}" for level in shown)
+    return f"{said}.\n" + (f"Of such rows, it can decide about {offers}." if shown else "It can promise no precision.")
+
+
+def _why_unmeasured(data: TrainingData) -> str:
+    if len(data.train) < LEAST_ROWS:
+        return f"nothing is held out of fewer than {LEAST_ROWS} rows"
+    texts = len(set(map(text_key, data.train)))
+    return f"none of their {texts:,} different texts could be held out, since each label keeps {KEPT_TEXTS}"

@@ -1,0 +1,115 @@
+"""What `train` trains: n-grams alone, a backbone, or the two under one head, whichever held-out rows favour."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from transformers import set_seed
+
+from ..backbones.ngrams.model import NgramModel
+from ..predicting.evaluation import evaluate
+from ..predicting.predictor import Predictor
+from .console import say
+from .examples import Examples
+from .first_model import first_model
+from .fitting import EncodedRows, fit, precomputed
+from .training_data import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, TrainingData, TrainOptions
+
+TRIAL_ROWS, TRIAL_HELD_OUT = 6000, 1500
+FAR_BEHIND, SMALL_GAIN = 0.1, 0.01
+"""A frozen backbone that trails n-grams by the first, and adds less than the second to them, is not worth its time."""
+LEAST_TO_COMPARE = 100
+"""Held-out rows."""
+MOST_WITH_BOTH = 1_000_000
+"""Training rows. The backbone's features for them all are held in memory."""
+
+
+class Trained(NamedTuple):
+    model: Any
+    score: float
+    """The share of held-out rows whose top label is right."""
+
+
+def chosen_model(options: TrainOptions, data: TrainingData) -> str:
+    """Return the `--model` for a run that names none, from a short trial on some of the rows."""
+    if data.train.are_images:
+        return DEFAULT_IMAGE_MODEL
+    if options.ngrams is not None or options.freeze_backbone or not (len(data.validation) and len(data.train)):
+        return DEFAULT_MODEL
+    small = _sample(data, options.seed)
+    say(f"Trying n-grams and {DEFAULT_MODEL} on {len(small.train):,} rows. --model skips this.")
+    plain = replace(options, epochs=None, batch_size=None, learning_rate=None, rank=None, resume=False)
+    trials = replace(plain, model=NGRAMS), replace(plain, model=DEFAULT_MODEL, freeze_backbone=True, ngrams=True)
+    set_seed(options.seed)
+    ngrams, frozen, both = (one.score for trial in trials for one in stages(first_model(trial, small), trial, small))
+    choice = NGRAMS if frozen < ngrams - FAR_BEHIND and both < ngrams + SMALL_GAIN else DEFAULT_MODEL
+    say(f"N-grams got {ngrams:.0%} right, the frozen backbone {frozen:.0%}, and both {both:.0%}. Training {choice}.")
+    return choice
+
+
+def _sample(data: TrainingData, seed: int) -> TrainingData:
+    """Return some held-out rows, and some of the training rows that have their labels."""
+    random = np.random.default_rng(abs(seed))
+    held = data.validation.take(random.permutation(len(data.validation))[:TRIAL_HELD_OUT])
+    wanted = held.counts().keys()
+    sets = data.train.labels if data.multi_label else zip(data.train.labels)
+    rows = np.flatnonzero([not wanted.isdisjoint(labels) for labels in sets])
+    train = data.train.take(random.permutation(rows if len(rows) else len(data.train))[:TRIAL_ROWS])
+    names = sorted({*train.counts(), *data.label_names[:2]})
+    return data._replace(train=train, validation=held, label_names=names, label_texts=None, label_parents=None)
+
+
+def stages(model: Any, options: TrainOptions, data: TrainingData, folder: Path | None = None) -> list[Trained]:
+    """Train a model, and then if n-grams may help it, a second head over its frozen backbone and those.
+
+    Trained together from the start, n-grams soon know the rows by heart, and leave the backbone little to learn.
+    """
+    rows: list[Any] = [EncodedRows(part, model.processing_class) for part in (data.train, known_rows(model, data))]
+    both = (
+        model.with_new_head(ngrams=True, kind=options.kind, rank=options.rank)
+        if _tries_ngrams(model, options, data)
+        else None
+    )
+    if options.freeze_backbone:
+        rows = [precomputed(both or model, part) for part in rows]
+    elif both:
+        say("Fine-tuning comes first. Adding n-grams then takes about half as long.")
+    fit(model, options, rows, "Training", folder)
+    trained = [Trained(model, _score(model, data.validation))]
+    if both:
+        rows = rows if options.freeze_backbone else [precomputed(both, part) for part in rows]
+        frozen = replace(options, freeze_backbone=True, epochs=None, batch_size=None, learning_rate=None)
+        fit(both, options if options.freeze_backbone else frozen, rows, "Adding n-grams")
+        trained.append(Trained(both, _score(both, data.validation)))
+    return trained
+
+
+def _tries_ngrams(model: Any, options: TrainOptions, data: TrainingData) -> bool:
+    if model.head.is_trained:
+        return False
+    if options.ngrams is not None:
+        return options.ngrams and not isinstance(model.backbone, NgramModel)
+    is_other = data.train.are_images or isinstance(model.backbone, NgramModel)
+    return not is_other and len(data.validation) >= LEAST_TO_COMPARE and 0 < len(data.train) <= MOST_WITH_BOTH
+
+
+def known_rows(model: Any, data: TrainingData) -> Examples:
+    """Return the held-out rows without the labels that the model lacks. A row's only label takes the row with it."""
+    held, ids = data.validation, model.config.label2id
+    if not data.multi_label:
+        return held.without(np.array([label not in ids for label in held.labels], bool))
+    rows = (row._replace(label=[label for label in row.label if label in ids]) for row in held)
+    return replace(Examples.of(rows, multi_label=True), are_images=held.are_images)
+
+
+def held_out_metrics(model: Any, held: Examples) -> dict[str, Any]:
+    return evaluate(Predictor(model), held.texts, held.labels).metrics if len(held) else {}
+
+
+def top_accuracy(metrics: dict[str, Any]) -> float:
+    return float(metrics.get("accuracy", metrics.get("precision_at_1", 0)))
+
+
+def _score(model: Any, held: Examples) -> float:
+    return top_accuracy(held_out_metrics(model, held))

@@ -1,0 +1,71 @@
+import json
+import random
+
+import pytest
+import transformers as tf
+
+from hf_mixradix import MixedRadixForSequenceClassification
+from hf_mixradix.cli import recipe
+from tests.cli.test_commands import best_labels, command, write
+from tests.helpers import save_backbone, text_of
+
+
+@pytest.fixture
+def backbone(tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "DEFAULT_MODEL", save_backbone(tmp_path / "backbone"))
+    monkeypatch.setattr(recipe, "LEAST_TO_COMPARE", 10)
+    return tmp_path / "backbone"
+
+
+def trained(folder, rows, *flags):
+    file = write(folder / "rows.csv", [("text", "label"), *rows])
+    said = command("train", "--train-file", file, "--output-dir", folder / "out", "--epochs", 1, *flags).output
+    return MixedRadixForSequenceClassification.from_pretrained(folder / "out"), said
+
+
+def noisy(label, rng):
+    return text_of(label, 0) + "".join(f" w{rng.randrange(61, 90)}" for _ in range(6))
+
+
+def test_a_script_that_the_backbone_cannot_read_gets_ngrams_alone(backbone, tmp_path):
+    words = ["กุ้ง", "ปลา", "ไก่", "หมู"]
+    model, said = trained(tmp_path, [(f"{words[n % 4]}{chr(0xE01 + n // 4)}", f"dish {n % 4}") for n in range(160)])
+    assert "Training ngrams" in said
+    assert model.config.backbone_config.model_type == "mixradix_ngrams"
+    assert model.calibration.rows == 16
+
+
+@pytest.mark.parametrize("flags", [[], ["--freeze-backbone"]])
+def test_ngrams_join_a_backbone_that_they_help(backbone, tmp_path, flags):
+    rng = random.Random(0)
+    rows = [(noisy(n % 20, rng), f"job {n % 20}") for n in range(400)]
+    model, said = trained(tmp_path, rows, "--model", backbone, "--learning-rate", 0, *flags)
+    assert "Keeping the model with." in said
+    assert model.ngrams.is_fitted
+    new = write(tmp_path / "new.csv", [("text",), *((noisy(n, rng),) for n in range(20))])
+    assert sum(label == f"job {n}" for n, label in enumerate(best_labels(tmp_path / "out", new))) >= 18
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_the_flag_decides_whatever_the_rows_say(backbone, tmp_path, wanted):
+    rows = [(text_of(n % 4, n % 3), f"job {n % 4}") for n in range(12)]
+    assert bool(trained(tmp_path, rows, "--ngrams" if wanted else "--no-ngrams")[0].ngrams) == wanted
+
+
+def test_a_code_book_alone_trains_a_model(tmp_path):
+    book = write(tmp_path / "codes.csv", [("label", "text"), ("01", "pastry chef"), ("02", "bus driver")])
+    command("train", "--label-file", book, "--model", "ngrams", "--output-dir", tmp_path / "out")
+    assert best_labels(tmp_path / "out", write(tmp_path / "new.csv", [("text",), ("driver",), ("chef",)])) == [
+        "02",
+        "01",
+    ]
+
+
+def test_rows_with_several_labels_train_a_multi_label_model(tmp_path):
+    rng, words = random.Random(0), ["apple", "brick", "cloud", "drum", "eagle", "flute"]
+    sets = [rng.sample(words, n % 3) for n in range(300)]
+    lines = (json.dumps({"text": " ".join([*labels, f"n{n}"]), "labels": labels}) for n, labels in enumerate(sets))
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    command("train", "--train-file", file, "--model", "ngrams", "--output-dir", tmp_path / "out")
+    found = tf.pipeline("text-classification", str(tmp_path / "out"))("drum apple n7", top_k=None)
+    assert {one["label"] for one in found if one["score"] > 0.5} == {"apple", "drum"}
