@@ -14,7 +14,7 @@ from ..codes.radix import MixedRadix
 from .digits.kinds import Chained, Independent
 from .distribution import LabelDistribution, Mask
 from .label_sets import checked_sets
-from .labels import IGNORED, checked_labels
+from .labels import IGNORED, checked_labels, require
 from .layout import TableLayout
 from .limits import MAX_SCORES, check_size
 from .loss import Loss, checked_weights
@@ -56,12 +56,6 @@ def resolve_taxonomy(options: HeadOptions, num_labels: int | None) -> tuple[Head
     codes = code.from_digits(digits)
     counts = tuple(len((codes // stride).unique()) for stride in code.strides[::-1])
     return replace(options, placement="taxonomy", radices=code.radices, prefix_counts=counts), codes
-
-
-def _checked_mask(mask: Mask, logits: Tensor) -> Tensor:
-    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape in (logits.shape, logits.shape[-1:])):
-        raise ValueError(f"mask must be a bool tensor of shape {tuple(logits.shape)} or {tuple(logits.shape[-1:])}")
-    return mask.to(logits.device)
 
 
 class MixedRadixClassificationHead(SavedHead):
@@ -254,8 +248,8 @@ class MixedRadixClassificationHead(SavedHead):
                 return flat.new_zeros(*features.shape[:-1], self.num_labels, dtype=torch.float32)
         with without_autocast(flat):
             logits = self.tree.log_odds(flat) if self.plan.multi_label else self.scorer.log_probs(flat)
-        logits = logits.view(*features.shape[:-1], self.num_labels)
-        return logits if mask is None else logits.masked_fill(~_checked_mask(mask, logits), -torch.inf)
+        logits = logits if mask is None else logits.masked_fill(~self._flat_mask(mask, features.shape[:-1]), -torch.inf)
+        return logits.view(*features.shape[:-1], self.num_labels)
 
     def topk(self, features: Tensor, k: int = 1, *, exact: bool = False, mask: Mask | None = None) -> TopK:
         """Return the `k` likeliest labels, best first, without gradients. The result's `exact` says how.
@@ -271,23 +265,43 @@ class MixedRadixClassificationHead(SavedHead):
             check_size("The number of scores", flat.shape[0] * k, MAX_SCORES, "use a smaller k or batch")
             if not flat.shape[0]:
                 return TopK(flat.new_zeros(shape, dtype=torch.float32), flat.new_zeros(shape, dtype=torch.long))
-        if mask is not None:
+        scorer = self._scorer
+        if mask is not None and not (scorer.plan.multi_label or (scorer.plan.has_rows and isinstance(mask, Tensor))):
             with torch.no_grad():
-                if self.plan.multi_label:
-                    logits, labels = self.logits(features, mask).topk(k)
-                    return TopK(F.logsigmoid(logits), labels)
                 found = self.distribution(features, mask=mask)
             exact = exact or found.is_listed
             return (TopK if exact else Searched)(*found.topk(k, None if exact else self.beam_width))
         with without_autocast(flat):
-            scorer = self._scorer
-            best = self._best_odds(flat, k, exact) if scorer.plan.multi_label else scorer.topk(flat, k, exact)
+            if mask is None and not scorer.plan.multi_label:
+                best = scorer.topk(flat, k, exact)
+            else:
+                best = self._tree_topk(flat, k, exact, mask if mask is None else self._flat_mask(mask, shape[:-1]))
         return best if features.ndim == 2 else type(best)(best.log_probs.view(shape), best.labels.view(shape))
 
-    @torch.no_grad()
-    def _best_odds(self, features: Tensor, k: int, exact: bool) -> TopK:
-        log_probs, labels, normalisers, exact = self.tree.best(features, k, exact)
-        return (TopK if exact else Searched)(F.logsigmoid(self.tree.odds(log_probs, normalisers)), labels)
+    def _tree_topk(self, features: Tensor, k: int, exact: bool, mask: Tensor | None) -> TopK:
+        tree = self.tree
+        log_probs, labels, normalisers, is_exact = tree.best(features, k, exact, mask=mask)
+        if tree.plan.multi_label:
+            if mask is not None:  # A label's own probability does not depend on which others are allowed.
+                whole = tree.best(features, 1, exact).normalisers
+                log_probs, normalisers = log_probs + (normalisers - whole).nan_to_num(0, 0, 0)[:, None], whole
+            log_probs = F.logsigmoid(tree.odds(log_probs, normalisers).detach())
+        return (TopK if is_exact else Searched)(log_probs, labels)
+
+    def _flat_mask(self, mask: Mask, examples: Sequence[int]) -> Tensor:
+        """Return a mask that broadcasts over the examples as `[1 or n, labels]`."""
+        shape = (*examples, self.num_labels)
+        sizes = zip(getattr(mask, "shape", ())[-2::-1], shape[-2::-1], strict=False)
+        if not (
+            isinstance(mask, Tensor)
+            and (mask.dtype, mask.shape[-1:]) == (torch.bool, shape[-1:])
+            and mask.ndim <= len(shape)
+            and all(own in (1, wanted) for own, wanted in sizes)
+        ):
+            raise ValueError(f"mask must be a bool tensor that broadcasts to shape {shape}, with every label")
+        if not self.plan.multi_label:
+            require(mask.any(-1).all(), "mask allows no label for some example")
+        return (mask if mask.numel() == self.num_labels else mask.expand(shape)).reshape(-1, shape[-1]).to(self.device)
 
     def distribution(
         self, features: Tensor, *, temperature: float = 1.0, mask: Mask | None = None
