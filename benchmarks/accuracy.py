@@ -15,7 +15,7 @@ from torch import Tensor
 from hf_mixradix import MixedRadixClassificationHead, head_learning_rate
 from hf_mixradix.training.placement import LEAST_BEAM
 
-from .baselines import Adaptive, Flat, fit, top5
+from .baselines import Adaptive, Flat, Sampled, fit, top5
 from .common import hit_rates, parser, report
 from .features import Splits, load_features
 
@@ -28,6 +28,8 @@ HEADS: dict[str, Callable[[int, int], Any]] = {
     "ours-small": lambda hidden, labels: MixedRadixClassificationHead(hidden, labels, rank=hidden // 3),
     "flat": Flat,
     "flat-whitened": lambda hidden, labels: MixedRadixClassificationHead(hidden, labels, radices=[labels]),
+    "sampled-1024": lambda hidden, labels: Sampled(hidden, labels, 1024),
+    "sampled-4096": lambda hidden, labels: Sampled(hidden, labels, 4096),
     "flat-low-rank": lambda hidden, labels: Flat(hidden, labels, rank=hidden // 4),
     "adaptive": lambda hidden, labels: Adaptive(hidden, labels, divisor=2.0),
 }
@@ -65,7 +67,10 @@ class Runs:
         path = self.cache / f"{self.name}-{kind}-rate.txt"
         if not path.exists():
             scores: dict[float, float] = {}
-            best = 0.004
+            features, labels = self.splits["train"]
+            with torch.device("meta"):
+                shape = HEADS[kind](features.shape[1], int(labels.max()) + 1)
+            best = head_learning_rate(shape, BATCH_SIZE) if isinstance(shape, MixedRadixClassificationHead) else 0.004
             while untried := [rate for rate in (best, best * 2, best / 2) if rate not in scores]:
                 predicted = top5(self.head(kind, untried[0]), self.validation[0])[1]
                 scores[untried[0]] = hit_rates(predicted, self.validation[1])["top1"]

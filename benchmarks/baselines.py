@@ -86,6 +86,24 @@ class Adaptive(nn.Module):
         return self.by_frequency[self.softmax.predict(self.state(features))]
 
 
+class Sampled(MixedRadixClassificationHead):
+    """Our head, start and sparse optimizer, under a sampled softmax: the batch's labels, and others drawn evenly."""
+
+    def __init__(self, hidden_size: int, num_labels: int, drawn: int) -> None:
+        super().__init__(hidden_size, num_labels)
+        self.drawn = min(drawn, num_labels // 2)
+
+    def forward(self, features: Tensor, labels: Tensor) -> Loss:  # type: ignore[override]
+        rows, drawn = self.tree.rows, torch.randint(self.num_labels, (self.drawn,), device=labels.device)
+        ids, columns = torch.cat([labels, drawn]).unique(return_inverse=True)
+        targets, sparse = columns[: len(labels)], rows.sparse
+        # A rival stands for all the labels that were not drawn, and an example's own label only for itself.
+        weights = torch.full_like(ids, math.log(self.num_labels / len(ids)), dtype=features.dtype)
+        bias = rows.bias.gather(0, ids, sparse_grad=sparse) + weights
+        logits = F.linear(self.tree.queries(features), F.embedding(ids, rows.weight, sparse=sparse), bias)
+        return Loss(F.cross_entropy(logits.scatter_add(1, targets[:, None], -weights[targets, None]), targets))
+
+
 def in_onednn(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
     """Return the layer in oneDNN's own layout, which spares each call the rearranging that dominates small batches."""
     weight, bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 64), layer.bias.detach()
@@ -104,14 +122,9 @@ def fit(
         optimizer = torch.optim.AdamW(head.parameters(), rate, weight_decay=0, fused=True)
     steps = epochs * math.ceil(len(labels) / batch_size)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    # Large dense heads train several times faster in bf16, where the hardware has it.
-    fast = features.is_cuda or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    mixed = fast and isinstance(head, Flat) and head.linear.out_features > 10_000
     for _ in range(epochs):
         for batch in torch.randperm(len(labels)).split(batch_size):
-            with torch.autocast(features.device.type, torch.bfloat16, enabled=mixed):
-                loss = head(features[batch], labels[batch]).loss
-            loss.backward()
+            head(features[batch], labels[batch]).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()

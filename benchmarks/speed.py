@@ -12,7 +12,7 @@ from torch import nn
 
 from hf_mixradix import MixedRadixClassificationHead, RowAdamW
 
-from .baselines import Adaptive, Flat
+from .baselines import Adaptive, Flat, Sampled
 from .common import milliseconds, parser, report
 
 BATCH_SIZE = 64
@@ -20,9 +20,10 @@ BATCH_SIZE = 64
 
 def training_step(name: str, hidden: int, labels: int, device: torch.device) -> Callable[[int], None]:
     """Return one step of a head and its optimizer, which also passes a gradient back to the features."""
-    if name == "ours":
-        head: Any = MixedRadixClassificationHead(hidden, labels).to(device)
-        head.write_status(placed=True, beam=0)  # A step costs the same under any placement.
+    if name == "ours" or name.startswith("sampled"):
+        drawn = name.partition("-")[2]
+        head: Any = Sampled(hidden, labels, int(drawn)) if drawn else MixedRadixClassificationHead(hidden, labels)
+        head.to(device).write_status(1, 0)  # A step costs the same under any placement.
         optimizer: torch.optim.Optimizer = RowAdamW(head)
     else:
         head = (Adaptive if name == "adaptive" else Flat)(hidden, labels).to(device)
@@ -60,7 +61,7 @@ def training(hidden: int, labels: int, device: torch.device) -> dict[str, Any]:
     with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         memory = {name: pool.apply(peak_megabytes, (name, hidden, labels, device)) for name in ("ours", "flat")}
     times = {}
-    for name in ("ours", "flat", "flat chunked", "adaptive"):
+    for name in ("ours", "flat", "flat chunked", "adaptive", "sampled-1024", "sampled-4096"):
         times |= milliseconds({name: training_step(name, hidden, labels, device)}, 1.5, rounds=2)
     flat = min(times["flat"], times["flat chunked"])
     return {
@@ -70,6 +71,7 @@ def training(hidden: int, labels: int, device: torch.device) -> dict[str, Any]:
         "flat ms": flat,
         "x flat": flat / times["ours"],
         "x adaptive": times["adaptive"] / times["ours"],
+        **{f"x {name}": times[name] / times["ours"] for name in ("sampled-1024", "sampled-4096")},
         "ours MB": memory["ours"],
         "share of flat's memory": memory["ours"] / memory["flat"],
     }

@@ -38,7 +38,7 @@ class Labels:
         return head
 
     def train(self, head: MixedRadixClassificationHead, steps: int) -> MixedRadixClassificationHead:
-        """Train a head at batch 256, and settle it as the Trainer does."""
+        """Train a head at batch 256."""
         optimizer = RowAdamW(head.train(), lr=head_learning_rate(head))
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
         for _ in range(steps):
@@ -46,5 +46,4 @@ class Labels:
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-        head.settle_beam(self.draw(1024)[0], least=16)
         return head.eval()

@@ -16,6 +16,7 @@ UNSETTLED_BEAM = 64
 LABELS_PER_RESULT = 128
 """With fewer labels than this for each of the `k`, scoring them all is as quick as a search."""
 COMPILED_LABELS = 5000
+COMPILED_LABELS_FOR_LARGE_K = 2**18
 """Up to here a CPU scores every label in one compiled function, since torch's many calls would take longer."""
 GPU_RESULTS = 14
 GPU_LABELS = 2**24
@@ -74,7 +75,8 @@ def _search(
 ) -> Method:
     count, placed = plan.num_labels, state.index != IndexState.ABSENT
     chosen, beam_pays = state.chosen_beam is not None, plan.search_pays(fixed_beam(state, k))
-    small = count <= COMPILED_LABELS and like.is_cpu and like.dtype != torch.float64
+    few = count <= COMPILED_LABELS or count <= min(LABELS_PER_RESULT * k, COMPILED_LABELS_FOR_LARGE_K)
+    small = few and like.is_cpu and like.dtype != torch.float64
     if state.is_fresh and beam_pays and (chosen or exporting) and not masked:
         return Method.BEAM
     if (
