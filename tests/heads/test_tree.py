@@ -46,6 +46,7 @@ class TestAgainstSets:
         head.settle_beam(features)
         assert not head.topk(features, 3).exact
         scores, top = head.topk(features, 3)
+        assert_close((scores, top), tuple(head.scorer.beam_topk(features, 3, 4)), atol=1e-4, rtol=1e-4)
         for example, state in enumerate(tree_state(head.scorer, features)):
             _, labels, logits = reference_search(head, state, 4)[0][-1]
             best = logits.float().topk(3)
