@@ -1,6 +1,7 @@
 """`--label-file`: each code's title, and its parent if it has one."""
 
 import graphlib
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -74,8 +75,11 @@ def _check_parents(book: CodeBook) -> None:
         circle = " > ".join(map(repr, error.args[1]))
         raise ValueError(f"{book.name} has a circle of parents, {circle}; leave the top code's parent empty") from None
     # A program that takes the column for numbers writes 01 as 1, or as 1.0 if some cells are empty.
+    parents = set(book.parents.values())
+    if not any(all(re.fullmatch(number, parent) for parent in parents) for number in (r"[1-9]\d*", r"[1-9]\d*\.0")):
+        return
     tops = {code.lstrip("0"): code for code in book.texts if code not in book.parents}
-    for parent in sorted(set(book.parents.values()) - book.texts.keys()):
+    for parent in sorted(parents - book.texts.keys()):
         if code := tops.get(parent.removesuffix(".0").lstrip("0")):
             raise ValueError(f"{book.name} has the code {code!r}, but {parent!r} as a parent; spell them alike")
 

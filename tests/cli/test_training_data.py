@@ -78,6 +78,7 @@ def test_a_code_book_adds_its_leaves_and_can_stand_alone(read):
     assert (len(alone.train), alone.label_names) == (0, ["02", "11", "12"])
     assert alone.label_texts == {"1": "Food", "11": "Cooks", "12": "Bakers", "02": "Pilots"}
     assert alone.label_parents == {"11": "1", "12": "1", "02": "9"}
+    assert read(label=BOOK + "13,Millers,1.0\n").label_parents["13"] == "1.0"
     assert read(label=BOOK, train="text,label\nkitchen hand,1\n").label_names == ["02", "1", "11", "12"]
 
 
@@ -87,7 +88,7 @@ def test_a_code_book_adds_its_leaves_and_can_stand_alone(read):
         (BOOK.replace("02", "2"), "lacks 1 label(s) of the training rows, such as '02'"),
         (BOOK + "11,Chefs,1\n", "the code '11' twice, in lines 3 and 6"),
         (BOOK.replace("Food,", "Food,12"), "a circle of parents, '1' > '12' > '1'"),
-        (BOOK.replace(",1\n", ",1.0\n"), "the code '1', but '1.0' as a parent"),
+        (BOOK.replace(",1\n", ",1.0\n").replace(",9", ",9.0"), "the code '1', but '1.0' as a parent"),
         (BOOK + "13,,1\n", "line 6 has no text"),
         ("a,b,c\n1,2,3\n", "has the columns label, text and optionally parent"),
     ],
