@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
@@ -14,7 +15,7 @@ from ..kernels.reference import BLOCK, NO_LABEL
 from .digits.kinds import Independent
 from .digits.masks import ComponentMask, Components, Listed, Paths, Tempered, masked
 from .digits.walk import Kind, list_all, root, search, walk
-from .labels import checked_labels, is_unseen, require
+from .labels import checked_labels, require
 from .layout import GridLayout
 from .limits import MAX_SCORES, MAX_TABLE_LABELS, check_size
 from .scorer import Scorer, without_autocast
@@ -217,11 +218,9 @@ register_kl(LabelDistribution, LabelDistribution)(LabelDistribution.kl)
 
 
 def _check_finite(features: Tensor) -> None:
-    total = features.detach().sum(dtype=torch.float32)
-    if is_unseen(total) or not math.isfinite(
-        total.numpy(force=True)
-    ):  # On a CPU this is several times as quick as `require`.
-        require(total.isfinite(), "features holds NaN or infinite values")
+    readable = features.is_cpu and features.dtype == torch.float32 and not torch.compiler.is_compiling()
+    if not (readable and np.isfinite(features.numpy(force=True)).all()):  # NumPy is several times as quick.
+        require(features.detach().sum(dtype=torch.float32).isfinite(), "features holds NaN or infinite values")
 
 
 def _paths(num_samples: int | None) -> int:

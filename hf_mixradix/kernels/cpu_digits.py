@@ -57,12 +57,12 @@ class Digits:
 
     def sample(self, states: Tensor, shape: tuple[int, ...], temperature: float) -> Tensor:
         """Return labels of a `shape` that ends with the examples', for the `[n, 1, width]` states of the root."""
-        inputs, labels = _floats(states), np.empty(shape, np.int64)
-        draws = torch.rand(labels.size, self.depth, dtype=torch.float64, device="cpu").numpy()
-        parts = draws, np.arange(labels.size), labels.reshape(-1)
-        work = labels.size * self.depth / 10
-        in_threads(_draw, parts, inputs, float(temperature), *self.chain, microseconds=work)
-        return torch.from_numpy(labels)
+        labels = np.arange(math.prod(shape))
+        draws = torch.rand(len(labels), self.depth, dtype=torch.float64, device="cpu").numpy()
+        in_threads(
+            _draw, (draws, labels), _floats(states), float(temperature), *self.chain, microseconds=draws.size / 10
+        )
+        return torch.from_numpy(labels.reshape(shape))
 
 
 def _floats(tensor: Tensor) -> Array:
@@ -231,7 +231,6 @@ def _search(
 @compiled
 def _draw(
     draws: Array,
-    paths: Array,
     labels: Array,
     roots: Array,
     temperature: float,
@@ -241,10 +240,11 @@ def _draw(
     steps: Array,
     gain: float,
 ) -> None:
+    """Replace each of the `labels`, which come as their own places in the whole result, by a sample."""
     chain, states = (weight, bias, moves, steps, gain), np.empty((3, weight.shape[1]), float32)
     logits, children, masses = np.empty(len(bias), float32), np.empty((1, len(bias)), np.int64), np.empty(len(bias))
-    for path in range(len(paths)):
-        example, prefix = paths[path] % len(roots), 0
+    for path in range(len(labels)):
+        example, prefix = labels[path] % len(roots), 0
         for column in range(states.shape[1]):
             states[0, column] = roots[example, 0, column]
         for level in range(len(steps)):
