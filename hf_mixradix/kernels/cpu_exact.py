@@ -18,7 +18,7 @@ from .simd import LANES, exp, load, total
 PRODUCTS_PER_MICROSECOND = 50_000
 FOUND, GAVE_UP, EDITED = range(3)
 """How an example ended: with its labels, as too costly or not finite, or at a row that differs from its copy."""
-_NO_MASK = np.empty((1, 0), np.uint8)
+_NO_MASK, _FIRST_ROW = np.empty((1, 0), np.uint8), np.zeros(1, np.int64)
 _LOWEST = float(np.finfo(float32).min)
 
 
@@ -45,9 +45,9 @@ class Scores:
         n, masks = len(inputs), _NO_MASK if mask is None else view(mask.view(torch.uint8))
         if inputs.shape[1:] != self.live.centre.shape:
             raise ValueError(f"features has the shape {inputs.shape}, but must be [n, {len(self.live.centre)}]")
-        rows, endings = np.zeros(n, np.int64) if len(masks) == 1 else np.arange(n), np.zeros(n, np.uint8)
+        rows = _FIRST_ROW if n == 1 else np.zeros(n, np.int64) if len(masks) == 1 else np.arange(n)
         log_probs, labels, normalisers = np.empty((n, k), float32), np.empty((n, k), np.int64), np.empty(n, float32)
-        parts = inputs, rows, log_probs, labels, normalisers, endings
+        parts = inputs, rows, log_probs, labels, normalisers, (endings := np.zeros(n, np.uint8))
         if n == 1:
             self.run(*parts, masks, haste, scan)
         else:
@@ -60,6 +60,8 @@ class Scores:
     def run(self, *given: Any) -> None:
         """Call the kernel, with working memory that no other thread has. One example takes only microseconds."""
         n, k = given[3].shape
+        if not n and self._compiled:
+            return
         wanted = max(1, min(n, self.examples_at_once)), k, given[-1]
         try:
             shape, work = self._spare.pop()

@@ -6,6 +6,7 @@ import platform
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 from hf_mixradix import MixedRadixClassificationHead as Head
 from hf_mixradix.kernels import prefilter
@@ -15,6 +16,7 @@ COUNT = 5003
 PRODUCTS = """
 import numba, numpy as np, torch
 from hf_mixradix.kernels import four_bits, simd
+from tests.helpers import random_head
 
 @numba.njit
 def multiply(codes, queries, out):
@@ -25,6 +27,9 @@ rows[16], rows[17], queries[1, :40], queries[1, 40:80], out = 7, -7, 127, -127, 
 four_bits.pack(rows, codes := four_bits.new_tiles(2, 96))
 multiply(codes, queries.numpy(), out)
 assert out.tolist() == ((rows[16:] + 8) @ queries[1].float()).tolist()
+
+head, features = random_head(5003, 40), torch.randn(9, 40)
+assert torch.equal(head.topk(features, 3).labels, head.log_probs(features).topk(3).indices)
 """
 
 
@@ -104,20 +109,35 @@ def test_threads_change_no_result():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_process_can_search():
+def test_a_forked_process_and_a_loaders_worker_can_search():
     head, features = random_head(COUNT), torch.randn(300, 16)
     expected, context = head.topk(features, 3).labels.tolist(), multiprocessing.get_context("fork")
     results = context.Queue()
     child = context.Process(target=lambda: results.put(head.topk(features, 3).labels.tolist()), daemon=True)
     child.start()
     assert results.get(timeout=60) == expected
+    options = {"num_workers": 1, "multiprocessing_context": context, "timeout": 60}
+    loader = DataLoader(features, 300, collate_fn=lambda rows: head.topk(torch.stack(rows), 3).labels, **options)
+    assert next(iter(loader)).tolist() == expected
+
+
+def test_a_table_damaged_unseen_is_never_read_out_of_bounds():
+    head = random_head(COUNT, beam_width=4)
+    head.settle_beam(features := torch.randn(20, 16))
+    tables = [head.scorer.layout.table(level).numpy() for level in range(2)]
+    assert not head.topk(features, 3).exact
+    tables[0][:, ::3] = tables[1][:, ::2] = 2**30
+    found = head.topk(features, 3).labels
+    assert 0 <= found.min() <= found.max() < COUNT
 
 
 @pytest.mark.parametrize("features", ["", "+avx,+avx2"], ids=["portable", "avx2"])
-def test_products_are_exact_with_other_instructions(features):
+def test_other_instructions_and_no_place_for_a_cache(features):
     if features and (platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"):
         pytest.skip("needs AVX2")
-    run_python("-c", PRODUCTS, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features})
+    # With only a notebook's place for its cache, Numba finds none, as in a read-only installation.
+    nowhere = {} if features else {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}
+    run_python("-c", PRODUCTS, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, **nowhere})
 
 
 @pytest.mark.parametrize("count", [77, 999])

@@ -120,9 +120,9 @@ class Tree(TreeWeights):
 
     def _kernel_topk(self, features: Tensor, k: int, method: Method, mask: Tensor | None) -> Sequence[Tensor]:
         """Search with a compiled kernel, and score every label for the examples that it leaves."""
-        scan, state = method is Method.SCAN, self.search
-        # Haste was measured for these weights, a few results and no mask.
-        haste = HASTES[state.haste] if k <= LEAST_K and mask is None and state.is_fresh else 0.0
+        scan, state, haste = method is Method.SCAN, self.search, 0.0
+        if state.haste and k <= LEAST_K and mask is None and state.is_fresh:  # Nothing else was measured.
+            haste = HASTES[state.haste]
         kind = method is Method.SMALL, fixed_beam(state, k) if method is Method.BEAM else 0
         result = self.index.kept(kind, self._build_kernel, *kind).search(features, k, scan, mask, haste)
         if result.saw_edit:  # Through memory that the weights share with something else, such as a NumPy array.
