@@ -1,10 +1,12 @@
 """Test accuracy, calibration and size on frozen features: our defaults beside tuned peers.
 
-Each peer's learning rate is tuned on the validation split, by climbing a grid of factors of 2. Ours is never tuned.
+Each peer's learning rate is tuned on the validation split, by climbing a grid of factors of 2. Ours is never tuned,
+nor is `flat-whitened`, which is our head with no routing.
 Trained heads are kept in the cache, where `benchmarks.peers` finds them.
 """
 
 import statistics
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -57,12 +59,14 @@ class Runs:
             head.load_state_dict(torch.load(path, map_location=features.device))
             return head.eval()
         rate = rate or head_learning_rate(head, BATCH_SIZE)
+        start = time.perf_counter()
         fit(head, features, labels, rate, EPOCHS.get(self.name, 3), BATCH_SIZE, by_row=kind != "ours-adamw")
+        path.with_suffix(".seconds").write_text(str(time.perf_counter() - start))
         torch.save(head.state_dict(), path)
         return head
 
     def tuned_rate(self, kind: str) -> float | None:
-        if kind.startswith("ours"):
+        if kind.startswith("ours") or kind == "flat-whitened":
             return None
         path = self.cache / f"{self.name}-{kind}-rate.txt"
         if not path.exists():
@@ -93,6 +97,8 @@ class Runs:
         result = hit_rates(predicted, labels)
         result["calibration_error"] = calibration_error(probabilities[:, 0], predicted[:, 0] == labels)
         result["megabytes"] = sum(tensor.nbytes for tensor in head.state_dict().values()) / 1e6
+        if (timed := self.cache / f"{self.name}-{kind}-{self.tuned_rate(kind)}-{seed}.seconds").exists():
+            result["training_seconds"] = float(timed.read_text())
         if kind == "ours" and head.plan.routed:
             exact, exact_labels = top5(head, features, exact=True)
             result |= {f"exact_{name}": value for name, value in hit_rates(exact_labels, labels).items()}

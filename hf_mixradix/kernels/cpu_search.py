@@ -25,6 +25,8 @@ MARGIN = 4.0
 FIRST_LANES = 8
 CAREFUL_ROUNDS = 3
 """The first rounds of widening take about this many of the most promising nodes, which raises the bar for the rest."""
+MANY_GROUPS = 512
+"""Beyond this many, scattered reads are slow, and a query gets every group at half of `MOST_WANTED`."""
 FEW_ALLOWED = 32
 """A mask that allows under one label in this many has them scored exactly, one by one."""
 
@@ -268,7 +270,7 @@ def _widen(e: int, mask: Array, haste: float, work: Any, live: Any, copy: Any) -
             break
         for i in range(count):
             scored += copy.spans[tiles[chosen[i] // LANES], chosen[i] % LANES, 0] >= first_labels
-        if scored > MOST_WANTED * copy.groups:
+        if scored > min(MOST_WANTED * copy.groups, max(MOST_WANTED / 2 * copy.groups, MANY_GROUPS)):
             return False
         for i in range(count):
             (place, lane), following = divmod(chosen[i], LANES), chosen[min(i + 1, count - 1)]

@@ -49,7 +49,8 @@ class Prefilter(Scores):
     def __init__(self, rows: Rows, groups: Tensor, typical_query: Tensor, live: Weights) -> None:
         super().__init__(live)
         mean_row = sample_of(rows).mean(0)
-        homes, summary = summarise(rows, groups, mean_row, typical_query, nearest)
+        # Plain rows are usually all scanned, and even groups then waste the least room.
+        homes, summary = summarise(rows, groups, mean_row, typical_query, nearest if len(live.projection) else None)
         if len(summary.slopes) and all(term.isfinite().all() for term in summary) and not rows.bias.isnan().any():
             self.kernel, self.copy = search, _copy(rows, homes, summary, mean_row, typical_query)
             self.examples_at_once = max(1, min(EXAMPLES_AT_ONCE, 2**17 // self.copy.top))
