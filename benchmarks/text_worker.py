@@ -1,0 +1,297 @@
+"""Trains, asks or times one text classifier for `benchmarks.text`: `python -m benchmarks.text_worker JOB RESULT`.
+
+Each system imports its libraries when it is used, since PECOS, Omikuji and fastText have an environment of their own.
+"""
+
+import gzip
+import json
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import cycle, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Predict = Callable[[list[str], int | None], list[list[str]]]
+"""From raw texts, and a beam where the system has one, to each text's five likeliest label names, best first."""
+
+BULK = 1024
+ACCENTS, PUNCTUATION = re.compile("[\u0300-\u036f]"), re.compile(r"[\W_]+")
+
+
+def read_split(data: Path, split: str) -> tuple[list[str], list[list[str]]]:
+    """Return a split's texts, and the list of each one's labels."""
+    with gzip.open(data / f"{split}.jsonl.gz", "rt", encoding="utf-8") as lines:
+        rows = [json.loads(line) for line in lines]
+    return [row["text"] for row in rows], [row["labels"] if "labels" in row else [row["label"]] for row in rows]
+
+
+def fold(text: str) -> str:
+    """Fold case and accents and part words at punctuation, which neither PECOS nor fastText does for itself."""
+    if not text.isascii():
+        text = ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    return PUNCTUATION.sub(" ", text.lower()).strip()
+
+
+@dataclass
+class System:
+    """A classifier, whose `train` fills `folder` and whose `load` needs nothing else."""
+
+    data: Path
+    folder: Path
+    settings: dict[str, Any]
+    multi_label: bool
+    threads: int
+
+    def train(self) -> None:
+        raise NotImplementedError
+
+    def load(self) -> Predict:
+        raise NotImplementedError
+
+    def training_rows(self) -> tuple[list[str], list[list[int]]]:
+        """Return the texts and their label ids, and save the labels' names with the model."""
+        texts, labels = read_split(self.data, "train")
+        if self.multi_label:
+            label_texts, own_labels = read_split(self.data, "labels")
+            texts, labels = texts + label_texts, labels + own_labels
+        ids = {name: index for index, name in enumerate(sorted({name for row in labels for name in row}))}
+        (self.folder / "labels.json").write_text(json.dumps(list(ids)))
+        return texts, [sorted({ids[name] for name in row}) for row in labels]
+
+    def names(self) -> list[str]:
+        return json.loads((self.folder / "labels.json").read_text())
+
+    def options(self, *leave_out: str) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.items() if name not in leave_out}
+
+
+class OnTfidf(System):
+    """A system on PECOS's vectoriser. `words` and `chars` list ranges of n-gram lengths, each normalised apart."""
+
+    FEATURES = ("words", "chars", "min_df", "binary")
+
+    def matrices(self) -> tuple[Any, Any]:
+        """Fit and save the vectoriser, and return the sparse `[rows, features]` and `[rows, labels]`."""
+        from pecos.utils.featurization.text.vectorizers import Tfidf
+        from sklearn.preprocessing import MultiLabelBinarizer
+
+        texts, labels = self.training_rows()
+        texts = list(map(fold, texts))
+        counting = {
+            "min_df_cnt": self.settings["min_df"],
+            "binary": self.settings.get("binary", False),
+            "sublinear_tf": True,
+        }
+        families = [
+            {"analyzer": analyzer, "ngram_range": lengths, **counting}
+            for analyzer, name in (("word", "words"), ("char_wb", "chars"))
+            for lengths in self.settings[name]
+        ]
+        vectoriser = Tfidf.train(texts, {"base_vect_configs": families, "threads": self.threads})
+        vectoriser.save(str(self.folder / "tfidf"))
+        targets = MultiLabelBinarizer(sparse_output=True).fit_transform(labels).astype(np.float32)
+        return vectoriser.predict(texts, threads=self.threads), targets
+
+    def vectoriser(self) -> Callable[[list[str]], Any]:
+        from pecos.utils.featurization.text.vectorizers import Tfidf
+
+        vectoriser = Tfidf.load(str(self.folder / "tfidf"))
+        return lambda texts: vectoriser.predict(list(map(fold, texts)), threads=self.threads)
+
+
+class Pecos(OnTfidf):
+    def train(self) -> None:
+        from pecos.xmc import Indexer, LabelEmbeddingFactory
+        from pecos.xmc.xlinear.model import XLinearModel
+
+        features, targets = self.matrices()
+        options = {**self.options(*self.FEATURES), "threads": self.threads}
+        tree = Indexer.gen(LabelEmbeddingFactory.create(targets, features, "pifa", threads=self.threads), **options)
+        XLinearModel.train(features, targets, tree, **options).save(str(self.folder / "model"))
+
+    def load(self) -> Predict:
+        from pecos.xmc.xlinear.model import XLinearModel
+
+        model = XLinearModel.load(str(self.folder / "model"), is_predict_only=True)
+        vectorise, names = self.vectoriser(), self.names()
+
+        def predict(texts: list[str], beam: int | None) -> list[list[str]]:
+            # A row's entries come best first.
+            found = model.predict(vectorise(texts), beam_size=beam, only_topk=5, threads=self.threads)
+            labels, ends = [names[label] for label in found.indices.tolist()], found.indptr.tolist()
+            return [labels[start:end] for start, end in pairwise(ends)]
+
+        return predict
+
+
+class Omikuji(OnTfidf):
+    def train(self) -> None:
+        import omikuji
+        from sklearn.datasets import dump_svmlight_file
+
+        features, targets = self.matrices()
+        options = omikuji.Model.default_hyper_param()
+        for name, value in self.options(*self.FEATURES).items():
+            setattr(options, name, value)
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(f"{features.shape[0]} {features.shape[1]} {targets.shape[1]}\n".encode())
+            dump_svmlight_file(features, targets, file, multilabel=True)
+            file.flush()
+            omikuji.Model.train_on_data(file.name, options, self.threads).save(str(self.folder / "model"))
+
+    def load(self) -> Predict:
+        import omikuji
+
+        model, vectorise, names = omikuji.Model.load(str(self.folder / "model")), self.vectoriser(), self.names()
+        model.init_prediction_thread_pool(self.threads)
+        model.densify_weights()
+
+        def predict(texts: list[str], beam: int | None) -> list[list[str]]:
+            features = vectorise(texts)
+            pairs = list(zip(features.indices.tolist(), features.data.tolist(), strict=True))
+            rows = (pairs[start:end] for start, end in pairwise(features.indptr.tolist()))
+            return [[names[label] for label, _ in model.predict(row, beam, 5)] for row in rows]
+
+        return predict
+
+
+class FastText(System):
+    """fastText, or with the setting `source` that folder's model after `quantize`."""
+
+    def train(self) -> None:
+        import fasttext
+
+        texts, labels = self.training_rows()
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+            file.writelines(f"__label__{label} {fold(text)}\n" for text, (label,) in zip(texts, labels, strict=True))
+            file.flush()
+            options = {"input": file.name, "thread": self.threads, "verbose": 0, **self.options("source")}
+            if "source" in self.settings:
+                model = fasttext.load_model(str(self.folder.parents[2] / self.settings["source"] / "model.bin"))
+                model.quantize(**options)
+            else:
+                model = fasttext.train_supervised(**options)
+        model.save_model(str(self.folder / "model.bin"))
+
+    def load(self) -> Predict:
+        import fasttext
+
+        model = fasttext.load_model(str(self.folder / "model.bin"))
+        names = {f"__label__{index}": name for index, name in enumerate(self.names())}
+        return lambda texts, _: [[names[label] for label in row] for row in model.predict(list(map(fold, texts)), 5)[0]]
+
+
+class OnTransformers(System):
+    """A system that the Auto classes load. Texts go through it in batches of like length."""
+
+    def top_five(self, model: Any, batch: Any) -> Any:
+        raise NotImplementedError
+
+    def load(self) -> Predict:
+        import torch
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        model = AutoModelForSequenceClassification.from_pretrained(self.folder)
+        tokenizer, names = AutoTokenizer.from_pretrained(self.folder), list(model.config.id2label.values())
+        size = 256 if self.settings.get("model") == "ngrams" else 64
+
+        @torch.no_grad()
+        def predict(texts: list[str], beam: int | None) -> list[list[str]]:
+            order, found = sorted(range(len(texts)), key=lambda row: len(texts[row])), {}
+            for start in range(0, len(texts), size):
+                rows = order[start : start + size]
+                batch = tokenizer([texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt")
+                found.update(zip(rows, self.top_five(model, batch).tolist(), strict=True))
+            return [[names[label] for label in found[row]] for row in range(len(texts))]
+
+        return predict
+
+
+class Stock(OnTransformers):
+    def train(self) -> None:
+        import torch
+        import transformers as tf
+
+        (texts, labels), names = self.training_rows(), self.names()
+        tf.set_seed(0)
+        backbone = self.settings["model"]
+        model = tf.AutoModelForSequenceClassification.from_pretrained(backbone, id2label=dict(enumerate(names)))
+        tokenizer = tf.AutoTokenizer.from_pretrained(backbone, model_max_length=256)
+        tokens = tokenizer(texts, truncation=True)["input_ids"]
+        rows = [{"input_ids": ids, "labels": label} for ids, (label,) in zip(tokens, labels, strict=True)]
+        args = tf.TrainingArguments(
+            str(self.folder),
+            bf16=True,
+            use_cpu=True,
+            warmup_steps=0.05,
+            train_sampling_strategy="group_by_length",
+            save_strategy="no",
+            disable_tqdm=True,
+            **self.options("model", "head_learning_rate"),
+        )
+        head = {"params": model.classifier.parameters(), "lr": self.settings["head_learning_rate"]}
+        optimizer = torch.optim.AdamW([{"params": model.base_model.parameters()}, head], args.learning_rate, fused=True)
+        trainer = tf.Trainer(model, args, train_dataset=rows, processing_class=tokenizer, optimizers=(optimizer, None))
+        trainer.train()
+        trainer.save_model()
+
+    def top_five(self, model: Any, batch: Any) -> Any:
+        return model(**batch).logits.topk(5).indices
+
+
+class Ours(OnTransformers):
+    """`hf-mixradix train`, whose flags are the settings."""
+
+    def train(self) -> None:
+        flags = {f"{split}-file": self.data / f"{split}.jsonl.gz" for split in ("train", "validation")}
+        if self.multi_label:
+            flags["label-file"] = self.data / "labels.jsonl.gz"
+        flags |= {"output-dir": self.folder, **self.settings}
+        words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
+        subprocess.run([sys.executable, "-m", "hf_mixradix", "train", *words], check=True)
+
+    def load(self) -> Predict:
+        import hf_mixradix  # noqa: F401  (It registers its models with the Auto classes.)
+
+        return super().load()
+
+    def top_five(self, model: Any, batch: Any) -> Any:
+        return model(**batch, top_k=5).top_labels
+
+
+def microseconds(predict: Predict, beam: int | None, texts: list[str], count: int, seconds: float = 1.5) -> float:
+    """Return the mean time a text, in calls of `count` texts that move through the list."""
+    calls = cycle(texts[start : start + count] for start in range(0, len(texts) - count + 1, count))
+    predict(next(calls), beam)
+    done, start = 0, time.perf_counter()
+    while (spent := time.perf_counter() - start) < seconds:
+        done += len(predict(next(calls), beam))
+    return 1e6 * spent / done
+
+
+def main(task: str, kind: str, system: dict[str, Any], **details: Any) -> Any:
+    kinds = {kind.__name__: kind for kind in (Pecos, Omikuji, FastText, Stock, Ours)}
+    chosen = kinds[kind](**system | {name: Path(system[name]) for name in ("data", "folder")})
+    if task == "train":
+        if limit := details["limit"]:
+            resource.setrlimit(resource.RLIMIT_CPU, (limit, limit + 1))
+        return chosen.train()
+    predict = chosen.load()
+    texts = read_split(chosen.data, details["split"])[0][: details.get("rows")]
+    if task == "answer":
+        return [predict(texts, beam) for beam in details["beams"]]
+    return [microseconds(predict, details["beam"], texts, count) for count in (min(BULK, len(texts)), 1)]
+
+
+if __name__ == "__main__":
+    # The libraries print on standard output, so the result goes into a file.
+    Path(sys.argv[2]).write_text(json.dumps(main(**json.loads(sys.argv[1]))))
