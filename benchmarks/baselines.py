@@ -122,9 +122,14 @@ def fit(
         optimizer = torch.optim.AdamW(head.parameters(), rate, weight_decay=0, fused=True)
     steps = epochs * math.ceil(len(labels) / batch_size)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    # Large dense heads train several times faster in bf16, where the hardware has it.
+    fast = features.is_cuda or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    mixed = fast and isinstance(head, Flat) and head.linear.out_features > 10_000
     for _ in range(epochs):
         for batch in torch.randperm(len(labels)).split(batch_size):
-            head(features[batch], labels[batch]).loss.backward()
+            with torch.autocast(features.device.type, torch.bfloat16, enabled=mixed):
+                loss = head(features[batch], labels[batch]).loss
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
