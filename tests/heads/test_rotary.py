@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
+from hf_mixradix import export_onnx
 from tests.helpers import reference_log_probs
 
 
@@ -72,3 +74,12 @@ def test_a_head_takes_the_form_of_the_weights_that_it_loads():
 def test_any_size_starts_finite(options):
     head = Head(16, label_order="linear", **options)
     assert head(torch.randn(2, 16), torch.tensor([0, head.num_labels - 1])).loss.isfinite()
+
+
+def test_exported_and_compiled_graphs_agree_with_the_kernel(tmp_path):
+    head, features = Head(16, 77, label_order="linear", radices=(9, 9)).eval(), torch.randn(5, 16)
+    export_onnx(head, tmp_path / "head.onnx", {"features": features[:1]}, top_k=3)
+    arrays = onnxruntime.InferenceSession(tmp_path / "head.onnx").run(None, {"features": features.numpy()})
+    compiled = torch.compile(lambda x: head.topk(x, 3), fullgraph=True, backend="eager")
+    for found in (map(torch.from_numpy, arrays), compiled(features)):
+        assert_close(tuple(found), tuple(head.topk(features, 3)), atol=1e-4, rtol=1e-4)
