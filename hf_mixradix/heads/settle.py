@@ -55,10 +55,12 @@ def settle(scorer: Scorer, features: Tensor, agreement: float | None, least: int
     index = IndexState.FRESH if index == IndexState.STALE else index
     scorer.declare(index, beam)
     result = scorer.topk(features, k)
+    # Only widening on a CPU takes haste, so nothing else can show that it is safe.
+    widened = plan.has_rows and features.is_cpu and not (result.exact or scorer.screens or scorer.search.chosen_beam)
     if plan.has_rows and not is_good(result):
         scorer.declare(index, beam, scans=True)
         result = scorer.topk(features, k)
-    elif plan.has_rows and not result.exact and agreement is None and count >= LEAST_TO_NARROW:
+    elif widened and agreement is None and count >= LEAST_TO_NARROW and not plan.multi_label:
         for haste in range(1, len(HASTES)):
             scorer.search.haste = haste
             hastier = scorer.topk(features, k)

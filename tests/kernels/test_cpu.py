@@ -185,3 +185,6 @@ def test_regions_and_haste_keep_the_top_label_of_familiar_and_unlike_inputs(monk
     other = Head(128, 8000)
     other.load_state_dict(head.state_dict())
     assert other.scorer.search.haste == head.scorer.search.haste
+    head.beam_width = 16
+    head.settle_beam(centres[:600])
+    assert head.scorer.search.haste == 0
