@@ -21,7 +21,8 @@ from .bounds import (
 )
 from .compiling import view
 from .cpu_exact import Scores
-from .cpu_search import OUTLIER_TERMS, Copy, new_work, search
+from .cpu_screen import OUTLIER_TERMS, Copy, new_work
+from .cpu_search import search
 from .four_bits import new_tiles, pack, rounded
 from .kmeans import k_means, nearest
 from .reference import BLOCK, NO_LABEL
