@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...codes.clustering import assign_with_room, rank_among_equals
 from ..head import MixedRadixClassificationHead
-from ..initialise import class_sums, row_length
+from ..initialise import class_sums
 from ..scorer import IndexState
 from .routing import start_routing
 from .tree import Tree
@@ -18,6 +18,8 @@ Given = tuple[Tensor, Tensor, Tensor]
 NEAR_GROUPS = 4
 """A new label must sit in one of the groups that its examples are routed to first."""
 NEAR_SHARE = 0.95
+NEW_LENGTH = 0.85
+"""A new row's, over a trained one's. It points straight at its examples, and would otherwise take its rivals' too."""
 
 
 @torch.no_grad()
@@ -77,7 +79,8 @@ def _new_rows(tree: Tree, means: Tensor) -> tuple[Tensor, Tensor]:
     """Return `[count, width]` rows and `[count]` biases for labels whose mean queries are `means`."""
     weight, bias = tree.rows.weight.float(), tree.rows.bias.float()
     if tree.plan.options.normalize:
-        return F.normalize(means) * row_length(len(weight)), bias[tree.live].median().expand(len(means))
+        length = tree.typical_length * (NEW_LENGTH if tree.is_trained else 1)
+        return F.normalize(means) * length, bias[tree.live].median().expand(len(means))
     # Plain rows have no set scale, so a label starts from its closest rival's row, tilted towards its own examples.
     rivals = torch.cat([tree.rows(block.to(tree.dtype)).argmax(1) for block in means.split(64)])
     away = means - tree.centre.float()

@@ -100,6 +100,13 @@ class TreeWeights(Scorer):
         """`[labels]`: false where a label was removed. Its bias is then `NO_LABEL`, which every search passes over."""
         return self.rows.bias.detach().float() > NO_LABEL / 2
 
+    @property
+    def typical_length(self) -> float:
+        """The median length of the label rows."""
+        return float(
+            self.rows.read(slice(None, None, self.plan.num_labels // 4096 + 1)).detach().float().norm(dim=1).median()
+        )
+
     @torch.no_grad()
     def set_live(self, live: Tensor) -> None:
         """Remove labels, or bring them back with their old rows and a typical bias."""
