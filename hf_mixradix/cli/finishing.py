@@ -11,7 +11,7 @@ from ..models.saving import write_card
 from ..predicting.predictor import RECORD_FILE
 from .fitting import EncodedRows
 from .holdout import KEPT_TEXTS, LEAST_ROWS, text_key
-from .recipe import held_out_metrics, known_rows, top_accuracy
+from .recipe import held_out_metrics, known_rows, live_labels, top_accuracy
 from .training_data import TrainingData
 
 SHOWN_PRECISIONS = (0.9, 0.95)
@@ -19,7 +19,7 @@ SHOWN_PRECISIONS = (0.9, 0.95)
 
 def calibrate(model: Any, data: TrainingData) -> None:
     """Calibrate and measure a model on the held-out rows. One whose label it lacks counts as wrong."""
-    held, ids, processor = data.validation, model.config.label2id, model.processing_class
+    held, ids, processor = data.validation, live_labels(model), model.processing_class
     if len(known := known_rows(model, data)):
         strange = held.without(np.array([data.multi_label or label in ids for label in held.labels], bool))
         others = EncodedRows(strange, processor, labelled=False)
@@ -42,10 +42,10 @@ def summary(model: Any, data: TrainingData) -> str:
     if not (held := len(data.validation)):
         return f"{_why_unmeasured(data)}, so accuracy was not measured (--validation-file would do so)."
     said = f"{'the top label is ' * data.multi_label}{top_accuracy(model.results):.1%} right on {held:,} held-out rows"
-    counts, ids = data.validation.counts(), model.config.label2id
+    counts, ids = data.validation.counts(), live_labels(model)
     if not data.multi_label and (unseen := sum(count for label, count in counts.items() if label not in ids)):
-        said += f", of which {unseen:,} have a label that training lacks and count as wrong"
-    if unmeasured := len(ids.keys() - counts.keys()):
+        said += f", of which {unseen:,} have a label that the model lacks and count as wrong"
+    if unmeasured := len(ids - counts.keys()):
         said += f"; {unmeasured:,} labels have no row among them"
     levels = model.calibration.levels if model.calibration else []
     shown = [level for level in levels if level.precision in SHOWN_PRECISIONS] or levels[-1:]

@@ -12,6 +12,7 @@ import click
 
 from .. import __version__
 from ..heads.options import KINDS, option_help
+from .code_book import read_code_book
 from .columns import Columns
 from .files import check_free, check_output, cleaning_up_on_sigterm
 from .formats.detect import FORMATS
@@ -198,6 +199,31 @@ def train(**options: Any) -> None:
 
     if said := train_model(checked, data):
         click.echo(said)
+
+
+@main.command()
+@click.argument("model")
+@click.option("--train-file", type=INPUT, help=f"Corrected rows, and those of new codes. {FILES}")
+@click.option("--validation-file", type=INPUT, help="A fair sample of other rows, for new thresholds.")
+@_reads_tables(labelled=True)
+@_reads_code_book
+@click.option("--retire", metavar="LABEL", multiple=True, help="Never predict this label again. It can be repeated.")
+@click.option("--output-dir", type=FOLDER, required=True)
+@_overwrite
+def update(
+    model: str, retire: tuple[str, ...], output_dir: Path, columns: Columns, reading: Reading, **flags: Any
+) -> None:
+    """Teach MODEL corrections, new codes and retired ones, without its training file."""
+    files, book = (flags["train_file"], flags["validation_file"]), flags["label_file"]
+    if not (any(files) or book or retire):
+        raise click.UsageError("give --train-file, --label-file, --retire or --validation-file")
+    check_free(output_dir, flags["overwrite"])
+    book = book and read_code_book(book, reading.encoding, flags["label_sheet"])
+    corrections, validation = (file and Table(file, columns, reading) for file in files)
+    predictor = _predictor(model)
+    from .update import update_model
+
+    click.echo(update_model(predictor, corrections, validation, book, retire, output_dir))
 
 
 @main.command()

@@ -94,9 +94,14 @@ def _tries_ngrams(model: Any, options: TrainOptions, data: TrainingData) -> bool
     return not is_other and len(data.validation) >= LEAST_TO_COMPARE and 0 < len(data.train) <= MOST_WITH_BOTH
 
 
+def live_labels(model: Any) -> set[str]:
+    names = model.config.id2label
+    return set(names.values()) - {names[index] for index in model.removed_ids.tolist()}
+
+
 def known_rows(model: Any, data: TrainingData) -> Examples:
     """Return the held-out rows without the labels that the model lacks. A row's only label takes the row with it."""
-    held, ids = data.validation, model.config.label2id
+    held, ids = data.validation, live_labels(model)
     if not data.multi_label:
         return held.without(np.array([label not in ids for label in held.labels], bool))
     rows = (row._replace(label=[label for label in row.label if label in ids]) for row in held)

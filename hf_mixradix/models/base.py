@@ -29,6 +29,8 @@ from .adapters import (
 )
 from .calibration import calibrate, current_calibration
 from .checkpoint import check_weight_files
+from .collator import LabelCollator
+from .corrections import update
 from .decisions import Calibration, decision
 from .features import MAX_SAMPLE_VALUES, Sampler, check_class_names
 from .label_texts import LabelTexts, blend_label_texts, with_texts
@@ -349,6 +351,22 @@ class MixedRadixModel(MixedRadixNetwork):
             label_texts, label_parents: Lists in the order of `names`, or mappings by name.
         """
         add_labels(self, names, dataset, data_collator, label_texts, label_parents)
+
+    def update(
+        self,
+        corrections: Any = None,
+        data_collator: Collator | None = None,
+        *,
+        add: Sequence[str] = (),
+        remove: Sequence[str] = (),
+        batch_size: int = 32,
+    ) -> None:
+        """Learn from corrected rows, and add and remove labels, without the training set. Then calibrate again.
+
+        Only the rows of their likeliest labels and of their rarer n-grams change, so little else does.
+        """
+        collator = data_collator and LabelCollator(data_collator, self)
+        update(Sampler(self, collator, batch_size, progress=False), corrections, add, remove)
 
     def remove_labels(self, names: Sequence[str | int]) -> None:
         """Stop a tree from ever predicting these labels. Every id and name stays, and `add_labels` brings one back."""

@@ -19,7 +19,7 @@ from .saving import source_processor
 
 def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
     """Do `model.remove_labels`."""
-    _check_changeable(model)
+    check_changeable(model)
     ids = model.label_ids([names] if isinstance(names, str) else list(names))
     if wrong := [label for label in ids if not (hasattr(label, "__index__") and 0 <= label < model.head.num_labels)]:
         raise ValueError(f"names holds {wrong[0]!r}, but must hold the model's label names or ids")
@@ -31,7 +31,7 @@ def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
     model.head_is_stored, model.results = False, {}
 
 
-def _check_changeable(model: MixedRadixNetwork) -> None:
+def check_changeable(model: MixedRadixNetwork) -> None:
     if model.can_generate() or model.classifier is not model.head:
         raise ValueError("labels cannot be added or removed in a language model, or under PEFT before merge_and_unload")
 
@@ -41,7 +41,7 @@ def add_labels(
     model: MixedRadixNetwork, names: Sequence[str], dataset: Any, collator: Collator | None, texts: Any, parents: Any
 ) -> None:
     """Do `model.add_labels`. After an error the model is as it was."""
-    _check_changeable(model)
+    check_changeable(model)
     model.sync_config()
     config, head, ids = model.config, model.head, LabelToId(model.config.labels_by_id)
     names, removed = LabelNames(names).names, set(model.removed_ids.tolist())

@@ -1,0 +1,86 @@
+"""`update`: a saved model, with corrections, new codes and retired ones."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from .code_book import CodeBook
+from .console import say
+from .examples import Examples
+from .finishing import calibrate, save, summary
+from .fitting import EncodedRows
+from .holdout import repeated_rows
+from .predictor import Predictor, table_for
+from .recipe import held_out_metrics, live_labels, top_accuracy
+from .tables import Table, plain_label
+from .training_data import TrainingData
+
+SHOWN = 8
+
+
+def update_model(
+    predictor: Predictor,
+    corrections: Table | None,
+    validation: Table | None,
+    book: CodeBook | None,
+    retired: Collection[str],
+    folder: Path,
+) -> str:
+    """Save the updated model in `folder`, and return what changed."""
+    model, nothing = predictor.model, Examples.of((), predictor.multi_label)
+    rows, held = (Examples.read(table_for(predictor, t)) if t else nothing for t in (corrections, validation))
+    retired, counts = sorted(set(map(plain_label, retired))), rows.counts()
+    live = live_labels(model)
+    new = sorted({*counts, *(book.leaves if book else ())} - live - set(retired))
+    _check(model, live, new, counts.keys(), retired, book)
+    if repeated := len(held) and len(rows) and repeated_rows(held, rows):
+        raise ValueError(f"{repeated:,} rows of --validation-file are among the corrections; it must hold only others")
+
+    was_calibrated, model.processing_class = model.calibration is not None, predictor.processor
+    before = [top_accuracy(held_out_metrics(model, part)) for part in (rows, held)]
+    if book:
+        model.config.code_book = model.config.code_book.updated(
+            (), book.texts, {name: book.parents.get(name) for name in book.texts}
+        )
+    model.update(EncodedRows(rows, predictor.processor), add=new, remove=retired, batch_size=128)
+    data = TrainingData(rows, held, Path(validation.name).name if validation else "")
+    calibrate(model, data)
+
+    names, old = model.config.id2label.values(), dict(enumerate(predictor.record.get("counts", ())))
+    record = predictor.record | {"counts": [old.get(index, 0) + counts[name] for index, name in enumerate(names)]}
+    details = {"corrections": len(rows), "labels added": len(new), "labels retired": len(retired)}
+    save(model, folder, record, str(folder), dataset=data.origin, training=details)
+    lines = [
+        f"Saved {folder}.",
+        *(f"{verb} {_listed(part)}." for verb, part in (("Added", new), ("Retired", retired)) if part),
+    ]
+    if len(rows):
+        now = top_accuracy(held_out_metrics(model, rows))
+        lines.append(f"Of the {len(rows):,} corrections, {before[0]:.0%} were right before, and {now:.0%} are now.")
+    if len(held):
+        lines.append(f"It was {before[1]:.1%} right, and is now {summary(model, data)}")
+    elif was_calibrated and model.calibration is None:
+        lines.append("The old thresholds no longer hold, and are dropped. For new ones, give --validation-file.")
+    return "\n".join(lines)
+
+
+def _check(
+    model: Any, live: set[str], new: list[str], used: Collection[str], retired: list[str], book: CodeBook | None
+) -> None:
+    if absent := [name for name in retired if name not in model.config.label2id]:
+        raise ValueError(
+            f"--retire names {_listed(absent)}, which the model lacks; its own are spelt like {min(live)!r}"
+        )
+    if both := [name for name in retired if name in used]:
+        raise ValueError(f"the corrections have {_listed(both)}, which --retire removes; give those rows a new code")
+    if book:
+        book.check_has([name for name in new if name in used], "the corrections")
+        if kept := sorted(live - book.texts.keys() - set(retired)):
+            say(f"{book.name} lacks {_listed(kept)}, which the model keeps unless you --retire them.")
+    elif new and model.config.label_texts:
+        raise ValueError(f"the model's code book lacks {_listed(new)}; mend the rows, or give the new --label-file")
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - SHOWN:,} more" if len(names) > SHOWN else ""
+    return f"{len(names):,} label(s): {', '.join(map(repr, names[:SHOWN]))}{more}"
