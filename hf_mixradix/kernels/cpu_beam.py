@@ -74,7 +74,7 @@ def _score_children(
 
 
 @called
-def _normaliser(logits: Array, found: Array, count: int, sample: Array, labels: int, step: int, cap: float) -> float:
+def _normaliser(logits: Array, found: Array, count: int, sample: Array, labels: int, step: int, cap: float) -> Any:
     """Do as `objective.candidate_log_probs`, for the first `count` logits."""
     lives, mean, squares = 0, 0.0, 0.0
     for value in sample:

@@ -37,6 +37,9 @@ EXAMPLES_AT_ONCE = 64
 FLAT_GROUPS = 2**10
 GROUPS_PER_REGION = 24
 """More groups than the first are gathered into *regions* of about this many, which are passed over as groups are."""
+LENIENCE = 1.5
+"""A region goes by its groups' typical labels, since their worst would keep nearly every region open. But a label that
+is this many times worse, such as one with a long row, still counts."""
 
 
 class Prefilter(Scores):
@@ -139,9 +142,9 @@ def _with_regions(groups: Summary) -> tuple[Summary, Tensor]:
     fits = (groups.directions * directions[homes]).sum(1)
     inside = (groups.slopes > 0) & (fits > max(LEAST_FIT, STRAY_FIT * float(fits.median())))
     used, homes = homes[inside].unique(return_inverse=True)
-    # A region goes by its worst group's typical label. Its worst label would keep nearly every region open.
     squares, lengths = (groups.lengths.square() + groups.variances).clamp_min(1e-12), fits * groups.lengths
-    terms = lengths / squares, groups.ceilings, lengths, groups.masses, squares - lengths.square(), lengths / squares
+    slopes = torch.minimum(lengths / squares, LENIENCE * fits * groups.hasty_slopes)
+    terms = slopes, groups.ceilings, lengths, groups.masses, squares - lengths.square(), slopes
     regions = combined(directions[used], homes, *(term[inside] for term in terms))
     parents = F.pad(torch.zeros_like(inside, dtype=torch.long).masked_scatter(inside, homes + 1), (0, len(used)))
     return Summary(*map(torch.cat, zip(groups, regions, strict=True))), parents

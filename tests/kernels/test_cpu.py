@@ -90,6 +90,15 @@ def test_huge_feature_columns_neither_hide_a_label_nor_force_exact_scoring(monke
     assert_finds_the_best(head, features)
 
 
+def test_a_few_long_rows_keep_their_regions_open(monkeypatch):
+    monkeypatch.setattr(prefilter, "FLAT_GROUPS", 64)
+    head, features = Head(48, 8000), clustered(8000, 48)
+    head.place_labels(features, torch.arange(8000))
+    head.scorer.rows.weight.data[::500] *= 5
+    found, exact = (head.topk(features[:100], 5, exact=exact).log_probs.exp() for exact in (False, True))
+    assert (found - exact).abs().max() < 0.1
+
+
 def test_rows_that_all_tie():
     head = Head(16, COUNT)
     head.scorer.rows.weight.data[:] = 0.1
