@@ -22,6 +22,7 @@ _BOILERPLATE = re.compile(
     r"(library_name|tags|base_model|pipeline_tag):.*|- (lora|transformers|base_model:.*|PEFT [\w.]+)"
     r"|### Framework versions|This is the model card of a .* has been automatically generated\."
 )
+SHOWN_PRECISIONS = (0.8, 0.9, 0.95, 0.99)
 _EXAMPLE_INPUTS = {"image-classification": '"image.png"', "audio-classification": '"recording.wav"'}
 
 
@@ -54,9 +55,16 @@ def model_card(
     metrics: Mapping[str, float],
     dataset: str | None = None,
     tags: Sequence[str] = (),
+    training: Mapping[str, Any] | None = None,
+    calibration: Any = None,
     **metadata: Any,
 ) -> str:
-    """Return the card of a model that users will load as `name`. `metadata` goes into the YAML header."""
+    """Return the card of a model that users will load as `name`. `metadata` goes into the YAML header.
+
+    Args:
+        training: The sizes of the data, and the settings.
+        calibration: The model's, if it has one.
+    """
     metrics = {key: round(value, 4) for key, value in metrics.items() if math.isfinite(value)}
     data_name = dataset or "evaluation set"
     results = [
@@ -72,29 +80,59 @@ def model_card(
         model_name=name if results else None,
         eval_results=results or None,
     )
+    axes = {key: value for key, value in metrics.items() if key.startswith("axis_")}
+    overall = [(key, value) for key, value in metrics.items() if key not in axes]
     count, flat = head.num_labels, (head.hidden_size + 1) * head.num_labels
-    size = sum(parameter.numel() for parameter in head.parameters())
-    lines = [
+    sizes = [
+        ("radices", " x ".join(map(str, head.radices)), count),
+        ("outputs for a prediction", f"{head.outputs_scored:,}", f"{count:,}"),
+        ("parameters", f"{sum(parameter.numel() for parameter in head.parameters()):,}", f"{flat:,}"),
+        ("bytes", f"{sum(tensor.nbytes for tensor in head.state_dict().values()):,}", f"{4 * flat:,}"),
+    ]
+    example, source = (
+        _EXAMPLE_INPUTS.get(task, '"Your text"'),
+        json.dumps(name, ensure_ascii=False).replace("`", r"\x60"),
+    )
+    parts = [
         f"---\n{header.to_yaml()}\n---\n",
         f"# {plain(name)}\n",
         f"This {task} model chooses {'any number of' if head.plan.multi_label else 'among'} {count:,} labels "
         f"with a mixed-radix `{head.kind}` head, on {plain(backbone)}.\n",
-        "| | this head | a flat head |\n|---|---|---|",
-        f"| radices | {' x '.join(map(str, head.radices))} | {count} |",
-        f"| outputs for a prediction | {head.outputs_scored:,} | {count:,} |",
-        f"| parameters | {size:,} | {flat:,} |\n",
-    ]
-    if labels:
-        lines.append("The first labels:\n\n| id | label |\n|---|---|")
-        lines.append("".join(f"| {index} | {plain(label)} |\n" for index, label in enumerate(labels[:10])))
-    if metrics:
-        lines.append(f"## Results\n\nOn {plain(data_name)}:\n\n| metric | value |\n|---|---|")
-        lines.append("".join(f"| {plain(key)} | {value} |\n" for key, value in metrics.items()))
-    example = _EXAMPLE_INPUTS.get(task, '"Your text"')
-    source = json.dumps(name, ensure_ascii=False).replace("`", r"\x60")
-    lines.append(
+        _table("The first labels:", ("id", "label"), list(enumerate(labels[:10]))),
+        _table("## Data and settings", ("", ""), list((training or {}).items())),
+        _limits(head, calibration),
+        _precisions(calibration),
+        _table(f"## Results\n\nOn {plain(data_name)}:", ("metric", "value"), overall),
         "## Use\n\nInstall the `hf_mixradix` plugin from its source folder or git URL, then:\n\n```python\n"
         f'import hf_mixradix\n\npredict = hf_mixradix.pipeline("{task}", model={source})\n'
-        f"print(predict({example}))\n```\n\n"
+        f"print(predict({example}))\n```\n",
+        _table("## The head", ("", "this head", "a flat head"), sizes),
+        _table("By axis:", ("metric", "value"), list(axes.items())),
+    ]
+    return _signed("\n".join([*filter(None, parts), ""]))
+
+
+def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    """Return a title and its table, or nothing if there are no rows."""
+    lines = [f"| {' | '.join(map(plain, row))} |" for row in (header, *rows)]
+    return "\n".join([title, "", lines[0], "|---" * len(header) + "|", *lines[1:], ""]) if rows else ""
+
+
+def _limits(head: MixedRadixClassificationHead, calibration: Any) -> str:
+    limits = [
+        "Its figures hold for inputs like those that it was measured on, but it ranks its labels for any input.",
+        *["Its scores are not calibrated, and may be too sure."] * (calibration is None),
+        *["Its search does not score every label, and can miss one."] * head.plan.routed,
+    ]
+    return "## Limits\n\n" + "".join(f"- {limit}\n" for limit in limits)
+
+
+def _precisions(calibration: Any) -> str:
+    if calibration is None or not calibration.levels:
+        return ""
+    levels = [one for one in calibration.levels if one.precision in SHOWN_PRECISIONS or one is calibration.levels[-1]]
+    basis = f"With {calibration.confidence:.0%} confidence, from {calibration.rows:,} held-out rows:"
+    rows = [(f"{one.precision:g}", f"{one.coverage:.0%}", f"{one.observed:.1%}", one.threshold) for one in levels]
+    return _table(
+        f"## What it can decide\n\n{basis}", ("precision", "rows decided", "of those, right", "lowest score"), rows
     )
-    return _signed("\n".join(lines))

@@ -109,7 +109,8 @@ class MixedRadixNetwork(PreTrainedModel):
         """The revision, subfolder, token and so on that `name_or_path` was loaded with."""
         self.processing_class: Any = None
         self.results: dict[str, float] = {}
-        """The tokenizer or processor to upload, and the metrics for the card. `MixedRadixTrainer` sets both."""
+        self.trained_with: dict[str, Any] = {}
+        """The tokenizer or processor to upload, and the card's metrics and settings. `MixedRadixTrainer` sets them."""
         if layer is not None:
             head.adopt(None if backbone is None else layer)
         if config.tied_embedding:

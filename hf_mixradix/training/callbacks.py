@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from ..backbones.batches import row_count
 from ..models.base import MixedRadixModel
 
 SPEED_METRICS = ("runtime", "_per_second", "preparation_time")
@@ -34,13 +35,22 @@ class EpochOrder(TrainerCallback):
 
 
 class Records(TrainerCallback):
-    """Sums each axis's loss over the `steps` since the last log, and gives the model the metrics for its card."""
+    """Sums each axis's loss over the `steps` since the last log, and gives the model what its card shows."""
 
     axis_losses: Tensor | int = 0
     steps = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.axis_losses = self.steps = 0
+        rates = (group.get("initial_lr", group["lr"]) for group in kwargs["optimizer"].param_groups)
+        rows = row_count(kwargs["train_dataloader"])
+        core_model(kwargs["model"]).trained_with = {
+            "training rows": rows or "a stream",
+            "steps": state.max_steps,
+            "batch size": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            "learning rates": ", ".join(dict.fromkeys(f"{float(rate):.2g}" for rate in rates)),
+            "seed": args.seed,
+        }
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.steps += 1

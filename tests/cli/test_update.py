@@ -88,3 +88,9 @@ def test_a_model_without_ngrams_learns_corrections_in_its_rows(problem_type):
 def test_corrections_need_a_tree():
     with pytest.raises(ValueError, match="corrections need a tree"):
         helpers.tiny_model(num_labels=9, kind="chained").update(helpers.rows(9, 3))
+
+
+def test_the_card_gives_the_data_the_limits_and_the_promises_before_the_head(old):
+    card = (old / "README.md").read_text().partition("\n---\n")[2]
+    places = [card.index(part) for part in ("| training rows |", "## Limits", "| 0.8 |", "| accuracy |", "axis_0")]
+    assert places == sorted(places)
