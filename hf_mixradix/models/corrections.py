@@ -18,7 +18,6 @@ from .new_labels import add_labels, check_changeable, remove_labels
 
 NGRAM_EPOCHS = 6
 NGRAM_RATE = 0.5
-RARITY = 1.0
 Batch = tuple[dict[str, Tensor], Tensor]
 
 
@@ -80,7 +79,7 @@ def _batches(sampler: Sampler, dataset: Any) -> list[Batch]:
 def _teach_ngrams(model: MixedRadixNetwork, table: NgramTable, found: list[Batch]) -> None:
     """Move the corrections' n-grams, each the less the more training texts had it. Other texts then barely change."""
     tree, kept = model.head.tree, (table.sparse, table.weight.requires_grad)
-    rates = NGRAM_RATE * (RARITY * (table.idf - table.idf.max())).exp() * table.weight[::64].square().sum(1).mean()
+    rates = NGRAM_RATE * (table.idf - table.idf.max()).exp() * table.weight[::64].square().sum(1).mean()
     lists = [Shortlists.of(tree, model.encode(inputs)[0].to(tree.dtype), labels) for inputs, labels in found]
     table.sparse, _ = True, table.weight.requires_grad_()
     try:
