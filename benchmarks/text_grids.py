@@ -72,13 +72,14 @@ OMIKUJI: dict[str, list[Settings]] = {
 SUBWORDS = {"dim": 64, "minn": 3, "maxn": 5, "wordNgrams": 1, "bucket": 200_000, "lr": 1.0, "epoch": 10}
 FASTTEXT: dict[str, list[Settings]] = {
     "onet": [SUBWORDS | {"loss": "softmax"}],
+    "icd10cm": [SUBWORDS | {"loss": "ns", "neg": 50, "epoch": 25}],
 }
 QUANTIZED = {name: [{"qnorm": True, "qout": True, "cutoff": 50_000, "dsub": 2}] for name in ("onet", "icd10cm")}
 
-FINE_TUNING = {"model": MINILM, "learning_rate": 2e-4, "head_learning_rate": 1e-2, "per_device_train_batch_size": 64}
+FINE_TUNING = {"model": MINILM, "learning_rate": 3e-4, "head_learning_rate": 5e-3, "per_device_train_batch_size": 128}
 STOCK: dict[str, list[Settings]] = {
     "banking77": [FINE_TUNING | {"num_train_epochs": 4}],
-    "onet": [FINE_TUNING | {"num_train_epochs": 2}],
+    "onet": [FINE_TUNING | {"num_train_epochs": 3}],
 }
 
 SYSTEMS = {
