@@ -133,6 +133,8 @@ def tuned(args: argparse.Namespace, name: str, grid: Grid) -> Trial:
     """Make each of the grid's changes to the best settings so far, and keep it if validation improves."""
     start, *changes = grid.trials[name]
     source = grid.source and tuned(args, name, SYSTEMS[grid.source])
+    if source and "failure" in source.record:
+        return source
     best = Trial(args, name, grid, start | ({"source": str(source.place)} if source else {}))
     for change in changes:
         best = max(best, Trial(args, name, grid, best.settings | change), key=Trial.merit)

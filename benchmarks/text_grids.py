@@ -71,20 +71,25 @@ OMIKUJI: dict[str, list[Settings]] = {
 
 SUBWORDS = {"dim": 64, "minn": 3, "maxn": 5, "wordNgrams": 1, "bucket": 200_000, "lr": 1.0, "epoch": 10}
 FASTTEXT: dict[str, list[Settings]] = {
+    "banking77": [SUBWORDS | {"loss": "softmax", "epoch": 25}],
     "onet": [SUBWORDS | {"loss": "softmax"}],
     "icd10cm": [SUBWORDS | {"loss": "ns", "neg": 50, "epoch": 25}],
+    "geonames": [SUBWORDS | {"loss": "ns", "neg": 50, "epoch": 25, "minn": 2, "maxn": 4}],
 }
-QUANTIZED = {name: [{"qnorm": True, "qout": True, "cutoff": 50_000, "dsub": 2}] for name in ("onet", "icd10cm")}
+DIGITS = {"qnorm": True, "qout": True, "cutoff": 50_000, "dsub": 2}
+QUANTIZED = {name: [DIGITS] for name in ("onet", "icd10cm", "geonames")}
 
 FINE_TUNING = {"model": MINILM, "learning_rate": 3e-4, "head_learning_rate": 5e-3, "per_device_train_batch_size": 128}
 STOCK: dict[str, list[Settings]] = {
     "banking77": [FINE_TUNING | {"num_train_epochs": 4}],
     "onet": [FINE_TUNING | {"num_train_epochs": 3}],
 }
+FROZEN = {"tib": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "wiki_categories": MINILM}
 
 SYSTEMS = {
     "ngrams": Grid("Ours", {name: [{"model": "ngrams"}] for name in SETS}),
     "default": Grid("Ours", {name: [{}] for name in SETS}),
+    "frozen": Grid("Ours", {name: [{"model": model, "freeze-backbone": True}] for name, model in FROZEN.items()}),
     "pecos": Grid("Pecos", PECOS, beams=(2, 5, 10, 30)),
     "pecos-quick": Grid("Pecos", QUICK_PECOS, beams=(2, 5, 10)),
     "omikuji": Grid("Omikuji", OMIKUJI, beams=(2, 5, 10)),

@@ -196,13 +196,16 @@ class OnTransformers(System):
     def top_five(self, model: Any, batch: Any) -> Any:
         raise NotImplementedError
 
+    def batch_size(self, model: Any) -> int:
+        return 64
+
     def load(self) -> Predict:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
         model = AutoModelForSequenceClassification.from_pretrained(self.folder)
         tokenizer, names = AutoTokenizer.from_pretrained(self.folder), list(model.config.id2label.values())
-        size = 256 if self.settings.get("model") == "ngrams" else 64
+        size = self.batch_size(model)
 
         @torch.no_grad()
         def predict(texts: list[str], beam: int | None) -> list[list[str]]:
@@ -266,6 +269,11 @@ class Ours(OnTransformers):
 
     def top_five(self, model: Any, batch: Any) -> Any:
         return model(**batch, top_k=5).top_labels
+
+    def batch_size(self, model: Any) -> int:
+        from hf_mixradix import NgramModel
+
+        return 256 if isinstance(model.backbone, NgramModel) else 64
 
 
 def microseconds(predict: Predict, beam: int | None, texts: list[str], count: int, seconds: float = 1.5) -> float:
