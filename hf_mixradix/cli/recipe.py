@@ -1,19 +1,23 @@
 """What `train` trains: n-grams alone, a backbone, or the two under one head, whichever held-out rows favour."""
 
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from transformers import set_seed
 
 from ..backbones.ngrams.model import NgramModel
+from ..codes.clustering import rank_among_equals
 from ..predicting.evaluation import evaluate
 from ..predicting.predictor import Predictor
 from .console import say
 from .examples import Examples
 from .first_model import first_model
 from .fitting import EncodedRows, fit, precomputed
+from .holdout import hold_out
 from .training_data import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, TrainingData, TrainOptions
 
 TRIAL_ROWS, TRIAL_HELD_OUT = 6000, 1500
@@ -37,7 +41,7 @@ def chosen_model(options: TrainOptions, data: TrainingData) -> str:
         return DEFAULT_IMAGE_MODEL
     if options.ngrams is not None or options.freeze_backbone or not (len(data.validation) and len(data.train)):
         return DEFAULT_MODEL
-    small = _sample(data, options.seed)
+    small = _trial_data(data, options.seed)
     say(f"Trying n-grams and {DEFAULT_MODEL} on {len(small.train):,} rows. --model skips this.")
     plain = replace(options, epochs=None, batch_size=None, learning_rate=None, rank=None, resume=False)
     trials = replace(plain, model=NGRAMS), replace(plain, model=DEFAULT_MODEL, freeze_backbone=True, ngrams=True)
@@ -48,15 +52,23 @@ def chosen_model(options: TrainOptions, data: TrainingData) -> str:
     return choice
 
 
-def _sample(data: TrainingData, seed: int) -> TrainingData:
-    """Return some held-out rows, and some of the training rows that have their labels."""
+def _trial_data(data: TrainingData, seed: int) -> TrainingData:
+    """Return some of the rows. With one label a row they are whole labels', since n-grams gain most from many each."""
     random = np.random.default_rng(abs(seed))
-    held = data.validation.take(random.permutation(len(data.validation))[:TRIAL_HELD_OUT])
-    wanted = held.counts().keys()
-    sets = data.train.labels if data.multi_label else zip(data.train.labels)
-    rows = np.flatnonzero([not wanted.isdisjoint(labels) for labels in sets])
-    train = data.train.take(random.permutation(rows if len(rows) else len(data.train))[:TRIAL_ROWS])
-    names = sorted({*train.counts(), *data.label_names[:2]})
+    order = random.permutation(len(data.train))
+    if not data.multi_label:
+        ids = np.unique(list(map(zlib.crc32, map(str.encode, data.train.labels))), return_inverse=True)[1][order]
+        kept = rank_among_equals(torch.from_numpy(ids)).numpy() < max(TRIAL_ROWS // 50, TRIAL_ROWS // (ids.max() + 1))
+        order = order[kept][ids[kept].argsort(kind="stable")]
+    train = data.train.take(np.sort(order[:TRIAL_ROWS]))
+    counts = train.counts()
+    held = data.validation.without(
+        np.array([not data.multi_label and one not in counts for one in data.validation.labels])
+    )
+    if len(held) < min(len(data.validation), TRIAL_ROWS // 20):
+        train, held = hold_out(train, seed, at_random=True)
+    held = held.take(random.permutation(len(held))[:TRIAL_HELD_OUT])
+    names = sorted({*counts, *data.label_names[:2]})
     return data._replace(train=train, validation=held, label_names=names, label_texts=None, label_parents=None)
 
 
