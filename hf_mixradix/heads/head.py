@@ -272,21 +272,12 @@ class MixedRadixClassificationHead(SavedHead):
             exact = exact or found.is_listed
             return (TopK if exact else Searched)(*found.topk(k, None if exact else self.beam_width))
         with without_autocast(flat):
-            if mask is None and not scorer.plan.multi_label:
-                best = scorer.topk(flat, k, exact)
+            mask = mask if mask is None else self._flat_mask(mask, shape[:-1])
+            if scorer.plan.multi_label:
+                best = self.tree.top_odds(flat, k, exact, mask)
             else:
-                best = self._tree_topk(flat, k, exact, mask if mask is None else self._flat_mask(mask, shape[:-1]))
+                best = scorer.topk(flat, k, exact) if mask is None else self.tree.topk(flat, k, exact, mask=mask)
         return best if features.ndim == 2 else type(best)(best.log_probs.view(shape), best.labels.view(shape))
-
-    def _tree_topk(self, features: Tensor, k: int, exact: bool, mask: Tensor | None) -> TopK:
-        tree = self.tree
-        log_probs, labels, normalisers, is_exact = tree.best(features, k, exact, mask=mask)
-        if tree.plan.multi_label:
-            if mask is not None:  # A label's own probability does not depend on which others are allowed.
-                whole = tree.best(features, 1, exact).normalisers
-                log_probs, normalisers = log_probs + (normalisers - whole).nan_to_num(0, 0, 0)[:, None], whole
-            log_probs = F.logsigmoid(tree.odds(log_probs, normalisers).detach())
-        return (TopK if is_exact else Searched)(log_probs, labels)
 
     def _flat_mask(self, mask: Mask, examples: Sequence[int]) -> Tensor:
         """Return a mask that broadcasts over the examples as `[1 or n, labels]`."""

@@ -51,6 +51,7 @@ class HeadOptions:
     )
     bias: bool = _option(True, "Whether such plain rows have a bias to train.")
     quantized: bool = _option(False, "Whether a tree's rows are int8. Set by quantize.")
+    doubt: Sequence[float] | None = _option(None, "How much a tree doubts that any label fits. Set by calibrate.")
     label_smoothing: float = _option(0.0, "The share of the target that is spread over all the labels scored.")
     neighbour_smoothing: float = _option(
         0.0, "The share of the target that moves to the adjacent labels, if labels are ordered."
@@ -201,6 +202,8 @@ def plan_head(hidden_size: int, num_labels: int | None, options: HeadOptions) ->
             raise ValueError(f"{name} is {share!r}, but must be at least 0 and less than 1")
     if options.neighbour_smoothing and not any(orders):
         raise ValueError("neighbour_smoothing needs ordered labels; give label_order")
+    if options.doubt is not None and not (len(options.doubt) == 4 and all(map(math.isfinite, options.doubt))):
+        raise ValueError(f"doubt is {options.doubt!r:.80}, but must be the four numbers that calibrate found")
     if options.beam_width is not None:
         whole_number("beam_width", options.beam_width, 1)
 

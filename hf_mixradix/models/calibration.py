@@ -42,6 +42,9 @@ def calibrate(sampler: Sampler, held_out: Any, others: Any, confidence: float) -
         rescale(head.tree, features.to(head.device, head.tree.dtype), labels.to(head.device))
         if dist.is_initialized():
             head.broadcast()
+            dist.broadcast_object_list(shared := [head.plan.options.doubt])
+            head.tree.set_doubt(shared[0])
+        model.config.doubt = head.plan.options.doubt
     k = min(TOP_K[head.plan.multi_label], head.num_labels)
     log_probs, top = (part.cpu() for part in head.topk(features.to(head.device), k, exact=True))
     # A row with no features, such as a text with no known n-gram, is never decided.
@@ -131,3 +134,10 @@ def weights_digest(model: MixedRadixNetwork) -> str | None:
 def current_calibration(model: MixedRadixNetwork) -> Calibration | None:
     saved = model.config.calibration
     return Calibration.from_dict(saved) if saved and weights_digest(model) in (None, saved["weights"]) else None
+
+
+def drop_calibration(model: MixedRadixNetwork) -> None:
+    """Take away the thresholds and the doubt, as before training."""
+    model.config.calibration = model.config.doubt = None
+    if model.head.plan.has_rows:
+        model.head.tree.set_doubt(None)

@@ -232,6 +232,7 @@ class MixedRadixNetwork(PreTrainedModel):
         if self.reads_label_texts and not self.config.counts_labels:  # It was given its texts after it was built.
             self.config.counts_labels = True
             head.keep_counts(int(head.is_trained))
+        self.config.doubt = head.plan.options.doubt
         self.config.quantized = head.plan.options.quantized
         self.config.beam_width, self.config.label_smoothing = head.chosen_beam, head.label_smoothing
 

@@ -18,6 +18,7 @@ from ..backbones.batches import is_table, row_count
 from ..heads.labels import IGNORED, checked_labels
 from ..hub.staging import staged
 from ..models.base import MixedRadixModel
+from ..models.calibration import drop_calibration
 from ..models.collator import LabelCollator
 from ..models.features import check_class_names, table_labels
 from ..models.saving import write_card
@@ -107,7 +108,7 @@ class MixedRadixTrainer(Trainer):
             return TrainOutput(0, 0.0, {})
         self._resuming = bool(resume_from_checkpoint)
         if self.model is not None:  # A search drops each trial's model, and the next is yet to be made.
-            self.core.config.calibration = None
+            drop_calibration(self.core)
             widen_weights(self.core, keep_bfloat16=self.args.bf16)
             if self._resuming and not self.is_fsdp_enabled:
                 check_checkpoint(self.core, Path(resume_from_checkpoint), with_optimizer=not self.args.save_only_model)

@@ -132,3 +132,27 @@ def test_the_trainer_calibrates_on_its_evaluation_rows(kind, tmp_path):
     assert models[0].calibration.rows == 30
     assert models[1].calibration is None
     assert_close(*(model.eval()(**helpers.batch(), top_k=3).top_labels for model in models))
+
+
+@pytest.mark.parametrize("labels", [20, 6000])
+def test_every_way_of_scoring_has_the_same_doubt(labels, tmp_path):
+    model = placed(labels)
+    model.calibrate(noisy_rows(max(400, labels), 1, labels), batch_size=1024)
+    model.remove_labels(["c3"])
+    model.save_pretrained(tmp_path)
+    head, features = Model.from_pretrained(tmp_path).head, torch.randn(6, 32) * torch.arange(6)[:, None]
+    log_probs, mask = model.head.log_probs(features), torch.rand(6, labels) < 0.6
+    assert_close(log_probs.logsumexp(1), torch.zeros(6), atol=0.06, rtol=0)  # The removed label's share is gone.
+    assert log_probs[0].max().exp() < 0.06  # No features fit no label.
+    assert (log_probs[:, 3] < -1e29).all()
+    expected = log_probs.topk(3).values
+    assert_close(head.topk(features, 3, exact=True).log_probs, expected, atol=1e-4, rtol=1e-4)
+    assert_close(head.topk(features, 3).log_probs, expected, atol=0.1, rtol=0)
+    assert_close(
+        mr.export_program(head, {"features": features}, 3).module()(features=features)[0],
+        expected,
+        atol=1e-4,
+        rtol=1e-4,
+    )
+    among = log_probs.masked_fill(~mask, -torch.inf).log_softmax(1).topk(3).values
+    assert_close(head.topk(features, 3, exact=True, mask=mask).log_probs, among, atol=1e-4, rtol=1e-4)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.reference import NO_LABEL
+from ...kernels.doubt import doubted
+from ...kernels.reference import NO_LABEL, SHORTEST
 from .tree import Tree
 
 LISTED = 32
@@ -15,27 +17,49 @@ SAMPLED = 512
 PRIOR = 5.0
 """The loss, in nats, of moving a fitted value by 1. It keeps a few examples from moving it far."""
 LOWEST = -1e4
+START = (0.0, 4.0, 0.6, 2.0)
+"""The log of the rows' scale, a typical input's log-odds of trust, and the doubt's two weights."""
 
 
 def rescale(tree: Tree, features: Tensor, labels: Tensor) -> None:
-    """Fit a tree's temperature, or a multi-label tree's odds, to `[n, hidden]` features and `[n, most]` labels."""
+    """Fit a tree's temperature and doubt, or its multi-label odds, to `[n, hidden]` features and `[n, most]` labels."""
     log_probs, top, normalisers, _ = tree.best(features, min(LISTED, tree.plan.num_labels))
     log_probs, right = log_probs.clamp_min(LOWEST), (top[:, :, None] == labels[:, None]).any(2).float()
-    state = tree.review()
-    kept = state.index, state.settled_beam, state.scans
-    if tree.plan.multi_label:
+    with tree.keeping_state():
+        if not tree.plan.multi_label:
+            return _fit_softmax(tree, features, log_probs + normalisers[:, None], top, right[:, 0])
 
         def odds(weight: Tensor) -> Tensor:
             return torch.func.functional_call(tree.odds, {"weight": weight}, (log_probs, normalisers))
 
-        tree.odds.weight.copy_(_fitted(odds, tree.odds.weight, right))
-    else:
-        gaps, shares = _rivals(tree, features, log_probs + normalisers[:, None], top)
-        change = _fitted(lambda change: -(change.exp() * gaps + shares).logsumexp(1), gaps.new_zeros(1), right[:, 0])
-        rows, factor = tree.rows, float(change.exp())
-        (rows.scales if len(rows.scales) else rows.weight).mul_(factor)
-        rows.bias.copy_(rows.bias.where(rows.bias < NO_LABEL / 2, rows.bias * factor))
-    tree.declare(*kept)
+        def total(weight: Tensor) -> Tensor:
+            return F.binary_cross_entropy_with_logits(odds(weight), right, reduction="sum")
+
+        tree.odds.weight.copy_(minimum(total, tree.odds.weight, len(right)))
+
+
+def _fit_softmax(tree: Tree, features: Tensor, logits: Tensor, top: Tensor, right: Tensor) -> None:
+    """Scale the rows, and set the doubt, so that the top label's probability says best whether it is `right`."""
+    gaps, shares = _rivals(tree, features, logits, top)
+    lengths, log_count = features.float().norm(dim=1).clamp_min(SHORTEST).log(), math.log(tree.live.sum())
+
+    def parts(values: Tensor) -> tuple[Tensor, Tensor, Any]:
+        log_probs = -F.softplus((values[0].exp() * gaps + shares).logsumexp(1))
+        normalisers, per_logit, per_length = values[0].exp() * logits[:, 0] - log_probs, *values[2:].clamp_min(0)
+        shift = values[1] - per_logit * normalisers.mean() - per_length * lengths.median()
+        return log_probs[:, None], normalisers, (shift, per_logit, per_length, log_count)
+
+    def total(values: Tensor) -> Tensor:
+        log_probs, normalisers, doubt = parts(values)
+        scores = (doubted(log_probs, normalisers, features, doubt) if doubts else log_probs)[:, 0].exp()
+        return F.binary_cross_entropy(scores.clamp(1e-6, 1 - 1e-6), right, reduction="sum")
+
+    doubts = tree.plan.options.normalize  # A converted model's stays a softmax, which `to_flat` can give back.
+    values = minimum(total, gaps.new_tensor(START), len(right))
+    rows, factor = tree.rows, float(values[0].exp())
+    (rows.scales if len(rows.scales) else rows.weight).mul_(factor)
+    rows.bias.copy_(rows.bias.where(rows.bias < NO_LABEL / 2, rows.bias * factor))
+    tree.set_doubt(list(map(float, parts(values)[2])) if doubts else None)
 
 
 def _rivals(tree: Tree, features: Tensor, logits: Tensor, top: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,11 +70,6 @@ def _rivals(tree: Tree, features: Tensor, logits: Tensor, top: Tensor) -> tuple[
     sample = F.pad(sample, (0, 1)).scatter_(1, listed, NO_LABEL)[:, :-1]
     gaps = (torch.cat([logits[:, 1:], sample], 1) - logits[:, :1]).clamp_min(LOWEST)
     return gaps, math.log(step) * (torch.arange(gaps.shape[1], device=gaps.device) >= top.shape[1] - 1)
-
-
-def _fitted(log_odds: Callable[[Tensor], Tensor], start: Tensor, right: Tensor) -> Tensor:
-    """Return the values near `start` whose log-odds best predict which answers are `right`."""
-    return minimum(lambda x: F.binary_cross_entropy_with_logits(log_odds(x), right, reduction="sum"), start, len(right))
 
 
 def minimum(total: Callable[[Tensor], Tensor], start: Tensor, examples: int) -> Tensor:

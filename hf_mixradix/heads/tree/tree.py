@@ -1,12 +1,15 @@
 """The `tree` kind. A label's score is its own row's logit, as in a flat softmax; the levels above only route."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels import doubt
 from ...kernels.bounds import HASTES, LEAST_K, Weights
 from ...kernels.reference import BLOCK, exact_topk, joined
 from ..options import HeadPlan
@@ -51,8 +54,27 @@ class Tree(TreeWeights):
     def topk(
         self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
     ) -> TopK:
-        log_probs, labels, _, exact = self.best(features, k, exact, scan, mask)
-        return (TopK if exact else Searched)(log_probs, labels)
+        log_probs, labels, normalisers, is_exact = self.best(features, k, exact, scan, mask)
+        if (weights := self.plan.options.doubt) is not None and mask is None:
+            kernel = _cpu_doubt() if features.is_cpu and not torch.compiler.is_compiling() else doubt
+            log_probs = kernel.doubted(log_probs, normalisers, features.detach(), weights)
+        elif weights is not None and mask is not None:
+            # With the mean of the allowed labels, whose doubted form gives their sum.
+            whole, count = self.best(features, 1, exact, scan).normalisers, (mask.to(labels.device) & self.live).sum(-1)
+            scores = (
+                torch.cat([log_probs, -count.log().expand(len(labels))[:, None]], 1) + (normalisers - whole)[:, None]
+            )
+            scores = doubt.doubted(scores, whole, features.detach(), weights)
+            log_probs = scores[:, :-1] - scores[:, -1:] - count.log().view(-1, 1)
+        return (TopK if is_exact else Searched)(log_probs, labels)
+
+    def top_odds(self, features: Tensor, k: int, exact: bool, mask: Tensor | None) -> TopK:
+        """Return a multi-label tree's best labels, each with its own log-probability."""
+        log_probs, labels, normalisers, is_exact = self.best(features, k, exact, mask=mask)
+        if mask is not None:  # That does not depend on which others are allowed.
+            whole = self.best(features, 1, exact).normalisers
+            log_probs, normalisers = log_probs + (normalisers - whole).nan_to_num(0, 0, 0)[:, None], whole
+        return (TopK if is_exact else Searched)(F.logsigmoid(self.odds(log_probs, normalisers).detach()), labels)
 
     def best(
         self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
@@ -159,6 +181,13 @@ class Tree(TreeWeights):
 
         typical = self.centre.new_zeros(self.plan.width) if normalised else self.centre  # Normalising also centres.
         return Prefilter(rows, self.placement.even_groups(), typical.float(), weights)
+
+
+@functools.cache
+def _cpu_doubt() -> Any:
+    from ...kernels import cpu_doubt
+
+    return cpu_doubt
 
 
 _trees: weakref.WeakValueDictionary[int, Tree] = weakref.WeakValueDictionary()

@@ -1,7 +1,8 @@
 """A tree's weights: how they start, how labels are placed among them, and their loss."""
 
+import contextlib
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import cast
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...codes.clustering import cluster_codes
+from ...kernels.doubt import doubted
 from ...kernels.reference import BLOCK, NO_LABEL, SCALE, exact_topk, project
 from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length
 from ..labels import require
@@ -74,6 +76,14 @@ class TreeWeights(Scorer):
         super().declare(index, settled_beam, scans, digest)
         self.index.accept_weights()
 
+    @contextlib.contextmanager
+    def keeping_state(self) -> Iterator[None]:
+        """Surround a change to the weights after which the search's settings still hold."""
+        kept = replace(self.review())
+        yield
+        self.declare(kept.index, kept.settled_beam, kept.scans)
+        self.search.haste = kept.haste
+
     def reset_parameters(self) -> None:
         for table in self.tables:
             table.reset_parameters(START_DEVIATION)
@@ -110,20 +120,26 @@ class TreeWeights(Scorer):
     @torch.no_grad()
     def set_live(self, live: Tensor) -> None:
         """Remove labels, or bring them back with their old rows and a typical bias."""
-        state, live = self.review(), live.to(self.rows.bias.device)
-        kept, ids = (state.index, state.settled_beam, state.scans), live.nonzero()[:, 0]
-        for table, prefixes in zip(self.tables, self.layout.prefixes(ids)[-len(self.tables) :], strict=True):
-            bias = table.bias.float()
-            usual = bias.where(bias > NO_LABEL / 2, bias[bias > NO_LABEL / 2].median())
-            table.bias.copy_(torch.full_like(bias, NO_LABEL).index_copy_(0, prefixes, usual[prefixes]))
-        self.declare(*kept)
+        ids = live.to(self.rows.bias.device).nonzero()[:, 0]
+        with self.keeping_state():
+            for table, prefixes in zip(self.tables, self.layout.prefixes(ids)[-len(self.tables) :], strict=True):
+                bias = table.bias.float()
+                usual = bias.where(bias > NO_LABEL / 2, bias[bias > NO_LABEL / 2].median())
+                table.bias.copy_(torch.full_like(bias, NO_LABEL).index_copy_(0, prefixes, usual[prefixes]))
 
     def queries(self, features: Tensor) -> Tensor:
         """Return the `[n, width]` vectors that the rows are multiplied by."""
         return project(features, self.centre, self.projection) if self.plan.options.normalize else features
 
     def log_probs(self, features: Tensor) -> Tensor:
-        return self.rows(self.queries(features)).log_softmax(1)
+        logits = self.rows(self.queries(features))
+        if (doubt := self.plan.options.doubt) is None:
+            return logits.log_softmax(1)
+        total = logits.logsumexp(1)
+        return doubted(logits - total[:, None], total, features, doubt)
+
+    def set_doubt(self, doubt: list[float] | None) -> None:
+        self.plan = replace(self.plan, options=replace(self.plan.options, doubt=doubt))
 
     def log_odds(self, features: Tensor) -> Tensor:
         """Return a multi-label tree's exact `[n, labels]` log-odds."""
@@ -200,6 +216,7 @@ class TreeWeights(Scorer):
         rows, plan = self.rows, self.plan
         restart = restart and plan.options.normalize
         if restart:
+            self.set_doubt(None)
             self._start_rows(features, labels, counts)
         elif not plan.options.normalize:
             self.centre.copy_(mean_feature(features))
