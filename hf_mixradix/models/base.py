@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, own_values, row_count, shuffled_rows
 from ..backbones.ngrams.model import NgramModel
-from ..heads.scorer import TopK, evaluating
+from ..heads.scorer import evaluating
 from ..heads.settle import BeamReport
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
 from ..hub.base_sample import sample_base
@@ -27,11 +27,11 @@ from .adapters import (
     refuse_foreign_weights,
     save_config_with_adapters,
 )
-from .calibration import calibrate, current_calibration
+from .calibration import calibrate, current_calibration, decider
 from .checkpoint import check_weight_files
 from .collator import LabelCollator
 from .corrections import update
-from .decisions import Calibration, decision
+from .decisions import Calibration
 from .features import MAX_SAMPLE_VALUES, Sampler, check_class_names
 from .label_texts import LabelTexts, blend_label_texts, with_texts
 from .loading import load, with_new_head
@@ -44,8 +44,6 @@ logger = logging.getLogger(__name__)
 
 BEAM_SAMPLE = 2048
 """Examples that a beam is settled on."""
-SEARCH_ERROR = (0.85, 1.03)
-"""The least and the most that an exact score is, over that of a search."""
 PUSH_OPTIONS = (
     "repo_id",
     "token",
@@ -275,31 +273,7 @@ class MixedRadixModel(MixedRadixNetwork):
 
     def decider(self, precision: float, back_off: bool = False) -> Callable[[Tensor], list[Any]]:
         """Check that `precision` can be promised, and return a function that does `decide` for the head's inputs."""
-        if (calibration := self.calibration) is None:
-            why = "has changed since it was" if self.config.calibration else "was not"
-            raise ValueError(f"this model {why} calibrated; call calibrate, or train with held-out rows")
-        level, names, several = calibration.level(precision), self.config.labels_by_id, self.head.plan.multi_label
-        parents = self.config.label_parents if back_off else None
-        if back_off and (several or not parents):
-            raise ValueError("back_off needs a model with one label a row and with label_parents")
-
-        def decisions(top: TopK, factors: Tensor) -> list[Any]:
-            rows = zip(top.labels.tolist(), (top.log_probs.double().exp() * factors).tolist(), strict=True)
-            return [decision([names[index] for index in ids], own, level, several, parents) for ids, own in rows]
-
-        def decide(features: Tensor) -> list[Any]:
-            top, read = self.head.topk(features, calibration.top_k), features.any(1, keepdim=True).double()
-            if top.exact:
-                return decisions(top, read)
-            # Decisions go by exact scores, so that every device and an export agree. Few rows need them.
-            found, hopeful = (decisions(top, factor * read) for factor in SEARCH_ERROR)
-            near = [row for row, own in enumerate(found) if own != hopeful[row]]
-            exact = decisions(self.head.topk(features[near], calibration.top_k, exact=True), read[near])
-            for row, own in zip(near, exact, strict=True):
-                found[row] = own
-            return found
-
-        return decide
+        return decider(self, precision, back_off)
 
     def precompute_features(
         self, dataset: Any, data_collator: Collator | None = None, *, batch_size: int = 32, progress: bool = True

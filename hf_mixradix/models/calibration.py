@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from ..backbones.batches import row_count, shuffled_rows
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
+from ..heads.scorer import TopK
 from ..heads.tree.rescaling import rescale
-from .decisions import PRECISIONS, Calibration, Level, ancestor_scores, ancestors, lowest_threshold
+from .decisions import PRECISIONS, Calibration, Level, ancestor_scores, ancestors, decision, lowest_threshold
 from .features import Sampler, check_class_names
 from .network import MixedRadixNetwork
 
@@ -22,6 +23,8 @@ TOP_K = {False: 5, True: 10}
 """For one label a row, and for several."""
 BINS = 15
 SAMPLED_VALUES = 1024
+SEARCH_ERROR = (0.85, 1.03)
+"""The least and the most that an exact score is, over that of a search."""
 
 
 def can_calibrate(model: MixedRadixNetwork) -> bool:
@@ -134,6 +137,35 @@ def weights_digest(model: MixedRadixNetwork) -> str | None:
 def current_calibration(model: MixedRadixNetwork) -> Calibration | None:
     saved = model.config.calibration
     return Calibration.from_dict(saved) if saved and weights_digest(model) in (None, saved["weights"]) else None
+
+
+def decider(model: MixedRadixNetwork, precision: float, back_off: bool) -> Callable[[Tensor], list[Any]]:
+    """Do `model.decider`."""
+    if (calibration := current_calibration(model)) is None:
+        why = "has changed since it was" if model.config.calibration else "was not"
+        raise ValueError(f"this model {why} calibrated; call calibrate, or train with held-out rows")
+    level, names, several = calibration.level(precision), model.config.labels_by_id, model.head.plan.multi_label
+    parents = model.config.label_parents if back_off else None
+    if back_off and (several or not parents):
+        raise ValueError("back_off needs a model with one label a row and with label_parents")
+
+    def decisions(top: TopK, factors: Tensor) -> list[Any]:
+        rows = zip(top.labels.tolist(), (top.log_probs.double().exp() * factors).tolist(), strict=True)
+        return [decision([names[index] for index in ids], own, level, several, parents) for ids, own in rows]
+
+    def decide(features: Tensor) -> list[Any]:
+        top, read = model.head.topk(features, calibration.top_k), features.any(1, keepdim=True).double()
+        if top.exact:
+            return decisions(top, read)
+        # Decisions go by exact scores, so that every device and an export agree. Few rows need them.
+        found, hopeful = (decisions(top, factor * read) for factor in SEARCH_ERROR)
+        near = [row for row, own in enumerate(found) if own != hopeful[row]]
+        exact = decisions(model.head.topk(features[near], calibration.top_k, exact=True), read[near])
+        for row, own in zip(near, exact, strict=True):
+            found[row] = own
+        return found
+
+    return decide
 
 
 def drop_calibration(model: MixedRadixNetwork) -> None:

@@ -17,15 +17,13 @@ from transformers.utils import ModelOutput
 from ..backbones import inspection, pooling
 from ..backbones.batch_norm import batch_norms
 from ..backbones.batches import label_column
-from ..backbones.embedding_steps import Dense, with_prompt
-from ..backbones.ngrams.beside import TokenNgrams
-from ..backbones.ngrams.model import NgramModel
+from ..backbones.embedding_steps import Dense
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.label_sets import checked_sets
 from ..heads.labels import IGNORED, checked_labels
 from .config import MixedRadixConfig, split_options
+from .encoder import Encoder
 from .names import LabelToId, names_to_ids, names_to_sets
-from .output_layer import remove_output_layer
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +48,10 @@ class MixedRadixOutput(ModelOutput):
     router_logits: Any = None
 
 
-class MixedRadixNetwork(PreTrainedModel):
+class MixedRadixNetwork(Encoder):
     """The computation alone. Loading, saving and placement work on it, and `MixedRadixModel` offers them."""
 
     config_class = MixedRadixConfig
-    config: MixedRadixConfig
     base_model_prefix = "backbone"
     supports_gradient_checkpointing = True
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
@@ -64,8 +61,6 @@ class MixedRadixNetwork(PreTrainedModel):
     auto_model: ClassVar[Any]
     task: ClassVar[str]
     """The pipeline's name."""
-    modality: ClassVar[str] = "text"
-    fixed_pooling: ClassVar[str | None] = None
     names_check: Tensor
     training_returns_logits = False
     """Whether a training pass with labels scores every label too. `MixedRadixTrainer` sets it for a user's own loss."""
@@ -120,39 +115,6 @@ class MixedRadixNetwork(PreTrainedModel):
         self.training = root.training
         head.train(root.training)
 
-    def _attach_backbone(self, root: PreTrainedModel) -> nn.Linear | None:
-        """Set `backbone`, and settle the pooling and width. Return the output layer, if one is taken over."""
-        config, layer = self.config, None
-        if config.output_layer:
-            layer = remove_output_layer(root, config.output_layer)
-            self.backbone: Any = root
-            config.hidden_size, config.pooling = layer.in_features, self.fixed_pooling
-        else:
-            self.backbone = inspection.encoder_of(root, self.modality)
-            config.pooling = self.fixed_pooling or config.pooling
-            if isinstance(self.backbone, NgramModel):
-                config.pooling = pooling.whole_text_pooling(config.pooling)
-            if config.dense_layers:
-                config.hidden_size = config.dense_layers[-1]["out_features"]
-            if config.pooling is None or config.hidden_size is None:
-                _, output = inspection.probe(self.backbone)
-                config.pooling = config.pooling or pooling.default_pooling(self.backbone, output)
-                sizes = getattr(self.backbone, "config", root.config)
-                config.hidden_size = config.hidden_size or pooling.feature_width(sizes, output, config.pooling)
-        self.input_names = inspection.input_names(self.backbone)
-        self.main_input_name = next((name for name in self.input_names if name in inspection.INPUT_RANKS), "input_ids")
-        self.input_names += ("features",)
-        self.counts_positions = "position_ids" in self.input_names and inspection.is_causal(self.backbone)
-        return layer
-
-    def _attach_ngrams(self, device: torch.device, dtype: torch.dtype) -> None:
-        config, reads_text = self.config, self.main_input_name == "input_ids" and self.modality == "text"
-        if not reads_text or self.is_per_position or config.output_layer or isinstance(self.backbone, NgramModel):
-            raise ValueError("ngrams=True is for a new head that labels whole texts, on a backbone other than n-grams")
-        ngrams = TokenNgrams(cast(int, config.hidden_size), **config.ngram_sizes or {})
-        # PEFT trains and saves every module of this name.
-        self.beside = nn.ModuleDict({"classifier": ngrams.to(device, dtype).train(self.backbone.training)})
-
     def init_weights(self) -> None:
         """Only tie weights. The backbone and the head initialise themselves, and a live backbone must not be reset."""
         self.tie_weights(recompute_mapping=False)
@@ -169,12 +131,6 @@ class MixedRadixNetwork(PreTrainedModel):
     def get_expanded_tied_weights_keys(self, all_submodels: bool = False) -> dict[str, str]:
         return super().get_expanded_tied_weights_keys(True) if all_submodels else dict(self._tied_weights_keys or {})
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        for layer in batch_norms(self.backbone) if mode and self.config.freeze_batch_norm else ():
-            layer.eval()
-        return self
-
     def choose_batch_norm(self) -> None:
         """Give `freeze_batch_norm` its default, which depends on the weights and so must follow loading."""
         if self.config.freeze_batch_norm is None and batch_norms(self.backbone):
@@ -182,12 +138,6 @@ class MixedRadixNetwork(PreTrainedModel):
             self.config.freeze_batch_norm = starts_from_features and inspection.is_pretrained(self.backbone)
         if self.config.freeze_batch_norm:
             self.train(self.training)
-
-    def freeze_unused(self) -> None:
-        """Freeze a pooler that nothing reads: DDP would wait for its gradient."""
-        pooler = getattr(self.backbone, "pooler", None)
-        if isinstance(pooler, nn.Module) and self.config.pooling != "pooler" and not self.config.output_layer:
-            pooler.requires_grad_(False)
 
     @classmethod
     def from_backbone(cls, backbone: PreTrainedModel, **options: Any) -> Self:
@@ -242,11 +192,6 @@ class MixedRadixNetwork(PreTrainedModel):
         return cast(MixedRadixClassificationHead, cast(Any, self.classifier).topk.__self__)
 
     @property
-    def ngrams(self) -> TokenNgrams | None:
-        """With `ngrams=True`, the part in use that reads them."""
-        return cast(Any, self.beside["classifier"])._characters.__self__ if self.config.ngrams else None
-
-    @property
     def reads_label_texts(self) -> bool:
         """Whether the model learns from its labels' texts. Any other only keeps them, for display."""
         options, whole_texts = self.head.plan.options, self.task == "text-classification" and not self.is_per_position
@@ -270,10 +215,6 @@ class MixedRadixNetwork(PreTrainedModel):
         return shape if len(shape) > 1 else (self.config.num_labels,)
 
     @property
-    def is_per_position(self) -> bool:
-        return self.config.pooling == "none"
-
-    @property
     def label_ids(self) -> Any:
         """A function that replaces label names by ids."""
         return functools.partial(names_to_ids, label2id=LabelToId(self.config.labels_by_id))
@@ -283,48 +224,6 @@ class MixedRadixNetwork(PreTrainedModel):
         """The same for a whole batch's labels, which may be sets."""
         convert = names_to_sets if self.head.plan.multi_label else names_to_ids
         return functools.partial(convert, label2id=LabelToId(self.config.labels_by_id))
-
-    def encode(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
-        """Return the features that the head reads, and the backbone's own output."""
-        inputs = {name: value for name, value in inputs.items() if value is not None}
-        features, output = self.pooled(inputs)
-        if self.config.ngrams:
-            if "input_ids" not in inputs:
-                raise ValueError(f"a model with ngrams=True needs input_ids, but got only {', '.join(inputs)}")
-            features = self.beside["classifier"](features, inputs["input_ids"], inputs.get("attention_mask"))
-        return features, output
-
-    def pooled(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
-        """Do `encode`, without any n-grams beside the backbone."""
-        inputs = dict(inputs)
-        if "features" in inputs:
-            return inputs["features"], None
-        if self.config.output_layer:
-            output = self.backbone(**inputs, return_dict=True)
-            return output.logits, output
-        if prompt := self.config.prompt:
-            inputs = with_prompt(inputs, prompt["ids"], prompt["after"], inspection.max_length(self.backbone))
-        if "use_cache" in self.input_names:
-            inputs.setdefault("use_cache", False)
-        mask = inputs.get("attention_mask")
-        if self.counts_positions and mask is not None and mask.ndim == 2:
-            inputs.setdefault("position_ids", (mask.long().cumsum(1) - 1).clamp_min(0))
-        output = self.backbone(**inputs)
-        method, mask = cast(str, self.config.pooling), None
-        if method not in ("pooler", "none"):
-            pad = getattr(self.config.get_text_config(), "pad_token_id", None)
-            if "attention_mask" not in inputs and "input_ids" in inputs and method == "last" and pad is not None:
-                inputs["attention_mask"] = inputs["input_ids"] != pad
-            mask = pooling.position_mask(self.backbone, inputs, pooling.hidden_states(output).shape[1])
-        skipped = prompt["after"] + len(prompt["ids"]) if prompt and not prompt["pooled"] else 0
-        features = pooling.pool(output, mask, method, skipped)
-        features = self.dense(features) if self.config.dense_layers else features
-        if features.shape[-1] != self.config.hidden_size:
-            raise ValueError(
-                f"the backbone gives features of width {features.shape[-1]}, but the head was built for "
-                f"{self.config.hidden_size}; pass hidden_size={features.shape[-1]}"
-            )
-        return features, output
 
     def targets(self, labels: Any) -> Any:
         """Return the label that each feature should predict."""
@@ -398,11 +297,6 @@ class MixedRadixNetwork(PreTrainedModel):
     @staticmethod
     def passed_on(output: Any) -> dict[str, Any]:
         return {name: getattr(output, name, None) for name in ("cache", "hidden_states", "attentions")}
-
-    def backbone_inputs(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Return the entries of a batch that the backbone reads, on its device."""
-        names = (name for name in batch if name in self.input_names and name != "labels")
-        return {name: torch.as_tensor(batch[name], device=self.device) for name in names}
 
     def examples(self, batch: Mapping[str, Any], ngrams: bool = True) -> tuple[Tensor, Tensor | None]:
         """Return a batch's `[n, hidden]` features and their labels on the CPU, less padded or ignored positions."""
