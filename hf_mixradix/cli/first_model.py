@@ -68,7 +68,7 @@ def _loaded(options: TrainOptions, data: TrainingData, head: dict[str, Any], boo
 
 def fingerprint(model: Any) -> str:
     """Identify a backbone by its weights and vocabulary: a folder or a Hub id can come to hold another."""
-    vocabulary = getattr(model.processing_class, "get_vocab", dict)()
+    vocabulary: Any = getattr(model.processing_class, "get_vocab", dict)()
     digest = hashlib.sha256(repr(sorted(vocabulary.items())).encode())
     for weight in model.backbone.parameters():
         digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy())

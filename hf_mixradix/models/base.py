@@ -190,7 +190,8 @@ class MixedRadixModel(MixedRadixNetwork):
             sampler.estimate_batch_norm(dataset)
         if not head.is_trained or restart:
             fit_beside(self, dataset, data_collator, batch_size)
-        features, labels, counts = (None, None, None) if alone else sampler.labelled(dataset)
+        sample: Any = (None, None, None) if alone else sampler.labelled(dataset)
+        features, labels, counts = sample
         if hasattr(head, "label_counts") and counts is not None:
             head.label_counts.copy_(counts.to(head.device).maximum(head.label_counts))
         counts = None if counts is None else counts[:-1]

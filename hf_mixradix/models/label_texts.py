@@ -58,7 +58,7 @@ class LabelTexts:
         source = model.config.label_names_sha256, model.config.label_texts_sha256
         if model.texts_read is None or model.texts_read.source != source:
             model.texts_read = cls(model)
-        return model.texts_read  # type: ignore[no-any-return]
+        return model.texts_read
 
     def _inputs(self, model: MixedRadixNetwork, ids: Tensor) -> dict[str, Tensor]:
         lengths = self.lengths[ids]

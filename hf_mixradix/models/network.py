@@ -178,7 +178,7 @@ class MixedRadixNetwork(Encoder):
             raise ValueError(f"the config now has {self.config.num_labels} labels, but the head has {head.num_labels}")
         if not self.names_check.is_meta:
             self.names_check.fill_(self.config.names_check)
-        self.config.ngram_sizes = self.ngrams and self.ngrams.sizes
+        self.config.ngram_sizes = self.ngrams.sizes if self.ngrams else None
         if self.reads_label_texts and not self.config.counts_labels:  # It was given its texts after it was built.
             self.config.counts_labels = True
             head.keep_counts(int(head.is_trained))
@@ -280,9 +280,10 @@ class MixedRadixNetwork(Encoder):
         head, self.hints_at_trainer = self.head, False
         if not (head.is_placed or head.adopted) and (head.plan.has_rows or in_stock_trainer):
             logger.warning(
-                "This new head is training without MixedRadixTrainer, which starts it from your data, gives it its own "
-                "learning rate and takes labels by name; without those it learns far more slowly. Use that in place of "
-                "Trainer, or call model.place_labels(dataset) first and use head_learning_rate(model.head)."
+                "This new head is training without MixedRadixTrainer, which starts it and any n-grams from your data, "
+                "gives it its own learning rate and takes labels by name; without those it learns far more slowly. "
+                "Use that in place of Trainer, or call model.place_labels(dataset) first and use "
+                "head_learning_rate(model.head)."
             )
 
     def _check_adapter_saves_head(self) -> None:

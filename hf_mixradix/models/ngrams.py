@@ -39,8 +39,8 @@ def fit_beside(model: MixedRadixNetwork, dataset: Any, data_collator: Collator |
         pending = batches(shuffled_rows(dataset, count), data_collator or padding_collator(model), batch_size)
         return (model.backbone_inputs(batch()) for batch in pending)
 
-    first, shared = not dist.is_initialized() or dist.get_rank() == 0, [{}]
-    if first:
+    shared: list[dict[str, Tensor]] = [{}]
+    if not dist.is_initialized() or dist.get_rank() == 0:
         rows = itertools.chain.from_iterable(map(_token_rows, inputs(VOCABULARY_ROWS)))
         texts = [row.tolist() for row in LabelTexts.of(model).rows] if model.reads_label_texts else []
         state = fitted_state(tokenizer, [*itertools.islice(rows, VOCABULARY_ROWS), *texts])

@@ -129,7 +129,8 @@ class Placement(TrainerCallback):
         """Weigh any n-grams against the backbone, on the held-out rows if there are some."""
         if self.model.ngrams and not self.trainer.is_fsdp_enabled and (rows := self._held_out()) is not None:
             with self.trainer.accelerator.autocast():
-                choose_mix(Sampler(self.model, *self._sampling().values(), progress=False), rows)
+                collator, size = self._sampling().values()
+                choose_mix(Sampler(self.model, collator, size, progress=False), rows)
 
     def blend_label_texts(self) -> None:
         """Put the labels' texts into the trained rows, if the model reads them."""

@@ -1,12 +1,12 @@
 """The one place that chooses between the plain walk and the CPU's kernels."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ...kernels.replay import is_transformed
-from ..layout import GridLayout
+from ..layout import GridLayout, TableLayout
 from ..scorer import Scorer
 from .rotary import GAIN
 
@@ -61,6 +61,9 @@ def _build(kind: Scorer) -> Any:
     if isinstance(layout, GridLayout):
         tables, axes = [], [(axis.above, axis.here, layout.gray) for axis in layout.axes]
     else:
-        tables, axes = [layout.table(level) for level in range(len(plan.radices))], [(0, 0, False)] * len(plan.radices)
+        tables, axes = (
+            [cast(TableLayout, layout).table(level) for level in range(len(plan.radices))],
+            [(0, 0, False)] * len(plan.radices),
+        )
     levels = [(radix, count, *axis) for radix, count, axis in zip(layout.radices, layout.counts, axes, strict=True)]
     return Digits(weights, levels, tables, GAIN if plan.rotary else 0.0)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -138,7 +138,7 @@ class TreeWeights(Scorer):
         total = logits.logsumexp(1)
         return doubted(logits - total[:, None], total, features, doubt)
 
-    def set_doubt(self, doubt: list[float] | None) -> None:
+    def set_doubt(self, doubt: Sequence[float] | None) -> None:
         self.plan = replace(self.plan, options=replace(self.plan.options, doubt=doubt))
 
     def log_odds(self, features: Tensor) -> Tensor:
@@ -201,7 +201,7 @@ class TreeWeights(Scorer):
         rivals = objective.without_own(found.labels, labels, self.layout.digits(ids)[..., -1], self.plan.radices[0])
         logits, others = objective.candidate_logits(self.rows, queries, torch.cat([labels, rivals], 1), negatives)
         own, hard = logits.split([labels.shape[1], rivals.shape[1]], 1)
-        losses = []
+        losses: list[Tensor] = []
         for table, scored, prefixes in zip(
             self.tables, found.routing, self.layout.prefixes(ids.flatten()), strict=False
         ):
