@@ -61,9 +61,7 @@ def _build(kind: Scorer) -> Any:
     if isinstance(layout, GridLayout):
         tables, axes = [], [(axis.above, axis.here, layout.gray) for axis in layout.axes]
     else:
-        tables, axes = (
-            [cast(TableLayout, layout).table(level) for level in range(len(plan.radices))],
-            [(0, 0, False)] * len(plan.radices),
-        )
+        tables = [cast(TableLayout, layout).table(level) for level in range(len(plan.radices))]
+        axes = [(0, 0, False)] * len(plan.radices)
     levels = [(radix, count, *axis) for radix, count, axis in zip(layout.radices, layout.counts, axes, strict=True)]
     return Digits(weights, levels, tables, GAIN if plan.rotary else 0.0)
