@@ -149,12 +149,13 @@ def measure(trial: Trial, threads: int) -> dict[str, Any]:
         return {"training, CPU s": record["failure"]}
     beam = trial.least_beam() if trial.grid.beams else None
     (scores,) = trial.scores("test", beam)
-    bulk, alone = trial.work("time", threads, split="test", beam=beam)
+    bulk, alone, file_to_file = trial.work("time", threads, split="test", beam=beam)
     return {
         **scores,
         "training, CPU s": record["seconds"] + record.get("source seconds", 0),
         "µs a row, in bulk": bulk,
         "µs for one text": alone,
+        "µs a row, file to file": file_to_file,
         "MB": record["MB"],
         "settings": json.dumps(trial.settings | ({"beam": beam} if beam else {})).replace('"', "")[1:-1],
     }

@@ -85,9 +85,12 @@ STOCK: dict[str, list[Settings]] = {
     "onet": [FINE_TUNING | {"num_train_epochs": 3}],
 }
 FROZEN = {"tib": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "wiki_categories": MINILM}
+QUICK = {"onet": 2, "icd10cm": 0.25, "geonames": 0.25}
+"""Epochs, for a run that is about as accurate as PECOS."""
 
 SYSTEMS = {
     "ngrams": Grid("Ours", {name: [{"model": "ngrams"}] for name in SETS}),
+    "ngrams-quick": Grid("Ours", {name: [{"model": "ngrams", "epochs": epochs}] for name, epochs in QUICK.items()}),
     "default": Grid("Ours", {name: [{}] for name in SETS}),
     "frozen": Grid("Ours", {name: [{"model": model, "freeze-backbone": True}] for name, model in FROZEN.items()}),
     "pecos": Grid("Pecos", PECOS, beams=(2, 5, 10, 30)),

@@ -14,7 +14,7 @@ import time
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle, pairwise
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ import numpy as np
 Predict = Callable[[list[str], int | None], list[list[str]]]
 """From raw texts, and a beam where the system has one, to each text's five likeliest label names, best first."""
 
+STOCK_BATCH, FILE_ROWS = 64, 50_000
 BULK = 1024
 ACCENTS, PUNCTUATION = re.compile("[\u0300-\u036f]"), re.compile(r"[\W_]+")
 
@@ -190,36 +191,7 @@ class FastText(System):
         return lambda texts, _: [[names[label] for label in row] for row in model.predict(list(map(fold, texts)), 5)[0]]
 
 
-class OnTransformers(System):
-    """A system that the Auto classes load. Texts go through it in batches of like length."""
-
-    def top_five(self, model: Any, batch: Any) -> Any:
-        raise NotImplementedError
-
-    def batch_size(self, model: Any) -> int:
-        return 64
-
-    def load(self) -> Predict:
-        import torch
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-        model = AutoModelForSequenceClassification.from_pretrained(self.folder)
-        tokenizer, names = AutoTokenizer.from_pretrained(self.folder), list(model.config.id2label.values())
-        size = self.batch_size(model)
-
-        @torch.no_grad()
-        def predict(texts: list[str], beam: int | None) -> list[list[str]]:
-            order, found = sorted(range(len(texts)), key=lambda row: len(texts[row])), {}
-            for start in range(0, len(texts), size):
-                rows = order[start : start + size]
-                batch = tokenizer([texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt")
-                found.update(zip(rows, self.top_five(model, batch).tolist(), strict=True))
-            return [[names[label] for label in found[row]] for row in range(len(texts))]
-
-        return predict
-
-
-class Stock(OnTransformers):
+class Stock(System):
     def train(self) -> None:
         import torch
         import transformers as tf
@@ -247,11 +219,26 @@ class Stock(OnTransformers):
         trainer.train()
         trainer.save_model()
 
-    def top_five(self, model: Any, batch: Any) -> Any:
-        return model(**batch).logits.topk(5).indices
+    def load(self) -> Predict:
+        import torch
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        model = AutoModelForSequenceClassification.from_pretrained(self.folder)
+        tokenizer, names = AutoTokenizer.from_pretrained(self.folder), list(model.config.id2label.values())
+
+        @torch.no_grad()
+        def predict(texts: list[str], beam: int | None) -> list[list[str]]:
+            order, found = sorted(range(len(texts)), key=lambda row: len(texts[row])), {}
+            for start in range(0, len(texts), STOCK_BATCH):
+                rows = order[start : start + STOCK_BATCH]
+                batch = tokenizer([texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt")
+                found.update(zip(rows, model(**batch).logits.topk(5).indices.tolist(), strict=True))
+            return [[names[label] for label in found[row]] for row in range(len(texts))]
+
+        return predict
 
 
-class Ours(OnTransformers):
+class Ours(System):
     """`hf-mixradix train`, whose flags are the settings."""
 
     def train(self) -> None:
@@ -263,17 +250,26 @@ class Ours(OnTransformers):
         subprocess.run([sys.executable, "-m", "hf_mixradix", "train", *words], check=True)
 
     def load(self) -> Predict:
-        import hf_mixradix  # noqa: F401  (It registers its models with the Auto classes.)
+        from hf_mixradix import Predictor
 
-        return super().load()
+        predictor = Predictor(self.folder)
 
-    def top_five(self, model: Any, batch: Any) -> Any:
-        return model(**batch, top_k=5).top_labels
+        def predict(texts: list[str], beam: int | None) -> list[list[str]]:
+            return [[one["label"] for one in answer["predictions"]] for answer in predictor.predict(texts)]
 
-    def batch_size(self, model: Any) -> int:
-        from hf_mixradix import NgramModel
+        return predict
 
-        return 256 if isinstance(model.backbone, NgramModel) else 64
+    def file_to_file(self, texts: list[str]) -> float:
+        """Return the microseconds a row of the `predict` command, with loading the model but not Python's imports."""
+        from hf_mixradix.cli.main import main as command
+
+        with tempfile.TemporaryDirectory() as folder:
+            rows, answers = Path(folder, "rows.jsonl"), Path(folder, "answers.jsonl")
+            rows.write_text("".join(json.dumps({"text": text}) + "\n" for text in islice(cycle(texts), FILE_ROWS)))
+            start = time.perf_counter()
+            words = ["predict", self.folder, "--input-file", rows, "--output-file", answers]
+            command(list(map(str, words)), standalone_mode=False)
+            return 1e6 * (time.perf_counter() - start) / FILE_ROWS
 
 
 def microseconds(predict: Predict, beam: int | None, texts: list[str], count: int, seconds: float = 1.5) -> float:
@@ -297,7 +293,9 @@ def main(task: str, kind: str, system: dict[str, Any], **details: Any) -> Any:
     texts = read_split(chosen.data, details["split"])[0][: details.get("rows")]
     if task == "answer":
         return [predict(texts, beam) for beam in details["beams"]]
-    return [microseconds(predict, details["beam"], texts, count) for count in (min(BULK, len(texts)), 1)]
+    times = [microseconds(predict, details["beam"], texts, count) for count in (min(BULK, len(texts)), 1)]
+    is_ngrams = isinstance(chosen, Ours) and chosen.settings == {"model": "ngrams"}
+    return [*times, chosen.file_to_file(texts) if is_ngrams else ""]
 
 
 if __name__ == "__main__":
