@@ -21,7 +21,7 @@ from .holdout import hold_out
 from .training_data import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, TrainingData, TrainOptions
 
 TRIAL_ROWS, TRIAL_HELD_OUT = 6000, 1500
-FAR_BEHIND, SMALL_GAIN = 0.1, 0.01
+FAR_BEHIND, SMALL_GAIN = 0.05, 0.01
 """A frozen backbone that trails n-grams by the first, and adds less than the second to them, is not worth its time."""
 LEAST_TO_COMPARE = 100
 """Held-out rows."""
