@@ -50,7 +50,7 @@ def microseconds(ours: Any, flat: Plain, own: Tensor, flats: Tensor, size: int) 
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--labels", type=int, nargs="+", default=[77, 360, 1000, 5000])
+    arguments.add_argument("--labels", type=int, nargs="+", default=[77, 360, 1000])
     args, rows = arguments.parse_args(), []
     for count in args.labels:
         for case, settings in CASES.items():

@@ -43,8 +43,8 @@ def heads() -> dict[str, tuple[Callable[[], Any], float]]:
 
     found: dict[str, tuple[Callable[[], Any], float]] = {
         "flat": (partial(Plain, WIDTH), 0.3),
-        "flat, smoothed": (partial(Plain, WIDTH, smoothing=3), 0.03),
-        "sine and cosine": (partial(Regression, WIDTH), 0.003),
+        "flat, smoothed": (partial(Plain, WIDTH, smoothing=3), 0.1),
+        "sine and cosine": (partial(Regression, WIDTH), 0.001),
     }
     for radices in RADICES:
         name = " x ".join(map(str, radices))

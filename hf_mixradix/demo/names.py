@@ -77,7 +77,7 @@ def learn_names(most: int | None) -> None:
     print(f"Trained in {time.perf_counter() - start:.0f} s.\n")
     for text, labels in zip(EXAMPLES, best(list(EXAMPLES)).tolist(), strict=True):
         print(f"{text:<26}-> {names[labels[0]]}")
-    print("\nunseen texts       count   top-1   top-5  time a text")
+    print("\nunseen texts       count   top-1   top-5  time a text, in bulk")
     known = set(names)
     for kind, change in (("two typing errors", misspelt), ("one word left out", partial)):
         changed = ((change(name, rng), label) for label, name in enumerate(names[:QUERIES]))
