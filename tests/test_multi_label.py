@@ -10,7 +10,18 @@ import hf_mixradix as mr
 from hf_mixradix.heads.label_sets import checked_sets, multi_hot
 from hf_mixradix.heads.tree import objective
 from hf_mixradix.training.set_metrics import set_metrics
-from tests.helpers import batch, bert_config, gradients, random_head, tiny_model, tokenizer, trainer, tree_state
+from tests.helpers import (
+    arguments,
+    batch,
+    bert_config,
+    gradients,
+    random_head,
+    tiny_model,
+    tokenizer,
+    trainer,
+    tree_state,
+)
+from tests.helpers import rows as token_rows
 
 MULTI = {"problem_type": "multi_label_classification"}
 NAMES = [f"w{index}" for index in range(12)]
@@ -225,3 +236,37 @@ def test_a_converted_model_keeps_its_logits_and_its_loss():
     assert_close((ours.logits, ours.loss / 7), (stock.logits, stock.loss))
     assert_close(model(**batch(), top_k=2).top_log_probs, F.logsigmoid(stock.logits).topk(2).values)
     assert_close(mr.to_flat(model)(**batch(), labels=hot).loss, stock.loss)
+
+
+@pytest.mark.parametrize("given", [list, torch.tensor])
+@pytest.mark.parametrize("stray", [-100, 2])
+def test_a_multi_hot_row_with_another_value_is_refused(given, stray):
+    head = mr.MixedRadixClassificationHead(4, 6, problem_type="multi_label_classification")
+    with pytest.raises(ValueError, match="looks multi-hot"):
+        head(torch.randn(2, 4), given([[0, 0, 1, 0, 1, stray], [0, 0, 0, 1, 0, 0]]))
+
+
+def test_the_stock_trainers_loss_is_a_mean_over_rows(tmp_path):
+    model = tiny_model(num_labels=6, problem_type="multi_label_classification").eval()
+    inputs = {**batch(4), "labels": (torch.arange(24).view(4, 6) % 5 == 0).float()}
+    rows = [{name: values[row] for name, values in inputs.items()} for row in range(4)]
+    loss = tf.Trainer(model, arguments(tmp_path)).evaluate(rows)["eval_loss"]
+    assert loss == pytest.approx(model(**inputs).loss.item(), rel=1e-4)
+
+
+def test_a_converted_model_gives_its_calibration_back():
+    flat = tf.BertForSequenceClassification(bert_config(num_labels=6, problem_type="multi_label_classification"))
+    model, inputs = mr.from_flat(flat.eval(), token_rows(6, 50)), batch()
+    model.calibrate([{**row, "labels": [row["labels"]]} for row in token_rows(6, 50)])
+    assert not torch.allclose(model(**inputs).logits, flat(**inputs).logits, atol=0.1)
+    assert_close(mr.to_flat(model)(**inputs).logits, model(**inputs).logits, atol=1e-5, rtol=1e-4)
+
+
+def test_a_removed_label_comes_back_by_neither_a_mask_nor_a_new_head():
+    model = tiny_model(num_labels=6).eval()
+    model.remove_labels([2])
+    for top_k in (None, 1):
+        with pytest.raises(ValueError, match="mask allows no label"):
+            model(**batch(), top_k=top_k, mask=torch.arange(6) == 2)
+    (other := model.with_new_head(rank=8)).place_labels(token_rows(2, 9), progress=False)
+    assert other.removed_ids.tolist() == [2]

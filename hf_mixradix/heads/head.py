@@ -240,6 +240,8 @@ class MixedRadixClassificationHead(SavedHead):
     def logits(self, features: Tensor, mask: Mask | None = None) -> Tensor:
         """Return `log_probs`; for a multi-label head, each label's own log-odds. Those that `mask` forbids are -inf."""
         if mask is not None and not self.plan.multi_label:
+            if self.plan.has_rows and isinstance(mask, Tensor):
+                self._flat_mask(mask, features.shape[:-1])
             return self.distribution(features, mask=mask).logits
         flat = self._flat(features)
         if not torch.compiler.is_compiling():
@@ -290,9 +292,10 @@ class MixedRadixClassificationHead(SavedHead):
             and all(own in (1, wanted) for own, wanted in sizes)
         ):
             raise ValueError(f"mask must be a bool tensor that broadcasts to shape {shape}, with every label")
+        mask = (mask if mask.numel() == self.num_labels else mask.expand(shape)).reshape(-1, shape[-1]).to(self.device)
         if not self.plan.multi_label:
-            require(mask.any(-1).all(), "mask allows no label for some example")
-        return (mask if mask.numel() == self.num_labels else mask.expand(shape)).reshape(-1, shape[-1]).to(self.device)
+            require((mask & self.tree.live).any(1).all(), "for some example, mask allows no label that the head has")
+        return mask
 
     def distribution(
         self, features: Tensor, *, temperature: float = 1.0, mask: Mask | None = None

@@ -52,6 +52,11 @@ def _reads_as_multi_hot(labels: Tensor, count: int) -> bool:
         return False
     if certain:
         require(binary, "multi-hot labels must be 0 or 1; soft labels are not supported, and ids must be integers")
+    elif not binary and max((labels == value).sum(-1).max() for value in (0, 1)) > 1:
+        raise ValueError(
+            f"labels looks multi-hot, but holds other values than 0 and 1; a multi-hot row cannot skip a label with "
+            f"{IGNORED}, so give it the weight 0 in sample_weights, or give ids"
+        )
     elif count == 2 and binary:
         raise ValueError(
             "with two labels, a row of two integers could be ids or multi-hot; give names, floats for multi-hot, "
@@ -72,7 +77,7 @@ def _stacked(rows: Any, count: int) -> Tensor:
             "names need a model's label_names"
         )
     for index, row in enumerate(arrays):
-        if row.size and (row.dtype.kind in "bf" or (row.size >= 2 and row.max() <= 1 and row.min() >= 0)):
+        if row.size and (row.dtype.kind in "bf" or row.size == count or (row.max() <= 1 and row.min() >= 0)):
             arrays[index] = row.nonzero()[0] if _reads_as_multi_hot(torch.tensor(row), count) else row
     stacked = np.full((len(arrays), max(map(len, arrays), default=0) + 1), IGNORED)
     for place, row in zip(stacked, arrays, strict=True):

@@ -217,7 +217,7 @@ def with_new_head(saved: Any, **options: Any) -> Any:
         raise ValueError("a converted model cannot take a new head, nor can one under PEFT before merge_and_unload")
     kept = ["backbone_config", "backbone_class", "base_model_name", "pooling", "prompt", "dense_layers", "ngrams"]
     old = {name: getattr(saved.config, name) for name in kept}
-    if not settings.keys() & {*LABEL_KEYS, "label_names", "label_shape", "num_classes"}:
+    if same_labels := not settings.keys() & {*LABEL_KEYS, "label_names", "label_shape", "num_classes"}:
         old |= {"label_names": saved.config.names, "num_classes": saved.config.num_classes}
         old |= {"problem_type": saved.config.problem_type, "code_book": saved.config.code_book}
     model = type(saved)(MixedRadixConfig(**old | settings))
@@ -229,5 +229,7 @@ def with_new_head(saved: Any, **options: Any) -> Any:
         part.to(saved.backbone.device, saved.backbone.dtype)
     for name, value in weights.items():
         setattr(model.head, name, value)
+    if same_labels and len(saved.removed_ids):
+        model.remove_labels(saved.removed_ids.tolist())
     model.choose_batch_norm()
     return model.train(saved.training)

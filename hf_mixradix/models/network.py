@@ -56,7 +56,6 @@ class MixedRadixNetwork(Encoder):
     supports_gradient_checkpointing = True
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
     _no_split_modules = ["MixedRadixClassificationHead", "TokenNgrams"]  # noqa: RUF012
-    accepts_loss_kwargs = True
 
     auto_model: ClassVar[Any]
     task: ClassVar[str]
@@ -84,6 +83,7 @@ class MixedRadixNetwork(Encoder):
         head = MixedRadixClassificationHead(config.head_input_size, config.num_labels, **config.head_options())
         if head.plan.multi_label and self.is_per_position:
             raise ValueError("multi-label is for a whole text, image or recording, but this model labels each position")
+        self.accepts_loss_kwargs = not head.plan.multi_label  # The stock Trainer would count labels, and not rows.
         weight = next(parameter for parameter in reversed(list(root.parameters())) if parameter.is_floating_point())
         self.classifier = head.to(device=None if weight.is_meta else weight.device, dtype=weight.dtype)
         if config.dense_layers:

@@ -93,6 +93,7 @@ class MixedRadixTrainer(Trainer):
         core = self.core
         with self.compute_loss_context_manager():  # It refuses axis_weights that do not fit the head.
             pass
+        self.model_accepts_loss_kwargs |= core.head.plan.multi_label  # `get_batch_samples` counts its rows.
         if self.is_fsdp_enabled:
             _shard_embeddings_once(core)
         core.processing_class = self.processing_class or getattr(self.data_collator, "tokenizer", core.processing_class)

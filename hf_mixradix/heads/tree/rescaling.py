@@ -29,13 +29,26 @@ def rescale(tree: Tree, features: Tensor, labels: Tensor) -> None:
         if not tree.plan.multi_label:
             return _fit_softmax(tree, features, log_probs + normalisers[:, None], top, right[:, 0])
 
+        if tree.odds.plain:  # A converted model's rows take the change, so that `to_flat` can give it back.
+            logits, has_bias = log_probs + normalisers[:, None], tree.plan.options.bias
+            values = _fitted(lambda x: x[0].exp() * logits + has_bias * x[1], logits.new_zeros(2), right)
+            return _scale(tree, float(values[0].exp()), has_bias * float(values[1]))
+
         def odds(weight: Tensor) -> Tensor:
             return torch.func.functional_call(tree.odds, {"weight": weight}, (log_probs, normalisers))
 
-        def total(weight: Tensor) -> Tensor:
-            return F.binary_cross_entropy_with_logits(odds(weight), right, reduction="sum")
+        tree.odds.weight.copy_(_fitted(odds, tree.odds.weight, right))
 
-        tree.odds.weight.copy_(minimum(total, tree.odds.weight, len(right)))
+
+def _fitted(log_odds: Callable[[Tensor], Tensor], start: Tensor, right: Tensor) -> Tensor:
+    """Return the values near `start` whose log-odds best predict which answers are `right`."""
+    return minimum(lambda x: F.binary_cross_entropy_with_logits(log_odds(x), right, reduction="sum"), start, len(right))
+
+
+def _scale(tree: Tree, factor: float, shift: float = 0.0) -> None:
+    rows = tree.rows
+    (rows.scales if len(rows.scales) else rows.weight).mul_(factor)
+    rows.bias.copy_((rows.bias * factor + shift).where(tree.live, rows.bias))
 
 
 def _fit_softmax(tree: Tree, features: Tensor, logits: Tensor, top: Tensor, right: Tensor) -> None:
@@ -56,9 +69,7 @@ def _fit_softmax(tree: Tree, features: Tensor, logits: Tensor, top: Tensor, righ
 
     doubts = tree.plan.options.normalize  # A converted model's stays a softmax, which `to_flat` can give back.
     values = minimum(total, gaps.new_tensor(START), len(right))
-    rows, factor = tree.rows, float(values[0].exp())
-    (rows.scales if len(rows.scales) else rows.weight).mul_(factor)
-    rows.bias.copy_(rows.bias.where(rows.bias < NO_LABEL / 2, rows.bias * factor))
+    _scale(tree, float(values[0].exp()))
     tree.set_doubt(list(map(float, parts(values)[2])) if doubts else None)
 
 
