@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_mixradix import MixedRadixClassificationHead, RowAdamW
+from hf_mixradix.kernels.products import linear
 
 SCALE = 20.0
 
@@ -87,7 +88,7 @@ class Adaptive(nn.Module):
 
 
 class Sampled(MixedRadixClassificationHead):
-    """Our head, start and sparse optimizer, under a sampled softmax: the batch's labels, and others drawn evenly."""
+    """Our head, start, products and optimizer, under a sampled softmax: the batch's labels, and others drawn evenly."""
 
     def __init__(self, hidden_size: int, num_labels: int, drawn: int) -> None:
         super().__init__(hidden_size, num_labels)
@@ -100,7 +101,7 @@ class Sampled(MixedRadixClassificationHead):
         # A rival stands for all the labels that were not drawn, and an example's own label only for itself.
         weights = torch.full_like(ids, math.log(self.num_labels / len(ids)), dtype=features.dtype)
         bias = rows.bias.gather(0, ids, sparse_grad=sparse) + weights
-        logits = F.linear(self.tree.queries(features), F.embedding(ids, rows.weight, sparse=sparse), bias)
+        logits = linear(self.tree.queries(features), F.embedding(ids, rows.weight, sparse=sparse), bias)
         return Loss(F.cross_entropy(logits.scatter_add(1, targets[:, None], -weights[targets, None]), targets))
 
 

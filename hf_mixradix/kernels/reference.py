@@ -18,10 +18,10 @@ RARE_ROW_FLOOR = 0.02
 """A row counts as used in at least this share of the steps, which bounds how far one use moves it."""
 
 
-def project(features: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
+def project(features: Tensor, centre: Tensor, projection: Tensor, linear: Callable[..., Tensor] = F.linear) -> Tensor:
     """Return the `[n, width]` queries for `[n, hidden]` features: centred, projected and scaled to one length."""
-    projected = F.linear(features - centre, projection)
-    return projected / torch.linalg.vector_norm(projected, dim=-1, keepdim=True).clamp_min(SHORTEST) * SCALE
+    projected = linear(features - centre, projection)
+    return projected / (torch.linalg.vector_norm(projected, dim=-1, keepdim=True).clamp_min(SHORTEST) / SCALE)
 
 
 def joined(pieces: Iterable[Sequence[Tensor]]) -> tuple[Tensor, ...]:
