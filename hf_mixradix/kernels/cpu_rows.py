@@ -13,12 +13,23 @@ from .reference import NO_LABEL, RARE_ROW_FLOOR, RowStep, sparse_rows
 from .simd import LANES, prefetch
 
 AHEAD = 4
+RUN = 16
+"""Candidates come in whole groups. Runs of this many are scored in order of their first, so a group is fetched once."""
 VALUES_PER_MICROSECOND = 4000
+
+
+def largest(values: Tensor, k: int) -> Tensor:
+    """Return the columns of each row's `k` largest fp32 values, in no order."""
+    columns, work = np.empty((len(values), k), np.int64), values.numel() * 4 / VALUES_PER_MICROSECOND
+    in_threads(_largest, (view(values).view(np.int32), columns), microseconds=work)
+    return torch.from_numpy(columns)
 
 
 def chosen_logits(queries: Tensor, weight: Tensor, bias: Tensor, ids: Tensor) -> Tensor:
     logits, work = np.empty(ids.shape, float32), ids.numel() * weight.shape[1] / VALUES_PER_MICROSECOND
-    in_threads(_chosen_logits, (view(queries), view(ids.int()), logits), view(weight), view(bias), microseconds=work)
+    rows = view(ids.int())
+    order = rows[:, ::RUN].ravel().argsort()
+    in_threads(_chosen_logits, (order,), view(queries), rows, logits, view(weight), view(bias), microseconds=work)
     return torch.from_numpy(logits)
 
 
@@ -54,23 +65,43 @@ def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowS
     in_threads(_add_rows, (where, grad, factors), view(weights), float32(1 - rate * step.decay), microseconds=work)
 
 
+@compiled
+def _largest(bits: Array, columns: Array) -> None:
+    """Find the bar that `k` values pass by bisection. Counting is vectorised, whereas a heap's branches are guesses."""
+    keys, k = np.empty(bits.shape[1], np.int32), columns.shape[1]
+    for e in range(len(bits)):
+        for place in range(len(keys)):
+            keys[place] = bits[e, place] ^ (bits[e, place] >> 31 & 0x7FFFFFFF)  # Integers in the floats' order.
+        low, high, passing = -(2**31), 2**31, len(keys)
+        while passing > k and high - low > 1:
+            bar, count = np.int32((low + high) >> 1), np.int32(0)
+            for place in range(len(keys)):
+                count = np.int32(count + (keys[place] >= bar))
+            low, high, passing = (bar, high, count) if count >= k else (low, bar, passing)
+        found, spare = 0, passing - k  # So many of those that tie at the bar are left out.
+        for place in range(len(keys)):
+            if keys[place] == low and spare:
+                spare -= 1
+            elif found < k:
+                columns[e, found] = place
+                found += keys[place] >= low
+
+
 @inlined
 def _fetch(weight: Array, row: int) -> None:
     for column in range(0, weight.shape[1], LANES):
         prefetch(weight, row * weight.shape[1] + column)
 
 
-@inlined
-def _fetch_ahead(weight: Array, ids: Array, e: int, place: int) -> None:
-    _fetch(weight, ids[e, min(place + AHEAD, ids.shape[1] - 1)])
-
-
 @compiled
-def _chosen_logits(queries: Array, ids: Array, logits: Array, weight: Array, bias: Array) -> None:
-    for e in range(len(ids)):
-        for place in range(ids.shape[1]):
-            _fetch_ahead(weight, ids, e, place)
-            row = ids[e, place]
+def _chosen_logits(order: Array, queries: Array, ids: Array, logits: Array, weight: Array, bias: Array) -> None:
+    runs = -(-ids.shape[1] // RUN)
+    for turn in range(len(order)):
+        (e, run), (later, later_run) = divmod(order[turn], runs), divmod(order[min(turn + 1, len(order) - 1)], runs)
+        for place in range(run * RUN, min(run * RUN + RUN, ids.shape[1])):
+            row, wanted = ids[e, place], ids[later, min(place + (later_run - run) * RUN, ids.shape[1] - 1)]
+            if wanted != row:
+                _fetch(weight, wanted)
             logits[e, place] = dot(weight, row, queries, e) + bias[row] if 0 <= row < len(weight) else NO_LABEL
 
 
@@ -78,7 +109,7 @@ def _chosen_logits(queries: Array, ids: Array, logits: Array, weight: Array, bia
 def _query_gradients(grad: Array, ids: Array, sums: Array, weight: Array) -> None:
     for e in range(len(ids)):
         for place in range(ids.shape[1]):
-            _fetch_ahead(weight, ids, e, place)
+            _fetch(weight, ids[e, min(place + AHEAD, ids.shape[1] - 1)])
             row, factor = ids[e, place], grad[e, place]
             for column in range(weight.shape[1] if 0 <= row < len(weight) else 0):
                 sums[e, column] += factor * weight[row, column]

@@ -30,3 +30,26 @@ def test_updates_are_the_references(rows, width):
             kernels.update_rows(weights, rows, torch.randn(9 if rows is None else len(rows), width), step)
         results.append((weights, step.moments, step.steps))
     assert_close(*results)
+
+
+@pytest.mark.parametrize(("count", "k"), [(1, 1), (37, 37), (37, 5), (3125, 32)])
+def test_the_largest_are_topks_with_ties_and_infinities(count, k):
+    torch.manual_seed(0)
+    values = torch.randn(6, count)
+    values[1], values[2], values[3] = values[1].round(), -torch.inf, -values[3].abs()
+    values[4, ::3], values[5, -1] = torch.inf, torch.nan
+    columns = cpu_rows.largest(values, k)
+    assert [len(set(row)) for row in columns.tolist()] == [k] * 6
+    assert_close(values.gather(1, columns).topk(k).values, values.topk(k).values, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("examples", "each", "width"), [(0, 5, 3), (1, 1, 1), (7, 37, 19), (300, 64, 64)])
+def test_chosen_logits_are_the_references(examples, each, width):
+    torch.manual_seed(0)
+    given = (
+        torch.randn(examples, width),
+        torch.randn(50, width),
+        torch.randn(50),
+        torch.randint(-1, 50, (examples, each)),
+    )
+    assert_close(cpu_rows.chosen_logits(*given), reference.chosen_logits(*given), atol=1e-4, rtol=1e-4)

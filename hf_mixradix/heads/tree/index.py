@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...kernels.reference import NO_LABEL
 from ..layout import Layout, TableLayout
 from ..scorer import IndexState, SearchState
-from .table import Table
+from .table import Table, largest
 from .watch import Sketch, Watch, alike, digest
 
 DIGEST_FLIPS = 4
@@ -43,12 +43,15 @@ def candidates(
         if level:
             logits = table.score(queries, children)
         else:
-            logits = table(queries)
+            logits = table.score_all(queries)
             if not layout.gapless[0]:
                 logits = F.pad(logits, (0, children.shape[1] - logits.shape[1])).masked_fill(children < 0, NO_LABEL)
         seen.append(logits)
         ranked = logits.detach() if include is None else logits.detach().scatter(1, include[:, level, None], torch.inf)
-        prefixes = children.gather(1, ranked.topk(min(beam, ranked.shape[1]), sorted=include is not None).indices)
+        columns = largest(ranked, min(beam, ranked.shape[1]))
+        if include is not None:
+            columns = columns.gather(1, ranked.gather(1, columns).argsort(descending=True))
+        prefixes = children.gather(1, columns)
     return Candidates(layout.below(len(routing), prefixes).flatten(1), seen)
 
 

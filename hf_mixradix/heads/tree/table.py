@@ -7,11 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.devices import row_kernels
+from ...kernels.products import linear
 from ...kernels.reference import BLOCK, NO_LABEL
+from ...kernels.replay import is_transformed
 
 GATHERED_ROWS = 64
-UPDATED_ROWS = 64
-"""A sparse gradient keeps this many rows an example: those whose logits have the largest gradients."""
+UPDATED_ROWS = 32
+"""A sparse gradient keeps this many logits an example, those with the largest gradients, for rows and queries."""
+
+
+def largest(values: Tensor, k: int) -> Tensor:
+    """Return the `[n, k]` columns of the largest of `[n, m]` values, in no order."""
+    if torch.compiler.is_compiling() or not (values.is_cpu and values.dtype == torch.float32) or is_transformed():
+        return values.topk(k, sorted=False).indices
+    return row_kernels(values).largest(values, k)  # type: ignore[no-any-return]
 
 
 class Table(nn.Module):
@@ -44,11 +53,21 @@ class Table(nn.Module):
 
     def forward(self, queries: Tensor, ids: slice | None = None) -> Tensor:
         """Return fp32 `[n, rows]` logits for `[n, width]` queries."""
-        return F.linear(queries, self.read(ids), self.bias if ids is None else self.bias[ids]).float()
+        return linear(queries, self.read(ids), self.bias if ids is None else self.bias[ids]).float()
+
+    def score_all(self, queries: Tensor) -> Tensor:
+        """Do as `forward`, but on a CPU with a sparse gradient if the table gives those, which spares two products."""
+        if self.sparse and queries.is_cpu and len(self.bias) > 4 * UPDATED_ROWS and self._has_kernels:
+            return _ChosenRows.apply(queries, self.weight, self.bias, None, True)
+        return self(queries)
+
+    @property
+    def _has_kernels(self) -> bool:
+        return self.weight.is_floating_point() and not torch.compiler.is_compiling()
 
     def score(self, queries: Tensor, ids: Tensor) -> Tensor:
         """Return the fp32 logits of each query's own rows, `[n, m]`; the id -1 gets `NO_LABEL`."""
-        if self.weight.is_floating_point() and not torch.compiler.is_compiling():
+        if self._has_kernels:
             return _ChosenRows.apply(queries, self.weight, self.bias, ids, self.sparse)
         real = ids.long().clamp_min(0)
         # In pieces, so that the copied rows are still in the cache when they are multiplied.
@@ -98,22 +117,24 @@ class _ChosenRows(torch.autograd.Function):
     """Scores rows where they lie. Autograd's own gather would copy them, and be slower than a flat head."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, weight: Tensor, bias: Tensor, ids: Tensor, sparse: bool) -> Tensor:
+    def forward(ctx: Any, queries: Tensor, weight: Tensor, bias: Tensor, ids: Tensor | None, sparse: bool) -> Tensor:
         ctx.save_for_backward(queries, weight, ids)
         ctx.sparse = sparse
+        if ids is None:
+            return linear(queries, weight, bias).float()
         return row_kernels(weight).chosen_logits(queries, weight, bias, ids)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         queries, weight, ids = ctx.saved_tensors
         grad = grad.contiguous()  # A softmax gives none to the id -1.
+        if ctx.sparse and grad.shape[1] > UPDATED_ROWS:
+            columns = largest(grad.abs(), UPDATED_ROWS)
+            ids, grad = columns if ids is None else ids.gather(1, columns), grad.gather(1, columns)
         to_queries = to_weight = to_bias = None
         if ctx.needs_input_grad[0]:
             to_queries = row_kernels(weight).query_gradients(weight.detach(), ids, grad)
         if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
-            if ctx.sparse and ids.shape[1] > UPDATED_ROWS:
-                largest = grad.abs().topk(UPDATED_ROWS, sorted=False).indices
-                ids, grad = ids.gather(1, largest), grad.gather(1, largest)
             ids, grad = ids.long().clamp_min(0), grad.to(weight.dtype)
             to_weight, to_bias = row_kernels(weight).row_gradients(queries.detach(), ids, grad, len(weight), ctx.sparse)
         return to_queries, to_weight, to_bias, None, None
