@@ -9,11 +9,19 @@ import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
+from hf_mixradix.heads.tree import table, weights
 from hf_mixradix.kernels.devices import GPU_KERNELS
 from tests.helpers import KINDS, batch, blobs, clustered, gradients, random_head, rows, save_backbone, trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 HEADS = [*((kind, 50, None) for kind in KINDS), ("tree", 7000, None), ("tree", 7000, [8, 7, 130])]
+
+
+@pytest.fixture(params=[False, True], ids=["candidates", "dense"])
+def one_loss(request, monkeypatch):
+    """Give the CPU and the GPU the same loss, and the same rows to update."""
+    monkeypatch.setattr(weights, "trains_densely", lambda *_: request.param)
+    monkeypatch.setattr(table, "UPDATED_ROWS", 128)
 
 
 @contextlib.contextmanager
@@ -43,7 +51,7 @@ def test_the_row_kernels_match_the_reference(width, dtype):
 
 
 @pytest.mark.parametrize(("kind", "count", "radices"), HEADS)
-def test_replayed_training_matches_the_cpu_and_never_waits(kind, count, radices):
+def test_replayed_training_matches_the_cpu_and_never_waits(kind, count, radices, one_loss):
     head = random_head(count, kind=kind, radices=radices, class_weights=torch.rand(count), label_smoothing=0.1)
     heads = {"cpu": head, "cuda": copy.deepcopy(head).cuda()}
     features, labels, results = torch.randn(6, 2, 8, 16), torch.randint(count, (6, 2, 8)), []
@@ -101,7 +109,7 @@ def test_a_replayed_search_follows_the_weights():
 
 
 @pytest.mark.parametrize(("kind", "count", "radices"), HEADS)
-def test_heads_match_the_cpu_and_topk_never_waits(kind, count, radices):
+def test_heads_match_the_cpu_and_topk_never_waits(kind, count, radices, one_loss):
     head, features, labels = (
         random_head(count, kind=kind, radices=radices),
         torch.randn(8, 16),

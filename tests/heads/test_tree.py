@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
 from hf_mixradix.heads.options import SAMPLED_NEGATIVES
+from hf_mixradix.heads.tree import objective
 from hf_mixradix.heads.tree.objective import ROUTING_WEIGHT, SAMPLED_CAP, TRAINING_BEAM
 from tests.helpers import blobs, gradients, random_head, reference_log_probs, tree_state
 
@@ -161,3 +162,19 @@ def test_plain_rows_are_all_screened_unless_a_search_was_measured(options):
     assert torch.equal(found.labels, exact.indices)
     assert_close(found.log_probs.exp(), exact.values.exp(), atol=0.02, rtol=0)
     assert head.settle_beam(features, agreement=0.99) == (9001, 1.0, True)
+
+
+@pytest.mark.parametrize("ids", [[], [4], [5, 2, 9, 2, 0]])
+def test_the_text_loss_ranks_each_own_text_above_the_others(ids):
+    labels, weights = torch.tensor([[2, 5, -100], [7, -100, -100], [0, 4, 9]]), torch.rand(3, 3)
+    queries, texts, weights = 5 * torch.randn(3, 8), torch.randn(len(ids), 8), weights * (labels >= 0)
+    terms, counted = torch.zeros(()), 1e-9
+    for logits, own, shares in zip(
+        queries @ texts.T * objective.TEXT_SHARPNESS / 400, labels.tolist(), weights, strict=True
+    ):
+        wrong = logits[[column for column, label in enumerate(ids) if label not in own]].logsumexp(0)
+        for logit, label in zip(logits, ids, strict=True):
+            share = shares[own.index(label)] if label in own else 0
+            terms, counted = terms + share * F.softplus(wrong - logit), counted + share
+    found = objective.text_loss(queries, labels, weights, torch.tensor(ids, dtype=torch.long), texts)
+    assert_close(found, objective.TEXT_WEIGHT * terms * weights.sum() / counted)

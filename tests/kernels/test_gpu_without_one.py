@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from hf_mixradix.heads.tree import weights
 from hf_mixradix.kernels import reference
 from tests.helpers import KINDS, ROOT, random_head, run_python
 
@@ -23,9 +24,10 @@ def test_the_kernels_compile_for_an_h100():
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize(("kind", "count"), [*((kind, 60) for kind in KINDS), ("tree", 3000)])
-def test_nothing_is_read_back_from_a_device(kind, count, training):
+@pytest.mark.parametrize(("kind", "count"), [*((kind, 60) for kind in KINDS), ("tree", 3000), ("tree", 4000)])
+def test_nothing_is_read_back_from_a_device(kind, count, training, monkeypatch):
     """Tensors on the meta device have no values, so reading one fails, as does a shape that depends on one."""
+    monkeypatch.setattr(weights, "DENSE_WEIGHTS", 3000 * 16)
     head = random_head(count, kind=kind, class_weights=torch.rand(count), label_smoothing=0.1)
     head.to("meta").train(training)
     features, labels = torch.empty(4, 16, device="meta"), torch.empty(4, dtype=torch.long, device="meta")

@@ -1,11 +1,13 @@
 """A tree's losses, for one label or several: over every label, or over candidates and a sample for the rest."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.products import linear
 from ...kernels.reference import NO_LABEL, SCALE
 from ..layout import Layout
 from ..scorer import Targets, cross_entropy
@@ -28,17 +30,17 @@ def candidate_logits(rows: Table, queries: Tensor, labels: Tensor, negatives: ra
     """Return the logits of each query's `[n, m]` own labels, and of the `negatives` that are not among them."""
     sampled = slice(None, None, negatives.step)
     bias = rows.bias[sampled].detach()
-    sample, live = F.linear(queries, rows.read(sampled).detach(), bias).float(), bias.float() > NO_LABEL / 2
+    live = bias.float() > NO_LABEL / 2
+    sample, live = linear(queries, rows.read(sampled).detach(), bias.where(live, 0)).float(), live.float()
     # One lucky label must not stand for hundreds.
-    size, values, lives = sample.shape[1], sample.detach(), live.sum().clamp_min(1)
-    mean = values.where(live, 0).sum(1, keepdim=True) / lives
-    spread = torch.linalg.vector_norm((values - mean).where(live, 0), dim=1, keepdim=True)
+    size, values, shares = sample.shape[1], sample.detach(), live / live.sum().clamp_min(1)
+    mean = (values * shares).sum(1, keepdim=True)
+    cap = mean + SAMPLED_CAP * torch.linalg.vector_norm((values - mean) * shares.sqrt(), dim=1, keepdim=True)
     # Candidates that are in the sample mark their own columns, and all others mark a spare one.
-    ids = labels.long()
-    columns = torch.where((ids % negatives.step == 0) & (ids >= 0), ids // negatives.step, size)
-    counted = torch.zeros(queries.shape[0], size + 1, dtype=torch.bool, device=ids.device).scatter_(1, columns, True)
-    others = sample.clamp_max(mean + spread * (SAMPLED_CAP / lives.sqrt())).masked_fill_(counted[:, :size], NO_LABEL)
-    return rows.score(queries, labels), others
+    places = labels.clamp_min(0) // negatives.step
+    columns = places.where(places * negatives.step == labels, size).long()
+    marks = F.pad((1 - live) * NO_LABEL, (0, 1)).expand(queries.shape[0], -1).scatter(1, columns, NO_LABEL)
+    return rows.score(queries, labels), sample.clamp_max(cap) + marks[:, :size]
 
 
 def candidate_log_probs(rows: Table, queries: Tensor, found: Candidates, negatives: range) -> Tensor:
@@ -49,17 +51,19 @@ def candidate_log_probs(rows: Table, queries: Tensor, found: Candidates, negativ
     ]
 
 
-def candidate_losses(log_probs: Tensor, found: Candidates, digits: Tensor, targets: Targets) -> Tensor:
-    """Return `[n, levels]` losses: on each level, a softmax over what the beam scored.
+def level_losses(
+    routing: Sequence[Tensor], log_probs: Tensor, labels: Tensor | slice, columns: Sequence[Tensor], targets: Targets
+) -> Tensor:
+    """Return `[n, levels]` losses: on each level, a softmax over what was scored.
 
     Args:
-        digits: `[n, levels]`, those of the labels that `found` was told to include.
+        routing: The `[n, m]` logits of each level above the labels.
+        log_probs: Those of `labels`.
+        columns: For each level, `[n]`: which of them is right.
     """
-    routing = [
-        ROUTING_WEIGHT * targets.weights * F.cross_entropy(logits, own, reduction="none")
-        for logits, own in zip(found.routing, digits.T, strict=False)
-    ]
-    return torch.stack([*routing, cross_entropy(log_probs, digits[:, -1], targets, found.labels)], dim=1)
+    weights = ROUTING_WEIGHT * targets.weights
+    above = [weights * F.cross_entropy(*pair, reduction="none") for pair in zip(routing, columns, strict=False)]
+    return torch.stack([*above, cross_entropy(log_probs, columns[-1], targets, labels)], dim=1)
 
 
 def exact_losses(log_probs: Tensor, layout: Layout, targets: Targets) -> Tensor:
@@ -99,9 +103,15 @@ def text_loss(queries: Tensor, labels: Tensor, weights: Tensor, ids: Tensor, tex
         labels, weights: `[n, most]`.
         ids, texts: `[m]` labels, and the `[m, width]` queries of their texts.
     """
-    logits, matches = (queries @ texts.T).float() * (TEXT_SHARPNESS / SCALE**2), labels.unsqueeze(2) == ids
-    own = (matches * weights.unsqueeze(2)).sum(1)
-    losses = F.softplus(logits.masked_fill(matches.any(1), NO_LABEL).logsumexp(1, keepdim=True) - logits)
+    logits, ordered = linear(queries * (TEXT_SHARPNESS / SCALE**2), texts).float(), ids.long().sort().values
+    # A label marks its place among the ordered ids, or a spare one.
+    places, ends = (torch.searchsorted(ordered, labels.contiguous(), right=right) for right in (False, True))
+    places, columns = places.where(places < ends, len(ids)), torch.searchsorted(ordered, ids.contiguous())
+    own, marks = (
+        logits.new_zeros(len(ids) + 1, len(labels)).scatter_add_(0, places.T, values.T)[columns].T
+        for values in (weights.float(), torch.full_like(weights, NO_LABEL, dtype=torch.float32))
+    )
+    losses = F.softplus((logits + marks).logsumexp(1, keepdim=True) - logits)
     return TEXT_WEIGHT * (own * losses).sum() * weights.sum() / own.sum().clamp_min(1e-9)
 
 

@@ -1,6 +1,7 @@
 """A tree's weights: how they start, how labels are placed among them, and their loss."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -9,9 +10,12 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ...codes.clustering import cluster_codes
+from ...kernels.devices import has_triton
 from ...kernels.doubt import doubted
+from ...kernels.products import linear
 from ...kernels.reference import BLOCK, NO_LABEL, SCALE, exact_topk, project
 from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length
 from ..labels import require
@@ -30,6 +34,13 @@ ODDS_SAMPLE = 256
 TEACHER_LABELS = 64
 TEACHER_SCORES = 2**32
 """Scores computed to distil the routing, at most."""
+DENSE_WEIGHTS = 2**27
+"""Up to this many label weights, a GPU should score them all in less time than choosing takes to launch. Unmeasured."""
+
+
+def trains_densely(plan: HeadPlan, device: torch.device) -> bool:
+    """Whether a placed tree's loss scores every label. The batch has no say, so that its pieces add up to it."""
+    return device.type != "cpu" and not has_triton(device) and plan.num_labels * plan.width <= DENSE_WEIGHTS
 
 
 class TreeWeights(Scorer):
@@ -129,7 +140,7 @@ class TreeWeights(Scorer):
 
     def queries(self, features: Tensor) -> Tensor:
         """Return the `[n, width]` vectors that the rows are multiplied by."""
-        return project(features, self.centre, self.projection) if self.plan.options.normalize else features
+        return project(features, self.centre, self.projection, linear) if self.plan.options.normalize else features
 
     def log_probs(self, features: Tensor) -> Tensor:
         logits = self.rows(self.queries(features))
@@ -148,8 +159,12 @@ class TreeWeights(Scorer):
         return self.odds(logits - total[:, None], total)
 
     @property
-    def _uses_candidates(self) -> bool:
+    def _trains_routing(self) -> bool:
         return self.training and self.plan.routed and self.search.index != IndexState.ABSENT
+
+    @property
+    def _uses_candidates(self) -> bool:
+        return self._trains_routing and not trains_densely(self.plan, self.centre.device)
 
     def loss_size(self, examples: int) -> int:
         if self._uses_candidates and self.rows.sparse:
@@ -157,7 +172,7 @@ class TreeWeights(Scorer):
         return self.plan.num_labels * max(examples, self.plan.width)
 
     def loss_mode(self) -> Hashable:
-        return self._uses_candidates, self.rows.sparse
+        return self._trains_routing, self.rows.sparse
 
     def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
         removed = (self.rows.bias.detach()[targets.labels.clamp_min(0)].float() < NO_LABEL / 2) & (targets.weights > 0)
@@ -165,52 +180,64 @@ class TreeWeights(Scorer):
         if self._uses_candidates:
             losses_of = self._candidate_set_losses if self.plan.multi_label else self._candidate_losses
             return losses_of(self.queries(features), targets)
-        count = self.plan.num_labels
-        if torch.is_grad_enabled():
+        count, losses_of = self.plan.num_labels, self._dense_losses
+        step = max(16, (4 if features.is_cpu else 32) * BLOCK // count)
+        if torch.is_grad_enabled() and not self._trains_routing:
             check_size("The number of scores", len(features) * count, MAX_SCORES, "call place_labels, and train()")
-        step = max(16, 4 * BLOCK // count)
+        elif torch.is_grad_enabled() and len(features) > step:  # Each piece's scores are made again, and not kept.
+            losses_of = functools.partial(checkpoint, losses_of, use_reentrant=False, preserve_rng_state=False)
         parts = [slice(first, first + step) for first in range(0, len(features) or 1, step)]
-        losses = torch.cat([self._exact_losses(features, targets, known, part) for part in parts])
-        if self.plan.routed and torch.is_grad_enabled():
+        losses = torch.cat([losses_of(features, targets, known, part, self._trains_routing) for part in parts])
+        if self.plan.routed and torch.is_grad_enabled() and not self._trains_routing:
             # DDP waits for a gradient of every parameter.
             losses = losses + 0 * sum(parameter.flatten()[0] for parameter in self.routing.parameters())
         return losses
 
-    def _exact_losses(self, features: Tensor, targets: Targets, known: Tensor | None, part: slice) -> Tensor:
+    def _dense_losses(
+        self, features: Tensor, targets: Targets, known: Tensor | None, part: slice, routed: bool
+    ) -> Tensor:
+        """Return the losses of a `part` of the examples over every label, and if `routed` over every prefix too."""
         own = targets._replace(labels=targets.labels[part], weights=targets.weights[part])
+        if not (routed or self.plan.multi_label):
+            log_probs = self.log_probs(features[part]) if known is None else known[part]
+            return objective.exact_losses(log_probs, self.layout, own)
+        queries = self.queries(features[part])
+        logits, routing = self.rows(queries), [table(queries) for table in self.tables[:-1] if routed]
         if not self.plan.multi_label:
-            return objective.exact_losses(
-                self.log_probs(features[part]) if known is None else known[part], self.layout, own
-            )
-        logits, ids, padding = self.rows(self.queries(features[part])), own.labels.clamp_min(0), own.labels < 0
+            prefixes = self.layout.prefixes(own.labels)
+            return objective.level_losses(routing, logits.log_softmax(1), slice(None), prefixes, own)
+        ids, padding = own.labels.clamp_min(0), own.labels < 0
         right = logits.gather(1, ids).masked_fill(padding, NO_LABEL)
-        rivals = logits.scatter_add(1, ids, ~padding * NO_LABEL)
-        return F.pad(
-            objective.set_losses(self.odds, right, own.weights, (rivals, 1))[:, None], (len(self.plan.radices) - 1, 0)
-        )
+        last = objective.set_losses(self.odds, right, own.weights, (logits.scatter_add(1, ids, ~padding * NO_LABEL), 1))
+        if not routed:
+            return F.pad(last[:, None], (len(self.plan.radices) - 1, 0))
+        return torch.stack([*self._routing_set_losses(queries, routing, ids, own.weights), last], dim=1)
 
     def _candidate_losses(self, queries: Tensor, targets: Targets) -> Tensor:
         digits = self.layout.digits(targets.labels)
         found = candidates(self.placement, self.tables[:-1], queries, objective.TRAINING_BEAM, include=digits)
         log_probs = objective.candidate_log_probs(self.rows, queries, found, self.plan.sampled_negatives)
-        return objective.candidate_losses(log_probs, found, digits, targets)
+        return objective.level_losses(found.routing, log_probs, found.labels, digits.unbind(1), targets)
 
     def _candidate_set_losses(self, queries: Tensor, targets: Targets) -> Tensor:
         labels, weights, negatives = targets.labels.clamp_min(-1), targets.weights, self.plan.sampled_negatives
         found, ids = candidates(self.placement, self.tables[:-1], queries, objective.TRAINING_BEAM), labels.clamp_min(0)
         rivals = objective.without_own(found.labels, labels, self.layout.digits(ids)[..., -1], self.plan.radices[0])
-        logits, others = objective.candidate_logits(self.rows, queries, torch.cat([labels, rivals], 1), negatives)
-        own, hard = logits.split([labels.shape[1], rivals.shape[1]], 1)
-        losses: list[Tensor] = []
-        for table, scored, prefixes in zip(
-            self.tables, found.routing, self.layout.prefixes(ids.flatten()), strict=False
-        ):
-            # The first level has scored every prefix. Below it, the beam may lack the right ones.
-            right = table.score(queries, prefixes.view_as(ids)) if losses else scored.gather(1, prefixes.view_as(ids))
-            missed = F.softplus(scored.logsumexp(1, keepdim=True) - right)
-            losses.append(objective.ROUTING_WEIGHT * (weights * missed).sum(1))
+        logits, others = objective.candidate_logits(self.rows, queries, torch.cat([rivals, labels], 1), negatives)
+        hard, own = logits.split([rivals.shape[1], labels.shape[1]], 1)
         last = objective.set_losses(self.odds, own, weights, (hard, 1), (others, negatives.stop / len(negatives)))
-        return torch.stack([*losses, last], dim=1)
+        return torch.stack([*self._routing_set_losses(queries, found.routing, ids, weights), last], dim=1)
+
+    def _routing_set_losses(self, queries: Tensor, routing: list[Tensor], ids: Tensor, weights: Tensor) -> list[Tensor]:
+        """Return each routing level's `[n]` losses for `[n, most]` labels, given the logits that it scored."""
+        losses: list[Tensor] = []
+        for table, scored, prefixes in zip(self.tables, routing, self.layout.prefixes(ids.flatten()), strict=False):
+            if losses and self._uses_candidates:  # Below the first level, the beam may lack the right prefixes.
+                missed = scored.logsumexp(1, keepdim=True) - table.score(queries, prefixes.view_as(ids))
+            else:
+                missed = -scored.log_softmax(1).gather(1, prefixes.view_as(ids))
+            losses.append(objective.ROUTING_WEIGHT * (weights * F.softplus(missed)).sum(1))
+        return losses
 
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
         rows, plan = self.rows, self.plan
