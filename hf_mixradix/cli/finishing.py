@@ -23,7 +23,8 @@ def calibrate(model: Any, data: TrainingData) -> None:
     if len(known := known_rows(model, data)):
         strange = held.without(np.array([data.multi_label or label in ids for label in held.labels], bool))
         others = EncodedRows(strange, processor, labelled=False)
-        model.calibrate(EncodedRows(known, processor), others=others, batch_size=128)
+        repeats = EncodedRows(data.repeats, processor) if data.repeats else None
+        model.calibrate(EncodedRows(known, processor), others=others, repeats=repeats, batch_size=128)
     metrics = held_out_metrics(model, held)
     model.results = {name: value for name, value in metrics.items() if isinstance(value, float)}
 

@@ -12,6 +12,7 @@ from .tables import Row
 
 SHARE = 0.1
 MOST_HELD = 5000
+MOST_REPEATS = 20_000
 LEAST_ROWS = 50
 KEPT_TEXTS = 2
 """For each label."""
@@ -40,14 +41,14 @@ def hold_out(examples: Examples, seed: int, at_random: bool = False) -> tuple[Ex
     """Return the training rows, and one row for each text that was taken out of them with all its repeats.
 
     With several labels a row, most rows have a rare one, and sparing those would leave rows unlike new ones. So these
-    texts are drawn at random, as they are with `at_random`.
+    texts are drawn at random, as they are with `at_random`, but from the least repeated: a common one must be learnt.
     """
     if len(examples) < LEAST_ROWS:
         return examples, examples.take([])
     text_of, row_of = _texts(examples, seed)
     share = min(SHARE, MOST_HELD / len(row_of))
     if at_random or examples.multi_label:
-        held = np.arange(round(share * len(row_of)))
+        held = np.bincount(text_of).argsort(kind="stable")[: round(share * len(row_of))]
     else:
         chunks = examples.table["label"].dictionary_encode().chunks
         held = _by_label(np.concatenate([chunk.indices.to_numpy() for chunk in chunks]), text_of, row_of, share)
@@ -55,6 +56,13 @@ def hold_out(examples: Examples, seed: int, at_random: bool = False) -> tuple[Ex
     others = np.ones(len(examples), bool)
     others[row_of[held]] = False
     return examples.without(np.isin(text_of, held)), examples.without(others)
+
+
+def sample_of_repeats(train: Examples, held: int, seed: int) -> Examples:
+    """Return rows that repeat a training text: as many as would come with `held` new texts, in the file's own mix."""
+    _, firsts = np.unique(_keys(train), return_index=True)
+    repeats = np.random.default_rng(abs(seed)).permutation(np.delete(np.arange(len(train)), firsts))
+    return train.take(repeats[: min(MOST_REPEATS, held * len(repeats) // max(1, len(firsts)))])
 
 
 def _texts(examples: Examples, seed: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -12,7 +12,7 @@ from .examples import Examples
 from .files import check_free
 from .formats.arrow import read_split
 from .formats.source import Reading
-from .holdout import hold_out, repeated_rows
+from .holdout import hold_out, repeated_rows, sample_of_repeats
 from .label_lists import check_single_labels
 from .tables import Table, checked_rows
 
@@ -62,6 +62,8 @@ class TrainingData(NamedTuple):
     label_texts: dict[str, str] | None = None
     label_parents: dict[str, str] | None = None
     """Both also cover the code book's groups, which are no labels."""
+    repeats: Examples | None = None
+    """The held-out texts are all new. These rows stand for the others that will come."""
 
     @property
     def multi_label(self) -> bool:
@@ -91,7 +93,8 @@ def read_training_data(options: TrainOptions) -> TrainingData:
         return data
     train, validation = hold_out(data.train, options.seed, at_random=bool(book))  # A code with no row has its text.
     origin = f"rows held out from {options.dataset or 'the training file'}"
-    data = data._replace(train=train, validation=validation, origin=origin)
+    repeats = sample_of_repeats(train, len(validation), options.seed)
+    data = data._replace(train=train, validation=validation, origin=origin, repeats=repeats)
     import pyarrow
 
     pyarrow.default_memory_pool().release_unused()  # It would keep the whole file's table, which is as large again.

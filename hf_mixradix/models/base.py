@@ -239,6 +239,7 @@ class MixedRadixModel(MixedRadixNetwork):
         data_collator: Collator | None = None,
         *,
         others: Any = None,
+        repeats: Any = None,
         confidence: float = 0.95,
         batch_size: int = 32,
     ) -> Calibration:
@@ -249,9 +250,13 @@ class MixedRadixModel(MixedRadixNetwork):
         Args:
             held_out: Labelled rows that training did not see, drawn as new inputs will be.
             others: Unlabelled rows from the same draw for which every label is wrong, as when the model lacks theirs.
+            repeats: Labelled rows with inputs that training saw, if `held_out` has none and such will come. A promise
+                must then hold both with and without them.
             confidence: The chance that a promised precision holds.
         """
-        found = calibrate(Sampler(self, data_collator, batch_size, progress=False), held_out, others, confidence)
+        found = calibrate(
+            Sampler(self, data_collator, batch_size, progress=False), held_out, others, repeats, confidence
+        )
         self.config.calibration = found.to_dict()
         return found
 

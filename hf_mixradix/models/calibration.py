@@ -33,7 +33,7 @@ def can_calibrate(model: MixedRadixNetwork) -> bool:
 
 
 @torch.no_grad()
-def calibrate(sampler: Sampler, held_out: Any, others: Any, confidence: float) -> Calibration:
+def calibrate(sampler: Sampler, held_out: Any, others: Any, repeats: Any, confidence: float) -> Calibration:
     """Do `model.calibrate`."""
     model, head = sampler.model, sampler.model.head
     if not can_calibrate(model):
@@ -49,15 +49,24 @@ def calibrate(sampler: Sampler, held_out: Any, others: Any, confidence: float) -
             head.tree.set_doubt(shared[0])
         model.config.doubt = head.plan.options.doubt
     k = min(TOP_K[head.plan.multi_label], head.num_labels)
+    top, scores, right, wrong_scores = _outcomes(head, features, labels, k)
+    draws = [(scores[:, 0], wrong_scores)]
+    if repeats is not None:
+        _, more, _, more_wrong = _outcomes(head, *_examples(sampler, repeats, None), k)
+        draws.append((torch.cat([scores, more])[:, 0], torch.cat([wrong_scores, more_wrong])))
+    parents = None if head.plan.multi_label else model.config.label_parents
+    above = _ancestor_outcomes(model.config.labels_by_id, parents, top, scores, labels[:, 0]) if parents else None
+    levels = [_level(precision, confidence, draws, above) for precision in PRECISIONS]
+    error = calibration_error(scores[:, 0], right[:, 0])
+    return Calibration(len(labels), confidence, error, k, [level for level in levels if level], weights_digest(model))
+
+
+def _outcomes(head: Any, features: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the `[n, k]` best labels, their scores, which are right, and the `[n]` best score of a wrong decision."""
     log_probs, top = (part.cpu() for part in head.topk(features.to(head.device), k, exact=True))
     # A row with no features, such as a text with no known n-gram, is never decided.
     scores, right = log_probs.double().exp() * features.any(1, keepdim=True), (top[..., None] == labels[:, None]).any(2)
-    wrong_scores = scores.masked_fill(right, -1)[:, : k if head.plan.multi_label else 1].amax(1)
-    parents = None if head.plan.multi_label else model.config.label_parents
-    above = _ancestor_outcomes(model.config.labels_by_id, parents, top, scores, labels[:, 0]) if parents else None
-    levels = [_level(precision, confidence, scores[:, 0], wrong_scores, above) for precision in PRECISIONS]
-    error = calibration_error(scores[:, 0], right[:, 0])
-    return Calibration(len(labels), confidence, error, k, [level for level in levels if level], weights_digest(model))
+    return top, scores, right, scores.masked_fill(right, -1)[:, : k if head.plan.multi_label else 1].amax(1)
 
 
 def _examples(sampler: Sampler, held_out: Any, others: Any) -> tuple[Tensor, Tensor]:
@@ -94,11 +103,16 @@ def _ancestor_outcomes(
     return torch.tensor(outcomes, dtype=torch.float64).T
 
 
-def _level(precision: float, confidence: float, scores: Tensor, wrong: Tensor, above: Tensor | None) -> Level | None:
-    if (threshold := lowest_threshold(scores, wrong, precision, confidence)) is None:
+def _level(
+    precision: float, confidence: float, draws: list[tuple[Tensor, Tensor]], above: Tensor | None
+) -> Level | None:
+    """Return the level that holds for every draw of scores and wrong scores, with its figures on the first."""
+    thresholds = [found for draw in draws if (found := lowest_threshold(*draw, precision, confidence)) is not None]
+    if len(thresholds) < len(draws):
         return None
+    threshold, (scores, wrong) = max(thresholds), draws[0]
     decided, errors = int((scores >= threshold).sum()), int((wrong >= threshold).sum())
-    level = Level(precision, threshold, round(decided / len(scores), 4), round(1 - errors / decided, 4))
+    level = Level(precision, threshold, round(decided / len(scores), 4), round(1 - errors / max(1, decided), 4))
     if above is not None:
         left, left_wrong = above[:, scores < threshold]
         if (found := lowest_threshold(left, left_wrong, precision, confidence)) is not None:

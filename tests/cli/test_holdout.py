@@ -48,3 +48,10 @@ def test_multi_label_rows_are_drawn_at_random_with_their_repeats():
     assert (len(train), len(held)) == (180, 10)
     assert {row.text for row in train}.isdisjoint(row.text for row in held)
     assert hold_out(rows, 0)[1] == held != hold_out(rows, 1)[1]
+
+
+def test_a_random_draw_spares_the_common_texts():
+    rows = numbered([*((f"title {n % 10}", "a") for n in range(600)), *((f"rare {n}", "b") for n in range(190))])
+    train, held = holdout.hold_out(Examples.of(rows), 0, at_random=True)
+    assert (train.counts(), held.counts()) == ({"a": 600, "b": 170}, {"b": 20})
+    assert holdout.sample_of_repeats(train, 20, 0).counts() == {"a": 20 * 590 // 180}

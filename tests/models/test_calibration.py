@@ -156,3 +156,13 @@ def test_every_way_of_scoring_has_the_same_doubt(labels, tmp_path):
     )
     among = log_probs.masked_fill(~mask, -torch.inf).log_softmax(1).topk(3).values
     assert_close(head.topk(features, 3, exact=True, mask=mask).log_probs, among, atol=1e-4, rtol=1e-4)
+
+
+def test_a_promise_also_holds_among_repeated_inputs_that_have_several_answers():
+    rows, (first, second) = noisy_rows(600, 1), noisy_rows(20, 2, noise=0)[:2]
+    between = [{"features": (first["features"] + second["features"]) / 2, "labels": n % 2} for n in range(400)]
+    thresholds = []
+    for repeats in (None, between):
+        (model := placed(sharpness=0.3)).calibrate(rows, repeats=repeats, batch_size=512)
+        thresholds.append(model.calibration.level(0.9).threshold)
+    assert thresholds[1] > thresholds[0]
