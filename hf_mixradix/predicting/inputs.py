@@ -48,10 +48,24 @@ def opened_images(images: Sequence[Any]) -> list[Any]:
     """Return upright RGB images, for paths or for anything else that a `datasets.Image` column takes."""
     from datasets import Image
 
-    feature = Image(mode="RGB")
+    feature = Image()
     # An absolute path cannot be taken for a URL.
     given = (os.path.abspath(image) if isinstance(image, str | os.PathLike) else image for image in images)
-    return [feature.decode_example(feature.encode_example(image)) for image in given]
+    return [_as_seen(feature.decode_example(feature.encode_example(image))) for image in given]
+
+
+def _as_seen(image: Any) -> Any:
+    """Return an RGB image as a viewer shows it. `convert` alone clips deep values, and ignores transparency."""
+    from PIL import Image
+
+    if image.mode == "F" or image.mode.startswith("I"):
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        usual = (1, 255, 65535) if image.mode == "F" else (255, 65535) if image.mode == "I" else (65535,)
+        white = next((value for value in usual if values.max() <= value), values.max())
+        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def image_batches(processor: Any, images: Sequence[Any]) -> Batches:

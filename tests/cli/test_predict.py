@@ -3,7 +3,9 @@ import datetime
 import json
 from decimal import Decimal
 
+import numpy as np
 import openpyxl
+import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +14,7 @@ from openpyxl.utils.escape import unescape
 
 from hf_mixradix.cli import predict
 from hf_mixradix.cli.writers import spreadsheets
+from hf_mixradix.predicting.inputs import opened_images
 from tests.cli.test_commands import command, write
 from tests.cli.test_tables import workbook
 from tests.helpers import run_python
@@ -173,3 +176,12 @@ def test_the_quick_exit_loses_no_output(model, tmp_path):
     result = run_python("-m", "hf_mixradix", "predict", model, "--input-file", source, env={"PYTHONUNBUFFERED": ""})
     assert [best(json.loads(line)) for line in result.stdout.splitlines()] == ["007"] * 3
     assert result.stderr.splitlines()[-1].startswith("Read 3 row(s)")
+
+
+@pytest.mark.parametrize("form", ["16 bits", "float", "transparent"])
+def test_deep_and_transparent_images_are_read_as_they_look(form, tmp_path):
+    grey = np.arange(0, 256, 17, dtype=np.uint8).reshape(4, 4)
+    ink = np.stack([0 * grey, 255 - grey], 2)
+    values = {"16 bits": grey.astype(np.uint16) * 257, "float": grey / np.float32(255), "transparent": ink}[form]
+    PIL.Image.fromarray(values).save(tmp_path / "image.tiff")
+    assert np.asarray(opened_images([tmp_path / "image.tiff"])[0]).tolist() == np.stack([grey] * 3, 2).tolist()
