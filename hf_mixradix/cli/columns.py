@@ -31,6 +31,11 @@ def _called(name: str, header: Sequence[str]) -> list[int]:
     return exact or [index for index, cell in enumerate(header) if folded(cell) == folded(name)]
 
 
+def _is_answers(header: Sequence[str]) -> bool:
+    """Whether this is the header of a file that `predict` wrote."""
+    return {"text", "label", "score"} <= set(header) and not {"decision", "label_2", "input_label"}.isdisjoint(header)
+
+
 @dataclass(frozen=True)
 class Columns:
     """Which columns to read."""
@@ -53,11 +58,12 @@ class Columns:
     def matches(self, role: str, header: Sequence[str], usual: bool = True) -> list[list[int]]:
         """Return the candidates for each of a role's columns, by the most specific rule that finds them all."""
         asked, remembered = _listed(self.asked, role), _listed(self.remembered, role)
-        for names in [asked] if asked else [remembered, [role]]:
+        # One column cannot stand for several that were joined, unless it is `predict`'s own, which holds them all.
+        is_joined = len(remembered) > 1 and not _is_answers(header)
+        for names in [asked] if asked else [remembered] if is_joined else [remembered, [role]]:
             if names and all(found := [_called(name, header) for name in names]):
                 return found
-        # One usual name cannot stand for several joined columns.
-        guesses = USUAL_NAMES[role] if usual and not asked and len(remembered) < 2 else ()
+        guesses = USUAL_NAMES[role] if usual and not (asked or is_joined) else ()
         guessed = [index for index, name in enumerate(header) if folded(name) in guesses]
         return [guessed] if guessed else []
 
@@ -79,6 +85,18 @@ class Columns:
             joining = ", which can be repeated to join several" if role == "text" else ""
             raise ValueError(f"{where}: {problem} among {shown}; name it with --{role}-column{joining}{advice}")
 
+        if "label" in self.asked and not self.asked["label"] and _is_answers(header):
+            raise ValueError(
+                f"{where} holds a model's answers, so its label column is not the truth; name the column of right "
+                "labels with --label-column, such as decision once people have filled it in"
+            )
+        if len(joined := _listed(self.remembered, "text")) > 1 and not (
+            self.asked["text"] or self.matches("text", header)
+        ):
+            raise ValueError(
+                f"{where}: the model was trained on the columns {', '.join(map(repr, joined))}; "
+                "add what is missing, or name others with --text-column"
+            )
         found = {
             role: [only(_called(name, header), role, name) for name in _listed(self.asked, role)]
             or [only(candidates, role) for candidates in self.matches(role, header)]

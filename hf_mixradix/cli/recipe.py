@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import set_seed
+from transformers import AutoTokenizer, set_seed
 
 from ..backbones.ngrams.model import NgramModel
 from ..codes.clustering import rank_among_equals
@@ -18,11 +18,14 @@ from .examples import Examples
 from .first_model import first_model
 from .fitting import EncodedRows, fit, precomputed
 from .holdout import hold_out
+from .tokens import unknown_share
 from .training_data import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, TrainingData, TrainOptions
 
 TRIAL_ROWS, TRIAL_HELD_OUT = 6000, 1500
 FAR_BEHIND, SMALL_GAIN = 0.05, 0.01
 """A frozen backbone that trails n-grams by the first, and adds less than the second to them, is not worth its time."""
+UNREADABLE = 0.2
+"""With no rows to try on, the share of unknown tokens that rules the backbone out."""
 LEAST_TO_COMPARE = 100
 """Held-out rows."""
 MOST_WITH_BOTH = 1_000_000
@@ -39,8 +42,13 @@ def chosen_model(options: TrainOptions, data: TrainingData) -> str:
     """Return the `--model` for a run that names none, from a short trial on some of the rows."""
     if data.train.are_images:
         return DEFAULT_IMAGE_MODEL
-    if options.ngrams is not None or options.freeze_backbone or not (len(data.validation) and len(data.train)):
+    if options.ngrams is not None or options.freeze_backbone:
         return DEFAULT_MODEL
+    if not (len(data.validation) and len(data.train)):
+        texts = data.train.texts or list((data.label_texts or {}).values())
+        return (
+            NGRAMS if unknown_share(AutoTokenizer.from_pretrained(DEFAULT_MODEL), texts) > UNREADABLE else DEFAULT_MODEL
+        )
     small = _trial_data(data, options.seed)
     say(f"Trying n-grams and {DEFAULT_MODEL} on {len(small.train):,} rows. --model skips this.")
     plain = replace(options, epochs=None, batch_size=None, learning_rate=None, rank=None, resume=False)

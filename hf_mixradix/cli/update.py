@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ..training.set_metrics import LARGEST_SET
 from .code_book import CodeBook
 from .console import say
 from .examples import Examples
@@ -31,13 +32,13 @@ def update_model(
     rows, held = (Examples.read(table_for(predictor, t)) if t else nothing for t in (corrections, validation))
     retired, counts = sorted(set(map(plain_label, retired))), rows.counts()
     live = live_labels(model)
-    new = sorted({*counts, *(book.leaves if book else ())} - live - set(retired))
+    new = sorted({*counts, *(book.leaves if book else ())} - model.config.label2id.keys() - set(retired))
     _check(model, live, new, counts.keys(), retired, book)
-    if repeated := len(held) and len(rows) and repeated_rows(held, rows):
-        raise ValueError(f"{repeated:,} rows of --validation-file are among the corrections; it must hold only others")
+    if len(held) and len(rows) and 2 * (repeated := repeated_rows(held, rows)) > len(held):
+        raise ValueError(f"{repeated:,} rows of --validation-file are among the corrections; give a sample of others")
 
     was_calibrated, model.processing_class = model.calibration is not None, predictor.processor
-    before = [top_accuracy(held_out_metrics(model, part)) for part in (rows, held)]
+    before = _share_right(predictor, rows), top_accuracy(held_out_metrics(model, held))
     if book:
         model.config.code_book = model.config.code_book.updated(
             (), book.texts, {name: book.parents.get(name) for name in book.texts}
@@ -55,13 +56,22 @@ def update_model(
         *(f"{verb} {_listed(part)}." for verb, part in (("Added", new), ("Retired", retired)) if part),
     ]
     if len(rows):
-        now = top_accuracy(held_out_metrics(model, rows))
+        now = _share_right(predictor, rows)
         lines.append(f"Of the {len(rows):,} corrections, {before[0]:.0%} were right before, and {now:.0%} are now.")
     if len(held):
         lines.append(f"It was {before[1]:.1%} right, and is now {summary(model, data)}")
     elif was_calibrated and model.calibration is None:
         lines.append("The old thresholds no longer hold, and are dropped. For new ones, give --validation-file.")
     return "\n".join(lines)
+
+
+def _share_right(predictor: Predictor, rows: Examples) -> float:
+    """Return the share of rows whose best label is theirs or, with several, whose likely labels are exactly theirs."""
+    if not predictor.multi_label:
+        return top_accuracy(held_out_metrics(predictor.model, rows))
+    answers = predictor.predict(rows.texts, top_k=LARGEST_SET)
+    found = ({one["label"] for one in answer["predictions"] if one["score"] > 0.5} for answer in answers)
+    return sum(labels == set(right) for labels, right in zip(found, rows.labels, strict=True)) / max(1, len(rows))
 
 
 def _check(
@@ -71,8 +81,8 @@ def _check(
         raise ValueError(
             f"--retire names {_listed(absent)}, which the model lacks; its own are spelt like {min(live)!r}"
         )
-    if both := [name for name in retired if name in used]:
-        raise ValueError(f"the corrections have {_listed(both)}, which --retire removes; give those rows a new code")
+    if both := sorted(name for name in used if name in retired or (name in model.config.label2id and name not in live)):
+        raise ValueError(f"the corrections have {_listed(both)}, which are retired; give those rows a new code")
     if book:
         book.check_has([name for name in new if name in used], "the corrections")
         if kept := sorted(live - book.texts.keys() - set(retired)):

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,7 +56,7 @@ class Predictor:
 
     Args:
         model: A classifier of whole texts or images; or its folder or Hub id, which is loaded onto the accelerator if
-            there is one, and is then taken never to change.
+            there is one.
         processor: Its tokenizer or image processor. The default is the one that it was trained or saved with.
     """
 
@@ -77,12 +77,27 @@ class Predictor:
         self.record: dict[str, Any] = json.loads(path.read_bytes()) if path else {}
         self.multi_label: bool = model.head.plan.multi_label
         is_plain = type(model.backbone) is NgramModel and not (model.config.dense_layers or model.config.ngrams)
-        self.table = model.backbone.table if is_own and is_plain and model.device.type == "cpu" else None
-        """Of n-grams alone. The layers around it would take longer over one text than it does."""
-        remembered: Any = functools.cache if is_own else lambda function: function
-        # Checking the thresholds against the weights takes longer than a prediction.
-        self.decider = remembered(model.decider)
-        self.described, self._head = remembered(self._described), remembered(lambda: model.head)
+        self._parts = (
+            model._modules
+            if is_own and is_plain and type(model) in MODEL_CLASSES and model.device.type == "cpu"
+            else None
+        )
+        """For n-grams alone. The layers around the table and the head would take longer over one text than those do."""
+        self.described = functools.cache(self._described) if is_own else self._described
+        self._decider: tuple[Any, Any] = None, None
+
+    def decider(self, precision: float, back_off: bool) -> Callable[[Tensor], list[Any]]:
+        """Return the model's. Checking its thresholds takes longer than a prediction, so it waits for a change."""
+        tensors = itertools.chain(self.model.head.parameters(), self.model.head.buffers(), self.model.parameters())
+        key = (
+            precision,
+            back_off,
+            self.model.config.calibration,
+            [(id(t), t.is_inference() or t._version) for t in tensors],
+        )
+        if key != self._decider[0] or self.model.training:
+            self._decider = key, self.model.decider(precision, back_off)
+        return self._decider[1]  # type: ignore[no-any-return]
 
     @property
     def texts(self) -> Mapping[str, str]:
@@ -104,8 +119,10 @@ class Predictor:
         if back_off and precision is None:
             raise ValueError("back_off changes only decisions, so give a precision too")
         decide = None if precision is None else self.decider(precision, back_off)
-        if isinstance(inputs, str | os.PathLike):
+        if isinstance(inputs, str) or (self.reads_images and not isinstance(inputs, Iterable)):
             return self._answers([inputs], top_k, decide)[0]
+        if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):
+            raise ValueError(f"inputs is a {type(inputs).__name__}, but must be a list, or one column of it")
         return [answer for block in self.blocks(inputs) for answer in self._answers(block, top_k, decide)]
 
     def _answers(self, inputs: Sequence[Any], top_k: int, decide: Any) -> list[dict[str, Any]]:
@@ -140,13 +157,13 @@ class Predictor:
         return features
 
     def _encoded(self, batch: Mapping[str, Tensor]) -> Tensor:
-        if self.table is not None:
-            return self.table.forward(batch["input_ids"], 0.0).float()
+        if self._parts:
+            return self._parts["backbone"]._modules["table"].forward(batch["input_ids"], 0.0).float()  # type: ignore[no-any-return]
         return self.model.encode(self.model.backbone_inputs(batch))[0].float()
 
     def _best(self, features: Tensor, top_k: int) -> tuple[Tensor, Tensor, Any]:
         """Return `[rows, k]` log-probabilities and ids, and `[rows]` flags for the rows that have any features."""
-        head = self._head()
+        head = self._parts["classifier"] if self._parts else self.model.head
         log_probs, labels = head.topk(features, min(whole_number("top_k", top_k, 1), head.num_labels))
         return log_probs, labels, np.logical_or.reduce(features.numpy(force=True), 1)
 

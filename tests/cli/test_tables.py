@@ -196,7 +196,7 @@ def test_one_text_a_line_and_fasttext(file):
 def test_text_columns_are_joined_and_all_are_needed_again(file):
     path, remembered = file("title,body,label\na,b,1\n,c,2\n"), {"text": ["body", "title"]}
     assert read(path, text=["body", "title"]) == read(path, remembered=remembered) == [("b a", "1"), ("c", "2")]
-    with pytest.raises(ValueError, match="no text column"):
+    with pytest.raises(ValueError, match="trained on the columns"):
         texts(file("id,title\n1,a\n"), remembered=remembered)
 
 

@@ -50,6 +50,41 @@ def test_codes_are_added_and_retired_and_thresholds_are_found_again(old, tmp_pat
     assert top(old, "Meat trimmer") == ["0150"]
     assert "0150" not in [one["label"] for one in predictor.predict("Meat trimmer", top_k=99)["predictions"]]
     assert predictor.model.calibration.rows == 200
+    assert "Added" not in command("update", tmp_path, *files, "--output-dir", tmp_path / "again").stdout
+    assert top(tmp_path / "again", "Meat trimmer") != ["0150"]
+    predictor.predict("baker", precision=0.8)
+    predictor.model.remove_labels(["0110"])
+    with pytest.raises(ValueError, match="has changed since"):
+        predictor.predict("baker", precision=0.8)
+
+
+def test_the_models_own_answers_are_not_taken_for_the_truth(old, tmp_path):
+    command("predict", old, "--input-file", JOBS / "test.csv", "--output-file", answers := tmp_path / "answers.csv")
+    assert "holds a model's answers" in command("evaluate", old, "--input-file", answers, code=1).output
+    said = command("evaluate", old, "--input-file", answers, "--label-column", "input_label").stdout
+    assert json.loads(said)["accuracy"] == accuracy(old)
+
+
+def test_a_model_of_two_columns_needs_both(tmp_path):
+    rows = write(tmp_path / "a.csv", [("text", "trade", "label"), ("driver", "bus", "a"), ("driver", "crane", "b")])
+    flags = "--text-column", "text", "--text-column", "trade", "--model", "ngrams", "--output-dir", tmp_path / "out"
+    command("train", "--train-file", rows, *flags)
+    said = command("predict", tmp_path / "out", "--input-file", JOBS / "new.csv", code=1).output
+    assert "trained on the columns 'text', 'trade'" in said
+
+
+def test_multi_label_corrections_give_their_whole_sets(tmp_path):
+    words = ["apple", "brick", "cloud", "drum", "eagle"]
+    sets = [[words[n % 5], words[n // 5 % 5]] for n in range(200)]
+    rows = write(
+        tmp_path / "a.csv", [("text", "labels"), *((f"{' '.join(s)} n{n}", ";".join(s)) for n, s in enumerate(sets))]
+    )
+    command(
+        "train", "--train-file", rows, "--label-separator", ";", "--model", "ngrams", "--output-dir", tmp_path / "a"
+    )
+    write(rows, [("text", "labels"), ("apple n17", "apple;eagle"), ("drum n123 n44", "")])
+    said = command("update", tmp_path / "a", "--train-file", rows, "--output-dir", tmp_path / "b").stdout
+    assert "0% were right before, and 100% are now" in said
 
 
 @pytest.mark.parametrize(

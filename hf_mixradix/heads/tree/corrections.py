@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.reference import NO_LABEL, SCALE
+from .odds import Odds
 from .tree import Tree
 
 RIVALS = 32
@@ -35,17 +36,24 @@ class Shortlists(NamedTuple):
     ids: Tensor
     """`[n, most + rivals]`, with -1 for none."""
     most: int
+    odds: Odds | None
+    """A multi-label tree's."""
 
     @classmethod
     def of(cls, tree: Tree, features: Tensor, labels: Tensor) -> "Shortlists":
         rivals = tree.best(features, min(RIVALS, tree.plan.num_labels)).labels
         rivals = rivals.masked_fill((rivals[:, :, None] == labels[:, None]).any(2) | ~tree.live[rivals], -1)
-        return cls(torch.cat([labels.clamp_min(-1), rivals], 1), labels.shape[1])
+        return cls(torch.cat([labels.clamp_min(-1), rivals], 1), labels.shape[1], getattr(tree, "odds", None))
 
     def missed(self, logits: Tensor, examples: Tensor | slice = slice(None)) -> Tensor:
-        """Return the summed loss of each right label against the wrong ones, given some examples' logits."""
-        losses = F.softplus(logits[:, self.most :].logsumexp(1, keepdim=True) - logits[:, : self.most])
-        return losses[(self.ids[examples, : self.most] >= 0) & (losses > ENOUGH)].sum()
+        """Return the summed loss of some examples' logits. Of several labels, each must also be on its side of 0.5."""
+        real = self.ids[examples] >= 0
+        right, wrong = logits[:, : self.most], logits[:, self.most :]
+        losses = F.softplus(wrong.logsumexp(1, keepdim=True) - right)[real[:, : self.most]]
+        if self.odds is not None:
+            odds = self.odds(logits.log_softmax(1), logits.logsumexp(1))
+            losses = torch.cat([losses, F.softplus(torch.cat([-odds[:, : self.most], odds[:, self.most :]], 1))[real]])
+        return losses[losses > ENOUGH].sum()
 
     def loss(self, tree: Tree, queries: Tensor) -> Tensor:
         """Return `missed` for the tree's present rows, which get no gradient."""
@@ -60,7 +68,7 @@ def learn_corrections(tree: Tree, features: Tensor, labels: Tensor, is_new: Tens
         is_new: `[labels]`, true for those that these examples alone describe, and that need no rehearsal.
         only_new: Whether the others' rows stay as they are.
     """
-    listed, _ = shortlists = Shortlists.of(tree, features, labels)
+    listed = (shortlists := Shortlists.of(tree, features, labels)).ids
     ids, places = listed.clamp_min(0).unique(return_inverse=True)
     rows, bias = tree.rows.weight[ids].float(), tree.rows.bias[ids].float()[places].masked_fill(listed < 0, NO_LABEL)
     directions, old = F.normalize(rows - tree.rows.weight.float().mean(0)), (listed >= 0) & ~is_new[listed]
@@ -92,7 +100,9 @@ def learn_corrections(tree: Tree, features: Tensor, labels: Tensor, is_new: Tens
     with torch.enable_grad():
         for step in range(steps):
             optimizer.zero_grad()
-            loss(order[(step * BATCH + torch.arange(BATCH, device=order.device)) % len(order)]).backward()
+            loss(order[(step * BATCH + torch.arange(BATCH, device=order.device)) % len(order)]).backward(
+                inputs=[change]
+            )
             optimizer.step()
             schedule.step()
     tree.rows.weight.index_add_(0, ids, change.detach().to(tree.rows.weight))
