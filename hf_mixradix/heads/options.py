@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ..codes.planner import MAX_AXES, plan_component, plan_radices, plan_tree, whole_number
+from .digit_sizes import MAX_INT8_LABELS, checked_digit_sizes
 from .limits import MAX_PARAMETERS, MAX_TABLE_ENTRIES, MAX_TABLE_LABELS, check_size
 
 KINDS = ("tree", "chained", "independent")
@@ -50,7 +51,8 @@ class HeadOptions:
         True, "Whether a tree centres, projects and normalises features. If not, its rows are a plain linear layer's."
     )
     bias: bool = _option(True, "Whether such plain rows have a bias to train.")
-    quantized: bool = _option(False, "Whether a tree's rows are int8. Set by quantize.")
+    quantized: bool = _option(False, "Whether a tree's rows are int8 or digits. Set by quantize and compress.")
+    digit_sizes: Sequence[Sequence[int]] | None = _option(None, "Those of each table of digits. Set by compress.")
     doubt: Sequence[float] | None = _option(None, "How much a tree doubts that any label fits. Set by calibrate.")
     label_smoothing: float = _option(0.0, "The share of the target that is spread over all the labels scored.")
     neighbour_smoothing: float = _option(
@@ -121,6 +123,16 @@ class HeadPlan:
         return self.has_rows and self.num_labels > MAX_DENSE_LABELS and len(self.radices) > 1
 
     @property
+    def takes_digits(self) -> bool:
+        """Whether `compress` writes the rows as digits."""
+        return self.has_rows and self.num_labels > MAX_INT8_LABELS
+
+    @property
+    def table_rows(self) -> tuple[int, ...]:
+        """The rows of each of a tree's tables: any routing levels, and last the labels."""
+        return self.counts if self.routed else (self.num_labels,)
+
+    @property
     def default_beam(self) -> int:
         exact, beam = DEFAULT_BEAMS[self.has_rows]
         return self.num_labels if self.num_labels <= exact else beam
@@ -163,7 +175,7 @@ class HeadPlan:
     def num_parameters(self) -> int:
         front = self.hidden_size * self.width * self.projected
         if self.has_rows:
-            return front + (sum(self.counts) if self.routed else self.num_labels) * (self.width + 1)
+            return front + sum(self.table_rows) * (self.width + 1)
         moves = (1 + 2 * sum(self.radices[1:])) * self.width if self.options.kind == "chained" else 0
         return front + moves + sum(self.radices) * (self.width + 1)
 
@@ -236,6 +248,13 @@ def plan_head(hidden_size: int, num_labels: int | None, options: HeadOptions) ->
         check_size("The label count of a tree or a placement table", num_labels, MAX_TABLE_LABELS, way_out)
         entries = sum(parents * radix for parents, radix in zip((1, *counts), levels, strict=False))
         check_size("The size of the placement table", entries, MAX_TABLE_ENTRIES, "use smaller radices")
+    if (sizes := options.digit_sizes) is not None:
+        if not (
+            options.quantized and kind == "tree" and isinstance(sizes, list) and len(sizes) == len(plan.table_rows)
+        ):
+            raise ValueError(f"digit_sizes is {sizes!r:.80}, which does not fit this head; only compress sets it")
+        for own, rows in zip(sizes, plan.table_rows, strict=True):
+            checked_digit_sizes(own, rows)
     return plan
 
 

@@ -11,7 +11,7 @@ so it gets them all.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -55,12 +55,28 @@ class Rows(Protocol):
     def read(self, ids: Tensor | slice) -> Tensor: ...
 
 
+RADIX, PART = 256, 16
+
+
+class Digits(NamedTuple):
+    """Rows that are written as digits, as `digit_fitting` explains."""
+
+    digits: Tensor
+    """uint8 `[all rows' passes, parts]`."""
+    starts: Tensor
+    """`[rows + 1]`: each row's first pass."""
+    centres: Tensor
+    steps: Tensor
+    """int8 `[passes, parts, 256, 16]`, and their `[passes, parts]` factors."""
+
+
 class Weights(NamedTuple):
     """A tree's own tensors, from which a kernel computes exact logits. One that the tree lacks has no rows."""
 
     centre: Tensor
     projection: Tensor
-    rows: Tensor
+    rows: Any
+    """A matrix; on a CPU it may also be `Digits`."""
     scales: Tensor
     bias: Tensor
 

@@ -9,11 +9,11 @@ from numpy import float32
 from torch import Tensor
 
 from .bounds import Weights
-from .compiling import Array, aligned, called, dot, lean, view
-from .cpu_exact import Scores, finish, logit, multiply, project
+from .compiling import Array, aligned, called, lean, view
+from .cpu_exact import Scores, finish, logit, multiply_rows, project
+from .cpu_tables import prefetch_row, row_dot, viewed
 from .heap import sift
 from .reference import NO_LABEL
-from .simd import prefetch
 
 
 class Beam(Scores):
@@ -30,22 +30,27 @@ class Beam(Scores):
         self, levels: Sequence[Weights], children: Sequence[Tensor], width: int, sampled: range, cap: float
     ) -> None:
         super().__init__(levels[-1])
-        self.kernel, self.width, self.sampled = _follow, width, len(sampled)
-        self.copy = tuple(Weights(*map(view, level)) for level in levels), tuple(map(view, children)), sampled.step, cap
+        self.kernel, self.beam, self.sampled = _follow, width, len(sampled)
+        self.copy = (
+            tuple(Weights(*map(viewed, level)) for level in levels),
+            tuple(map(view, children)),
+            sampled.step,
+            cap,
+        )
 
     def new_work(self, size: int, k: int, scan: bool) -> Any:
-        inputs = aligned(size, len(self.live.centre)), aligned(size, self.live.rows.shape[1])
-        heaps = aligned(1, self.width), np.empty((1, self.width), np.int64)
-        candidates = self.width * max(table.shape[1] for table in self.copy[1][1:])
+        inputs = aligned(size, len(self.live.centre)), aligned(size, self.width)
+        heaps = aligned(1, self.beam), np.empty((1, self.beam), np.int64)
+        candidates = self.beam * max(table.shape[1] for table in self.copy[1][1:])
         logits = (
-            aligned(size, len(self.copy[0][0].rows)),
+            aligned(size, len(self.copy[0][0].bias)),
             aligned(size, self.sampled),
             aligned(candidates + self.sampled),
         )
         return *inputs, *logits, np.empty(candidates, np.int64), *heaps
 
     def microseconds(self, scan: bool) -> float:
-        return 5.0 * self.width
+        return 5.0 * self.beam
 
 
 @called
@@ -61,15 +66,14 @@ def _keep(logits: Array, found: Array, count: int, scores: Array, ids: Array, si
 def _score_children(
     parents: Array, table: Array, level: Any, queries: Array, e: int, logits: Array, found: Array
 ) -> int:
-    count, width = 0, level.rows.shape[1]
+    count = 0
     for parent in parents:
         for digit in range(table.shape[1] if 0 <= parent < len(table) else 0):
             found[count] = table[parent, digit]
-            count += 0 <= table[parent, digit] < len(level.rows)
+            count += 0 <= table[parent, digit] < len(level.bias)
     for place in range(count):
-        for column in range(0, width, 64 // level.rows.itemsize):
-            prefetch(level.rows, found[min(place + 4, count - 1)] * width + column)
-        logits[place] = logit(dot(level.rows, found[place], queries, e), level, found[place])
+        prefetch_row(level.rows, found[min(place + 4, count - 1)])
+        logits[place] = logit(row_dot(level.rows, found[place], queries, e), level, found[place])
     return count
 
 
@@ -115,10 +119,10 @@ def _follow(
     for start in range(0, len(features), len(queries)):
         n = min(len(queries), len(features) - start)
         project(features[start : start + n], live, centred, queries)
-        multiply(levels[0].rows, queries, n, tops)
+        multiply_rows(levels[0].rows, queries, n, tops)
         for place in range(samples.shape[1]):
             for e in range(n):
-                samples[e, place] = logit(dot(live.rows, place * step, queries, e), live, place * step)
+                samples[e, place] = logit(row_dot(live.rows, place * step, queries, e), live, place * step)
         for e in range(n):
             for prefix in range(tops.shape[1]):
                 tops[e, prefix] = logit(tops[e, prefix], levels[0], prefix)
@@ -127,5 +131,5 @@ def _follow(
             for level in range(1, len(levels)):
                 count = _score_children(ids[0], children[level], levels[level], queries, e, logits, found)
                 _keep(logits, found, count, scores, ids, width if level + 1 < len(levels) else k)
-            normalisers[start + e] = _normaliser(logits, found, count, samples[e], len(live.rows), step, cap)
+            normalisers[start + e] = _normaliser(logits, found, count, samples[e], len(live.bias), step, cap)
             finish(scores[:, :k], ids[:, :k], 0, normalisers[start + e], log_probs[start + e], labels[start + e])

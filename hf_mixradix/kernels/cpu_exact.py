@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .bounds import Found, Weights
 from .compiling import Array, aligned, called, dot, in_threads, inlined, lean, number, view
+from .cpu_tables import either, row_dot, viewed
 from .heap import offer, sort
 from .reference import NO_LABEL, SCALE, SHORTEST
 from .simd import LANES, exp, load, total
@@ -28,7 +29,8 @@ class Scores:
     examples_at_once = 16
 
     def __init__(self, live: Weights) -> None:
-        self.live, self.kernel = Weights(*map(view, live)), _score_all
+        self.live, self.kernel = Weights(*map(viewed, live)), _score_all
+        self.width = len(live.projection) or len(live.centre)
         self.copy: Any = None
         self._compiled: Any = None
         self._spare: list[tuple[object, Any]] = []
@@ -76,13 +78,13 @@ class Scores:
 
     def new_work(self, size: int, k: int, scan: bool) -> Any:
         """Return the memory that the kernel needs for `size` examples at once."""
-        count, width = self.live.rows.shape
+        count, width = len(self.live.bias), self.width
         inputs = aligned(size, len(self.live.centre)), aligned(size, width)
         return *inputs, aligned(size, count + -count % LANES), aligned(LANES), aligned(1, k), np.empty((1, k), np.int64)
 
     def microseconds(self, scan: bool) -> float:
         """Return roughly how long an example takes."""
-        return float(np.size(self.live.rows) + np.size(self.live.projection)) / PRODUCTS_PER_MICROSECOND
+        return float(len(self.live.bias) * self.width + np.size(self.live.projection)) / PRODUCTS_PER_MICROSECOND
 
 
 @called
@@ -102,6 +104,16 @@ def multiply(matrix: Array, vectors: Array, count: int, out: Array) -> None:
                 af, bf, cf, df = af + w * v, bf + x * v, cf + y * v, df + z * v
             out[f, a], out[f, b], out[f, c], out[f, d] = af, bf, cf, df
             out[e, a], out[e, b], out[e, c], out[e, d] = ae, be, ce, de
+
+
+@called
+def _multiply_digits(table: Any, vectors: Array, count: int, out: Array) -> None:
+    for row in range(len(table.starts) - 1):
+        for e in range(count):
+            out[e, row] = row_dot(table, row, vectors, e)
+
+
+multiply_rows = either(multiply, _multiply_digits)
 
 
 @called
@@ -155,11 +167,11 @@ def _score_all(
     copy: None,
 ) -> None:
     centred, queries, logits, lanes, scores, ids = work
-    count, k, size = len(live.rows), labels.shape[1], len(queries)
+    count, k, size = len(live.bias), labels.shape[1], len(queries)
     for start in range(0, len(features), size):
         n = min(size, len(features) - start)
         project(features[start : start + n], live, centred, queries)
-        multiply(live.rows, queries, n, logits)
+        multiply_rows(live.rows, queries, n, logits)
         for e in range(n):
             own = logits[e]
             for label in range(count):

@@ -8,8 +8,8 @@ from numpy import float32
 from torch import Tensor
 
 from .compiling import Array, compiled, in_threads, inlined, number, view
+from .cpu_tables import add_row, prefetch_row
 from .ngrams import KEYS, LONGEST, PAIR_FACTOR, SPACE, WORD_PLACES, WORD_WEIGHT, Vocabulary
-from .simd import LANES, prefetch
 
 AHEAD = 4
 CHARACTERS_PER_MICROSECOND = 10
@@ -28,9 +28,9 @@ def weighted_rows(ids: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
     )
 
 
-def row_sums(ids: Array, factor: float, *table: Array) -> Tensor:
-    """Return `factor` times the sum of each text's weighted rows, given views of a vocabulary and of the rows."""
-    sums = np.zeros((len(ids), table[-1].shape[1]), float32)
+def row_sums(ids: Array, factor: float, width: int, *table: Any) -> Tensor:
+    """Return `factor` times each text's sum of weighted rows, given views of rows, their scales and a vocabulary."""
+    sums = np.zeros((len(ids), width), float32)
     in_threads(_row_sums, (ids, sums), factor, *table, microseconds=ids.size / CHARACTERS_PER_MICROSECOND)
     return torch.from_numpy(sums)
 
@@ -69,7 +69,7 @@ def _word_keys(text: Array, codes: Array, found: Array) -> int:
 def _row_of(key: int, keys: Array, starts: Array) -> int:
     bucket = key % (len(starts) - 1)
     for row in range(max(0, starts[bucket]), min(starts[bucket + 1], len(keys))):
-        if keys[row] == key:
+        if keys[row] == keys.dtype.type(key):
             return row
     return -1
 
@@ -123,15 +123,21 @@ def _weighted_rows(
 
 @compiled
 def _row_sums(
-    ids: Array, sums: Array, factor: float, codes: Array, keys: Array, starts: Array, idf: Array, table: Array
+    ids: Array,
+    sums: Array,
+    factor: float,
+    table: Any,
+    scales: Array,
+    codes: Array,
+    keys: Array,
+    starts: Array,
+    idf: Array,
 ) -> None:
     spare = _spare(ids.shape[1])
     rows, weights = np.empty(len(spare[1]), np.int32), np.empty(len(spare[1]), float32)
     for e in range(len(ids)):
         count = _read(ids, e, (codes, keys, starts, idf), spare, rows, weights)
         for place in range(count):
-            for column in range(0, table.shape[1], LANES):
-                prefetch(table, rows[min(place + AHEAD, count - 1)] * table.shape[1] + column)
-            row, weight = rows[place], float32(weights[place] * factor)
-            for column in range(table.shape[1]):
-                sums[e, column] += weight * number(table[row, column])
+            prefetch_row(table, rows[min(place + AHEAD, count - 1)])
+            scale = scales[rows[place], 0] if len(scales) else float32(1)
+            add_row(table, rows[place], float32(weights[place] * factor * scale), sums, e)

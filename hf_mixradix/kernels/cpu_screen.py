@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import float32
 
-from .compiling import Array, aligned, called, dot, inlined
+from .compiling import Array, aligned, called, inlined
 from .cpu_exact import EDITED, logit
+from .cpu_tables import prefetch_row, row_dot
 from .four_bits import round_query
 from .heap import sift
 from .reference import NO_LABEL
-from .simd import LANES, above, exp, first_bit, load, only, prefetch, store
+from .simd import LANES, above, exp, first_bit, load, only, store
 
 MARGIN = 4.0
 """A rough logit's margin, in standard deviations of its rounding error."""
@@ -83,7 +84,7 @@ def new_work(size: int, k: int, live: Any, copy: Copy) -> _Work:
     """Return the memory for finding the best `k` labels of `size` examples at once."""
     tiles, most, integers = len(copy.bounds), 8 * k + 128, functools.partial(aligned, dtype=np.int64)
     return _Work(
-        queries=aligned(size, live.rows.shape[1]),
+        queries=aligned(size, copy.vectors.shape[1]),
         rounded=aligned(size, 8 * copy.codes.shape[1], dtype=np.int8),
         state=aligned(size, 8),
         counts=integers(size, 3),
@@ -131,7 +132,7 @@ def add_mass(score: float32, state: Array) -> None:
 
 @called
 def score_exactly(label: int, e: int, work: Any, live: Any) -> None:
-    score = logit(dot(live.rows, label, work.queries, e), live, label) - work.state[e, SHIFT]
+    score = logit(row_dot(live.rows, label, work.queries, e), live, label) - work.state[e, SHIFT]
     if score > work.scores[e, 0] and score > NONE / 2:
         sift(work.scores, work.ids, e, work.scores.shape[1], score, label)
     add_mass(score, work.state[e])
@@ -140,7 +141,7 @@ def score_exactly(label: int, e: int, work: Any, live: Any) -> None:
 @called
 def rescore(e: int, work: Any, live: Any, copy: Any) -> None:
     """Score the candidates that may be among the best: first the likeliest, which may rule out the others."""
-    noted, width = work.candidates[e], live.rows.shape[1]
+    noted = work.candidates[e]
     for turn in range(2):
         bar, due = max(work.floors[e, 0], work.scores[e, 0]), 0
         for place in range(work.counts[e, NOTED]):
@@ -152,15 +153,13 @@ def rescore(e: int, work: Any, live: Any, copy: Any) -> None:
                     -np.inf,
                     -np.inf,
                 )
-                first = copy.labels[divmod(work.slots[e, place], LANES)] * width
-                for column in range(0, width, 64 // live.rows.itemsize):
-                    prefetch(live.rows, first + column)
+                prefetch_row(live.rows, copy.labels[divmod(work.slots[e, place], LANES)])
             elif turn and most > NONE:
                 add_mass(rough, work.state[e])
         for place in range(due):
             tile, lane = divmod(work.spare[0, place], LANES)
             label, copied = copy.labels[tile, lane], copy.terms[tile, CHECK, lane]
-            check = logit(dot(live.rows, label, copy.vectors, 2), live, label)
+            check = logit(row_dot(live.rows, label, copy.vectors, 2), live, label)
             if not abs(check - copied) <= 1e-3 * (abs(copied) + copy.terms[tile, LENGTH, lane]) + 1e-5:
                 work.counts[e, ENDING] = EDITED
             score_exactly(label, e, work, live)

@@ -153,7 +153,7 @@ def search(
     copy: Any,
 ) -> None:
     """Write the results of a `Found`, and how each example ended."""
-    count, examples, (size, k) = len(live.rows), work.examples, work.scores.shape
+    count, examples, (size, k) = len(live.bias), work.examples, work.scores.shape
     scan = scan or len(copy.outliers) > 0
     for start in range(0, len(features), size):
         n, scanned = min(size, len(features) - start), 0

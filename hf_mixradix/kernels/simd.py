@@ -81,6 +81,17 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def load_bytes(typing: Any, array: Any, index: Any) -> Any:
+    """Do `load` for an int8 array."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        place = _pointer(context, builder, array, args[0], args[1], ir.VectorType(_I8, LANES))
+        return builder.sitofp(builder.load(place, align=1), _FLOATS)
+
+    return _vector(array, types.intp), code
+
+
+@intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     """Write a vector where `load` would read it."""
 

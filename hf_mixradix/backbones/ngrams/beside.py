@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.ngrams import PAD
+from .compressed import new_table
 from .fitting import fit_ngrams
 from .model import NgramConfig
-from .table import NgramTable
 from .tokenizer import MAX_LENGTH
 
 WIDTH = NgramConfig.hidden_size
@@ -24,7 +24,7 @@ class TokenNgrams(nn.Module):
 
     Args:
         hidden_size: The width of the backbone's features.
-        tokens, spelt, characters, rows: Its `sizes`. The defaults are those of one that knows no n-gram yet.
+        tokens, spelt, characters, rows, digits: Its `sizes`. The defaults are those of one that knows no n-gram yet.
     """
 
     spelling: Tensor
@@ -36,21 +36,24 @@ class TokenNgrams(nn.Module):
     mix: Tensor
     """The length of the n-grams' features, where that of the backbone's is 1."""
 
-    def __init__(self, hidden_size: int, tokens: int = 1, spelt: int = 1, characters: int = 3, rows: int = 1) -> None:
+    def __init__(
+        self, hidden_size: int, tokens: int = 1, spelt: int = 1, characters: int = 3, rows: int = 1, digits: Any = None
+    ) -> None:
         super().__init__()
         NgramConfig(vocab_size=characters, num_ngrams=rows)  # It checks the table's size.
         self.register_buffer("spelling", torch.zeros(spelt, dtype=torch.int32))
         self.register_buffer("starts", torch.zeros(tokens + 1, dtype=torch.int32))
         self.register_buffer("centre", torch.zeros(hidden_size))
         self.register_buffer("mix", torch.ones(()))
-        self.table = NgramTable(characters, rows, WIDTH)
+        self.table = new_table(characters, rows, WIDTH, digits)
         nn.init.zeros_(self.table.weight)
         self.register_load_state_dict_pre_hook(_take_sizes)
 
     @property
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, Any]:
         own = {"tokens": len(self.starts) - 1, "spelt": len(self.spelling)}
-        return own | {"characters": len(self.table.codes), "rows": len(self.table.keys)}
+        digits = {"digits": self.table.digit_sizes} if self.table.digit_sizes else {}
+        return own | {"characters": len(self.table.codes), "rows": len(self.table.keys)} | digits
 
     @property
     def is_fitted(self) -> bool:

@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from ...codes.planner import whole_number
 from ...heads.limits import check_size
 from ...kernels import ngrams
+from .compressed import new_table
 from .table import START_DEVIATION, NgramTable
 
 MAX_TABLE_VALUES = 2**30
@@ -27,6 +28,8 @@ class NgramConfig(PreTrainedConfig):
     dropout: float = 0.4
     """The share of a text's n-grams that a training pass leaves out."""
     pad_token_id: int = ngrams.PAD
+    digit_sizes: list[int] | None = None
+    """Set by `compress`."""
 
     def __post_init__(self, **kwargs: Any) -> None:
         whole_number("vocab_size", self.vocab_size, 3, 2**21)
@@ -47,11 +50,11 @@ class NgramModel(PreTrainedModel):
 
     def __init__(self, config: NgramConfig) -> None:
         super().__init__(config)
-        self.table = NgramTable(config.vocab_size, config.num_ngrams, config.hidden_size)
+        self.table = new_table(config.vocab_size, config.num_ngrams, config.hidden_size, config.digit_sizes)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, NgramTable):
+        if type(module) is NgramTable:
             initialization.normal_(module.weight, std=START_DEVIATION)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:

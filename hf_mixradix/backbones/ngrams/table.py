@@ -23,6 +23,8 @@ class NgramTable(nn.Module):
     keys: Tensor
     starts: Tensor
     idf: Tensor
+    digit_sizes: list[int] | None = None
+    """Those of a compressed table's rows."""
 
     def __init__(self, characters: int, rows: int, width: int) -> None:
         super().__init__()
@@ -56,21 +58,32 @@ class NgramTable(nn.Module):
         if self.training and dropout:
             kept = torch.rand_like(weights) >= dropout
             rows, weights = rows.where(kept, -1), weights * kept / (1 - dropout)
-        weights = weights.to(self.weight.dtype) / START_DEVIATION
+        return self._sums(rows, weights / START_DEVIATION)
+
+    def _sums(self, rows: Tensor, weights: Tensor) -> Tensor:
+        weights = weights.to(self.weight.dtype)
         if torch.compiler.is_compiling():
             return torch.bmm(weights.unsqueeze(1), F.embedding(rows.clamp_min(0), self.weight)).squeeze(1)
         return _RowSums.apply(self.weight, rows, weights, self.sparse)
 
     def _arrays(self) -> list[Any] | None:
-        """Return views of the vocabulary and of fp32 rows. Making them takes longer than reading a text."""
-        tensors: list[Any] = [*self._buffers.values(), self._parameters.get("weight")]
-        if type(tensors[-1]) is not nn.Parameter or tensors[-1].dtype != torch.float32:
+        """Return the last arguments of `row_sums`. Making them takes longer than reading a text."""
+        if (stored := self._stored()) is None:
             return None
         # A view keeps its memory alive, so no other tensor can come to have the same address.
-        addresses = [tensor.data_ptr() for tensor in tensors]
+        addresses = [tensor.data_ptr() for tensor in (*stored, *self._buffers.values())]
         if (known := _views.get(self)) is None or known[0] != addresses:
-            known = _views[self] = addresses, list(map(_cpu().view, tensors))
+            known = _views[self] = addresses, [*self._viewed(), *map(_cpu().view, self.vocabulary)]
         return known[1]
+
+    def _stored(self) -> list[Any] | None:
+        """Return the tensors that hold the rows, if those are plain fp32."""
+        weight = self._parameters.get("weight")
+        return [weight] if type(weight) is nn.Parameter and weight.dtype == torch.float32 else None
+
+    def _viewed(self) -> list[Any]:
+        """Return the width, and views of the rows and of their scales."""
+        return [self.weight.shape[1], _cpu().view(self.weight), torch.empty(0, 1).numpy()]
 
 
 _views: weakref.WeakKeyDictionary[NgramTable, tuple[list[int], list[Any]]] = weakref.WeakKeyDictionary()

@@ -76,7 +76,7 @@ def _search(
     count, placed = plan.num_labels, state.index != IndexState.ABSENT
     chosen, beam_pays = state.chosen_beam is not None, plan.search_pays(fixed_beam(state, k))
     few = count <= COMPILED_LABELS or count <= min(LABELS_PER_RESULT * k, COMPILED_LABELS_FOR_LARGE_K)
-    small = few and like.is_cpu and like.dtype != torch.float64
+    small = few and like.is_cpu and like.dtype != torch.float64 and not plan.options.digit_sizes
     if state.is_fresh and beam_pays and (chosen or exporting) and not masked:
         return Method.BEAM
     if (
@@ -90,7 +90,7 @@ def _search(
         # Widening is made for normalised queries. For others it must have been measured, on these weights.
         widens = plan.options.normalize or (state.is_fresh and state.settled_beam and beam_pays)
     elif (
-        not masked
+        not (masked or plan.options.digit_sizes)
         and k <= GPU_RESULTS
         and count <= GPU_LABELS
         and like.dtype != torch.float64

@@ -161,7 +161,11 @@ class Tree(TreeWeights):
     def _build_kernel(self, small: bool, beam: int) -> Any:
         normalised, rows = self.plan.options.normalize, self.rows
         projection = self.projection if normalised else self.centre.new_empty(0, self.plan.width)
-        weights = Weights(self.centre, projection, rows.weight, rows.scales, rows.bias)
+        levels = [
+            Weights(self.centre, projection, getattr(table, "digits", table.weight), table.scales, table.bias)
+            for table in self.tables
+        ]
+        weights = levels[-1]
         # Numba and Triton each take a while to import.
         if not self.centre.is_cpu:
             from ...kernels.gpu_search import GroupSearch
@@ -170,7 +174,6 @@ class Tree(TreeWeights):
         if beam:
             from ...kernels.cpu_beam import Beam
 
-            levels = [Weights(*weights[:2], table.weight, table.scales, table.bias) for table in self.tables]
             children = [self.placement.table(level) for level in range(len(levels))]
             return Beam(levels, children, beam, self.plan.sampled_negatives, SAMPLED_CAP)
         if small:
