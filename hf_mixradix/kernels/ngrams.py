@@ -64,10 +64,12 @@ def without_repeats(values: Tensor) -> Tensor:
 
 def _rows_of(keys: Tensor, vocabulary: Vocabulary) -> Tensor:
     first, rows = vocabulary.starts[keys % (len(vocabulary.starts) - 1)].long(), torch.full_like(keys, -1)
+    # A compressed table keeps the low 32 bits. No key is -1, though its low bits may be.
+    real, keys = keys >= 0, keys.to(vocabulary.keys.dtype)
     for step in range(BUCKET_SIZE):
         row = (first + step).clamp_max(len(vocabulary.keys) - 1)
         rows = row.where(vocabulary.keys[row] == keys, rows)
-    return rows
+    return rows.where(real, -1)
 
 
 def weighted_rows(ids: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,7 @@ from ..limits import MAX_SCORES, check_size
 from ..options import HeadPlan
 from ..scorer import IndexState, Scorer, SearchState, Targets
 from . import objective
+from .digit_table import DigitTable
 from .index import Index, candidates
 from .odds import Odds
 from .routing import distil_routing, start_routing
@@ -43,6 +44,14 @@ def trains_densely(plan: HeadPlan, device: torch.device) -> bool:
     return device.type != "cpu" and not has_triton(device) and plan.num_labels * plan.width <= DENSE_WEIGHTS
 
 
+def _new_table(plan: HeadPlan, level: int) -> Table:
+    options, rows = plan.options, plan.table_rows[level]
+    if options.digit_sizes:
+        return DigitTable(rows, plan.width, options.digit_sizes[level])
+    is_routing = level + 1 < len(plan.table_rows)
+    return (Int8Table if options.quantized else Table)(rows, plan.width, options.bias or is_routing)
+
+
 class TreeWeights(Scorer):
     """Turns features into *queries*, which the table of label rows and the routing tables all read."""
 
@@ -53,9 +62,8 @@ class TreeWeights(Scorer):
         if plan.options.normalize:
             self.projection = nn.Parameter(torch.empty(plan.width, plan.hidden_size))
         self.register_buffer("centre", torch.empty(plan.hidden_size))
-        table = Int8Table if plan.options.quantized else Table
-        self.routing = nn.ModuleList(table(count, plan.width) for count in plan.counts[:-1] if plan.routed)
-        self.rows = table(plan.num_labels, plan.width, plan.options.bias)
+        *routing, rows = (_new_table(plan, level) for level in range(len(plan.table_rows)))
+        self.routing, self.rows = nn.ModuleList(routing), rows
         if plan.multi_label:
             self.odds = Odds(plain=not plan.options.normalize)
         self.index = Index(self.search, self.layout, self, *self.tables)
@@ -107,14 +115,17 @@ class TreeWeights(Scorer):
             self.odds.start(math.log(self.plan.num_labels))
 
     def quantize(self) -> None:
-        self.review()
-        self.routing = nn.ModuleList(map(Int8Table.of, self.tables[:-1]))
-        self.rows = Int8Table.of(self.rows)
-        self.plan = replace(self.plan, options=replace(self.plan.options, quantized=True))
-        self.index = Index(self.search, self.layout, self, *self.tables)
-        haste = self.search.haste
-        self.declare(self.search.index, self.search.settled_beam, self.search.scans)
-        self.search.haste = haste
+        self.replace_tables([Int8Table.of(table) for table in self.tables])
+
+    def replace_tables(self, tables: Sequence[Table], projection: Tensor | None = None) -> None:
+        """Take smaller forms of the tables, and any new projection that they need. The search stays as it was."""
+        with self.keeping_state():
+            self.routing, self.rows = nn.ModuleList(tables[:-1]), tables[-1]
+            if projection is not None:
+                self.projection = nn.Parameter(projection, self.projection.requires_grad)
+            sizes = [table.sizes for table in tables if isinstance(table, DigitTable)] or None
+            self.plan = replace(self.plan, options=replace(self.plan.options, quantized=True, digit_sizes=sizes))
+            self.index = Index(self.search, self.layout, self, *self.tables)
 
     @property
     def live(self) -> Tensor:
