@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..codes.clustering import taxonomy_digits
 from ..codes.planner import whole_number
 from ..codes.radix import MixedRadix
+from .digit_sizes import DEFAULT_BITS, checked_bits
 from .digits.kinds import Chained, Independent
 from .distribution import LabelDistribution, Mask
 from .label_sets import checked_sets
@@ -22,6 +23,7 @@ from .options import HeadOptions, plan_head
 from .scorer import IndexState, Scorer, Searched, TopK, without_autocast
 from .settle import BeamReport, settle
 from .status import SavedHead
+from .tree.compressing import compressed_tables
 from .tree.policy import Method
 from .tree.tree import Tree
 
@@ -358,14 +360,36 @@ class MixedRadixClassificationHead(SavedHead):
     @torch.no_grad()
     def quantize(self) -> None:
         """Hold a trained tree's rows as int8, in a quarter of the bytes. It can then predict, but not learn."""
-        if not self.plan.has_rows or self.adopted:
-            raise ValueError("quantize is for trees with rows of their own, not for other kinds or converted models")
         if not self.plan.options.quantized:
+            self.check_compressible()
             self.tree.quantize()
+
+    @torch.no_grad()
+    def compress(self, bits: float = DEFAULT_BITS) -> None:
+        """Write a trained tree's rows as digits, with `bits` a weight on average. It can then predict, but not learn.
+
+        A tree of few labels is quantized instead.
+        """
+        bits = checked_bits(bits)
+        self.check_compressible()
+        if self.plan.takes_digits:
+            self.tree.replace_tables(*compressed_tables(self.tree, bits))
+        else:
+            self.tree.quantize()
+
+    def check_compressible(self) -> None:
+        if not self.plan.has_rows or self.adopted:
+            raise ValueError(
+                "quantize and compress are for trees with rows of their own, not for other kinds or converted models"
+            )
+        self.check_not_quantized()
 
     def check_not_quantized(self) -> None:
         if self.plan.options.quantized:
-            raise ValueError("a quantized head can only predict; train or change the model saved before quantize()")
+            raise ValueError(
+                "a compressed or quantized head can only predict; "
+                "train or change the model that was saved before compress or quantize"
+            )
 
     def _checked(self, features: Tensor) -> Tensor:
         if not isinstance(features, Tensor) or features.shape[-1:] != (self.hidden_size,):

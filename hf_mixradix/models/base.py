@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..backbones.batches import Collator, own_values, row_count, shuffled_rows
+from ..backbones.batches import Collator, is_read_once, own_values, row_count, shuffled_rows
 from ..backbones.ngrams.model import NgramModel
+from ..heads.digit_sizes import MAX_LOSS
 from ..heads.scorer import evaluating
 from ..heads.settle import BeamReport
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
@@ -30,6 +31,7 @@ from .adapters import (
 from .calibration import calibrate, current_calibration, decider
 from .checkpoint import check_weight_files
 from .collator import LabelCollator
+from .compression import CompressionReport, compress
 from .corrections import update
 from .decisions import Calibration
 from .features import MAX_SAMPLE_VALUES, Sampler, check_class_names
@@ -347,6 +349,34 @@ class MixedRadixModel(MixedRadixNetwork):
         """
         collator = data_collator and LabelCollator(data_collator, self)
         update(Sampler(self, collator, batch_size, progress=False), corrections, add, remove)
+
+    def compress(
+        self,
+        held_out: Any = None,
+        data_collator: Collator | None = None,
+        *,
+        max_loss: float = MAX_LOSS,
+        bits: float | None = None,
+        batch_size: int = 32,
+    ) -> CompressionReport:
+        """Write the label rows and any n-grams as digits, in place. The model can then predict, but not learn.
+
+        Args:
+            held_out: Labelled rows that training did not see. The size is chosen on them, and a calibrated model is
+                calibrated on them again. Without them, it loses its thresholds.
+            max_loss: The share of those rows whose top label may go from right to wrong, less the reverse.
+            bits: Choose the size instead: the mean for a weight of the label rows. N-grams get half as many.
+        """
+        calibration, collator = self.calibration, data_collator and LabelCollator(data_collator, self)
+        if held_out is not None and is_read_once(held_out):
+            raise ValueError("held_out is read twice, but this one can be read only once; pass a list")
+        report = compress(Sampler(self, collator, batch_size, progress=False), held_out, max_loss, bits)
+        self.config.calibration = None
+        if calibration and held_out is not None:
+            self.calibrate(held_out, collator, confidence=calibration.confidence, batch_size=batch_size)
+        elif calibration:
+            logger.warning("The thresholds no longer hold, and are dropped. For new ones, call calibrate.")
+        return report
 
     def remove_labels(self, names: Sequence[str | int]) -> None:
         """Stop a tree from ever predicting these labels. Every id and name stays, and `add_labels` brings one back."""

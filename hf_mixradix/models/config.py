@@ -57,7 +57,7 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     """The width of the backbone's features. The default is measured."""
     ngrams: bool | None = None
     """Whether the head also reads the text's n-grams, which are chosen from the training rows."""
-    ngram_sizes: dict[str, int] | None = None
+    ngram_sizes: dict[str, Any] | None = None
     freeze_batch_norm: bool | None = None
     """Whether training leaves BatchNorm's statistics alone, as by default for a new tree on a trained backbone."""
     calibration: dict[str, Any] | None = None

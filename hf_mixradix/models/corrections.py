@@ -36,7 +36,7 @@ def update(sampler: Sampler, dataset: Any, add: Sequence[str], remove: Sequence[
     if dataset is None:
         return
     with evaluating(model):
-        found = _batches(sampler, dataset)
+        found = labelled_batches(sampler, shuffled_rows(dataset, MAX_SAMPLE_VALUES), "the corrections")
         if table := model.ngrams.table if model.ngrams else getattr(model.backbone, "table", None):
             _teach_ngrams(model, table, found)
         features = torch.cat([model.encode(inputs)[0] for inputs, _ in found]).to(model.head.tree.dtype)
@@ -59,13 +59,12 @@ def _check(model: MixedRadixNetwork, dataset: Any) -> None:
         raise ValueError(f"the corrections must be a list or a data set of fewer than {limit:,} rows")
 
 
-def _batches(sampler: Sampler, dataset: Any) -> list[Batch]:
+def labelled_batches(sampler: Sampler, rows: Any, name: str) -> list[Batch]:
     """Return each batch's inputs and `[n, most]` labels. A backbone that is not n-grams is run once, here."""
     model, found = sampler.model, []
-    rows = shuffled_rows(dataset, MAX_SAMPLE_VALUES)
     for pending in batches(rows, sampler.collator or padding_collator(model), sampler.batch_size):
         if (column := label_column(batch := pending())) is None:
-            raise ValueError("the corrections need a column named labels, label or label_ids")
+            raise ValueError(f"{name} must have a column named labels, label or label_ids")
         inputs = model.backbone_inputs(batch)
         if not isinstance(getattr(model.backbone, "table", None), NgramTable):
             tokens = {name: inputs[name] for name in inputs.keys() & {"input_ids", "attention_mask"}}

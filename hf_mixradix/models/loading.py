@@ -215,6 +215,10 @@ def with_new_head(saved: Any, **options: Any) -> Any:
         raise TypeError(f"with_new_head got unexpected keyword arguments: {', '.join(unknown)}")
     if saved.config.output_layer or hasattr(saved, "peft_config"):
         raise ValueError("a converted model cannot take a new head, nor can one under PEFT before merge_and_unload")
+    if getattr(saved.backbone.config, "digit_sizes", None):
+        raise ValueError(
+            "compressed n-grams cannot learn, so they take no new head; use the model saved before compress"
+        )
     kept = ["backbone_config", "backbone_class", "base_model_name", "pooling", "prompt", "dense_layers", "ngrams"]
     old = {name: getattr(saved.config, name) for name in kept}
     if same_labels := not settings.keys() & {*LABEL_KEYS, "label_names", "label_shape", "num_classes"}:

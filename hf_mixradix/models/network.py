@@ -183,7 +183,7 @@ class MixedRadixNetwork(Encoder):
             self.config.counts_labels = True
             head.keep_counts(int(head.is_trained))
         self.config.doubt = head.plan.options.doubt
-        self.config.quantized = head.plan.options.quantized
+        self.config.quantized, self.config.digit_sizes = head.plan.options.quantized, head.plan.options.digit_sizes
         self.config.beam_width, self.config.label_smoothing = head.chosen_beam, head.label_smoothing
 
     @property

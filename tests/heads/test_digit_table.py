@@ -1,0 +1,122 @@
+"""Tables as digits, against the rows that the saved format says they spell."""
+
+import copy
+
+import onnxruntime
+import pytest
+import torch
+from torch.testing import assert_close
+
+import hf_mixradix as mr
+from hf_mixradix.heads.digit_sizes import compressed_bytes
+from hf_mixradix.heads.tree.digit_table import DigitTable, dealt_passes
+from tests.helpers import clustered, tree_state
+
+COUNT, WIDTH = 5003, 40
+
+
+def spelt(table, row):
+    first, last = table.starts[row : row + 2].tolist()
+    parts = [
+        sum(table.centres[turn, part, int(digit)] * table.steps[turn, part] for turn, digit in enumerate(digits))
+        for part, digits in enumerate(table.weight[first:last].T)
+    ]
+    return torch.cat(parts)[: table.width] * table.scale[row]
+
+
+@pytest.fixture(scope="module")
+def heads():
+    torch.manual_seed(0)
+    head = mr.MixedRadixClassificationHead(WIDTH, COUNT).eval()
+    head.place_labels(centres := clustered(COUNT, WIDTH), torch.arange(COUNT))
+    head.tree.set_live(torch.arange(COUNT) != 7)
+    (small := copy.deepcopy(head)).compress(bits=3)
+    return head, small, centres[:200] + 0.3 * torch.randn(200, WIDTH)
+
+
+@pytest.mark.parametrize(("count", "width"), [(3, 5), (700, 16), (700, 37)])
+def test_every_way_of_reading_gives_the_rows_that_the_digits_spell(count, width, monkeypatch):
+    rows = torch.randn(count, width, generator=torch.Generator().manual_seed(0)) * torch.arange(count)[:, None]
+    table = DigitTable.fitted(rows.__getitem__, 1 + torch.arange(count) % 3, rows)
+    ids = torch.tensor([[0, 1], [2, -1]])
+    expected = torch.stack([spelt(table, row % count) for row in ids.flatten().tolist()]).view(2, 2, width)
+    assert_close(table.read(ids), expected)
+    assert_close(table.read(None).norm(dim=1), rows.norm(dim=1))
+    assert_close(table(rows[:2], slice(1, None, 2)), rows[:2] @ table.read(None)[1::2].T)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    assert_close(table.read(ids), expected)
+
+
+def test_each_pass_takes_away_a_good_share_of_the_error():
+    rows, passes = torch.randn(9000, 16, generator=torch.Generator().manual_seed(0)), 1 + torch.arange(9000) % 3
+    errors = (DigitTable.fitted(rows.__getitem__, passes, rows).read(None) - rows).square().mean(1)
+    one, two, three = (errors[passes == count].mean() for count in (1, 2, 3))
+    assert three < 0.6 * two < 0.36 * one < 0.36 * 0.7
+
+
+@pytest.mark.parametrize("bits", [0.5, 1.3, 6])
+def test_passes_follow_importance_and_keep_to_the_mean(bits):
+    passes = dealt_passes(torch.linspace(-3, 3, 1000), bits)
+    assert 2 * bits - 0.02 < passes.float().mean() <= 2 * bits
+    assert passes.min() >= 1
+    assert (passes.diff() >= 0).all()
+
+
+@pytest.mark.parametrize("beam", [None, 30])
+def test_the_search_finds_the_best_of_the_compressed_rows(heads, beam):
+    head, small, features = heads
+    exact = (tree_state(small.tree, features) @ small.tree.rows.read(None).T + small.tree.rows.bias).log_softmax(1)
+    assert_close(small.log_probs(features), exact, atol=1e-4, rtol=1e-4)
+    small.beam_width = beam
+    found, small.beam_width = small.topk(features, 3), None
+    assert not found.exact
+    assert (found.labels == exact.topk(3).indices).float().mean() > 0.97
+    assert_close(found.log_probs.diff(), exact.gather(1, found.labels).diff(), atol=1e-3, rtol=0)
+    assert (found.labels[:, 0] == head.topk(features).labels[:, 0]).float().mean() > 0.97
+    assert 7 not in found.labels
+
+
+def test_masks_many_results_and_half_precision(heads):
+    _, small, features = heads
+    for mask in (torch.arange(COUNT) % 3 == 0, torch.arange(COUNT) % 500 == 0):
+        best = small.log_probs(features, mask).argmax(1)
+        assert (small.topk(features, mask=mask).labels[:, 0] == best).float().mean() > 0.98
+    assert_close(small.topk(features[:3], 200).log_probs, small.log_probs(features[:3]).topk(200).values)
+    half = copy.deepcopy(small).bfloat16()
+    assert (half.topk(features, exact=True).labels == small.topk(features).labels).float().mean() > 0.97
+
+
+def test_the_size_is_as_planned(heads):
+    head, small, _ = heads
+    sizes = [sum(tensor.nbytes for tensor in one.state_dict().values()) for one in (head, small)]
+    assert sizes[1] < 0.5 * sizes[0]
+    assert sizes[1] == pytest.approx(compressed_bytes(head.plan, 3), rel=0.2)
+
+
+def test_an_exported_beam_reads_the_digits(heads, tmp_path):
+    small, features = copy.deepcopy(heads[1]), heads[2]
+    small.beam_width = 8
+    mr.export_onnx(small, path := tmp_path / "head.onnx", {"features": features[:1]}, top_k=2)
+    log_probs, _ = onnxruntime.InferenceSession(path).run(None, {"features": features.numpy()})
+    assert_close(torch.from_numpy(log_probs), small.topk(features, 2).log_probs, atol=1e-3, rtol=1e-3)
+    assert path.stat().st_size < 4 * COUNT * WIDTH
+
+
+def test_what_cannot_be_done_is_refused(heads):
+    head, small, features = map(copy.deepcopy, heads)
+    for call in (small.compress, lambda: small.train()(features, torch.arange(200))):
+        with pytest.raises(ValueError, match="can only predict"):
+            call()
+    for bits in (0, 8, "2", float("nan")):
+        with pytest.raises(ValueError, match="bits is"):
+            head.compress(bits)
+    with pytest.raises(ValueError, match="for trees"):
+        mr.MixedRadixClassificationHead(8, 50, kind="chained").compress()
+    with pytest.raises(ValueError, match="digit_sizes"):
+        mr.MixedRadixClassificationHead(8, 50, quantized=True, digit_sizes=[[2, 10**9]])
+    head.tree.rows.weight.data[3, 3] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        head.compress()
+    small.tree.rows.starts[9] = 10**9
+    with pytest.raises(ValueError, match="damaged"):
+        small.eval().topk(features)
