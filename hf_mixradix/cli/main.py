@@ -11,6 +11,7 @@ from typing import Any, cast
 import click
 
 from .. import __version__
+from ..heads.digit_sizes import MAX_LOSS
 from ..heads.options import KINDS, option_help
 from .code_book import read_code_book
 from .columns import Columns
@@ -224,6 +225,38 @@ def update(
     from .update import update_model
 
     click.echo(update_model(predictor, corrections, validation, book, retire, output_dir))
+
+
+@main.command()
+@click.argument("model")
+@click.option("--validation-file", type=INPUT, help="A fair sample of unseen rows, for the size and new thresholds.")
+@_reads_tables(labelled=True)
+@click.option(
+    "--max-loss",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help=f"The share of accuracy that may be lost on those rows. The default is {MAX_LOSS}.",
+)
+@click.option("--bits", type=click.FloatRange(0.5, 6), help="Choose the size: the mean for a label's weight.")
+@click.option("--output-dir", type=FOLDER, required=True)
+@_overwrite
+def compress(
+    model: str,
+    max_loss: float | None,
+    bits: float | None,
+    output_dir: Path,
+    columns: Columns,
+    reading: Reading,
+    **flags: Any,
+) -> None:
+    """Write MODEL's label rows and n-grams as digits, in a fraction of the bytes."""
+    if max_loss and (bits or not flags["validation_file"]):
+        raise click.UsageError("--max-loss chooses the size on a --validation-file, so give one, and no --bits")
+    check_free(output_dir, flags["overwrite"])
+    validation = flags["validation_file"] and Table(flags["validation_file"], columns, reading)
+    predictor = _predictor(model)
+    from .compress import compress_model
+
+    click.echo(compress_model(predictor, validation, max_loss or MAX_LOSS, bits, output_dir))
 
 
 @main.command()

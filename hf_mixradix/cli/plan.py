@@ -1,6 +1,7 @@
 """The table that `plan` prints."""
 
 from ..codes.planner import plan_radices
+from ..heads.digit_sizes import DEFAULT_BITS, compressed_bytes
 from ..heads.options import HeadOptions, plan_head
 
 
@@ -31,6 +32,13 @@ def plan_table(num_labels: int, hidden_size: int) -> str:
         rows.append(
             [name, " x ".join(map(str, plan.radices)), f"{outputs:,}", f"{size:,}", shares[0], f"{work:,}", shares[1]]
         )
+        if plan.has_rows:
+            default, small = (f"{compressed_bytes(plan, bits) / 1e6:,.2f} MB" for bits in (DEFAULT_BITS, 2))
+            notes.append(
+                f"A flat head takes {4 * flat_size / 1e6:,.2f} MB. After `compress` the tree takes about {default}"
+                + f", or {small} with --bits 2" * plan.takes_digits
+                + "."
+            )
         if plan.has_rows and outputs == num_labels:
             notes.append("With so few labels a tree scores them all, and is no faster than a flat head.")
     notes.append("A chained or independent head's figures are for one path: a sample, or a training example.")

@@ -11,6 +11,7 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
+from ..heads.digit_sizes import compressed_bytes
 from ..heads.head import MixedRadixClassificationHead
 
 CARD_FILE = "README.md"
@@ -89,6 +90,10 @@ def model_card(
         ("parameters", f"{sum(parameter.numel() for parameter in head.parameters()):,}", f"{flat:,}"),
         ("bytes", f"{sum(tensor.nbytes for tensor in head.state_dict().values()):,}", f"{4 * flat:,}"),
     ]
+    if head.plan.options.quantized:  # Its rows are no longer parameters.
+        sizes[2] = ("weights, held in fewer bits", f"{head.plan.num_parameters:,}", f"{flat:,}")
+    elif head.plan.has_rows and not head.adopted:
+        sizes.append(("bytes after compress, roughly", f"{compressed_bytes(head.plan):,}", ""))
     example, source = (
         _EXAMPLE_INPUTS.get(task, '"Your text"'),
         json.dumps(name, ensure_ascii=False).replace("`", r"\x60"),
@@ -123,6 +128,7 @@ def _limits(head: MixedRadixClassificationHead, calibration: Any) -> str:
         "Its figures hold for inputs like those that it was measured on, but it ranks its labels for any input.",
         *["Its scores are not calibrated, and may be too sure."] * (calibration is None),
         *["Its search does not score every label, and can miss one."] * head.plan.routed,
+        *["It is compressed, so it cannot be trained further."] * head.plan.options.quantized,
     ]
     return "## Limits\n\n" + "".join(f"- {limit}\n" for limit in limits)
 

@@ -1,0 +1,36 @@
+"""`compress`: a saved model, in a fraction of the bytes."""
+
+from pathlib import Path
+
+from .examples import Examples
+from .finishing import calibrate, save, summary
+from .fitting import EncodedRows
+from .predictor import Predictor, table_for
+from .recipe import known_rows
+from .tables import Table
+from .training_data import TrainingData
+
+
+def compress_model(
+    predictor: Predictor, validation: Table | None, max_loss: float, bits: float | None, folder: Path
+) -> str:
+    """Save the compressed model in `folder`, and return its size and what it lost."""
+    model, nothing = predictor.model, Examples.of((), predictor.multi_label)
+    held = Examples.read(table_for(predictor, validation)) if validation else nothing
+    data = TrainingData(nothing, held, Path(validation.name).name if validation else "")
+    was_calibrated, model.processing_class = model.calibration is not None, predictor.processor
+    if validation and not len(known := known_rows(model, data)):
+        raise ValueError(f"no row of {validation.name} has one of the model's labels, so no loss can be measured")
+    model.config.calibration = None  # The thresholds are found below, on the rows with unknown labels too.
+    rows = EncodedRows(known, predictor.processor) if validation else None
+    report = model.compress(rows, max_loss=max_loss, bits=bits, batch_size=128)
+    calibrate(model, data)
+    sizes = {"bits for a label's weight": report.label_bits, "bits for an n-gram's weight": report.ngram_bits}
+    details = {name: size for name, size in sizes.items() if size}
+    save(model, folder, predictor.record, str(folder), dataset=data.origin, training=details)
+    lines = [f"Saved {folder}.", str(report)]
+    if validation:
+        lines.append(f"It is now {summary(model, data)}")
+    elif was_calibrated:
+        lines.append("The old thresholds no longer hold, and are dropped. For new ones, give --validation-file.")
+    return "\n".join(lines)
