@@ -40,7 +40,8 @@ def query_gradients(weight: Tensor, ids: Tensor, grad: Tensor) -> Tensor:
 
 
 def row_gradients(queries: Tensor, rows: Tensor, grad: Tensor, count: int, sparse: bool) -> tuple[Tensor, Tensor]:
-    used = np.flatnonzero(view(grad)) if view(grad).any() else np.zeros(1, np.int64)  # A gradient has at least one row.
+    used = np.flatnonzero(view(grad) != 0)
+    used = used if len(used) else np.zeros(1, np.int64)  # A gradient has at least one row.
     shift = grad.numel().bit_length()
     ordered = np.sort(view(rows).ravel()[used].astype(np.int64) << shift | used)  # By row, and then by example.
     firsts = np.flatnonzero(np.diff(ordered >> shift, prepend=-1))
@@ -80,16 +81,17 @@ def _largest(bits: Array, columns: Array) -> None:
             low, high, passing = (bar, high, count) if count >= k else (low, bar, passing)
         found, spare = 0, passing - k  # So many of those that tie at the bar are left out.
         for place in range(len(keys)):
+            if keys[place] < low:
+                continue
             if keys[place] == low and spare:
                 spare -= 1
-            elif found < k:
-                columns[e, found] = place
-                found += keys[place] >= low
+            else:
+                columns[e, found], found = place, found + 1
 
 
 @inlined
 def _fetch(weight: Array, row: int) -> None:
-    for column in range(0, weight.shape[1], LANES):
+    for column in range(0, weight.shape[1] if row >= 0 else 0, LANES):
         prefetch(weight, row * weight.shape[1] + column)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .replay import is_transformed
 
 HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-LEAST_PRODUCTS, LEAST_SIDE = 2**22, 32
+LEAST_PRODUCTS, LEAST_SIDE = 2**24, 32
 """Below these, calling oneDNN costs more than it saves."""
 
 
