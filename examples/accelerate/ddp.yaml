@@ -1,4 +1,4 @@
-# One machine with several GPUs. For several machines, also pass --num_machines, --machine_rank and --main_process_ip.
+# One machine with several GPUs.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 mixed_precision: "no"

@@ -2,6 +2,7 @@ import json
 import re
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,12 +14,23 @@ from tests.training.two_processes import CASES, SHARDED
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def torchrun(*args):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+        return probe.getsockname()[1]
+
+
+def torchrun(*args):
+    options = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     return run_python("-m", "torch.distributed.run", *options, *args, env=ONE_THREAD, timeout=300)
+
+
+def on_two_machines(*args):
+    """Start a launcher for each machine of the example's config, both on this one."""
+    launch = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "examples/accelerate/machines.yaml"]
+    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), "--machine_rank"]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda rank: run_python(*launch, rank, *args, env=ONE_THREAD, timeout=500), range(2)))
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +38,7 @@ def results(tmp_path_factory):
     folder, script = tmp_path_factory.mktemp("distributed"), ROOT / "tests/training/two_processes.py"
     save_backbone(folder / "backbone")
     run_python(script, folder, env=ONE_THREAD)
-    torchrun(script, folder)
+    on_two_machines(script, folder)
     return [torch.load(folder / f"{name}.pt") for name in ("1-0", "2-0", "2-1")]
 
 

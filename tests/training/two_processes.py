@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState, DistributedType, PartialState
 from torch.distributed.fsdp import FSDPModule
 
 import hf_mixradix as mr
+from hf_mixradix.backbones.ngrams import beside
 from tests.helpers import WORDS, rows, trainer
 
 CASES = {
@@ -19,6 +20,7 @@ CASES = {
     "chained": {"num_labels": 30, "kind": "chained"},
     "independent": {"num_labels": 30, "kind": "independent", "class_weights": torch.arange(30) % 3 + 1},
     "n-grams": {"num_labels": 30},
+    "n-grams beside": {"num_labels": 30, "ngrams": True},
     "multi-label": {"num_labels": 4000, "problem_type": "multi_label_classification"},
 }
 
@@ -91,11 +93,12 @@ def run(folder, name, world, resume=None, **options):
 
 if __name__ == "__main__":
     tf.logging.disable_progress_bar()
+    beside.FEATURE_DROPOUT = mr.NgramConfig.dropout = 0  # Each process would draw its own.
     folder, world = Path(sys.argv[1]), int(os.environ.get("WORLD_SIZE", 1))
     results = {name: run(folder, name, world) for name in CASES}
     allow_fsdp_on_cpus()
     for name in SHARDED:
-        options = {"row_updates": False, "settle_beam": False, "fsdp": world > 1 or None}
+        options = {"row_updates": False, "settle_beam": False, "calibrate": False, "fsdp": world > 1 or None}
         results[f"{name} with FSDP2"] = run(folder, name, world, **options)
     results["FSDP2, resumed"] = run(folder, name, world, str(folder / f"out{world}/checkpoint-3"), **options)
     torch.save(results, folder / f"{world}-{os.environ.get('RANK', 0)}.pt")
