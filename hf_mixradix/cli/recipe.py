@@ -26,8 +26,8 @@ FAR_BEHIND, SMALL_GAIN = 0.05, 0.01
 """A frozen backbone that trails n-grams by the first, and adds less than the second to them, is not worth its time."""
 UNREADABLE = 0.2
 """With no rows to try on, the share of unknown tokens that rules the backbone out."""
-LEAST_TO_COMPARE = 100
-"""Held-out rows."""
+LEAST_TO_COMPARE, COMPARED_ROWS = 100, 8000
+"""The least and the most held-out rows on which two models are compared."""
 MOST_WITH_BOTH = 1_000_000
 """Training rows. The backbone's features for them all are held in memory."""
 
@@ -137,4 +137,4 @@ def top_accuracy(metrics: dict[str, Any]) -> float:
 
 
 def _score(model: Any, held: Examples) -> float:
-    return top_accuracy(held_out_metrics(model, held))
+    return top_accuracy(held_out_metrics(model, held.take(np.arange(0, len(held), len(held) // COMPARED_ROWS + 1))))
