@@ -48,6 +48,8 @@ def calibrate(sampler: Sampler, held_out: Any, others: Any, repeats: Any, confid
             dist.broadcast_object_list(shared := [head.plan.options.doubt])
             head.tree.set_doubt(shared[0])
         model.config.doubt = head.plan.options.doubt
+        # Only the metrics of the labels' order stay true.
+        model.results = {name: value for name, value in model.results.items() if "accuracy" in name or "_at_" in name}
     k = min(TOP_K[head.plan.multi_label], head.num_labels)
     top, scores, right, wrong_scores = _outcomes(head, features, labels, k)
     draws = [(scores[:, 0], wrong_scores)]

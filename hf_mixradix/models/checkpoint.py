@@ -47,7 +47,8 @@ def check_weight_files(model: nn.Module, files: Sequence[str]) -> None:
             raise ValueError(f"{file} is missing, truncated or damaged: {error}") from error
     where = files[0] if len(files) == 1 else Path(files[0]).parent
     expected = model.state_dict(keep_vars=True)
-    if not getattr(model.config, "ngram_sizes", None):  # N-grams that are yet to be chosen take the checkpoint's sizes.
+    # N-grams that are yet to be chosen take the checkpoint's sizes.
+    if (getattr(model.config, "ngram_sizes", None) or {}).get("tokens", 1) == 1:
         expected = {name: tensor for name, tensor in expected.items() if not name.startswith("beside.")}
     # Tied weights are stored once, under any of their names.
     source = getattr(model, "all_tied_weights_keys", {})

@@ -70,4 +70,6 @@ def choose_mix(sampler: Sampler, held_out: Any) -> None:
     tops = (head.topk(torch.cat([own, mix * spelt], 1), 1).labels.cpu() for mix in MIXES)
     right = torch.stack([(top == cast(Tensor, labels).view(len(top), -1)).any(1) for top in tops]).float()
     changes = right - right[0]
-    ngrams.mix *= MIXES[int((changes.sum(1) - changes.norm(dim=1)).argmax())]  # The gain, less its standard error.
+    if best := int((changes.sum(1) - changes.norm(dim=1)).argmax()):  # The gain, less its standard error.
+        ngrams.mix *= MIXES[best]
+        sampler.model.results = {}

@@ -7,6 +7,7 @@ import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
+from hf_mixradix.kernels import cpu_ngrams
 from tests.helpers import arguments, text_of
 
 TEXTS = [text_of(index % 20, index % 3) for index in range(60)]
@@ -36,7 +37,8 @@ def test_a_step_moves_only_the_rows_of_the_batch_at_the_tables_own_rate(tmp_path
     before = backbone.table.weight.detach().clone()
     trainer.train()
     moved = (backbone.table.weight != before).any(1)
-    unused = backbone._weighted_rows(trainer.processing_class("zzz", return_tensors="pt").input_ids)[0]
+    ids = trainer.processing_class("zzz", return_tensors="pt").input_ids
+    unused = cpu_ngrams.weighted_rows(ids, backbone.table.vocabulary)[0]
     assert moved.any()
     assert not moved[unused].any()
     assert isinstance(trainer.optimizer.optimizer, mr.RowAdamW) == row_updates

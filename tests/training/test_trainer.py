@@ -368,11 +368,12 @@ def test_model_init_works_after_a_search_has_dropped_the_model(tmp_path):
     assert training.model.head.is_placed
 
 
-@pytest.mark.parametrize("best", [True, False])
-def test_the_card_gives_only_the_saved_weights_metrics(tmp_path, backbone, best):
+@pytest.mark.parametrize(("best", "calibrate"), [(True, False), (False, False), (True, True)])
+def test_the_card_gives_only_the_saved_weights_metrics(tmp_path, backbone, best, calibrate):
     options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2, "max_steps": 6}
     options |= {"load_best_model_at_end": best, "metric_for_best_model": "loss", "greater_is_better": True}
     training = trainer(load(backbone, num_labels=30), tmp_path, rows(30, 64), rows(30, 64), **options)
+    training.args.calibrate = calibrate
     training.train()
     if not best:
         training.args.eval_strategy = "no"
@@ -380,7 +381,7 @@ def test_the_card_gives_only_the_saved_weights_metrics(tmp_path, backbone, best)
     training.save_model()
     shown = re.findall(r"\| loss \| ([\d.]+)", (tmp_path / "README.md").read_text())
     assert training.state.best_global_step != 6
-    assert shown == ([str(round(training.evaluate()["eval_loss"], 4))] if best else [])
+    assert shown == ([str(round(training.evaluate()["eval_loss"], 4))] if best and not calibrate else [])
 
 
 @pytest.mark.parametrize("wrap", [list, datasets.Dataset.from_list, "precomputed"])
