@@ -14,6 +14,7 @@ from .compiling import Array, compiled, dot, in_threads, inlined, number, view
 from .simd import load, load_bytes, prefetch, store, total
 
 WEIGHTS_PER_MICROSECOND = 5000
+_GLUE: Any = {"forceinline": True, "_nrt": False}
 
 
 def viewed(rows: Tensor | Digits) -> Any:
@@ -37,7 +38,7 @@ def either(of_matrix: Any, of_digits: Any) -> Any:
     def chosen(rows: Any, *others: Any) -> Any:
         raise TypeError("only a kernel can call this")
 
-    @overload(chosen, strict=False, jit_options={"forceinline": True, "_nrt": False})
+    @overload(chosen, strict=False, jit_options=_GLUE)
     def _(rows: Any, *others: Any) -> Any:
         function = of_matrix if isinstance(rows, numba.types.Array) else of_digits
         return lambda rows, *others: function(rows, *others)

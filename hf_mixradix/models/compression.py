@@ -64,8 +64,8 @@ def compress(sampler: Sampler, held_out: Any, max_loss: float, bits: float | Non
         raise ValueError(f"max_loss is {max_loss!r}, but must be above 0 and below 1; half a point is 0.005")
     head.check_compressible()
     given = DEFAULT_BITS if bits is None else checked_bits(bits)
-    sizes, before, measured = [given, max(0.5, given / 2)], _bytes(model), ()
-    owner = ngram_owner(model)
+    sizes, before, owner = [given, max(0.5, given / 2)], _bytes(model), ngram_owner(model)
+    measured: tuple[Any, ...] = ()
 
     def smaller(which: int, size: float) -> Any:
         return _compressed(head, size) if which == LABELS else owner and CompressedNgrams.of(owner.table, size)
@@ -73,7 +73,7 @@ def compress(sampler: Sampler, held_out: Any, max_loss: float, bits: float | Non
     with evaluating(model):
         judge = None if held_out is None else _Judge(sampler, held_out)
         if judge and bits is None:
-            least = sizes if len(judge.labels) < LEAST_ROWS else [0, 0]
+            least = sizes if len(judge.labels) < LEAST_ROWS else [0.0, 0.0]
             sizes, parts = _smallest(judge, smaller, least, max_loss)
         else:
             parts = [smaller(which, size) for which, size in enumerate(sizes)]
@@ -160,7 +160,8 @@ def _smallest(
             sizes[which] = ladders[which].pop(0)
             parts[which] = smaller(which, sizes[which])
             if len(weights) > 1:
-                needs[which] = judge.losses(*[None] * which, parts[which])[1] / weights[which]
+                alone = [part if other == which else None for other, part in enumerate(parts)]
+                needs[which] = judge.losses(*alone)[1] / weights[which]
         lost, foreseen = judge.losses(*parts)
         if max(lost, foreseen / OVERSTATED) <= max_loss:
             return sizes, parts

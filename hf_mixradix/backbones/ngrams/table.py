@@ -71,7 +71,8 @@ class NgramTable(nn.Module):
         if (stored := self._stored()) is None:
             return None
         # A view keeps its memory alive, so no other tensor can come to have the same address.
-        addresses = [tensor.data_ptr() for tensor in (*stored, *self._buffers.values())]
+        stored += self._buffers.values()
+        addresses = [tensor.data_ptr() for tensor in stored]
         if (known := _views.get(self)) is None or known[0] != addresses:
             known = _views[self] = addresses, [*self._viewed(), *map(_cpu().view, self.vocabulary)]
         return known[1]
