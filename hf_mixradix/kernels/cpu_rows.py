@@ -78,7 +78,7 @@ def _largest(bits: Array, columns: Array) -> None:
             bar, count = np.int32((low + high) >> 1), np.int32(0)
             for place in range(len(keys)):
                 count = np.int32(count + (keys[place] >= bar))
-            low, high, passing = (bar, high, count) if count >= k else (low, bar, passing)
+            low, high, passing = (int(bar), high, int(count)) if count >= k else (low, int(bar), passing)
         found, spare = 0, passing - k  # So many of those that tie at the bar are left out.
         for place in range(len(keys)):
             if keys[place] < low:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .replay import is_transformed
 
-HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 LEAST_PRODUCTS, LEAST_SIDE = 2**24, 32
 """Below these, calling oneDNN costs more than it saves."""
 

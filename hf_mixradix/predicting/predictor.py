@@ -97,7 +97,7 @@ class Predictor:
         )
         if key != self._decider[0] or self.model.training:
             self._decider = key, self.model.decider(precision, back_off)
-        return self._decider[1]  # type: ignore[no-any-return]
+        return self._decider[1]
 
     @property
     def texts(self) -> Mapping[str, str]:
@@ -158,7 +158,7 @@ class Predictor:
 
     def _encoded(self, batch: Mapping[str, Tensor]) -> Tensor:
         if self._parts:
-            return self._parts["backbone"]._modules["table"].forward(batch["input_ids"], 0.0).float()  # type: ignore[no-any-return]
+            return self._parts["backbone"]._modules["table"].forward(batch["input_ids"], 0.0).float()
         return self.model.encode(self.model.backbone_inputs(batch))[0].float()
 
     def _best(self, features: Tensor, top_k: int) -> tuple[Tensor, Tensor, Any]:

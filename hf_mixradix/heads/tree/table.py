@@ -20,7 +20,7 @@ def largest(values: Tensor, k: int) -> Tensor:
     """Return the `[n, k]` columns of the largest of `[n, m]` values, in no order."""
     if torch.compiler.is_compiling() or not (values.is_cpu and values.dtype == torch.float32) or is_transformed():
         return values.topk(k, sorted=False).indices
-    return row_kernels(values).largest(values, k)  # type: ignore[no-any-return]
+    return row_kernels(values).largest(values, k)
 
 
 class Table(nn.Module):

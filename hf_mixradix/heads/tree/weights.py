@@ -189,8 +189,8 @@ class TreeWeights(Scorer):
         removed = (self.rows.bias.detach()[targets.labels.clamp_min(0)].float() < NO_LABEL / 2) & (targets.weights > 0)
         require(~removed.any(), "labels holds a label that was removed; drop it, or bring it back with add_labels")
         if self._uses_candidates:
-            losses_of = self._candidate_set_losses if self.plan.multi_label else self._candidate_losses
-            return losses_of(self.queries(features), targets)
+            of_candidates = self._candidate_set_losses if self.plan.multi_label else self._candidate_losses
+            return of_candidates(self.queries(features), targets)
         count, losses_of = self.plan.num_labels, self._dense_losses
         step = max(16, (4 if features.is_cpu else 32) * BLOCK // count)
         if torch.is_grad_enabled() and not self._trains_routing:
