@@ -85,7 +85,7 @@ STOCK: dict[str, list[Settings]] = {
     "onet": [FINE_TUNING | {"num_train_epochs": 3}],
 }
 FROZEN = {"tib": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "wiki_categories": MINILM}
-QUICK = {"onet": 2, "icd10cm": 0.25, "geonames": 0.25}
+QUICK = {"onet": 2, "icd10cm": 1}
 """Epochs, for a run that is about as accurate as PECOS."""
 
 SYSTEMS = {
