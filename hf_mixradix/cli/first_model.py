@@ -16,6 +16,9 @@ from .console import say
 from .examples import Column
 from .training_data import NGRAMS, USUAL_LENGTH, TrainingData, TrainOptions
 
+MULTI_LABEL_DROPOUT = 0.25
+"""Such rows get fewer epochs, and so need less."""
+
 
 def first_model(options: TrainOptions, data: TrainingData) -> Any:
     """Return the model that `--model` names, with a head for the data's labels, and with its `processing_class`."""
@@ -40,7 +43,7 @@ def _ngrams(data: TrainingData) -> tuple[NgramModel, Any]:
     texts = data.train.table["text"]
     titles = pa.array([(data.label_texts or {}).get(name) or name for name in data.label_names], texts.type)
     every = pa.chunked_array([*texts.chunks, *[titles] * bool(data.label_texts)], texts.type)
-    return fit_ngrams(Column(every))
+    return fit_ngrams(Column(every), **{"dropout": MULTI_LABEL_DROPOUT} if data.multi_label else {})
 
 
 def _loaded(options: TrainOptions, data: TrainingData, head: dict[str, Any], book: dict[str, Any]) -> Any:
