@@ -52,7 +52,7 @@ HOT = [[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 0]]
     [
         [[0, 2], [], [1]],
         [[2, 0, 2], [], 1],
-        torch.tensor([[0, 2, -100, -100], [-100] * 4, [-100, 1, 1, -100]]),
+        torch.tensor([[0, 2, -100, -100, -100], [-100] * 5, [-100, 1, 1, -100, -100]]),
         HOT,
         np.array(HOT, np.float32),
         *(torch.tensor(HOT, dtype=dtype) for dtype in (torch.long, torch.bool, torch.float16)),
