@@ -126,12 +126,17 @@ class Predictor:
         return [answer for block in self.blocks(inputs) for answer in self._answers(block, top_k, decide)]
 
     def _answers(self, inputs: Sequence[Any], top_k: int, decide: Any) -> list[dict[str, Any]]:
-        features, described, answers = self.features(inputs), self.described, []
+        features, config, answers = self.features(inputs), self.model.config, []
+        names, texts = named.names if (named := config.names) else config.labels_by_id, config.code_book.texts
         log_probs, labels, read = self._best(features, top_k)
         # Python's own floats, since each call to NumPy would cost one text more than all of this does.
         for ids, scores, is_read in zip(labels.tolist(), log_probs.tolist(), read.tolist(), strict=True):
             pairs = zip(ids, map(math.exp, scores), strict=True) if is_read else ()
-            answers.append({"predictions": [dict(described(label), score=p) for label, p in pairs if p > 0]})
+            if texts:
+                found = [dict(self.described(label), score=p) for label, p in pairs if p > 0]
+            else:  # The same, without a call for each label.
+                found = [{"label": names[label], "score": p} for label, p in pairs if p > 0]
+            answers.append({"predictions": found})
         return (
             [{"decision": one} | row for one, row in zip(decide(features), answers, strict=True)] if decide else answers
         )
