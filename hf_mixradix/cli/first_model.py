@@ -8,7 +8,7 @@ import torch
 from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedConfig
 
 from ..backbones.ngrams.fitting import fit_ngrams
-from ..backbones.ngrams.model import NgramModel
+from ..backbones.ngrams.model import NgramConfig, NgramModel
 from ..heads.options import MULTI_LABEL
 from ..models import MixedRadixConfig, MixedRadixForImageClassification, MixedRadixForSequenceClassification
 from ..predicting.inputs import prepare_tokenizer
@@ -43,7 +43,7 @@ def _ngrams(data: TrainingData) -> tuple[NgramModel, Any]:
     texts = data.train.table["text"]
     titles = pa.array([(data.label_texts or {}).get(name) or name for name in data.label_names], texts.type)
     every = pa.chunked_array([*texts.chunks, *[titles] * bool(data.label_texts)], texts.type)
-    return fit_ngrams(Column(every), **{"dropout": MULTI_LABEL_DROPOUT} if data.multi_label else {})
+    return fit_ngrams(Column(every), dropout=MULTI_LABEL_DROPOUT if data.multi_label else NgramConfig.dropout)
 
 
 def _loaded(options: TrainOptions, data: TrainingData, head: dict[str, Any], book: dict[str, Any]) -> Any:
