@@ -3,7 +3,7 @@
 import zlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,12 +32,6 @@ MOST_WITH_BOTH = 1_000_000
 """Training rows. The backbone's features for them all are held in memory."""
 
 
-class Trained(NamedTuple):
-    model: Any
-    score: float
-    """The share of held-out rows whose top label is right."""
-
-
 def chosen_model(options: TrainOptions, data: TrainingData) -> str:
     """Return the `--model` for a run that names none, from a short trial on some of the rows."""
     if data.train.are_images:
@@ -54,7 +48,8 @@ def chosen_model(options: TrainOptions, data: TrainingData) -> str:
     plain = replace(options, epochs=None, batch_size=None, learning_rate=None, rank=None, resume=False)
     trials = replace(plain, model=NGRAMS), replace(plain, model=DEFAULT_MODEL, freeze_backbone=True, ngrams=True)
     set_seed(options.seed)
-    ngrams, frozen, both = (one.score for trial in trials for one in stages(first_model(trial, small), trial, small))
+    models = (one for trial in trials for one in stages(first_model(trial, small), trial, small))
+    ngrams, frozen, both = (score(one, small.validation) for one in models)
     choice = NGRAMS if frozen < ngrams - FAR_BEHIND and both < ngrams + SMALL_GAIN else DEFAULT_MODEL
     say(f"N-grams got {ngrams:.0%} right, the frozen backbone {frozen:.0%}, and both {both:.0%}. Training {choice}.")
     return choice
@@ -80,7 +75,7 @@ def _trial_data(data: TrainingData, seed: int) -> TrainingData:
     return data._replace(train=train, validation=held, label_names=names, label_texts=None, label_parents=None)
 
 
-def stages(model: Any, options: TrainOptions, data: TrainingData, folder: Path | None = None) -> list[Trained]:
+def stages(model: Any, options: TrainOptions, data: TrainingData, folder: Path | None = None) -> list[Any]:
     """Train a model, and then if n-grams may help it, a second head over its frozen backbone and those.
 
     Trained together from the start, n-grams soon know the rows by heart, and leave the backbone little to learn.
@@ -96,13 +91,11 @@ def stages(model: Any, options: TrainOptions, data: TrainingData, folder: Path |
     elif both:
         say("Fine-tuning comes first. Adding n-grams then takes about half as long.")
     fit(model, options, rows, "Training", folder)
-    trained = [Trained(model, _score(model, data.validation))]
     if both:
         rows = rows if options.freeze_backbone else [precomputed(both, part) for part in rows]
         frozen = replace(options, freeze_backbone=True, epochs=None, batch_size=None, learning_rate=None)
         fit(both, options if options.freeze_backbone else frozen, rows, "Adding n-grams")
-        trained.append(Trained(both, _score(both, data.validation)))
-    return trained
+    return [model, both] if both else [model]
 
 
 def _tries_ngrams(model: Any, options: TrainOptions, data: TrainingData) -> bool:
@@ -136,5 +129,6 @@ def top_accuracy(metrics: dict[str, Any]) -> float:
     return float(metrics.get("accuracy", metrics.get("precision_at_1", 0)))
 
 
-def _score(model: Any, held: Examples) -> float:
+def score(model: Any, held: Examples) -> float:
+    """Return the share of held-out rows whose top label is right."""
     return top_accuracy(held_out_metrics(model, held.take(np.arange(0, len(held), len(held) // COMPARED_ROWS + 1))))

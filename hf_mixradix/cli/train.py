@@ -15,7 +15,7 @@ from .finishing import calibrate, save, summary
 from .first_model import fingerprint, first_model
 from .fitting import settings_for
 from .predictor import quiet_libraries
-from .recipe import chosen_model, stages
+from .recipe import chosen_model, score, stages
 from .runs import RUN_FILE, interrupted_choice, interrupted_run_folder, new_run_folder, remove_runs
 from .tokens import mention_unknown
 from .training_data import TrainingData, TrainOptions
@@ -37,10 +37,13 @@ def train_model(options: TrainOptions, data: TrainingData) -> str:
         mention_unknown(model.processing_class, data.train.texts)
     settings = settings_for(model, options, len(data.train))
     trained = stages(model, options, data, _run_folder(options, data, model, settings | {"choice": choice}))
-    model = trained[-1].model if options.ngrams else max(trained, key=lambda one: one.score).model
-    if len(trained) > 1 and len(data.validation):
-        kept = "with" if model.ngrams else "without"
-        say(f"{trained[0].score:.1%} right without n-grams, and {trained[1].score:.1%} with. Keeping the model {kept}.")
+    model = trained[-1]
+    if len(trained) > 1:
+        plain, both = (score(one, data.validation) for one in trained)
+        model = trained[options.ngrams or both > plain]
+        if len(data.validation):
+            kept = "with" if model.ngrams else "without"
+            say(f"{plain:.1%} right without n-grams, and {both:.1%} with. Keeping the model {kept}.")
     calibrate(model, data)
     if not is_first():
         return ""
