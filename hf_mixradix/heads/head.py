@@ -15,7 +15,7 @@ from .digit_sizes import DEFAULT_BITS, checked_bits
 from .digits.kinds import Chained, Independent
 from .distribution import LabelDistribution, Mask
 from .label_sets import checked_sets
-from .labels import IGNORED, checked_labels, require
+from .labels import IGNORED, checked_labels
 from .layout import TableLayout
 from .limits import MAX_SCORES, check_size
 from .loss import Loss, checked_weights
@@ -23,7 +23,8 @@ from .options import HeadOptions, plan_head
 from .scorer import IndexState, Scorer, Searched, TopK, without_autocast
 from .settle import BeamReport, settle
 from .status import SavedHead
-from .tree.compressing import compressed_tables
+from .tree.compressing import check_compressible, check_not_quantized, compressed_tables
+from .tree.masks import flat_mask
 from .tree.policy import Method
 from .tree.tree import Tree
 
@@ -217,7 +218,7 @@ class MixedRadixClassificationHead(SavedHead):
         if labels is None:
             return HeadOutput(None, None, None, scores, *best)
         if self.training:
-            self.check_not_quantized()
+            check_not_quantized(self.plan)
         optional = {"sample_weights": sample_weights, "total": num_items_in_batch}
         optional["log_probs"] = None if self.plan.multi_label else scores
         loss, axes, each = self._loss(
@@ -243,7 +244,7 @@ class MixedRadixClassificationHead(SavedHead):
         """Return `log_probs`; for a multi-label head, each label's own log-odds. Those that `mask` forbids are -inf."""
         if mask is not None and not self.plan.multi_label:
             if self.plan.has_rows and isinstance(mask, Tensor):
-                self._flat_mask(mask, features.shape[:-1])
+                flat_mask(self.tree, mask, features.shape[:-1])
             return self.distribution(features, mask=mask).logits
         flat = self._flat(features)
         if not torch.compiler.is_compiling():
@@ -252,7 +253,8 @@ class MixedRadixClassificationHead(SavedHead):
                 return flat.new_zeros(*features.shape[:-1], self.num_labels, dtype=torch.float32)
         with without_autocast(flat):
             logits = self.tree.log_odds(flat) if self.plan.multi_label else self.scorer.log_probs(flat)
-        logits = logits if mask is None else logits.masked_fill(~self._flat_mask(mask, features.shape[:-1]), -torch.inf)
+        if mask is not None:
+            logits = logits.masked_fill(~flat_mask(self.tree, mask, features.shape[:-1]), -torch.inf)
         return logits.view(*features.shape[:-1], self.num_labels)
 
     def topk(self, features: Tensor, k: int = 1, *, exact: bool = False, mask: Mask | None = None) -> TopK:
@@ -276,28 +278,12 @@ class MixedRadixClassificationHead(SavedHead):
             exact = exact or found.is_listed
             return (TopK if exact else Searched)(*found.topk(k, None if exact else self.beam_width))
         with without_autocast(flat):
-            mask = mask if mask is None else self._flat_mask(mask, shape[:-1])
+            mask = mask if mask is None else flat_mask(self.tree, mask, shape[:-1])
             if scorer.plan.multi_label:
                 best = self.tree.top_odds(flat, k, exact, mask)
             else:
                 best = scorer.topk(flat, k, exact) if mask is None else self.tree.topk(flat, k, exact, mask=mask)
         return best if features.ndim == 2 else type(best)(best.log_probs.view(shape), best.labels.view(shape))
-
-    def _flat_mask(self, mask: Mask, examples: Sequence[int]) -> Tensor:
-        """Return a mask that broadcasts over the examples as `[1 or n, labels]`."""
-        shape = (*examples, self.num_labels)
-        sizes = zip(getattr(mask, "shape", ())[-2::-1], shape[-2::-1], strict=False)
-        if not (
-            isinstance(mask, Tensor)
-            and (mask.dtype, mask.shape[-1:]) == (torch.bool, shape[-1:])
-            and mask.ndim <= len(shape)
-            and all(own in (1, wanted) for own, wanted in sizes)
-        ):
-            raise ValueError(f"mask must be a bool tensor that broadcasts to shape {shape}, with every label")
-        mask = (mask if mask.numel() == self.num_labels else mask.expand(shape)).reshape(-1, shape[-1]).to(self.device)
-        if not self.plan.multi_label:
-            require((mask & self.tree.live).any(1).all(), "for some example, mask allows no label that the head has")
-        return mask
 
     def distribution(
         self, features: Tensor, *, temperature: float = 1.0, mask: Mask | None = None
@@ -329,7 +315,7 @@ class MixedRadixClassificationHead(SavedHead):
             counts: `[labels]` frequencies in the whole data set, if these examples are a sample of it.
             restart: Whether to treat the head as untrained. The default is `not is_trained`.
         """
-        self.check_not_quantized()
+        check_not_quantized(self.plan)
         flat = self._checked(features).detach().reshape(-1, self.hidden_size)
         labels = self.checked_labels(labels, features.shape[:-1]).to(flat.device)
         labels = labels.reshape(len(flat), labels.shape[-1] if self.plan.multi_label else 1)
@@ -361,7 +347,7 @@ class MixedRadixClassificationHead(SavedHead):
     def quantize(self) -> None:
         """Hold a trained tree's rows as int8, in a quarter of the bytes. It can then predict, but not learn."""
         if not self.plan.options.quantized:
-            self.check_compressible()
+            check_compressible(self.plan, self.adopted)
             self.tree.quantize()
 
     @torch.no_grad()
@@ -371,25 +357,11 @@ class MixedRadixClassificationHead(SavedHead):
         A tree of few labels is quantized instead.
         """
         bits = checked_bits(bits)
-        self.check_compressible()
+        check_compressible(self.plan, self.adopted)
         if self.plan.takes_digits:
             self.tree.replace_tables(*compressed_tables(self.tree, bits))
         else:
             self.tree.quantize()
-
-    def check_compressible(self) -> None:
-        if not self.plan.has_rows or self.adopted:
-            raise ValueError(
-                "quantize and compress are for trees with rows of their own, not for other kinds or converted models"
-            )
-        self.check_not_quantized()
-
-    def check_not_quantized(self) -> None:
-        if self.plan.options.quantized:
-            raise ValueError(
-                "a compressed or quantized head can only predict; "
-                "train or change the model that was saved before compress or quantize"
-            )
 
     def _checked(self, features: Tensor) -> Tensor:
         if not isinstance(features, Tensor) or features.shape[-1:] != (self.hidden_size,):

@@ -15,6 +15,7 @@ from ..heads.head import MixedRadixClassificationHead
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
 from ..heads.scorer import evaluating
+from ..heads.tree.compressing import check_compressible
 from ..kernels.bounds import PART, RADIX
 from .calibration import MAX_ROWS
 from .corrections import labelled_batches
@@ -62,7 +63,7 @@ def compress(sampler: Sampler, held_out: Any, max_loss: float, bits: float | Non
         raise ValueError("a model under PEFT cannot be compressed before merge_and_unload")
     if not isinstance(max_loss, int | float) or not 0 < max_loss < 1:
         raise ValueError(f"max_loss is {max_loss!r}, but must be above 0 and below 1; half a point is 0.005")
-    head.check_compressible()
+    check_compressible(head.plan, head.adopted)
     given = DEFAULT_BITS if bits is None else checked_bits(bits)
     sizes, before, owner = [given, max(0.5, given / 2)], _bytes(model), ngram_owner(model)
     measured: tuple[Any, ...] = ()

@@ -10,6 +10,7 @@ from ..backbones.batches import batches, is_read_once, label_column, row_count, 
 from ..backbones.ngrams.table import NgramTable
 from ..heads.label_sets import joined_labels
 from ..heads.scorer import evaluating
+from ..heads.tree.compressing import check_not_quantized
 from ..heads.tree.corrections import Shortlists, learn_corrections
 from ..kernels.reference import gradient_rows
 from .features import MAX_SAMPLE_VALUES, Sampler, check_class_names, padding_collator
@@ -49,7 +50,7 @@ def update(sampler: Sampler, dataset: Any, add: Sequence[str], remove: Sequence[
 
 def _check(model: MixedRadixNetwork, dataset: Any) -> None:
     head, limit = model.head, MAX_SAMPLE_VALUES // model.head.hidden_size
-    head.check_not_quantized()
+    check_not_quantized(head.plan)
     check_class_names(model, dataset)
     if not (head.plan.has_rows and head.plan.options.normalize) or model.is_per_position:
         raise ValueError(

@@ -16,6 +16,7 @@ from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
 from ..heads.scorer import evaluating, without_autocast
 from ..heads.tree.blending import HeldOut, blend
+from ..heads.tree.compressing import check_not_quantized
 from ..heads.tree.rescaling import rescale
 from .features import Sampler
 from .network import MixedRadixNetwork
@@ -141,7 +142,7 @@ def blend_label_texts(sampler: Sampler, dataset: Any, held_out: Any) -> None:
         raise ValueError("blend_label_texts needs label_texts, and a new tree head that labels whole texts")
     model.sync_config()
     head, tree, config = model.head, model.head.tree, model.config
-    head.check_not_quantized()
+    check_not_quantized(head.plan)
     if not is_read_once(dataset):
         head.label_counts.copy_(head.label_counts.maximum(sampler.counts(dataset).to(head.device)))
     counts, features = head.label_counts[:-1], LabelTexts.of(model).features(model)

@@ -11,6 +11,7 @@ from ...codes.clustering import assign_with_room, rank_among_equals
 from ..head import MixedRadixClassificationHead
 from ..initialise import class_sums
 from ..scorer import IndexState
+from .compressing import check_not_quantized
 from .routing import start_routing
 from .tree import Tree
 
@@ -34,7 +35,7 @@ def with_more_labels(
     plan, old = head.plan, head.num_labels
     if not plan.has_rows or plan.options.label_shape or any(plan.orders):
         raise ValueError("labels can be added only to a tree of unordered labels, since only it has a row for each")
-    head.check_not_quantized()
+    check_not_quantized(head.plan)
     tree, rows = head.tree, head.tree.rows.weight
     sums = class_sums(features, labels - old, lambda x: tree.queries(x.to(rows.dtype)), count, plan.width, rows.device)
     means = sums / (labels - old).bincount(minlength=count).to(sums)[:, None]
