@@ -35,8 +35,8 @@ LEAST_FIT = 0.15
 """A label's *fit* is its row's cosine with its group's direction. Below this, the direction says nothing about it."""
 MOVED_FIT = 0.8
 """A label with under this share of the median fit moves to the group that suits it best, which placement had filled."""
-MOVING_WORK = 2**20
-"""The products that finding those groups may take, for each label."""
+MOVING_WORK, MOST_MOVING_WORK = 2**20, 2**40
+"""The products that finding those groups may take, for each label and in all. A move may also cost a tile's memory."""
 STRAY_FIT = 0.4
 """A label that still has under this share of the median fit is always scored, so that its group need not be."""
 SHORT_ROW = 0.25
@@ -128,7 +128,8 @@ def summarise(
     counts = lengths > SHORT_ROW * (typical_length := lengths.nanmean())
     median = float(fits[counts].median()) if counts.any() else 0.0
     if nearest and len(moved := (counts & (fits < MOVED_FIT * median)).nonzero().squeeze(1)):
-        for part in moved[fits[moved].argsort()[: MOVING_WORK * len(homes) // directions.numel()]].split(2**15):
+        most = min(MOVING_WORK * len(homes), MOST_MOVING_WORK) // directions.numel()
+        for part in moved[fits[moved].argsort()[:most]].split(2**15):
             weights = rows.read(part).float().sub_(mean_row)
             best = nearest(weights, directions, 1)[1].squeeze(1)
             new = (weights * directions[best]).sum(1) / lengths[part]
