@@ -17,12 +17,14 @@ from .cpu_tables import prefetch_row, row_dot
 from .four_bits import round_query
 from .heap import sift
 from .reference import NO_LABEL
-from .simd import LANES, above, exp, first_bit, load, only, store
+from .simd import LANES, above, exp, first_bit, load, load_halves, only, store
 
 MARGIN = 4.0
 """A rough logit's margin, in standard deviations of its rounding error."""
+TYPICAL_WHOLE = 2.0
+"""The size of a rounded weight, by which the query's own rounding error is multiplied."""
 
-STEP, ALONG, OFFSET, LENGTH, CHECK, OUTLIER_TERMS = range(6)
+OFFSET, HALVES, OUTLIER_TERMS = range(3)
 SCALE, ZERO, SHIFT, SPREAD, PEAK, BEST, MASS, SHARE = range(8)
 NOTED, BUDGET, ENDING = range(3)
 NONE = float32(NO_LABEL)
@@ -39,7 +41,10 @@ class Copy(NamedTuple):
     """`[node tiles, 16, 2]`: the tiles below each node."""
     labels: Array
     terms: Array
-    """`[label tiles, 16]` ids, and `[label tiles, terms, 16]` numbers that complete their rough logits."""
+    """`[label tiles, 16]` ids, and `[label tiles, terms, 16]` numbers that complete their rough logits. The
+    term `HALVES` holds two for each label, in bfloat16: 16 steps, and then 16 lengths along the group's direction."""
+    checks: Array
+    """`[label tiles, 16, 2]`: each label's logit for the probe, and how far it may be off. Digits have none."""
     vectors: Array
     """The typical query, the mean row, the probe that notices an edited row, and 0 for each outlier column."""
     outliers: Array
@@ -158,10 +163,11 @@ def rescore(e: int, work: Any, live: Any, copy: Any) -> None:
                 add_mass(rough, work.state[e])
         for place in range(due):
             tile, lane = divmod(work.spare[0, place], LANES)
-            label, copied = copy.labels[tile, lane], copy.terms[tile, CHECK, lane]
-            check = logit(row_dot(live.rows, label, copy.vectors, 2), live, label)
-            if not abs(check - copied) <= 1e-3 * (abs(copied) + copy.terms[tile, LENGTH, lane]) + 1e-5:
-                work.counts[e, ENDING] = EDITED
+            label = copy.labels[tile, lane]
+            if len(copy.checks):
+                check = logit(row_dot(live.rows, label, copy.vectors, 2), live, label)
+                if not abs(check - copy.checks[tile, lane, 0]) <= copy.checks[tile, lane, 1]:
+                    work.counts[e, ENDING] = EDITED
             score_exactly(label, e, work, live)
         work.counts[e, BUDGET] -= due
     work.counts[e, NOTED] = 0
@@ -188,9 +194,8 @@ def _note(tile: int, bits: int, e: int, work: Any, live: Any, copy: Any) -> None
 def screen(whole: Any, tile: int, direction: float32, e: int, mask: Array, work: Any, live: Any, copy: Any) -> None:
     """Take in a tile of labels, given their codes' products with the query, and their group's direction's score."""
     state, terms, at = work.state[e], copy.terms, tile * copy.terms.shape[1] * LANES
-    steps, deviations = load(terms, at + STEP * LANES), float32(MARGIN / math.sqrt(12))
-    rough = (whole + state[ZERO]) * steps * state[SCALE] + load(terms, at + ALONG * LANES) * direction
-    rough = rough + load(terms, at + OFFSET * LANES)
+    steps, along = load_halves(terms, at + HALVES * LANES), load_halves(terms, at + HALVES * LANES + LANES // 2)
+    rough = (whole + state[ZERO]) * steps * state[SCALE] + along * direction + load(terms, at + OFFSET * LANES)
     for place in range(len(copy.outliers)):
         value = work.queries[e, copy.outliers[place]] - copy.vectors[0, copy.outliers[place]]
         rough = rough + load(terms, at + (OUTLIER_TERMS + place) * LANES) * value
@@ -199,8 +204,8 @@ def screen(whole: Any, tile: int, direction: float32, e: int, mask: Array, work:
         for lane in range(LANES):
             allowed |= (mask[max(copy.labels[tile, lane], 0)] != 0) << lane
         rough = only(rough, allowed)
-    per_step = state[SPREAD] * math.sqrt(float32(work.queries.shape[1]))
-    most = rough + (steps * per_step + load(terms, at + LENGTH * LANES) * state[SCALE]) * deviations
+    per_step = (state[SPREAD] + float32(TYPICAL_WHOLE) * state[SCALE]) * math.sqrt(float32(work.queries.shape[1]))
+    most = rough + (steps * per_step + max(along, along * -1) * state[SCALE]) * float32(MARGIN / math.sqrt(12))
     bits = above(most, work.floors[e, 0])
     store(work.masses, e * LANES, load(work.masses, e * LANES) + exp(only(rough, ~bits) - work.floors[e, 0]))
     if bits and work.counts[e, BUDGET] >= 0:

@@ -14,16 +14,15 @@ from .cpu_exact import FOUND, GAVE_UP, finish, project
 from .cpu_screen import (
     BEST,
     BUDGET,
-    CHECK,
     ENDING,
     MASS,
     NONE,
+    OUTLIER_TERMS,
     PEAK,
     SCALE,
     SHARE,
     SHIFT,
     SPREAD,
-    STEP,
     ZERO,
     add_mass,
     begin,
@@ -42,7 +41,7 @@ MANY_GROUPS = 512
 FEW_ALLOWED = 32
 """A mask that allows under one label in this many has them scored exactly, one by one."""
 
-_, _RUN, _HASTY_RUN, _CEILING, _MEAN, _MASSES, _VARIANCE = range(7)
+_STEP, _RUN, _HASTY_RUN, _CEILING, _MEAN, _MASSES, _VARIANCE = range(7)
 
 
 @inlined
@@ -105,7 +104,7 @@ def _widen(e: int, mask: Array, haste: float, work: Any, live: Any, copy: Any) -
                 ahead = tile + 1 if tile + 1 < last else copy.spans[tiles[following // LANES], following % LANES, 0]
                 for byte in range(0, size, 64):
                     prefetch(copy.codes, ahead * size + byte)
-                for term in range(CHECK):
+                for term in range(OUTLIER_TERMS):
                     prefetch(copy.terms, ((ahead - first_labels) * copy.terms.shape[1] + term) * LANES)
                 whole = products(copy.codes, tile, work.rounded, (e,))[0]
                 if tile < first_labels:
@@ -130,7 +129,7 @@ def _scan(examples: Array, masks: Array, rows: Array, work: Any, live: Any, copy
             for tile in range(max(copy.spans[above_tile, lane, 0], first_labels), copy.spans[above_tile, lane, 1]):
                 multiply_tile(copy.codes, tile, work.rounded, examples, wholes[1])
                 for i, e in enumerate(examples):
-                    factor = copy.bounds[above_tile, STEP, lane] * work.state[e, SCALE]
+                    factor = copy.bounds[above_tile, _STEP, lane] * work.state[e, SCALE]
                     direction = (wholes[0, i, lane] + work.state[e, ZERO]) * factor
                     screen(
                         load(wholes[1], i * LANES), tile - first_labels, direction, e, masks[rows[e]], work, live, copy

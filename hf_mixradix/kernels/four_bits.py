@@ -18,9 +18,9 @@ def new_tiles(count: int, width: int) -> Array:
     return aligned(count, -(-width // STEP) * STEP // 8, LANES, 4, dtype=np.uint8)
 
 
-def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `[..., width]` rows as whole numbers from -7 to 7, and the step of each."""
-    steps = rows.abs().amax(-1) / 7
+def rounded(rows: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """Return `[..., width]` rows as whole numbers from -7 to 7, and the step of each, in `dtype`."""
+    steps = (rows.abs().amax(-1) / 7).to(dtype)
     return (rows / steps.clamp_min(1e-30).unsqueeze(-1)).round_(), steps
 
 

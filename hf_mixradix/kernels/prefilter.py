@@ -56,7 +56,9 @@ class Prefilter(Scores):
         # Plain rows are usually all scanned, and even groups then waste the least room.
         homes, summary = summarise(rows, groups, mean_row, typical_query, nearest if len(live.projection) else None)
         if len(summary.slopes) and all(term.isfinite().all() for term in summary) and not rows.bias.isnan().any():
-            self.kernel, self.copy = search, _copy(rows, homes, summary, mean_row, typical_query)
+            # Digits cannot be trained, so nothing writes to them behind a tensor's back.
+            checked = isinstance(live.rows, Tensor)
+            self.kernel, self.copy = search, _copy(rows, homes, summary, mean_row, typical_query, checked)
             self.examples_at_once = max(1, min(EXAMPLES_AT_ONCE, 2**17 // self.copy.top))
         else:  # Such weights cannot be rounded, so every label is scored.
             self.examples_at_once = 1
@@ -70,7 +72,7 @@ class Prefilter(Scores):
         return 10 + len(self.live.bias) / (1000 if scan else 20_000)
 
 
-def _copy(rows: Rows, homes: Tensor, groups: Summary, mean_row: Tensor, typical_query: Tensor) -> Copy:
+def _copy(rows: Rows, homes: Tensor, groups: Summary, mean_row: Tensor, typical_query: Tensor, checked: bool) -> Copy:
     summary, nodes, labels, spans, top = _index(groups, homes)
     width, sizes = len(mean_row), typical_query.abs()
     outliers = sizes.topk(min(MOST_OUTLIERS, width)).indices
@@ -88,19 +90,21 @@ def _copy(rows: Rows, homes: Tensor, groups: Summary, mean_row: Tensor, typical_
     bounds = torch.cat([bounds, bounds.new_tensor([[0, 0, 0, NO_LABEL, 0, NO_LABEL, 0]])])  # For the node -1.
 
     terms = torch.empty(len(labels), OUTLIER_TERMS + len(outliers), LANES)
+    checks = torch.empty(len(labels) * checked, LANES, 2)
     step = max(1, BLOCK // 16 // LANES // width)
     for first in range(0, len(labels), step):
         own = labels[first : first + step].long()
         weights, shared = rows.read(own.clamp_min(0)).float(), directions[homes[own[:, 0]]].unsqueeze(1)
         offsets = weights @ typical_query + rows.bias[own]
-        checks, exact = weights @ probe + offsets, weights.sub_(mean_row)[..., outliers].unbind(2)
-        along = torch.bmm(weights.index_fill_(2, outliers, 0), shared.mT)
-        lengths = weights.norm(dim=2)
+        probed, exact = weights @ probe + offsets, weights.sub_(mean_row)[..., outliers].unbind(2)
+        along = torch.bmm(weights.index_fill_(2, outliers, 0), shared.mT).bfloat16()
+        if checked:
+            checks[first : first + step] = torch.stack([probed, 1e-3 * (probed.abs() + weights.norm(dim=2)) + 1e-5], 2)
         # What a row shares with its group is known already, so the bits go to the rest.
-        whole, steps = rounded(weights.addcmul_(along, shared, value=-1))
+        whole, steps = rounded(weights.addcmul_(along.float(), shared, value=-1), torch.bfloat16)
         pack(whole.flatten(0, 1), codes[len(nodes) + first :][: len(own)])
-        parts = (steps, along.squeeze(2), offsets.masked_fill(own < 0, 2 * NO_LABEL), lengths, checks, *exact)
-        terms[first : first + step] = torch.stack(parts, 1)
+        halves = torch.cat([steps, along.squeeze(2)], 1).view(torch.float32)
+        terms[first : first + step] = torch.stack([offsets.masked_fill(own < 0, 2 * NO_LABEL), halves, *exact], 1)
 
     return Copy(
         codes,
@@ -108,6 +112,7 @@ def _copy(rows: Rows, homes: Tensor, groups: Summary, mean_row: Tensor, typical_
         view(F.pad(spans, (0, 0, 0, 1))[nodes]),
         view(labels),
         view(terms),
+        view(checks),
         view(torch.stack([typical_query, mean_row, probe + typical_query, ordinary])),
         view(outliers),
         top,

@@ -92,6 +92,17 @@ def load_bytes(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def load_halves(typing: Any, array: Any, index: Any) -> Any:
+    """Return the 16 bfloat16 numbers that lie in 8 entries of a float32 array."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        place = _pointer(context, builder, array, args[0], args[1], ir.VectorType(_I16, LANES))
+        return builder.bitcast(builder.shl(builder.zext(builder.load(place, align=2), _WORDS), _WORDS(16)), _FLOATS)
+
+    return _vector(array, types.intp), code
+
+
+@intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     """Write a vector where `load` would read it."""
 
