@@ -15,6 +15,8 @@ from .inspection import INPUT_RANKS
 
 Collator = Callable[[list[Any]], Any]
 LABEL_COLUMNS = ("labels", "label", "label_ids")
+ROWS_AT_ONCE = 64
+"""These are asked for in one call, if the data set offers that, as a DataLoader would."""
 SORTED_BATCHES = 32
 """Rows are sorted by length this many batches at a time."""
 
@@ -53,7 +55,10 @@ def shuffled_rows(dataset: Any, limit: int) -> Iterator[Any]:
     if is_stream(dataset):
         return itertools.islice(dataset, limit)
     order = np.random.default_rng(0).choice(len(dataset), min(limit, len(dataset)), replace=False)
-    return (dataset[int(index)] for index in order)
+    if not hasattr(dataset, "__getitems__"):
+        return (dataset[int(index)] for index in order)
+    blocks = np.split(order, range(ROWS_AT_ONCE, len(order), ROWS_AT_ONCE))
+    return (row for block in blocks if len(block) for row in dataset.__getitems__(block.tolist()))
 
 
 def is_batch(item: Any) -> bool:

@@ -83,7 +83,7 @@ class NgramTokenizer(TokenizersBackend):
         return (
             isinstance(texts, list)
             and set(map(type, texts)) == {str}
-            and not others
+            and others in ({}, {"return_attention_mask": False})
             and {padding, truncation} <= {True, False}
             and (return_tensors is None or (return_tensors in ("pt", "np") and (padding or len(texts) == 1)))
             and self.padding_side == self.truncation_side == "right"
