@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from .examples import Examples
-from .finishing import calibrate, save, summary
-from .fitting import EncodedRows
+from .finishing import save, summary
 from .predictor import Predictor, table_for
-from .recipe import known_rows
 from .tables import Table
 from .training_data import TrainingData
+from .validation import Validation
 
 
 def compress_model(
@@ -19,12 +18,12 @@ def compress_model(
     held = Examples.read(table_for(predictor, validation)) if validation else nothing
     data = TrainingData(nothing, held, Path(validation.name).name if validation else "")
     was_calibrated, model.processing_class = model.calibration is not None, predictor.processor
-    if validation and not len(known := known_rows(model, data)):
+    rows = Validation(model, held).precompute(model)
+    if validation and not rows.known:
         raise ValueError(f"no row of {validation.name} has one of the model's labels, so no loss can be measured")
     model.config.calibration = None  # The thresholds are found below, on the rows with unknown labels too.
-    rows = EncodedRows(known, predictor.processor) if validation else None
-    report = model.compress(rows, max_loss=max_loss, bits=bits, batch_size=128)
-    calibrate(model, data)
+    report = model.compress(rows.known or None, max_loss=max_loss, bits=bits, batch_size=128)
+    rows.calibrate(model)
     sizes = {"bits for a label's weight": report.label_bits, "bits for an n-gram's weight": report.ngram_bits}
     details = {name: size for name, size in sizes.items() if size}
     save(model, folder, predictor.record, str(folder), dataset=data.origin, training=details)

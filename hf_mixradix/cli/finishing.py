@@ -1,32 +1,17 @@
-"""The last steps of `train` and `update`: calibrating a model, saving it, and saying how good it is."""
+"""The last steps of `train` and `update`: saving a model, and saying how good it is."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..hub.staging import staged
 from ..models.saving import write_card
 from ..predicting.predictor import RECORD_FILE
-from .fitting import EncodedRows
 from .holdout import KEPT_TEXTS, LEAST_ROWS, text_key
-from .recipe import held_out_metrics, known_rows, live_labels, top_accuracy
 from .training_data import TrainingData
+from .validation import live_labels, top_accuracy
 
 SHOWN_PRECISIONS = (0.9, 0.95)
-
-
-def calibrate(model: Any, data: TrainingData) -> None:
-    """Calibrate and measure a model on the held-out rows. One whose label it lacks counts as wrong."""
-    held, ids, processor = data.validation, live_labels(model), model.processing_class
-    if len(known := known_rows(model, data)):
-        strange = held.without(np.array([data.multi_label or label in ids for label in held.labels], bool))
-        others = EncodedRows(strange, processor, labelled=False)
-        repeats = EncodedRows(data.repeats, processor) if data.repeats else None
-        model.calibrate(EncodedRows(known, processor), others=others, repeats=repeats, batch_size=128)
-    metrics = held_out_metrics(model, held)
-    model.results = {name: value for name, value in metrics.items() if isinstance(value, float)}
 
 
 def save(model: Any, folder: Path, record: dict[str, Any], name: str, **card: Any) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..backbones.ngrams.model import NgramModel
+from ..heads.labels import IGNORED
 from ..models.features import padding_collator
 from ..predicting.inputs import opened_images
 from ..training.arguments import MixedRadixTrainingArguments
@@ -24,10 +25,14 @@ FEW_ROWS, MANY_ROWS = 20_000, 100_000
 
 
 class EncodedRows(torch.utils.data.Dataset[dict[str, Any]]):
-    """Model inputs that are made as they are read, so that only the texts or paths stay in memory."""
+    """Model inputs that are made as they are read, so that only the texts or paths stay in memory.
 
-    def __init__(self, examples: Examples, processor: Any, labelled: bool = True) -> None:
-        self.examples, self.processor, self.labelled = examples, processor, labelled
+    Args:
+        known: If given, other labels are ignored.
+    """
+
+    def __init__(self, examples: Examples, processor: Any, known: set[str] | None = None) -> None:
+        self.examples, self.processor, self.known = examples, processor, known
         self.columns = examples.table["text"].combine_chunks(), examples.table["label"].combine_chunks()
 
     def __len__(self) -> int:
@@ -44,7 +49,11 @@ class EncodedRows(torch.utils.data.Dataset[dict[str, Any]]):
             inputs = self.processor(opened_images(texts), return_tensors="pt")
         else:
             inputs = self.processor(texts, truncation=True, return_attention_mask=False)
-        names = (*inputs, "labels" if self.labelled else "unread")
+        if (known := self.known) is not None and self.examples.multi_label:
+            labels = [[label for label in row if label in known] for row in labels]
+        elif known is not None:
+            labels = [label if label in known else IGNORED for label in labels]
+        names = (*inputs, "labels")
         return [dict(zip(names, values, strict=True)) for values in zip(*inputs.values(), labels, strict=True)]
 
 
@@ -76,10 +85,10 @@ def has_fast_bfloat16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def precomputed(model: Any, rows: EncodedRows) -> list[dict[str, Any]]:
-    """Run the backbone over the rows once."""
+def precomputed(model: Any, rows: EncodedRows, rounded: bool = True) -> list[dict[str, Any]]:
+    """Run the backbone over the rows once; if `rounded`, in bf16 where that is quicker."""
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    with torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bfloat16()):
+    with torch.autocast(device.type, torch.bfloat16, enabled=rounded and has_fast_bfloat16()):
         return model.to(device).precompute_features(rows, batch_size=128, progress=shows_bars()) if len(rows) else []
 
 

@@ -11,11 +11,11 @@ from transformers import set_seed
 from ..hub.upload import upload
 from .console import is_first, say
 from .files import replacing
-from .finishing import calibrate, save, summary
+from .finishing import save, summary
 from .first_model import fingerprint, first_model
 from .fitting import settings_for
 from .predictor import quiet_libraries
-from .recipe import chosen_model, score, stages
+from .recipe import chosen_model, stages
 from .runs import RUN_FILE, interrupted_choice, interrupted_run_folder, new_run_folder, remove_runs
 from .tokens import mention_unknown
 from .training_data import TrainingData, TrainOptions
@@ -36,15 +36,15 @@ def train_model(options: TrainOptions, data: TrainingData) -> str:
     if not data.train.are_images:
         mention_unknown(model.processing_class, data.train.texts)
     settings = settings_for(model, options, len(data.train))
-    trained = stages(model, options, data, _run_folder(options, data, model, settings | {"choice": choice}))
+    trained, held = stages(model, options, data, _run_folder(options, data, model, settings | {"choice": choice}))
     model = trained[-1]
     if len(trained) > 1:
-        plain, both = (score(one, data.validation) for one in trained)
+        plain, both = map(held.accuracy, trained)
         model = trained[options.ngrams or both > plain]
         if len(data.validation):
             kept = "with" if model.ngrams else "without"
             say(f"{plain:.1%} right without n-grams, and {both:.1%} with. Keeping the model {kept}.")
-    calibrate(model, data)
+    held.calibrate(model, data.repeats)
     if not is_first():
         return ""
     counts = data.train.counts()

@@ -8,13 +8,13 @@ from ..training.set_metrics import LARGEST_SET
 from .code_book import CodeBook
 from .console import say
 from .examples import Examples
-from .finishing import calibrate, save, summary
+from .finishing import save, summary
 from .fitting import EncodedRows
 from .holdout import repeated_rows
 from .predictor import Predictor, table_for
-from .recipe import held_out_metrics, live_labels, top_accuracy
 from .tables import Table, plain_label
 from .training_data import TrainingData
+from .validation import Validation, live_labels
 
 SHOWN = 8
 
@@ -38,14 +38,14 @@ def update_model(
         raise ValueError(f"{repeated:,} rows of --validation-file are among the corrections; give a sample of others")
 
     was_calibrated, model.processing_class = model.calibration is not None, predictor.processor
-    before = _share_right(predictor, rows), top_accuracy(held_out_metrics(model, held))
+    before = _share_right(predictor, rows), Validation(model, held).accuracy(model)
     if book:
         model.config.code_book = model.config.code_book.updated(
             (), book.texts, {name: book.parents.get(name) for name in book.texts}
         )
     model.update(EncodedRows(rows, predictor.processor), add=new, remove=retired, batch_size=128)
     data = TrainingData(rows, held, Path(validation.name).name if validation else "")
-    calibrate(model, data)
+    Validation(model, held).precompute(model).calibrate(model)
 
     names, old = model.config.id2label.values(), dict(enumerate(predictor.record.get("counts", ())))
     record = predictor.record | {"counts": [old.get(index, 0) + counts[name] for index, name in enumerate(names)]}
@@ -68,7 +68,7 @@ def update_model(
 def _share_right(predictor: Predictor, rows: Examples) -> float:
     """Return the share of rows whose best label is theirs or, with several, whose likely labels are exactly theirs."""
     if not predictor.multi_label:
-        return top_accuracy(held_out_metrics(predictor.model, rows))
+        return Validation(predictor.model, rows).accuracy(predictor.model)
     answers = predictor.predict(rows.texts, top_k=LARGEST_SET)
     found = ({one["label"] for one in answer["predictions"] if one["score"] > 0.5} for answer in answers)
     return sum(labels == set(right) for labels, right in zip(found, rows.labels, strict=True)) / max(1, len(rows))

@@ -77,7 +77,7 @@ def _stacked(rows: Any, count: int) -> Tensor:
             "names need a model's label_names"
         )
     for index, row in enumerate(arrays):
-        if row.size and (row.dtype.kind in "bf" or row.size == count or (row.max() <= 1 and row.min() >= 0)):
+        if row.size and (row.dtype.kind in "bf" or row.size == count or (0 <= row[-1] <= row.max() <= 1)):
             arrays[index] = row.nonzero()[0] if _reads_as_multi_hot(torch.tensor(row), count) else row
     stacked = np.full((len(arrays), max(map(len, arrays), default=0) + 1), IGNORED)
     for place, row in zip(stacked, arrays, strict=True):

@@ -1,10 +1,11 @@
+import functools
 import json
 import random
 
 import pytest
 import transformers as tf
 
-from hf_mixradix import MixedRadixForSequenceClassification
+from hf_mixradix import MixedRadixForSequenceClassification, Predictor, evaluate
 from hf_mixradix.cli import recipe
 from tests.cli.test_commands import best_labels, command, write
 from tests.helpers import save_backbone, text_of
@@ -44,6 +45,22 @@ def test_ngrams_join_a_backbone_that_they_help(backbone, tmp_path, flags):
     assert model.ngrams.is_fitted
     new = write(tmp_path / "new.csv", [("text",), *((noisy(n, rng),) for n in range(20))])
     assert sum(label == f"job {n}" for n, label in enumerate(best_labels(tmp_path / "out", new))) >= 18
+
+
+def test_a_frozen_backbone_reads_each_text_once_and_the_reported_accuracy_is_evaluates(backbone, tmp_path, monkeypatch):
+    rng, read, forward = random.Random(0), [], tf.BertModel.forward
+    rows, held = ([(noisy(n % 20, rng), f"job {n % labels}") for n in range(200)] for labels in (20, 21))
+    file = write(tmp_path / "held.csv", [("text", "label"), *held])
+
+    def counted(self, input_ids=None, **others):
+        read.append(len(input_ids))
+        return forward(self, input_ids, **others)
+
+    monkeypatch.setattr(tf.BertModel, "forward", functools.wraps(forward)(counted))
+    said = trained(tmp_path, rows, "--model", backbone, "--freeze-backbone", "--validation-file", file)[1]
+    assert 400 <= sum(read) < 410  # A few more find the backbone's width.
+    accuracy = evaluate(Predictor(tmp_path / "out"), *zip(*held, strict=True)).metrics["accuracy"]
+    assert f"{accuracy:.1%} right on 200 held-out rows, of which 9 have a label that the model lacks" in said
 
 
 @pytest.mark.parametrize("wanted", [False, True])

@@ -1,0 +1,76 @@
+"""A command's held-out rows, which a backbone reads once for all the comparing, calibrating and measuring."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Subset
+
+from ..backbones.ngrams.model import NgramModel
+from ..models.features import Sampler
+from ..predicting.evaluation import evaluate
+from ..predicting.predictor import ROWS_AT_ONCE, Predictor
+from .examples import Examples
+from .fitting import EncodedRows, precomputed
+
+BATCH_SIZE = 128
+
+
+def live_labels(model: Any) -> set[str]:
+    names = model.config.id2label
+    return set(names.values()) - {names[index] for index in model.removed_ids.tolist()}
+
+
+def top_accuracy(metrics: dict[str, Any]) -> float:
+    return float(metrics.get("accuracy", metrics.get("precision_at_1", 0)))
+
+
+class _RowPredictor(Predictor):
+    """Takes rows of precomputed features in place of texts."""
+
+    def blocks(self, inputs: Any) -> Iterator[list[Any]]:
+        return (inputs[start : start + ROWS_AT_ONCE] for start in range(0, len(inputs), ROWS_AT_ONCE))
+
+    def features(self, inputs: Sequence[Any]) -> Tensor:
+        return Sampler(self.model, None, BATCH_SIZE, progress=False).features(inputs)[0].float().to(self.model.device)
+
+
+class Validation:
+    """Held-out rows, for a model and for any other with the same labels and backbone."""
+
+    def __init__(self, model: Any, examples: Examples) -> None:
+        live = live_labels(model)
+        self.examples = examples
+        self._rows: Any = EncodedRows(examples, model.processing_class, live)
+        self._is_known = np.array([examples.multi_label or label in live for label in examples.labels], bool)
+
+    @property
+    def known(self) -> Subset[Any]:
+        """The rows without the labels that the model lacks. A row's only label takes the row with it."""
+        return Subset(self._rows, np.flatnonzero(self._is_known).tolist())
+
+    def precompute(self, model: Any) -> "Validation":
+        """Run a backbone whose training is over, in its own precision. N-grams are as quick to find again."""
+        if not isinstance(model.backbone, NgramModel):
+            self._rows = precomputed(model, self._rows, rounded=False)
+        return self
+
+    def metrics(self, model: Any) -> dict[str, Any]:
+        if not len(self.examples):
+            return {}
+        if isinstance(self._rows, list):
+            return evaluate(_RowPredictor(model), self._rows, self.examples.labels).metrics
+        return evaluate(Predictor(model), self.examples.texts, self.examples.labels).metrics
+
+    def accuracy(self, model: Any) -> float:
+        """Return the share of rows whose top label is right."""
+        return top_accuracy(self.metrics(model))
+
+    def calibrate(self, model: Any, repeats: Examples | None = None) -> None:
+        """Calibrate a model, and give it its results. A row whose label it lacks counts as wrong."""
+        if self._is_known.any():
+            others = Subset(self._rows, np.flatnonzero(~self._is_known).tolist())
+            more = EncodedRows(repeats, model.processing_class) if repeats else None
+            model.calibrate(self.known, others=others, repeats=more, batch_size=BATCH_SIZE)
+        model.results = {name: value for name, value in self.metrics(model).items() if isinstance(value, float)}
