@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -64,9 +65,9 @@ class Watch:
     """Tells whether some modules' own tensors may have been written, and sketches what they hold."""
 
     def __init__(self, *modules: nn.Module) -> None:
-        self._homes: list[dict[str, Any]] = [
-            home for module in modules for home in (module._parameters, module._buffers) if home
-        ]
+        homes = [(module, home) for module in modules for home in (module._parameters, module._buffers) if home]
+        self._homes: list[dict[str, Any]] = [home for _, home in homes]
+        self._folds = [getattr(module, "sketched_together", 1) for module, _ in homes]
         self._names = [set(home) for home in self._homes]
 
     def _tensors(self) -> list[Any]:
@@ -95,15 +96,21 @@ class Watch:
     @torch.no_grad()
     def sketch(self) -> Sketch | None:
         """Return each tensor's rows times two random columns; None if some are computed, sharded or offloaded."""
-        tensors, sketch = self._tensors(), []
-        if not self.sees_all() or any(type(each) not in _PLAIN or each.is_meta for each in tensors):
+        if not self.sees_all() or any(type(each) not in _PLAIN or each.is_meta for each in self._tensors()):
             return None
-        for matrix in (tensor.reshape(len(tensor), -1) for tensor in tensors):
-            columns = torch.randn(matrix.shape[1], 2, generator=torch.Generator().manual_seed(0)).to(matrix.device)
-            with torch.autocast(matrix.device.type, enabled=False):
-                products = torch.cat([part.float() @ columns for part in matrix.split(16_384)])
-            sketch.append(products.clamp(-LARGEST, LARGEST).numpy(force=True))
-        return sketch
+        homes = zip(self._homes, self._folds, strict=True)
+        return [_sketched(tensor.reshape(len(tensor), -1), fold) for home, fold in homes for tensor in home.values()]
+
+
+def _sketched(matrix: Tensor, fold: int) -> NDArray[Any]:
+    """Return `[rows / fold, 2]` numbers. Rows that share a pair have different weights in it, so their order counts."""
+    columns = torch.randn(matrix.shape[1], 2, generator=torch.Generator().manual_seed(0)).to(matrix.device)
+    mix, pieces = torch.linspace(1, 2, fold, device=matrix.device)[:, None], []
+    with torch.autocast(matrix.device.type, enabled=False):
+        for part in matrix.split(16_384):
+            products = F.pad((part.float() @ columns).clamp(-LARGEST, LARGEST), (0, 0, 0, -len(part) % fold))
+            pieces.append((products.view(-1, fold, 2) * mix).sum(1))
+    return torch.cat(pieces).numpy(force=True)
 
 
 def alike(new: Sketch | None, old: Sketch | None, tolerance: float = TOLERANCE) -> bool:
