@@ -29,8 +29,9 @@ def checked_bits(bits: Any) -> float:
 
 def compressed_bytes(plan: Any, bits: float = DEFAULT_BITS) -> int:
     """Return roughly the bytes of the fp32 tree of a `HeadPlan` after `compress`, placement included."""
-    total = 4 * plan.hidden_size * (plan.width * plan.projected + 1) + 12 * plan.num_labels * plan.has_table
+    total = 4 * plan.hidden_size * (plan.width * plan.projected + 1)
+    total += plan.num_labels * plan.has_table * (4 if plan.takes_digits else 12)
     for rows, own in zip(plan.table_rows[::-1], (bits, *[min(bits, ROUTING_BITS)] * len(plan.counts)), strict=False):
         centres = 256 * (2 * own + 2 * (rows == plan.num_labels)) * plan.width
-        total += rows * (plan.width * own / 8 + 12) + centres if plan.takes_digits else rows * (plan.width + 8)
+        total += rows * (plan.width * own / 8 + 5.25) + centres if plan.takes_digits else rows * (plan.width + 8)
     return int(total)

@@ -51,6 +51,9 @@ class Layout(nn.Module):
         """Give the labels some placement if theirs was lost, which only a tree survives; return whether it was."""
         return False
 
+    def drop_codes(self) -> None:
+        """Hold no more than prediction needs."""
+
     def prefixes(self, labels: Tensor) -> list[Tensor]:
         """Return, for each level, the `[n]` prefixes that `[n]` labels lie under."""
         path = [labels.new_zeros(len(labels))]
@@ -75,8 +78,6 @@ class Layout(nn.Module):
 class TableLayout(Layout):
     """Any placement, held in integer tables that are saved with the weights."""
 
-    codes: Tensor
-
     def __init__(self, code: MixedRadix, counts: Sequence[int]) -> None:
         super().__init__(code, counts)
         self.register_buffer("codes", torch.empty(self.num_labels, dtype=torch.long))
@@ -87,10 +88,25 @@ class TableLayout(Layout):
     def table(self, level: int) -> Tensor:
         return cast(Tensor, self._buffers[f"children_{level}"])
 
+    def drop_codes(self) -> None:
+        del self.codes
+
+    def label_codes(self) -> Tensor:
+        """Return each label's code, `[labels]`: the stored ones, or else those that the tables spell; -1 for none."""
+        if (codes := self._buffers.get("codes")) is not None:
+            return codes
+        codes = self.table(0).new_zeros(1, dtype=torch.long)
+        for level, (count, radix) in enumerate(zip(self.counts, self.radices, strict=True)):
+            below = codes[:, None] * radix + torch.arange(radix, device=codes.device)
+            children = self.table(level)[:-1].clamp(-1, count)
+            codes = codes.new_full((count + 1,), -1).index_put_((children,), below)[:-1]
+        return codes
+
     def place(self, codes: Tensor) -> None:
         """Write the placement `[labels]` in place."""
-        self.codes.copy_(codes)
-        for level, table in enumerate(self._tables(self.codes)):
+        if (stored := self._buffers.get("codes")) is not None:
+            stored.copy_(codes)
+        for level, table in enumerate(self._tables(codes.to(self.table(0).device, torch.long))):
             self.table(level).copy_(table)
 
     def is_even(self, level: int) -> bool:
@@ -104,7 +120,7 @@ class TableLayout(Layout):
         groups = groups[groups.max(1) >= 0]
         if groups.size > MAX_PADDING * self.num_labels:  # Tiny groups join their neighbours.
             groups = np.pad(groups[groups >= 0], (0, -self.num_labels % size), constant_values=-1).reshape(-1, size)
-        return torch.from_numpy(groups).to(self.codes.device)
+        return torch.from_numpy(groups).to(self.table(0).device)
 
     def replace_if_damaged(self) -> bool:
         if self.is_consistent():
@@ -118,9 +134,9 @@ class TableLayout(Layout):
 
     def is_consistent(self) -> bool:
         """Whether the tables describe one placement of all labels, as they do unless a file was damaged."""
-        codes = self.codes
-        if codes.is_meta:
+        if self.table(0).is_meta:
             return True
+        codes = self.label_codes()
         if codes.min() < 0 or codes.max() >= self.code.size:
             return False
         found = [len((codes // stride).unique()) for stride in self.strides]
@@ -151,7 +167,8 @@ class TableLayout(Layout):
         return self.table(level)[prefixes, digits]
 
     def digits(self, labels: Tensor) -> Tensor:
-        return self.codes[labels].unsqueeze(-1) // constant(self.strides, labels) % constant(self.radices, labels)
+        codes = self.label_codes()[labels]
+        return codes.unsqueeze(-1) // constant(self.strides, labels) % constant(self.radices, labels)
 
 
 class _Axis(NamedTuple):

@@ -56,6 +56,8 @@ class Rows(Protocol):
 
 
 RADIX, PART = 256, 16
+RUN = 16
+"""The rows that share one entry of `Digits.starts`."""
 
 
 class Digits(NamedTuple):
@@ -64,7 +66,8 @@ class Digits(NamedTuple):
     digits: Tensor
     """uint8 `[all rows' passes, parts]`."""
     starts: Tensor
-    """`[rows + 1]`: each row's first pass."""
+    offsets: Tensor
+    """`[rows // 16 + 1]`, and uint8 `[rows + 1]`: row r's first pass is `starts[r // 16] + offsets[r]`."""
     centres: Tensor
     steps: Tensor
     """int8 `[passes, parts, 256, 16]`, and their `[passes, parts]` factors."""

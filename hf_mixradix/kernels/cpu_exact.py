@@ -108,7 +108,7 @@ def multiply(matrix: Array, vectors: Array, count: int, out: Array) -> None:
 
 @called
 def _multiply_digits(table: Any, vectors: Array, count: int, out: Array) -> None:
-    for row in range(len(table.starts) - 1):
+    for row in range(len(table.offsets) - 1):
         for e in range(count):
             out[e, row] = row_dot(table, row, vectors, e)
 

@@ -139,5 +139,5 @@ def _row_sums(
         count = _read(ids, e, (codes, keys, starts, idf), spare, rows, weights)
         for place in range(count):
             prefetch_row(table, rows[min(place + AHEAD, count - 1)])
-            scale = scales[rows[place], 0] if len(scales) else float32(1)
+            scale = number(scales[rows[place], 0]) if len(scales) else float32(1)
             add_row(table, rows[place], float32(weights[place] * factor * scale), sums, e)

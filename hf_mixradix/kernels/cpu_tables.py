@@ -9,7 +9,7 @@ from numba.extending import overload
 from numpy import float32
 from torch import Tensor
 
-from .bounds import PART, RADIX, Digits
+from .bounds import PART, RADIX, RUN, Digits
 from .compiling import Array, compiled, dot, in_threads, inlined, number, view
 from .simd import load, load_bytes, prefetch, store, total
 
@@ -21,13 +21,10 @@ def viewed(rows: Tensor | Digits) -> Any:
     """Return the `view` of a tensor, or of each tensor of some digits."""
     if not isinstance(rows, Digits):
         return view(rows)
-    passes = np.diff(view(rows.starts).astype(np.int64))
+    firsts = view(rows.starts).astype(np.int64).repeat(RUN)[: len(rows.offsets)] + view(rows.offsets)
+    passes = np.diff(firsts)
     # The kernels would read outside the tensors.
-    if (
-        rows.starts[0]
-        or rows.starts[-1] > len(rows.digits)
-        or not 1 <= passes.min() <= passes.max() <= len(rows.centres)
-    ):
+    if firsts[0] or firsts[-1] > len(rows.digits) or not 1 <= passes.min() <= passes.max() <= len(rows.centres):
         raise ValueError("the starts of a compressed table are damaged; load the model again, or compress it anew")
     return Digits(*map(view, rows._replace(steps=rows.steps.float())))
 
@@ -47,6 +44,14 @@ def either(of_matrix: Any, of_digits: Any) -> Any:
 
 
 @inlined
+def _passes(table: Any, row: int) -> tuple[int, int]:
+    """Return a row's first pass, and how many it has."""
+    this, following = np.uintp(row), np.uintp(row + 1)
+    first = table.starts[this // np.uintp(RUN)] + table.offsets[this]
+    return first, table.starts[following // np.uintp(RUN)] + table.offsets[following] - first
+
+
+@inlined
 def _part(table: Any, at: int, turn: int, part: int) -> Any:
     """Return the 16 weights that a digit stands for."""
     own = np.uintp(part)  # A signed index would be checked for counting from the end.
@@ -63,23 +68,23 @@ def _last_weight(table: Any, at: int, turn: int, column: int) -> float32:
 
 @inlined
 def _dot_digits(table: Any, row: int, vectors: Array, vector: int) -> float32:
-    first, width, result = table.starts[row], vectors.shape[1], float32(0)
+    (first, passes), width, result = _passes(table, row), vectors.shape[1], float32(0)
     sums = load_bytes(table.centres, 0) * float32(0)
     for part in range(width // PART):
         weights = _part(table, first, 0, part)
-        for turn in range(1, table.starts[row + 1] - first):
+        for turn in range(1, passes):
             weights = weights + _part(table, first + turn, turn, part)
         sums = sums + weights * load(vectors, vector * width + part * PART)
     for column in range(width - width % PART, width):
-        for turn in range(table.starts[row + 1] - first):
+        for turn in range(passes):
             result += _last_weight(table, first + turn, turn, column) * vectors[vector, column]
     return result + total(sums)
 
 
 @inlined
 def _add_digits(table: Any, row: int, factor: float32, sums: Array, vector: int) -> None:
-    first, width = table.starts[row], sums.shape[1]
-    for turn in range(table.starts[row + 1] - first):
+    (first, passes), width = _passes(table, row), sums.shape[1]
+    for turn in range(passes):
         for part in range(width // PART):
             at = vector * width + part * PART
             store(sums, at, load(sums, at) + _part(table, first + turn, turn, part) * factor)
@@ -95,7 +100,8 @@ def _add_plain(matrix: Array, row: int, factor: float32, sums: Array, vector: in
 
 @inlined
 def _prefetch_digits(table: Any, row: int) -> None:
-    for byte in range(table.starts[row] * table.digits.shape[1], table.starts[row + 1] * table.digits.shape[1], 64):
+    first, passes = _passes(table, row)
+    for byte in range(first * table.digits.shape[1], (first + passes) * table.digits.shape[1], 64):
         prefetch(table.digits, byte)
 
 
@@ -122,4 +128,4 @@ def read_digits(table: Any, ids: Tensor, scales: Tensor, width: int) -> Tensor:
 def _read_digits(ids: Array, scales: Array, rows: Array, table: Any) -> None:
     for place, row in enumerate(ids):
         rows[place] = 0
-        _add_digits(table, row + (row < 0) * (len(table.starts) - 1), scales[place], rows, place)
+        _add_digits(table, row + (row < 0) * (len(table.offsets) - 1), scales[place], rows, place)

@@ -49,7 +49,8 @@ def raw_logits(tree: Tree, features: Tensor, wanted: str | int) -> Tensor:
     flat = features.flatten(0, -2)
     with without_autocast(flat):
         best = tree.topk(flat, searched, scan=True).labels
-    exact = torch.baddbmm(tree.rows.bias[best].unsqueeze(2), tree.rows.read(best), flat.unsqueeze(2)).squeeze(2)
+    bias = tree.rows.bias[best].to(flat.dtype)
+    exact = torch.baddbmm(bias.unsqueeze(2), tree.rows.read(best), flat.unsqueeze(2)).squeeze(2)
 
     def sparse() -> Tensor:
         logits = torch.full((len(flat), vocabulary), -torch.inf, device=flat.device)

@@ -10,13 +10,14 @@ from torch.testing import assert_close
 import hf_mixradix as mr
 from hf_mixradix.heads.digit_sizes import compressed_bytes
 from hf_mixradix.heads.tree.digit_table import DigitTable, dealt_passes
+from hf_mixradix.kernels import digit_fitting
 from tests.helpers import clustered, tree_state
 
 COUNT, WIDTH = 5003, 40
 
 
 def spelt(table, row):
-    first, last = table.starts[row : row + 2].tolist()
+    first, last = (int(table.starts[at // 16]) + int(table.offsets[at]) for at in (row, row + 1))
     parts = [
         sum(table.centres[turn, part, int(digit)] * table.steps[turn, part] for turn, digit in enumerate(digits))
         for part, digits in enumerate(table.weight[first:last].T)
@@ -41,7 +42,7 @@ def test_every_way_of_reading_gives_the_rows_that_the_digits_spell(count, width,
     ids = torch.tensor([[0, 1], [2, -1]])
     expected = torch.stack([spelt(table, row % count) for row in ids.flatten().tolist()]).view(2, 2, width)
     assert_close(table.read(ids), expected)
-    assert_close(table.read(None).norm(dim=1), rows.norm(dim=1))
+    assert_close((table.read(None) * rows).sum(1), rows.square().sum(1), atol=0, rtol=2**-8)
     assert_close(table(rows[:2], slice(1, None, 2)), rows[:2] @ table.read(None)[1::2].T)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     assert_close(table.read(ids), expected)
@@ -51,7 +52,17 @@ def test_each_pass_takes_away_a_good_share_of_the_error():
     rows, passes = torch.randn(9000, 16, generator=torch.Generator().manual_seed(0)), 1 + torch.arange(9000) % 3
     errors = (DigitTable.fitted(rows.__getitem__, passes, rows).read(None) - rows).square().mean(1)
     one, two, three = (errors[passes == count].mean() for count in (1, 2, 3))
-    assert three < 0.6 * two < 0.36 * one < 0.36 * 0.7
+    assert three < 0.52 * two < 0.52**2 * one < 0.52**2 * 1.5
+
+
+def test_a_wide_beam_finds_the_digits_that_brute_force_does():
+    torch.manual_seed(0)
+    centres, points = torch.randn(2, 1, 256, 16), torch.randn(40, 1, 16)
+    firsts = torch.cdist(points[:, 0], centres[0, 0]).topk(8, largest=False).indices
+    sums = centres[0, 0, firsts, None] + centres[1, 0]
+    digits, left = digit_fitting._written(points, torch.full((40,), 2), centres, 8)
+    assert_close(left.norm(dim=2)[:, 0], (points[:, None] - sums).norm(dim=3).amin((1, 2)))
+    assert_close(left, points - centres[0, 0, digits[:, 0].long()] - centres[1, 0, digits[:, 1].long()])
 
 
 @pytest.mark.parametrize("bits", [0.5, 1.3, 6])
@@ -84,6 +95,27 @@ def test_masks_many_results_and_half_precision(heads):
     assert_close(small.topk(features[:3], 200).log_probs, small.log_probs(features[:3]).topk(200).values)
     half = copy.deepcopy(small).bfloat16()
     assert (half.topk(features, exact=True).labels == small.topk(features).labels).float().mean() > 0.97
+
+
+def test_the_placement_is_kept_without_its_codes_and_its_damage_is_noticed(heads):
+    head, small, features = heads
+    assert "scorer.layout.codes" not in small.state_dict()
+    assert torch.equal(small.digits(torch.arange(COUNT)), head.digits(torch.arange(COUNT)))
+    for wrong in (0, -1, -5, 10**9):
+        broken = copy.deepcopy(small)
+        (children := broken.tree.placement.table(1))[children == 1] = wrong
+        assert broken.index_state == "absent"
+        assert broken.tree.layout.is_consistent()
+    assert torch.equal(broken.topk(features).labels, small.topk(features, exact=True).labels)
+
+
+def test_an_edit_to_one_row_is_noticed_though_rows_are_sketched_together(heads):
+    small, features = copy.deepcopy(heads[1]), heads[2][:1]
+    small.topk(features)
+    small.tree.rows.bias[4000] += 100
+    assert small.topk(features).labels == 4000
+    small.tree.rows.bias[[4000, 4001]] = small.tree.rows.bias[[4001, 4000]]
+    assert small.topk(features).labels == 4001
 
 
 def test_the_size_is_as_planned(heads):

@@ -53,6 +53,7 @@ def test_held_out_rows_choose_a_size_within_the_loss_and_give_new_thresholds(lar
         model.processing_class([text(1), "?"], padding=True, return_tensors="pt"),
     )
     assert (tmp_path / "model.safetensors").stat().st_size == pytest.approx(report.bytes_after, rel=0.02)
+    assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
     assert loaded.calibration == model.calibration is not None
     assert loaded.head.index_state == "fresh"
     assert_close(loaded(**inputs).logits, model(**inputs).logits)

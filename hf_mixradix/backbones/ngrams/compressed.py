@@ -56,11 +56,13 @@ class CompressedNgrams(NgramTable):
 
     def _stored(self) -> list[Any] | None:
         rows: Any = self._modules["rows"]
-        scale = rows._parameters["scale"]
-        return [*rows._buffers.values(), scale] if scale.dtype == torch.float32 else None
+        steps = rows._parameters["steps"]
+        return [*rows._buffers.values(), steps] if steps.dtype == torch.float32 else None
 
     def _viewed(self) -> list[Any]:
-        return [self.rows.width, self.rows.viewed(), self.rows.scale.numpy(force=True)]
+        from ...kernels.compiling import view  # Numba takes a while to import.
+
+        return [self.rows.width, self.rows.viewed(), view(self.rows.scale)]
 
 
 def new_table(characters: int, rows: int, width: int, digits: Sequence[int] | None) -> NgramTable:

@@ -40,7 +40,7 @@ def compressed_tables(tree: TreeWeights, bits: float) -> tuple[list[DigitTable],
             return table.read(ids) if turn is None else table.read(ids).float() @ turn
 
         new = DigitTable.fitted(read, dealt_passes(importance, size), table.weight).train(table.training)
-        new.register_buffer("bias", table.bias.detach())
+        new.register_buffer("bias", table.bias.detach().bfloat16())
         return new
 
     # A label with a long row or a high bias wins more often. One that was removed may be brought back.

@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...kernels.bounds import PART, RADIX, Digits
+from ...kernels.bounds import PART, RADIX, RUN, Digits
 from ...kernels.reference import BLOCK
 from ...kernels.replay import is_transformed
 from ..digit_sizes import MAX_PASSES
 from .table import Table
 
 PASSES_PER_BIT = PART // 8
-ERROR_LEFT = 0.57
+ERROR_LEFT = 0.54
 """The share of the squared error that one more pass leaves."""
 MORE_PASSES = 4
 """A row gets at most this many more than the mean, since each pass has centres of its own to be saved."""
@@ -37,7 +37,7 @@ def dealt_passes(importance: Tensor, bits: float) -> Tensor:
 
 
 class DigitRows(nn.Module):
-    """Holds `Digits`, whose digits are `weight`, and a scale for each row.
+    """Holds `Digits`, whose digits are `weight`, and a bfloat16 scale for each row.
 
     Args:
         sizes: The most passes that a row has, and the passes of all rows together.
@@ -45,18 +45,22 @@ class DigitRows(nn.Module):
 
     weight: Any
     starts: Tensor
+    offsets: Tensor
     centres: Tensor
-    steps: Tensor
+    scale: Tensor
+    sketched_together = 64
+    """For `Watch`, whose sketch of each row would be larger than the row."""
 
     def __init__(self, rows: int, width: int, sizes: Sequence[int]) -> None:
         nn.Module.__init__(self)
         self.width, (most, total), parts = width, sizes, -(-width // PART)
         self.register_buffer("weight", torch.zeros(total, parts, dtype=torch.uint8))
-        self.register_buffer("starts", torch.arange(rows + 1, dtype=torch.int32))
+        self.register_buffer("starts", torch.arange(0, rows + 1, RUN, dtype=torch.int32))
+        self.register_buffer("offsets", (torch.arange(rows + 1) % RUN).byte())
         self.register_buffer("centres", torch.zeros(most, parts, RADIX, PART, dtype=torch.int8))
-        self.register_buffer("steps", torch.zeros(most, parts))
+        self.register_buffer("scale", torch.zeros(rows, 1, dtype=torch.bfloat16))
         # Transformers finds a model's device and dtype from its parameters, and n-grams have no others.
-        self.scale = nn.Parameter(torch.zeros(rows, 1), requires_grad=False)
+        self.steps = nn.Parameter(torch.zeros(most, parts), requires_grad=False)
 
     @classmethod
     def fitted(cls, read: Callable[[Tensor], Tensor], passes: Tensor, like: Tensor) -> Self:
@@ -65,8 +69,16 @@ class DigitRows(nn.Module):
 
         digits, scales = fit_digits(lambda ids: read(ids.to(like.device)).float().cpu(), like.shape[1], passes)
         table = cls(len(passes), like.shape[1], (len(digits.centres), len(digits.digits)))
-        table.weight, table.starts, table.centres, table.steps, table.scale.data = *digits, scales
-        return table.to(like.device, like.dtype)
+        table.weight, table.starts, table.offsets, table.centres, steps = digits
+        table.steps.data, table.scale = steps.to(like.dtype), scales.bfloat16()
+        return table.to(like.device)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """Keep the numbers of each row in bfloat16 under `to(dtype)`, which every model's constructor calls."""
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name in self._buffers.keys() & {"scale", "bias"}:
+            setattr(self, name, getattr(self, name).bfloat16())
+        return self
 
     @property
     def sizes(self) -> list[int]:
@@ -74,22 +86,23 @@ class DigitRows(nn.Module):
 
     @property
     def digits(self) -> Digits:
-        return Digits(self.weight, self.starts, self.centres, self.steps)
+        return Digits(self.weight, self.starts, self.offsets, self.centres, self.steps)
 
     def read(self, ids: slice | Tensor | None) -> Tensor:
         """Return the weights of some rows, or of all."""
         if not isinstance(ids, Tensor):
             ids = torch.arange(*(ids or slice(None)).indices(len(self.scale)), device=self.scale.device)
-        scales = self.scale.detach()[ids]
+        scales = self.scale[ids].to(self.steps.dtype)
         if ids.is_cpu and not (torch.compiler.is_compiling() or is_transformed()):
             from ...kernels.cpu_tables import read_digits
 
             rows = read_digits(self.viewed(), ids.flatten(), scales.flatten(), self.width)
             return rows.view(*ids.shape, self.width).to(scales.dtype)
-        at, ends = self.starts[:-1][ids].long(), self.starts[1:][ids]
-        offsets, total = RADIX * torch.arange(self.weight.shape[1], device=ids.device), scales.new_zeros(())
+        ids = ids.long().where(ids >= 0, ids + len(self.scale))
+        at, ends = (self.starts[rows // RUN].long() + self.offsets[rows].long() for rows in (ids, ids + 1))
+        shifts, total = RADIX * torch.arange(self.weight.shape[1], device=ids.device), scales.new_zeros(())
         for turn in range(len(self.centres)):
-            digits = F.embedding((at + turn).clamp_max(len(self.weight) - 1), self.weight).long() + offsets
+            digits = F.embedding((at + turn).clamp_max(len(self.weight) - 1), self.weight).long() + shifts
             centres = (self.centres[turn].to(scales.dtype) * self.steps[turn, :, None, None]).flatten(0, 1)
             total = total + F.embedding(digits, centres).flatten(-2) * (at + turn < ends).unsqueeze(-1)
         return total[..., : self.width] * scales
@@ -112,7 +125,7 @@ class DigitTable(DigitRows, Table):
 
     def __init__(self, rows: int, width: int, sizes: Sequence[int]) -> None:
         super().__init__(rows, width, sizes)
-        self.register_buffer("bias", torch.zeros(rows))
+        self.register_buffer("bias", torch.zeros(rows, dtype=torch.bfloat16))
         self.sparse = False
 
     def reset_parameters(self, std: float) -> None:

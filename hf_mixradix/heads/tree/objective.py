@@ -29,7 +29,7 @@ SAMPLED_CAP = 4.0
 def candidate_logits(rows: Table, queries: Tensor, labels: Tensor, negatives: range) -> tuple[Tensor, Tensor]:
     """Return the logits of each query's `[n, m]` own labels, and of the `negatives` that are not among them."""
     sampled = slice(None, None, negatives.step)
-    bias = rows.bias[sampled].detach()
+    bias = rows.bias[sampled].detach().to(queries.dtype)
     live = bias.float() > NO_LABEL / 2
     sample, live = linear(queries, rows.read(sampled).detach(), bias.where(live, 0)).float(), live.float()
     # One lucky label must not stand for hundreds.

@@ -47,7 +47,8 @@ def _fitted(log_odds: Callable[[Tensor], Tensor], start: Tensor, right: Tensor) 
 
 def _scale(tree: Tree, factor: float, shift: float = 0.0) -> None:
     rows = tree.rows
-    (rows.scales if len(rows.scales) else rows.weight).mul_(factor)
+    # The scales of digits have too few bits to keep the labels' order.
+    getattr(rows, "steps", rows.scales if len(rows.scales) else rows.weight).mul_(factor)
     rows.bias.copy_((rows.bias * factor + shift).where(tree.live, rows.bias))
 
 

@@ -53,7 +53,7 @@ class Table(nn.Module):
 
     def forward(self, queries: Tensor, ids: slice | None = None) -> Tensor:
         """Return fp32 `[n, rows]` logits for `[n, width]` queries."""
-        return linear(queries, self.read(ids), self.bias if ids is None else self.bias[ids]).float()
+        return linear(queries, self.read(ids), (self.bias if ids is None else self.bias[ids]).to(queries.dtype)).float()
 
     def score_all(self, queries: Tensor) -> Tensor:
         """Do as `forward`, but on a CPU with a sparse gradient if the table gives those, which spares two products."""

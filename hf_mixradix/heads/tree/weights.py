@@ -66,6 +66,8 @@ class TreeWeights(Scorer):
         self.routing, self.rows = nn.ModuleList(routing), rows
         if plan.multi_label:
             self.odds = Odds(plain=not plan.options.normalize)
+        if plan.options.digit_sizes:
+            self.layout.drop_codes()
         self.index = Index(self.search, self.layout, self, *self.tables)
 
     @property
@@ -125,6 +127,8 @@ class TreeWeights(Scorer):
                 self.projection = nn.Parameter(projection, self.projection.requires_grad)
             sizes = [table.sizes for table in tables if isinstance(table, DigitTable)] or None
             self.plan = replace(self.plan, options=replace(self.plan.options, quantized=True, digit_sizes=sizes))
+            if sizes:
+                self.layout.drop_codes()
             self.index = Index(self.search, self.layout, self, *self.tables)
 
     @property
