@@ -363,7 +363,8 @@ class MixedRadixModel(MixedRadixNetwork):
 
         Args:
             held_out: Labelled rows that training did not see. The size is chosen on them, and a calibrated model is
-                calibrated on them again. Without them, it loses its thresholds.
+                calibrated on them again. Without them, or if it was calibrated with `others` or `repeats`, it loses
+                its thresholds.
             max_loss: The share of those rows whose top label may go from right to wrong, less the reverse.
             bits: Choose the size instead: the mean for a weight of the label rows. N-grams get half as many.
         """
@@ -372,10 +373,11 @@ class MixedRadixModel(MixedRadixNetwork):
             raise ValueError("held_out is read twice, but this one can be read only once; pass a list")
         report = compress(Sampler(self, collator, batch_size, progress=False), held_out, max_loss, bits)
         self.config.calibration = None
-        if calibration and held_out is not None:
+        if calibration and held_out is not None and not calibration.extra_rows:
             self.calibrate(held_out, collator, confidence=calibration.confidence, batch_size=batch_size)
         elif calibration:
-            logger.warning("The thresholds no longer hold, and are dropped. For new ones, call calibrate.")
+            again = f" with {' and '.join(calibration.extra_rows)}, as before" if calibration.extra_rows else ""
+            logger.warning("The thresholds no longer hold, and are dropped. For new ones, call calibrate%s.", again)
         return report
 
     def remove_labels(self, names: Sequence[str | int]) -> None:

@@ -58,9 +58,11 @@ def calibrate(sampler: Sampler, held_out: Any, others: Any, repeats: Any, confid
         draws.append((torch.cat([scores, more])[:, 0], torch.cat([wrong_scores, more_wrong])))
     parents = None if head.plan.multi_label else model.config.label_parents
     above = _ancestor_outcomes(model.config.labels_by_id, parents, top, scores, labels[:, 0]) if parents else None
-    levels = [_level(precision, confidence, draws, above) for precision in PRECISIONS]
+    levels = [level for precision in PRECISIONS if (level := _level(precision, confidence, draws, above))]
+    given = {"others": others, "repeats": repeats}
+    extra = [name for name, rows in given.items() if rows is not None and row_count(rows) != 0]
     error = calibration_error(scores[:, 0], right[:, 0])
-    return Calibration(len(labels), confidence, error, k, [level for level in levels if level], weights_digest(model))
+    return Calibration(len(labels), confidence, error, k, levels, weights_digest(model), extra)
 
 
 def _outcomes(head: Any, features: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

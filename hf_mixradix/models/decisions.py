@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,8 @@ class Calibration:
     """Those of `PRECISIONS` that can be promised, ascending."""
     weights: str | None
     """A digest of the weights that all this is true of."""
+    extra_rows: list[str] = field(default_factory=list)
+    """Which of `others` and `repeats` were given too. The held-out rows alone would promise too much."""
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Calibration":

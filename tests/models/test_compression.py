@@ -61,6 +61,40 @@ def test_held_out_rows_choose_a_size_within_the_loss_and_give_new_thresholds(lar
     assert 1 not in loaded(**inputs, top_k=5).top_labels
 
 
+@pytest.mark.parametrize("extra", ["others", "repeats"])
+def test_thresholds_that_rested_on_more_rows_are_dropped_and_not_loosened(extra, large, tmp_path, caplog):
+    model, rows = copy.deepcopy(large[0]), large[1]
+    wrong = [{"input_ids": row["input_ids"]} | ({"labels": 0} if extra == "repeats" else {}) for row in rows[1:200]]
+    alone, cautious = model.calibrate(rows), model.calibrate(rows, **{extra: wrong})
+    assert alone.levels[-1].precision >= 0.95 > cautious.levels[-1].precision
+    model.save_pretrained(tmp_path)
+    (loaded := Model.from_pretrained(tmp_path)).compress(rows, bits=1)
+    assert loaded.calibration is None
+    assert f"call calibrate with {extra}" in caplog.text
+
+
+def test_a_multi_label_tree_with_label_texts_keeps_its_odds_as_digits(large, tmp_path):
+    backbone, tokenizer, texts = copy.deepcopy(large[0].backbone), large[0].processing_class, [*map(text, range(COUNT))]
+    options = {"label_names": texts, "label_texts": texts, "problem_type": "multi_label_classification"}
+    model = Model.from_backbone(backbone, **options).eval()
+    model.processing_class = tokenizer
+    rows = [{**tokenizer(f"{texts[n]} {texts[n + 1]}"), "labels": texts[n : n + 2]} for n in range(0, 600, 2)]
+    model.place_labels(rows, progress=False)
+    model.blend_label_texts(rows)
+    model.calibrate(rows)
+    inputs = tokenizer(texts[::50], return_tensors="pt")  # Most of these labels have no row.
+    before = model(**inputs, top_k=1)
+    assert model.compress(rows, bits=5).label_bits == 5
+    model.save_pretrained(tmp_path)
+    after = (loaded := Model.from_pretrained(tmp_path))(**inputs, top_k=1)
+    assert (after.top_labels == before.top_labels).double().mean() > 0.95
+    assert (after.top_log_probs.exp() - before.top_log_probs.exp()).abs().mean() < 0.05
+    assert loaded.calibration == model.calibration is not None
+    assert loaded.config.label_texts[texts[1]] == texts[1]
+    with pytest.raises(ValueError, match="can only predict"):
+        loaded.blend_label_texts(rows)
+
+
 def test_compressed_ngrams_are_the_same_in_the_kernel_in_torch_and_exported(large, tmp_path):
     model = copy.deepcopy(large[0])
     inputs = model.processing_class([text(1), "a b " + text(2), "?"], padding=True, return_tensors="pt")
