@@ -87,6 +87,13 @@ spelt = Model.from_backbone(backbone, label_names=["cook", "teacher"])
 spelt.place_labels([dict(spelling("chef"), labels="cook"), dict(spelling("教授"), labels="teacher")])
 spelt.processing_class = spelling
 spelt.push_to_hub("user/ngrams", token=token)
+
+small = Model.from_backbone(backbone, label_names=[f"n{{i}}" for i in range(5001)]).eval()
+small.head.place_labels(torch.randn(5001, 8), torch.arange(5001))
+small.processing_class = spelling
+small.compress(bits=1)
+small.push_to_hub("user/small", token=token)
+torch.save((dict(chef := spelling(["chef"], return_tensors="pt")), small(**chef).logits), "small.pt")
 """
 LOAD = f"""
 import torch, transformers as tf
@@ -101,6 +108,9 @@ for loader in (tf.AutoModelForSequenceClassification, mr.MixedRadixForSequenceCl
         assert torch.equal(model(**batch).logits, expected) and model.config.id2label[3] == "n3"
     assert not torch.equal(loader.from_pretrained("user/model", revision="later", **options)(**batch).logits, expected)
     assert torch.equal(loader.from_pretrained("user/lora", **options)(**batch).logits, torch.load("adapted.pt"))
+    chef, logits = torch.load("small.pt")
+    torch.testing.assert_close((small := loader.from_pretrained("user/small", **options))(**chef).logits, logits)
+    assert small.config.digit_sizes and small.config.backbone_config.digit_sizes
 assert tf.AutoConfig.from_pretrained("user/saved", subfolder="inner", **options).num_labels == 30
 for make in (tf.pipeline, mr.pipeline):
     assert make("text-classification", model="user/model", device="cpu", **options)("w7 w30 w60")[0]["label"] == "n7"
@@ -151,6 +161,8 @@ def test_every_way_of_pushing_uploads_all_that_is_needed(pushed):
     commits = pushed[0].commits
     for repo in ("user/model", "user/saved", "user/trained", "user/own", "user/branch", "user/outage"):
         assert commits[repo]["main"].keys() >= COMPLETE
+    assert commits["user/small"]["main"].keys() >= COMPLETE
+    assert b"It is compressed" in commits["user/small"]["main"]["README.md"]
     assert commits["user/saved"]["main"]["README.md"] == b"Mine"
     card = ModelCard(commits["user/trained"]["main"]["README.md"].decode())
     assert (card.data.pipeline_tag, card.data.license) == ("text-classification", "mit")
