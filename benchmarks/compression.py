@@ -8,9 +8,11 @@ import copy
 import gzip
 import json
 import math
+import multiprocessing
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_mixradix import Predictor
+from hf_mixradix import MixedRadixForSequenceClassification as Model
+from hf_mixradix import Predictor, fit_ngrams
 
 from .accuracy import Runs
 from .common import hit_rates, milliseconds, parser, report
@@ -27,6 +30,7 @@ from .synthetic import Labels
 
 TEST_ROWS = 20_000
 BULK = 512
+QUERIES = 1024
 OPQ_SAMPLE, OPQ_ROUNDS = 16_384, 10
 Rows = Iterator[dict[str, Any]]
 
@@ -41,6 +45,14 @@ def tensor_bytes(module: torch.nn.Module) -> int:
     return sum(tensor.nbytes for tensor in module.state_dict().values())
 
 
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
+
+
+def right_labels(row: dict[str, Any]) -> list[str]:
+    return list(row["labels"]) if "labels" in row else [row["label"]]
+
+
 def whole_model(args: Any) -> Rows:
     """The sizes are of the whole saved folder, and the times are from text to the best five labels."""
     validation, test = (read(args.data / args.set / f"{split}.jsonl.gz") for split in ("validation", "test"))
@@ -48,7 +60,8 @@ def whole_model(args: Any) -> Rows:
     if not (folders["compressed"] / "config.json").exists():
         own = Predictor(args.model)
         ids, start = own.model.config.label2id, time.process_time()
-        rows = [{**own.processor(row["text"]), "labels": row["label"]} for row in validation if row["label"] in ids]
+        known = ((row["text"], [name for name in right_labels(row) if name in ids]) for row in validation)
+        rows = [{**own.processor(text), "labels": mine if own.multi_label else mine[0]} for text, mine in known if mine]
         said = own.model.compress(rows, max_loss=args.max_loss, batch_size=128)
         print(repr(said), f"in {time.process_time() - start:.0f} CPU seconds")
         own.model.save_pretrained(folders["compressed"])
@@ -62,10 +75,10 @@ def whole_model(args: Any) -> Rows:
     times = milliseconds(calls)
     for name, folder in folders.items():
         pairs = zip(test, answers[name], strict=True)
-        right = sum(row["label"] == one["label"] for row, found in pairs for one in found["predictions"][:1])
+        right = sum(one["label"] in right_labels(row) for row, found in pairs for one in found["predictions"][:1])
         yield {
             "model": name,
-            "MB": sum(path.stat().st_size for path in folder.iterdir() if path.is_file()) / 1e6,
+            "MB": folder_bytes(folder) / 1e6,
             "top1": 100 * right / len(test),
             "us alone": 1000 * times[f"{name} alone"],
             "us in bulk": 1000 * times[f"{name} bulk"] / BULK,
@@ -108,20 +121,42 @@ def head_alone(args: Any) -> Rows:
         yield {"head": name, **top[name], **size, **({"us alone": 1000 * times[name]} if name in ours else {})}
 
 
-def memory(args: Any) -> Rows:
-    """The search's bytes are those of the four-bit copy that a CPU builds on the first prediction."""
-    from hf_mixradix.kernels.prefilter import Prefilter
+def resident(field: str = "VmRSS") -> float:
+    """Return the megabytes that this process has in memory, mapped files included; with `VmHWM`, the most so far."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
-    world = Labels(args.labels, args.width, args.device)
-    heads, (features, labels) = {"fp32": world.placed_head().eval()}, world.draw(2048)
-    for bits in args.bits:
-        heads[f"bits={bits:g}"] = small = copy.deepcopy(heads["fp32"])
-        small.compress(bits)
-    for name, head in heads.items():
-        top = hit_rates(head.topk(features, 5).labels, labels)
-        search = head.tree.index.kept((False, 0), Prefilter)
-        sizes = {"weights": tensor_bytes(head), "search": sum(getattr(part, "nbytes", 0) for part in search.copy)}
-        yield {"head": name, **top, **{f"{part}, MB": size / 1e6 for part, size in sizes.items()}}
+
+@torch.no_grad()
+def serve(folder: Path, queries: Path) -> dict[str, float]:
+    """Load a model and search with it. Memory is counted from before the loading, so it includes Numba."""
+    features, labels = torch.load(queries)
+    before, start = resident(), time.perf_counter()
+    head = Model.from_pretrained(folder).head
+    head.topk(features[:1], 5)
+    ready = time.perf_counter()
+    top = hit_rates(head.topk(features, 5).labels, labels)
+    times = {"s to the first answer": ready - start, "ms in bulk": 1000 * (time.perf_counter() - ready) / len(labels)}
+    times |= milliseconds({"ms alone": lambda i: head.topk(features[i % len(labels), None], 5)}, average=True)
+    return {**top, **times, "resident MB": resident() - before, "peak MB": resident("VmHWM") - before}
+
+
+def memory(args: Any) -> Rows:
+    """Each model is saved, and served by a new process. Its backbone has next to no weights, and is not run."""
+    root = args.compressed or Path(tempfile.mkdtemp())
+    if not (queries := root / "queries.pt").exists():
+        world = Labels(args.labels, args.width, args.device)
+        model = Model.from_backbone(fit_ngrams(["a", "b"], hidden_size=args.width)[0], num_labels=args.labels)
+        model.head.scorer = world.placed_head().scorer
+        model.save_pretrained(root / "fp32")
+        torch.save(world.draw(QUERIES), queries)
+        del world, model
+    for name, bits in {"fp32": None, **{f"bits={bits:g}": bits for bits in args.bits}}.items():
+        if not (folder := root / name).exists():
+            (model := Model.from_pretrained(root / "fp32")).compress(bits=bits)
+            model.save_pretrained(folder)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            yield {"head": name, "MB": folder_bytes(folder) / 1e6, **process.submit(serve, folder, queries).result()}
 
 
 def main() -> None:
@@ -130,7 +165,7 @@ def main() -> None:
     options.add_argument("table", choices=tables)
     options.add_argument("--set", default="icd10cm")
     options.add_argument("--model", type=Path, help="a folder that `hf-mixradix train` wrote for the set")
-    options.add_argument("--compressed", type=Path, help="where to keep the compressed model, or to find it")
+    options.add_argument("--compressed", type=Path, help="where to keep the compressed models, or to find them")
     options.add_argument(
         "--head", default="ours", choices=["ours", "ours-small"], help="the second has a third the rank"
     )
