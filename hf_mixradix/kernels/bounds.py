@@ -36,7 +36,9 @@ LEAST_FIT = 0.15
 MOVED_FIT = 0.8
 """A label with under this share of the median fit moves to the group that suits it best, which placement had filled."""
 MOVING_WORK, MOST_MOVING_WORK = 2**20, 2**40
-"""The products that finding those groups may take, for each label and in all. A move may also cost a tile's memory."""
+"""The products that finding those groups may take, for each label and in all."""
+LEAST_MOVED = 0.01
+"""If that is too little for this share of the labels, none moves: most groups would gain nothing, and some a tile."""
 STRAY_FIT = 0.4
 """A label that still has under this share of the median fit is always scored, so that its group need not be."""
 SHORT_ROW = 0.25
@@ -130,8 +132,9 @@ def summarise(
     directions, homes, (lengths, fits, offsets) = _measured(rows, groups, live, mean_row, typical_query)
     counts = lengths > SHORT_ROW * (typical_length := lengths.nanmean())
     median = float(fits[counts].median()) if counts.any() else 0.0
-    if nearest and len(moved := (counts & (fits < MOVED_FIT * median)).nonzero().squeeze(1)):
-        most = min(MOVING_WORK * len(homes), MOST_MOVING_WORK) // directions.numel()
+    most = min(MOVING_WORK * len(homes), MOST_MOVING_WORK) // directions.numel()
+    if nearest and most > LEAST_MOVED * len(homes) and len(moved := (counts & (fits < MOVED_FIT * median)).nonzero()):
+        moved = moved.squeeze(1)
         for part in moved[fits[moved].argsort()[:most]].split(2**15):
             weights = rows.read(part).float().sub_(mean_row)
             best = nearest(weights, directions, 1)[1].squeeze(1)

@@ -1,6 +1,8 @@
 """Making what `cpu_search` reads: a four-bit copy of the rows, below an index of their groups."""
 
+import ctypes
 import math
+import sys
 from typing import Any
 
 import torch
@@ -62,6 +64,8 @@ class Prefilter(Scores):
             self.examples_at_once = max(1, min(EXAMPLES_AT_ONCE, 2**17 // self.copy.top))
         else:  # Such weights cannot be rounded, so every label is scored.
             self.examples_at_once = 1
+        del homes, summary
+        _return_freed_memory()
 
     def new_work(self, size: int, k: int, scan: bool) -> Any:
         if self.copy is None:
@@ -70,6 +74,12 @@ class Prefilter(Scores):
 
     def microseconds(self, scan: bool) -> float:
         return 10 + len(self.live.bias) / (1000 if scan else 20_000)
+
+
+def _return_freed_memory() -> None:
+    """Glibc would keep what building has freed, which can be as much again as the copy."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def _copy(rows: Rows, homes: Tensor, groups: Summary, mean_row: Tensor, typical_query: Tensor, checked: bool) -> Copy:

@@ -48,7 +48,7 @@ class DigitRows(nn.Module):
     offsets: Tensor
     centres: Tensor
     scale: Tensor
-    sketched_together = 64
+    sketched_together = 256
     """For `Watch`, whose sketch of each row would be larger than the row."""
 
     def __init__(self, rows: int, width: int, sizes: Sequence[int]) -> None:
