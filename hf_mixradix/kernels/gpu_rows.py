@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .gpu_search import row_logits
+from .gpu_blocks import row_logits
 from .reference import RARE_ROW_FLOOR, RowStep
 from .reference import row_gradients as row_gradients
 
