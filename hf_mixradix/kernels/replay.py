@@ -1,6 +1,7 @@
 """Replaying a head's many small GPU operations as one CUDA graph, which costs a single launch."""
 
 import functools
+import gc
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -48,7 +49,7 @@ class Replays:
             size: Roughly the entries of its largest intermediate result.
         """
         device = inputs[0].device
-        if not (inputs[0].is_cuda and GPU_KERNELS and can_capture(device) and 0 < size <= LARGEST):
+        if not (GPU_KERNELS and can_capture(device) and 0 < size <= LARGEST):
             return function(*inputs)
         tensors = _tensors(self._module) if self._module else []
         places = [(tensor.data_ptr(), tensor.dtype, tensor.requires_grad) for tensor in tensors]
@@ -85,7 +86,8 @@ def is_transformed() -> bool:
 def can_capture(device: torch.device) -> bool:
     """Whether this is the current GPU, and nobody else is recording its operations."""
     return (
-        not torch.compiler.is_compiling()
+        device.type == "cuda"
+        and not torch.compiler.is_compiling()
         and device.index == torch.cuda.current_device()
         and not torch.cuda.is_current_stream_capturing()
         and not torch._C._len_torch_dispatch_stack()
@@ -115,35 +117,49 @@ class _Graph:
         self.forward, self.runs = torch.cuda.CUDAGraph(), 0
         self.backward: torch.cuda.CUDAGraph | None = None
         caller = _Calling(module, function)
-        # Stand-ins share the parameters' memory, but not their hooks or their place in earlier autograd graphs.
-        aliases = {id(tensor): tensor.detach().requires_grad_() for tensor in trained or ()}
-        named = {name: aliases[id(tensor)] for name, tensor in caller.named_parameters() if id(tensor) in aliases}
-        with torch.inference_mode(False), torch.set_grad_enabled(trained is not None):
-            self.inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
+
+        def call() -> tuple[Sequence[Tensor], list[Tensor]]:
+            # Stand-ins share the parameters' memory, but not their hooks or their place in earlier autograd graphs.
+            aliases = {id(tensor): tensor.detach().requires_grad_() for tensor in trained or ()}
+            named = {name: aliases[id(tensor)] for name, tensor in caller.named_parameters() if id(tensor) in aliases}
             leaves = [
                 own.detach().requires_grad_(given.requires_grad) for own, given in zip(self.inputs, inputs, strict=True)
             ]
-            outputs = _capture(self.forward, lambda: torch.func.functional_call(caller, named, tuple(leaves)))
+            return torch.func.functional_call(caller, named, tuple(leaves)), [*leaves, *aliases.values()]
+
+        # The gradients are captured during the caller's forward pass, whose autocast must not reach them.
+        no_autocast = torch.autocast(inputs[0].device.type, enabled=False)
+        with torch.inference_mode(False), torch.set_grad_enabled(trained is not None), no_autocast:
+            self.inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
+            self.upstream: dict[int, Tensor] = {}
+            if trained is not None:  # No earlier call need have reached the gradients' kernels, or autograd's thread.
+                outputs, sources = call()
+                self.upstream = {
+                    i: torch.zeros_like(output) for i, output in enumerate(outputs) if output.requires_grad
+                }
+                if self.upstream:
+                    self._differentiate(outputs, sources)
+            outputs, sources = _capture(self.forward, call)
             self.outputs = [output.detach() for output in outputs]
-            self.upstream = {
-                index: torch.zeros_like(output) for index, output in enumerate(outputs) if output.requires_grad
-            }
             if self.upstream:
                 self.backward, self.written = torch.cuda.CUDAGraph(), set[int]()
-                sources = [*leaves, *aliases.values()]
-                _capture(self.backward, lambda: self._differentiate(outputs, sources), self.forward.pool())
+                pool = self.forward.pool()
+                self.gradients, self.parts = _capture(
+                    self.backward, lambda: self._differentiate(outputs, sources), pool
+                )
 
-    def _differentiate(self, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    def _differentiate(self, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
+        """Return each source's gradient, and the dense tensors that those consist of."""
         wanted = [source for source in sources if source.requires_grad]
         roots, upstream = [outputs[index] for index in self.upstream], list(self.upstream.values())
         found = iter(torch.autograd.grad(roots, wanted, upstream, retain_graph=True, allow_unused=True))
-        self.gradients = [next(found) if source.requires_grad else None for source in sources]
+        gradients = [next(found) if source.requires_grad else None for source in sources]
         parts = (
             (grad._indices()[0], grad._values()) if grad.is_sparse else (grad,)
-            for grad in self.gradients
+            for grad in gradients
             if grad is not None
         )
-        self.parts = [part.contiguous() for pair in parts for part in pair]
+        return gradients, [part.contiguous() for pair in parts for part in pair]
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         self.replay(inputs)
@@ -200,12 +216,28 @@ class _Differentiable(torch.autograd.Function):
 
 def _capture(graph: torch.cuda.CUDAGraph, work: Callable[[], Any], pool: Any = None) -> Any:
     """Do what `torch.cuda.graph` does, without waiting for the device or emptying its cache."""
-    with torch.cuda.stream(_stream(torch.cuda.current_device())):
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            return work()
-        finally:
-            graph.capture_end()
+    current, side, collecting = torch.cuda.current_stream(), _stream(torch.cuda.current_device()), gc.isenabled()
+    side.wait_stream(current)  # Beginning resets the random state, which a replay in the queue may yet read.
+    gc.disable()  # Freeing a dead graph would spoil the capture.
+    try:
+        with torch.cuda.stream(side):
+            result = _record(graph, work, pool)
+            # Freeing any graph unbinds its stream from cuBLAS's workspace, which lies in this graph's memory. The
+            # next graph would otherwise use it too, and might outlive it.
+            _record(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=side.device), None)
+    finally:
+        if collecting:
+            gc.enable()
+    current.wait_stream(side)
+    return result
+
+
+def _record(graph: torch.cuda.CUDAGraph, work: Callable[[], Any], pool: Any) -> Any:
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        return work()
+    finally:
+        graph.capture_end()
 
 
 @functools.cache
