@@ -53,6 +53,8 @@ class Binning:
 
     def to_labels(self, values: Any) -> Tensor:
         """Return the id of the nearest bin."""
+        if isinstance(values, Tensor) and values.is_mps:  # It has no float64.
+            return self.to_labels(values.cpu()).to(values.device)
         values = torch.as_tensor(values, dtype=torch.float64)
         values = values if self.is_grid else values.unsqueeze(-1)
         if values.shape[-1:] != (len(self.shape),):
@@ -72,6 +74,8 @@ class Binning:
 
     def to_values(self, labels: Any) -> Tensor:
         """Return the fp32 centres of the bins."""
+        if isinstance(labels, Tensor) and labels.is_mps:
+            return self.to_values(labels.cpu()).to(labels.device)
         indices = self.code.to_digits(torch.as_tensor(labels)).flip(-1)
         values = (self.low.to(indices.device) + indices * self.step.to(indices.device)).float()
         return values if self.is_grid else values.squeeze(-1)

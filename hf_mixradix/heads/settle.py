@@ -69,4 +69,4 @@ def settle(scorer: Scorer, features: Tensor, agreement: float | None, least: int
                 scorer.search.haste = haste - 1
                 break
             result = hastier
-    return BeamReport(beam, float((result.labels[:, 0] == labels[:, 0]).double().mean()), scorer.screens)
+    return BeamReport(beam, float((result.labels[:, 0] == labels[:, 0]).cpu().double().mean()), scorer.screens)

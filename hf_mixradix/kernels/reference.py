@@ -73,6 +73,8 @@ def chosen_logits(queries: Tensor, weight: Tensor, bias: Tensor, ids: Tensor) ->
 
 def query_gradients(weight: Tensor, ids: Tensor, grad: Tensor) -> Tensor:
     """Return the `[n, width]` gradient of the queries, given that of `chosen_logits`."""
+    if weight.is_mps:  # Under torch 2.9 it has no `embedding_bag`.
+        return torch.bmm(grad.to(weight.dtype).unsqueeze(1), F.embedding(ids.clamp_min(0), weight)).squeeze(1)
     return F.embedding_bag(ids.clamp_min(0), weight, per_sample_weights=grad.to(weight.dtype), mode="sum")
 
 
@@ -87,9 +89,16 @@ def _row_products(queries: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
 
 def row_gradients(queries: Tensor, rows: Tensor, grad: Tensor, count: int, sparse: bool) -> tuple[Tensor, Tensor]:
     """Return the gradients of `count` rows and of their biases, given that of the logits of `[n, m]` rows."""
-    if sparse and not rows.is_cpu:  # Finding the distinct rows would wait for the device; `gradient_rows` adds them up.
-        values = (grad.unsqueeze(2) * queries.unsqueeze(1)).flatten(0, 1)
-        return sparse_rows(rows.flatten(), values, count), sparse_rows(rows.flatten(), grad.flatten(), count)
+    if rows.is_mps or (sparse and not rows.is_cpu):
+        rows, parts = rows.flatten(), ((grad.unsqueeze(2) * queries.unsqueeze(1)).flatten(0, 1), grad.flatten())
+        # Finding the distinct rows would wait for the device; `gradient_rows` adds them up.
+        to_weight, to_bias = (
+            sparse_rows(rows, part, count)
+            if sparse
+            else part.new_zeros(count, *part.shape[1:]).index_add_(0, rows, part)
+            for part in parts
+        )
+        return to_weight, to_bias
     ordered, order = rows.flatten().sort(stable=True)
     touched = ordered.unique_consecutive() if sparse else torch.arange(count, device=rows.device)
     starts, examples, weights = torch.searchsorted(ordered, touched), order // rows.shape[1], grad.flatten()[order]

@@ -168,11 +168,11 @@ def decider(model: MixedRadixNetwork, precision: float, back_off: bool) -> Calla
         raise ValueError("back_off needs a model with one label a row and with label_parents")
 
     def decisions(top: TopK, factors: Tensor) -> list[Any]:
-        rows = zip(top.labels.tolist(), (top.log_probs.double().exp() * factors).tolist(), strict=True)
+        rows = zip(top.labels.tolist(), (top.log_probs.cpu().double().exp() * factors).tolist(), strict=True)
         return [decision([names[index] for index in ids], own, level, several, parents) for ids, own in rows]
 
     def decide(features: Tensor) -> list[Any]:
-        top, read = model.head.topk(features, calibration.top_k), features.any(1, keepdim=True).double()
+        top, read = model.head.topk(features, calibration.top_k), features.any(1, keepdim=True).cpu().double()
         if top.exact:
             return decisions(top, read)
         # Decisions go by exact scores, so that every device and an export agree. Few rows need them.

@@ -45,3 +45,18 @@ def test_repeated_rows_merged_at_a_fixed_shape_give_the_same_update():
         reference.update_rows(weights, *merged, step)
         results.append((weights, moments))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_gradients_of_rows_need_no_embedding_bag_on_mps(sparse, monkeypatch):
+    weight, queries, ids, grad = torch.randn(20, 3), torch.randn(4, 3), torch.randint(20, (4, 9)), torch.randn(4, 9)
+
+    def both():
+        rows = reference.row_gradients(queries, ids, grad, 20, sparse)
+        return reference.query_gradients(weight, ids, grad), [part.to_dense() for part in rows]
+
+    expected = both()
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.delattr(torch.nn.functional, "embedding_bag")
+    assert_close(both(), expected)
