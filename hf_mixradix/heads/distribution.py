@@ -140,11 +140,14 @@ class LabelDistribution(Distribution):
         with without_autocast(self.start):
             return walk(self.steps, self.state, self.start, pick)[0].long(), seen, picked
 
+    def _kernels(self) -> Any:
+        return isinstance(self.kind, Independent) and self.kind.compiled(self.kind, self.state)
+
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = (*sample_shape, *self.batch_shape)
         if not math.prod(shape):
             return self.start.new_zeros(shape)
-        if isinstance(self.kind, Independent) and (kernels := self.kind.compiled(self.kind, self.state, 1)):
+        if kernels := self._kernels():
             return kernels.sample(self.state, shape, self.temperature)
         with torch.no_grad():
             paths = math.prod(sample_shape)
@@ -152,8 +155,10 @@ class LabelDistribution(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Return the log-probabilities of label ids; -inf for a masked one."""
-        value = checked_labels(value, None, self.shape).to(self.start.device)
-        require((value >= 0).all(), "log_prob needs real labels, and was given -100")
+        # A GPU checks its own labels as part of the replayed work.
+        if not (self.start.is_cuda and isinstance(value, Tensor) and value.is_cuda):
+            value = self._real(value)
+        value = value.to(self.start.device)
         shape = torch.broadcast_shapes(value.shape, self.batch_shape)
         if shape[len(shape) - len(self.batch_shape) :] != self.batch_shape:
             raise ValueError(f"value has shape {tuple(value.shape)}, which must end with {tuple(self.batch_shape)}")
@@ -162,7 +167,16 @@ class LabelDistribution(Distribution):
         labels = value.expand(shape).reshape(-1, len(self.start)).T
         return self._replayed("log_prob", labels.shape[1], LabelDistribution._follow, labels).T.reshape(shape)
 
+    def _real(self, labels: Any) -> Tensor:
+        labels = checked_labels(labels, None, self.shape)
+        require((labels >= 0).all(), "log_prob needs real labels, and was given -100")
+        return labels
+
     def _follow(self, labels: Tensor) -> Tensor:
+        if labels.is_cuda:
+            labels = self._real(labels)
+            if not torch.is_grad_enabled() and (kernels := self._kernels()):
+                return kernels.log_probs(self.state, labels.T, self.temperature).T
         return _with_infinities(_path_log_probs(*self._walk(labels.shape[1], labels)[1:]))
 
     @torch.no_grad()

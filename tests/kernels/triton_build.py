@@ -6,6 +6,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hf_mixradix import MixedRadixClassificationHead
+from hf_mixradix.heads.digits.compiled import on_gpu
 from hf_mixradix.heads.tree.table import Table
 from hf_mixradix.kernels import gpu_rows, gpu_search, reference
 from hf_mixradix.kernels.bounds import Weights
@@ -33,7 +35,14 @@ with torch.no_grad():
     gpu_rows.query_gradients(table.weight, ids, gpu_rows.chosen_logits(queries, table.weight, table.bias, ids))
     step = reference.RowStep(torch.zeros(4097), torch.zeros(()), torch.zeros(()), 0.99, 1e-8, 0.0, -1.0)
     gpu_rows.update_rows(table.weight, ids[:, 0].long(), queries, step)
-assert len(built) == 10, list(built)
+    rotary, plain = (
+        MixedRadixClassificationHead(8, label_shape=(161, 8), label_order=order) for order in ("linear", None)
+    )
+    states = rotary.scorer.begin(queries[:, :8])
+    on_gpu(rotary.scorer).sample(states, (200,), 1.0)
+    built["sampling"] = built["_walk"]
+    on_gpu(plain.scorer).log_probs(states, ids[:, 0].long(), 1.0)
+assert len(built) == 12, list(built)
 for name, kernel in built.items():
     assert kernel.asm["cubin"], name
     assert kernel.metadata.shared <= 99 * 1024, (name, kernel.metadata.shared)  # What the smallest such GPUs have.

@@ -7,10 +7,13 @@ import torch
 from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
+from hf_mixradix.heads.digits.compiled import on_gpu
+from hf_mixradix.heads.digits.masks import Tempered
+from hf_mixradix.heads.digits.walk import follow
 from hf_mixradix.kernels import gpu_rows, reference
 from hf_mixradix.kernels.bounds import Weights
 from hf_mixradix.kernels.gpu_search import GroupSearch
-from tests.helpers import clustered
+from tests.helpers import clustered, random_head
 
 
 def check_search(device, count, hidden, examples, k, dtype=torch.float32, quantized=False, **options):
@@ -57,7 +60,34 @@ def check_rows(device, width, dtype=torch.float32):
         assert_close(*results, **tolerance)
 
 
+@torch.no_grad()
+def check_chain(device, paths, temperature=1.0, **options):
+    """The kernel's draws are torch's, so each sample can be checked exactly: it inverts the digits' distributions."""
+    head = random_head(None, place=False, kind="chained", placement="positional", **options).to(device)
+    kind, features = head.scorer, 2 * torch.randn(3, 16, device=device)
+    kernels, states = on_gpu(kind), kind.begin(features)
+    torch.manual_seed(1)
+    labels = kernels.sample(states, (paths, 3), temperature)
+    torch.manual_seed(1)
+    draws, digits = torch.rand(3 * paths, len(head.radices), device=device), kind.layout.digits(labels.flatten())
+    assert 0 <= labels.min() <= labels.max() < head.num_labels
+    expected = 0
+    for level, log_probs in enumerate(follow(Tempered(kind, temperature), states.repeat(paths, 1, 1), digits)):
+        own, upper = (part.gather(1, digits[:, level, None])[:, 0] for part in (log_probs, log_probs.exp().cumsum(1)))
+        assert ((upper - own.exp() - 1e-4 <= draws[:, level]) & (draws[:, level] <= upper + 1e-4)).all()
+        expected = expected + own
+    assert_close(kernels.log_probs(states, labels, temperature).flatten(), expected, atol=1e-4, rtol=1e-4)
+
+
+CHAINS = [
+    {"label_shape": (360,), "label_order": "circular"},
+    {"label_shape": (5, 23, 2), "radices": (2, 6, 5, 2, 3), "rank": 7, "temperature": 2.5},
+    {"label_shape": (10**5, 10**7), "label_order": "linear", "temperature": 0.7},
+]
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     check_search(sys.argv[1], 2100, 70, 3, 5)
     check_rows(sys.argv[1], 70)
+    for chain in CHAINS:
+        check_chain(sys.argv[1], 3, **chain)
