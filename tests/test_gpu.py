@@ -11,7 +11,19 @@ from torch.testing import assert_close
 import hf_mixradix as mr
 from hf_mixradix.heads.tree import table, weights
 from hf_mixradix.kernels.devices import GPU_KERNELS
-from tests.helpers import KINDS, batch, blobs, clustered, gradients, random_head, rows, save_backbone, trainer
+from tests.helpers import (
+    KINDS,
+    ROOT,
+    batch,
+    blobs,
+    clustered,
+    gradients,
+    random_head,
+    rows,
+    run_python,
+    save_backbone,
+    trainer,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 HEADS = [*((kind, 50, None) for kind in KINDS), ("tree", 7000, None), ("tree", 7000, [8, 7, 130])]
@@ -50,6 +62,12 @@ def test_the_row_kernels_match_the_reference(width, dtype):
     pytest.importorskip("tests.kernels.triton_checks").check_rows("cuda", width, dtype)
 
 
+def test_the_chain_kernel_matches_the_walk():
+    checks = pytest.importorskip("tests.kernels.triton_checks")
+    for chain in checks.CHAINS:
+        checks.check_chain("cuda", 500, **chain)
+
+
 @pytest.mark.parametrize(("kind", "count", "radices"), HEADS)
 def test_replayed_training_matches_the_cpu_and_never_waits(kind, count, radices, one_loss):
     head = random_head(count, kind=kind, radices=radices, class_weights=torch.rand(count), label_smoothing=0.1)
@@ -86,7 +104,10 @@ def test_replayed_sampling_follows_the_distribution():
             policy = on_gpu.distribution(inputs)
             actions.append(policy.sample((2000,)))
             loss = policy.log_prob(actions[-1]).mean() + 0.5 * policy.entropy()[0]
+            with torch.no_grad():
+                scored = policy.log_prob(actions[-1])
     assert not torch.equal(actions[-1], actions[-2])
+    assert_close(scored.cpu(), expected.log_prob(actions[-1].cpu()), atol=1e-4, rtol=1e-4)
     assert_close(
         torch.cat(actions).flatten().bincount(minlength=36).cpu() / 20_000, expected.probs[0], atol=0.015, rtol=0
     )
@@ -167,3 +188,8 @@ def test_a_converted_language_model_generates_the_same_text():
     assert torch.equal(converted.generate(prompt, **settings), flat.generate(prompt, **settings))
     converted.head.beam_width = 8
     assert converted.generate(prompt, max_new_tokens=5, pad_token_id=0).shape == (2, 9)
+
+
+@pytest.mark.parametrize("check", ["resume", "adapter"])
+def test_whole_runs(check, tmp_path):
+    run_python(ROOT / "tests/device_checks.py", check, tmp_path)
