@@ -36,25 +36,24 @@ def row_sums(ids: Array, factor: float, width: int, *table: Any) -> Tensor:
 
 
 @inlined
-def _character_keys(text: Array, codes: Array, found: Array) -> int:
+def _character_keys(text: Array, end: int, codes: Array, found: Array) -> int:
+    """Each key is written and then counted or not, since a branch at a word's end would be guessed wrong."""
     count = 0
-    for first in range(len(text) - 1):
-        key = 0
+    for first in range(end):
+        key, inside = 0, True
         for place in range(LONGEST):
             character = text[first + place]
             key += codes[character, place]
-            if character != SPACE or text[first] != SPACE or place > 1:
-                found[count] = key % KEYS
-                count += 1
-            if place and character == SPACE:
-                break
+            found[count] = key % KEYS
+            count += inside & ((character != SPACE) | (text[first] != SPACE) | (place > 1))
+            inside &= (character != SPACE) | (place == 0)
     return count
 
 
 @inlined
-def _word_keys(text: Array, codes: Array, found: Array) -> int:
+def _word_keys(text: Array, end: int, codes: Array, found: Array) -> int:
     count, key, place, previous = 0, 0, 0, -1
-    for at in range(len(text)):
+    for at in range(end + 1):
         if text[at] != SPACE:
             key = (key + codes[text[at], LONGEST + place % WORD_PLACES]) % KEYS
             place += 1
@@ -66,12 +65,20 @@ def _word_keys(text: Array, codes: Array, found: Array) -> int:
 
 
 @inlined
-def _row_of(key: int, keys: Array, starts: Array) -> int:
-    bucket = key % (len(starts) - 1)
-    for row in range(max(0, starts[bucket]), min(starts[bucket + 1], len(keys))):
-        if keys[row] == keys.dtype.type(key):
-            return row
-    return -1
+def _rows_of(found: Array, count: int, keys: Array, starts: Array, homes: Array) -> int:
+    """Replace keys by the rows of those that are known, and return how many are. The waits for memory overlap."""
+    known, last = 0, len(keys) - 1
+    for at in range(count):
+        bucket = np.uint64(found[at]) % np.uint64(len(starts) - 1)
+        homes[at, 0], homes[at, 1] = min(max(0, starts[bucket]), last), min(starts[bucket + np.uint64(1)], last + 1)
+    for at in range(count):
+        key, row = keys.dtype.type(found[at]), homes[at, 0]
+        row += (keys[row] != key) & (row < last)
+        while (keys[row] != key) & (row + 1 < homes[at, 1]):
+            row += 1
+        found[known] = row
+        known += keys[row] == key
+    return known
 
 
 @inlined
@@ -88,16 +95,15 @@ def _is_new(row: int, seen: Array, floor: int) -> bool:
 @inlined
 def _read(ids: Array, e: int, vocabulary: Any, spare: Any, rows: Array, weights: Array) -> int:
     """Write a text's distinct rows and their weights, and return how many it has."""
-    (codes, keys, starts, idf), (text, found, seen), total = vocabulary, spare, 0
+    (codes, keys, starts, idf), (text, found, homes, seen), total, end = vocabulary, spare, 0, 1
     for at in range(ids.shape[1]):
-        text[at + 1] = max(ids[e, at], SPACE)
+        text[at + 1], end = max(ids[e, at], SPACE), at + 2 if ids[e, at] > SPACE else end
     for words in range(2):
-        count = _word_keys(text, codes, found) if words else _character_keys(text, codes, found)
-        for at in range(count):  # In a loop of their own, so that the waits for memory overlap.
-            found[at] = _row_of(found[at], keys, starts)
+        count = _word_keys(text, end, codes, found) if words else _character_keys(text, end, codes, found)
+        count = _rows_of(found, count, keys, starts, homes)
         first, squares = total, 0.0
         for at in range(count):
-            if found[at] >= 0 and _is_new(found[at], seen, (2 * e + words) * len(keys)):
+            if _is_new(found[at], seen, (2 * e + words) * len(keys)):
                 rows[total], weights[total] = found[at], number(idf[found[at]])
                 squares += weights[total] ** 2
                 total += 1
@@ -107,9 +113,10 @@ def _read(ids: Array, e: int, vocabulary: Any, spare: Any, rows: Array, weights:
 
 
 @compiled
-def _spare(length: int) -> tuple[Array, Array, Array]:
+def _spare(length: int) -> tuple[Array, Array, Array, Array]:
     most = (LONGEST + 1) * (length + 2)
-    return np.full(length + 2, SPACE), np.empty(most, np.int64), np.full(2 << int(np.log2(most) + 1), -1)
+    text, seen = np.full(length + 1 + LONGEST, SPACE), np.full(2 << int(np.log2(most) + 1), -1)
+    return text, np.empty(most, np.int64), np.empty((most, 2), np.int32), seen
 
 
 @compiled
