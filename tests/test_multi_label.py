@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as tf
+from sklearn.metrics import f1_score, ndcg_score
 from torch.testing import assert_close
 
 import hf_mixradix as mr
@@ -132,7 +133,7 @@ def test_a_search_and_an_export_give_each_labels_own_probability():
         assert_close(log_probs, head.log_probs(features).gather(1, labels), atol=0.2, rtol=0)
 
 
-def test_the_metrics_are_those_of_their_definitions():
+def test_the_metrics_are_those_of_scikit_learn_and_of_their_definitions():
     torch.manual_seed(0)
     hot, counts = torch.rand(60, 20) < 0.1, torch.cat([torch.randint(30, (20,)), torch.tensor([200])])
     scores = (torch.randn(60, 20) + 2.5 * hot - 1.5).sigmoid()
@@ -145,21 +146,19 @@ def test_the_metrics_are_those_of_their_definitions():
         for row, right in zip(top[:, :3].tolist(), as_sets(checked_sets(hot, [60], 20)), strict=True)
         if right
     ]
-    gain = lambda hits: sum(hit / np.log2(rank + 2) for rank, hit in enumerate(hits))  # noqa: E731
-    both, either = (2 * (hot & (scores > 0.5)).sum(0), hot.sum(0) + (scores > 0.5).sum(0))
+    chosen, labelled = scores > 0.5, hot.any(1)
+    used = (hot | chosen).any(0).nonzero()[:, 0].tolist()
     assert len(pairs) < 60
     assert found == pytest.approx(
         {
             "precision_at_1": np.mean([row[0] in right for row, right in pairs]),
             "precision_at_3": np.mean([len(right & {*row}) / 3 for row, right in pairs]),
             "recall_at_3": np.mean([len(right & {*row}) / len(right) for row, right in pairs]),
-            "ndcg_at_3": np.mean(
-                [gain(i in right for i in row) / gain([1] * min(3, len(right))) for row, right in pairs]
-            ),
+            "ndcg_at_3": ndcg_score(hot[labelled], scores[labelled], k=3),
             "psp_at_3": sum(rarity[[*right & {*row}]].sum() for row, right in pairs)
             / sum(np.sort(rarity[[*right]])[-3:].sum() for _, right in pairs),
-            "micro_f1": float(both.sum() / either.sum()),
-            "macro_f1": float((both / either).nanmean()),
+            "micro_f1": f1_score(hot, chosen, average="micro"),
+            "macro_f1": f1_score(hot, chosen, average="macro", labels=used),
         }
     )
 
