@@ -14,9 +14,10 @@ from ...kernels.reference import NO_LABEL, chosen_logits, exact_topk
 from .rescaling import minimum
 from .table import Table
 
-UNCHANGED = (1.0, 0.0, 0.0)
-FEW_EXAMPLES = (0.3, 0.6, 0.25)
-"""What a row keeps of itself, what it takes of its text, and what its bias takes of its log count."""
+UNCHANGED = (1.0, 0.0, 0.0, 0.0, 0.0)
+FEW_EXAMPLES = (0.3, 0.6, 0.0, 0.0, 0.25)
+"""What a row keeps of itself, and what it takes of its text; how much more of each if its label has one example, which
+falls with the root of the count; and what its bias takes of its log count."""
 HALFWAY = 8
 """With this many examples a label, the default lies halfway between those two."""
 UNSEEN = (0.1, 1.4)
@@ -65,14 +66,16 @@ def blend(
     if not len(seen):
         return extra.tolist()
     weight, bias, own, sizes = weight[seen], bias[seen], texts[seen], counts[seen].float()
-    shares, logs = texts.new_tensor(UNCHANGED), sizes.log1p()
+    shares, logs, rarity = texts.new_tensor(UNCHANGED), sizes.log1p(), sizes.rsqrt()
     if earlier is None:
         shares = shares.lerp(texts.new_tensor(FEW_EXAMPLES), HALFWAY / (HALFWAY + sizes.mean()))
     if held is not None:
         ids = held.best(weight + own * shares[1] / shares[0], bias)
-        terms = torch.stack([held.logits(ids, weight, bias), held.logits(ids, own), logs[ids]], dim=2)
+        terms = torch.stack([held.logits(ids, weight, bias), held.logits(ids, own)], dim=2)
+        terms = torch.cat([terms, terms * rarity[ids, None], logs[ids, None]], dim=2)
         shares = _fitted(terms, terms.new_zeros(()), held.right(seen[ids]), shares)
-    weight, bias = weight.mul_(shares[0]).add_(shares[1] * own), shares[0] * bias + shares[2] * logs
+    kept, taken = shares[:2, None] + shares[2:4, None] * rarity
+    weight, bias = weight.mul_(kept[:, None]).addcmul_(taken[:, None], own), kept * bias + shares[4] * logs
     rows.weight[seen], rows.bias[seen] = weight.to(rows.weight), bias.to(rows.bias)
     if not len(unseen):
         return extra.tolist()
