@@ -1,12 +1,14 @@
 """Settling: measuring the search against exact scoring, and keeping the cheapest form that is good enough."""
 
-from typing import NamedTuple
+import functools
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ..kernels.bounds import HASTES
 from .scorer import IndexState, Scorer, TopK
+from .tree.tree import Tree
 
 TOP_1_LOSS = 0.01
 TOP_5_LOSS = 0.025
@@ -35,7 +37,8 @@ def settle(scorer: Scorer, features: Tensor, agreement: float | None, least: int
     if agreement is None and count < LEAST_TO_NARROW:
         least = max(least, plan.default_beam)
     k = min(5 if agreement is None else 1, plan.num_labels)
-    log_probs, labels = scorer.topk(features, k, exact=True)
+    topk = functools.partial(cast(Tree, scorer).top_odds if plan.multi_label else scorer.topk, features, k)
+    log_probs, labels = topk(exact=True)
     probabilities = log_probs.exp()
 
     def is_good(result: TopK, share: float = 1.0) -> bool:
@@ -54,16 +57,16 @@ def settle(scorer: Scorer, features: Tensor, agreement: float | None, least: int
     beam = next((beam for beam in beams if is_good(scorer.beam_topk(features, k, beam))), plan.num_labels)
     index = IndexState.FRESH if index == IndexState.STALE else index
     scorer.declare(index, beam)
-    result = scorer.topk(features, k)
+    result = topk()
     # Only widening on a CPU takes haste, so nothing else can show that it is safe.
     widened = plan.has_rows and features.is_cpu and not (result.exact or scorer.screens or scorer.search.chosen_beam)
     if plan.has_rows and not is_good(result):
         scorer.declare(index, beam, scans=True)
-        result = scorer.topk(features, k)
-    elif widened and agreement is None and count >= LEAST_TO_NARROW and not plan.multi_label:
+        result = topk()
+    elif widened and agreement is None and count >= LEAST_TO_NARROW:
         for haste in range(1, len(HASTES)):
             scorer.search.haste = haste
-            hastier = scorer.topk(features, k)
+            hastier = topk()
             error = (hastier.log_probs[:, 0].exp() - probabilities[:, 0]).abs().mean()
             if not (is_good(hastier, HASTY_SHARE) and error <= HASTY_ERROR):
                 scorer.search.haste = haste - 1

@@ -68,7 +68,7 @@ class Tree(TreeWeights):
             log_probs = scores[:, :-1] - scores[:, -1:] - count.log().view(-1, 1)
         return (TopK if is_exact else Searched)(log_probs, labels)
 
-    def top_odds(self, features: Tensor, k: int, exact: bool, mask: Tensor | None) -> TopK:
+    def top_odds(self, features: Tensor, k: int, exact: bool = False, mask: Tensor | None = None) -> TopK:
         """Return a multi-label tree's best labels, each with its own log-probability."""
         log_probs, labels, normalisers, is_exact = self.best(features, k, exact, mask=mask)
         if mask is not None:  # That does not depend on which others are allowed.
