@@ -53,7 +53,8 @@ class Runs:
         set_seed(0)
         options = {"label_names": self.names, "label_texts": self.texts if with_texts else None}
         if self.backbone == "ngrams":
-            backbone, tokenizer = mr.fit_ngrams([row["text"] for row in train] + [*self.texts.values()] * with_texts)
+            titles = self.texts if with_texts else ()
+            backbone, tokenizer = mr.fit_ngrams([row["text"] for row in train], label_texts=titles)
             model = mr.MixedRadixForSequenceClassification.from_backbone(backbone, **options)
         else:
             model = mr.MixedRadixForSequenceClassification.from_pretrained(

@@ -3,7 +3,6 @@
 import hashlib
 from typing import Any
 
-import pyarrow as pa
 import torch
 from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedConfig
 
@@ -13,7 +12,6 @@ from ..heads.options import MULTI_LABEL
 from ..models import MixedRadixConfig, MixedRadixForImageClassification, MixedRadixForSequenceClassification
 from ..predicting.inputs import prepare_tokenizer
 from .console import say
-from .examples import Column
 from .training_data import NGRAMS, USUAL_LENGTH, TrainingData, TrainOptions
 
 MULTI_LABEL_DROPOUT = 0.25
@@ -40,10 +38,9 @@ def first_model(options: TrainOptions, data: TrainingData) -> Any:
 
 
 def _ngrams(data: TrainingData) -> tuple[NgramModel, Any]:
-    texts = data.train.table["text"]
-    titles = pa.array([(data.label_texts or {}).get(name) or name for name in data.label_names], texts.type)
-    every = pa.chunked_array([*texts.chunks, *[titles] * bool(data.label_texts)], texts.type)
-    return fit_ngrams(Column(every), dropout=MULTI_LABEL_DROPOUT if data.multi_label else NgramConfig.dropout)
+    titles = [data.label_texts.get(name) or name for name in data.label_names] if data.label_texts else []
+    dropout = MULTI_LABEL_DROPOUT if data.multi_label else NgramConfig.dropout
+    return fit_ngrams(data.train.texts, label_texts=titles, dropout=dropout)
 
 
 def _loaded(options: TrainOptions, data: TrainingData, head: dict[str, Any], book: dict[str, Any]) -> Any:

@@ -74,7 +74,9 @@ def _trial_data(data: TrainingData, seed: int) -> TrainingData:
     return data._replace(train=train, validation=held, label_names=names, label_texts=None, label_parents=None)
 
 
-def stages(model: Any, options: TrainOptions, data: TrainingData, folder: Path | None = None) -> tuple[list[Any], Validation]:
+def stages(
+    model: Any, options: TrainOptions, data: TrainingData, folder: Path | None = None
+) -> tuple[list[Any], Validation]:
     """Train a model, and then if n-grams may help it, a second head over its frozen backbone and those.
 
     Trained together from the start, n-grams soon know the rows by heart, and leave the backbone little to learn.

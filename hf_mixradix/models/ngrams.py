@@ -43,7 +43,7 @@ def fit_beside(model: MixedRadixNetwork, dataset: Any, data_collator: Collator |
     if not dist.is_initialized() or dist.get_rank() == 0:
         rows = itertools.chain.from_iterable(map(_token_rows, inputs(VOCABULARY_ROWS)))
         texts = [row.tolist() for row in LabelTexts.of(model).rows] if model.reads_label_texts else []
-        state = fitted_state(tokenizer, [*itertools.islice(rows, VOCABULARY_ROWS), *texts])
+        state = fitted_state(tokenizer, itertools.islice(rows, VOCABULARY_ROWS), texts)
         with evaluating(model):
             sample = itertools.islice(inputs(CENTRE_ROWS), max(1, CENTRE_ROWS // batch_size))
             centre = torch.cat([model.pooled(batch)[0].float().cpu() for batch in sample]).mean(0)

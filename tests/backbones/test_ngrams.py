@@ -60,6 +60,21 @@ def test_weights_are_the_tf_idf_of_the_spelt_ngrams(fitted, kernels):
     assert_close(found @ found.T, expected @ expected.T)
 
 
+def test_sentences_keep_only_the_short_runs_of_scripts_without_spaces():
+    texts = ["the cook of a small ship bakes bread at night", "we drive the x北京 bus to กุ้ง and back a lot"]
+    model, tokenizer = mr.fit_ngrams(texts, hidden_size=4)
+    runs, words = (set().union(*part) for part in zip(*(spelt_ngrams(tokenizer, text) for text in texts), strict=True))
+    kept = {run for run in runs if len(run) == 4 or not run.isascii()}
+    assert {"北", "x北", "กุ"} < kept
+    assert model.config.num_ngrams == len(kept) + len(words)
+
+
+def test_label_texts_keep_the_ngrams_that_they_alone_have():
+    model, tokenizer = mr.fit_ngrams(["cook", "cook", "pilly"], min_count=2, label_texts={"01": "nurse"})
+    read = model(**tokenizer(["cook", "nurse", "pilly"], padding=True, return_tensors="pt")).pooler_output.any(1)
+    assert read.tolist() == [True, True, False]
+
+
 def test_the_kernel_agrees_with_the_reference_on_random_texts():
     rng = random.Random(0)
     texts = ["".join(rng.choices("abcde  ", k=rng.randrange(60))) for _ in range(200)]

@@ -48,7 +48,7 @@ def test_tokens_give_the_features_of_the_text_that_they_spell(kind, side):
     tokenizer = helpers.tokenizer() if kind == "WordPiece" else subword_tokenizer(kind, texts)
     part = beside.TokenNgrams(4).eval()
     torch.manual_seed(0)
-    part.load_state_dict(beside.fitted_state(tokenizer, tokenizer(texts).input_ids), strict=False)
+    part.load_state_dict(beside.fitted_state(tokenizer, tokenizer(texts).input_ids, []), strict=False)
     torch.manual_seed(0)
     alone, speller = mr.fit_ngrams(texts)
     batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")

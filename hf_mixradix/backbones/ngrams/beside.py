@@ -104,17 +104,17 @@ def token_texts(tokenizer: Any) -> list[str]:
     return texts
 
 
-def fitted_state(tokenizer: Any, rows: Iterable[list[int]]) -> dict[str, Tensor]:
-    """Return the state, but for `centre`, of a `TokenNgrams` that knows the n-grams of these rows of token ids."""
+def fitted_state(tokenizer: Any, rows: Iterable[list[int]], titles: Iterable[list[int]]) -> dict[str, Tensor]:
+    """Return the state, but for `centre`, of a `TokenNgrams` that knows the n-grams of rows and of label texts."""
     pieces = token_texts(tokenizer)
     try:
-        texts = ["".join([pieces[token] for token in row]) for row in rows]
+        texts, label_texts = (["".join([pieces[token] for token in row]) for row in part] for part in (rows, titles))
     except IndexError:
         raise ValueError(
             f"input_ids holds an id past the tokenizer's {len(pieces)} tokens; "
             "set model.processing_class to the tokenizer that made the rows"
         ) from None
-    model, speller = fit_ngrams(texts)
+    model, speller = fit_ngrams(texts, label_texts=label_texts)
     spelt = [ids[1:] for ids in speller(pieces)["input_ids"]]  # Without the space that starts every text.
     own = {"spelling": [*itertools.chain(*spelt)], "starts": [0, *itertools.accumulate(map(len, spelt))]}
     return {name: torch.tensor(values) for name, values in own.items()} | model.state_dict()
