@@ -86,7 +86,7 @@ def whole_model(args: Any) -> Rows:
 
 
 def opq_rows(rows: Tensor, size: int) -> Tensor:
-    """Return what is left of rows in OPQ with `size` bytes each. It too keeps their lengths apart."""
+    """Return what is left of rows in OPQ with `size` bytes each. It gets a scale for each row, fitted as ours is."""
     import faiss
 
     faiss.omp_set_num_threads(torch.get_num_threads())
@@ -95,7 +95,8 @@ def opq_rows(rows: Tensor, size: int) -> Tensor:
     rotation.niter, rotation.niter_pq_0, rotation.max_train_points = OPQ_ROUNDS, OPQ_ROUNDS, OPQ_SAMPLE
     index = faiss.IndexPreTransform(rotation, faiss.IndexPQ(width, size, 8))
     index.train(directions[:: -(-len(rows) // OPQ_SAMPLE)].copy())
-    return F.normalize(torch.from_numpy(index.sa_decode(index.sa_encode(directions)))) * rows.norm(dim=1, keepdim=True)
+    decoded = torch.from_numpy(index.sa_decode(index.sa_encode(directions)))
+    return decoded * (rows.square().sum(1) / (decoded * rows).sum(1))[:, None]
 
 
 def head_alone(args: Any) -> Rows:
