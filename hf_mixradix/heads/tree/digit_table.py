@@ -75,7 +75,7 @@ class DigitRows(nn.Module):
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         """Keep the numbers of each row in bfloat16 under `to(dtype)`, which every model's constructor calls."""
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         for name in self._buffers.keys() & {"scale", "bias"}:
             setattr(self, name, getattr(self, name).bfloat16())
         return self
