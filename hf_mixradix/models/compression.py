@@ -135,7 +135,7 @@ class _Judge:
             self.owner.table = old
 
     def _accuracy(self, best: Tensor) -> float:
-        return float((best == self.labels).any(1).double().mean())
+        return float((best == self.labels).any(1).cpu().double().mean())
 
     def losses(self, head: Any = None, table: Any = None) -> tuple[float, float]:
         """Return the accuracy lost, and the loss that the model's own probabilities foresee, which is less noisy."""

@@ -52,6 +52,6 @@ def compressed_tables(tree: TreeWeights, bits: float) -> tuple[list[DigitTable],
 
 def _rotation(directions: Tensor) -> Tensor:
     """Return the principal axes of `[n, width]` rows as columns, dealt so that each part has large and small."""
-    axes, parts = torch.linalg.eigh(directions.T @ directions)[1], -(-directions.shape[1] // PART)
+    axes, parts = torch.linalg.eigh((directions.T @ directions).cpu())[1], -(-directions.shape[1] // PART)
     rounds, seats = torch.arange(len(axes)) // parts, torch.arange(len(axes)) % parts
-    return axes[:, seats.where(rounds % 2 == 0, parts - 1 - seats).argsort(stable=True)]
+    return axes[:, seats.where(rounds % 2 == 0, parts - 1 - seats).argsort(stable=True)].to(directions.device)
