@@ -13,11 +13,11 @@ import click
 from .. import __version__
 from ..heads.digit_sizes import MAX_LOSS
 from ..heads.options import KINDS, option_help
-from .code_book import read_code_book
 from .columns import Columns
 from .files import check_free, check_output, cleaning_up_on_sigterm
 from .formats.detect import FORMATS
 from .formats.source import Reading
+from .label_file import read_label_file
 from .process import Process, is_whole_process, loading
 from .tables import Table
 from .training_data import DEFAULT_MODEL, NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
@@ -219,7 +219,7 @@ def update(
     if not (any(files) or book or retire):
         raise click.UsageError("give --train-file, --label-file, --retire or --validation-file")
     check_free(output_dir, flags["overwrite"])
-    book = book and read_code_book(book, reading.encoding, flags["label_sheet"])
+    book = book and read_label_file(book, reading.encoding, flags["label_sheet"])
     corrections, validation = (file and Table(file, columns, reading) for file in files)
     predictor = _predictor(model)
     from .update import update_model

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .code_book import read_code_book
 from .columns import Columns
 from .console import say
 from .examples import Examples
@@ -13,6 +12,7 @@ from .files import check_free
 from .formats.arrow import read_split
 from .formats.source import Reading
 from .holdout import hold_out, repeated_rows, sample_of_repeats
+from .label_file import read_label_file
 from .label_lists import check_single_labels
 from .tables import Table, checked_rows
 
@@ -72,7 +72,7 @@ class TrainingData(NamedTuple):
 
 def read_training_data(options: TrainOptions) -> TrainingData:
     check_free(options.output_dir, options.overwrite or options.resume, " or --resume")
-    book = options.label_file and read_code_book(options.label_file, options.reading.encoding, options.label_sheet)
+    book = options.label_file and read_label_file(options.label_file, options.reading.encoding, options.label_sheet)
     data = _training_rows(options)
     labels = set(data.train.counts())
     if options.reading.multi_label is None and not (data.multi_label or data.train.are_images or book):

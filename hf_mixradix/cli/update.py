@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ..training.set_metrics import LARGEST_SET
-from .code_book import CodeBook
 from .console import say
 from .examples import Examples
 from .finishing import save, summary
 from .fitting import EncodedRows
 from .holdout import repeated_rows
+from .label_file import LabelFile
 from .predictor import Predictor, table_for
 from .tables import Table, plain_label
 from .training_data import TrainingData
@@ -23,7 +23,7 @@ def update_model(
     predictor: Predictor,
     corrections: Table | None,
     validation: Table | None,
-    book: CodeBook | None,
+    book: LabelFile | None,
     retired: Collection[str],
     folder: Path,
 ) -> str:
@@ -75,7 +75,7 @@ def _share_right(predictor: Predictor, rows: Examples) -> float:
 
 
 def _check(
-    model: Any, live: set[str], new: list[str], used: Collection[str], retired: list[str], book: CodeBook | None
+    model: Any, live: set[str], new: list[str], used: Collection[str], retired: list[str], book: LabelFile | None
 ) -> None:
     if absent := [name for name in retired if name not in model.config.label2id]:
         raise ValueError(

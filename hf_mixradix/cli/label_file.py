@@ -15,7 +15,7 @@ PARENT_NAMES = ("parent", "parent code", "parent label", "parent id")
 SHOWN = 5
 
 
-class CodeBook(NamedTuple):
+class LabelFile(NamedTuple):
     name: str
     texts: dict[str, str]
     parents: dict[str, str]
@@ -35,7 +35,7 @@ class CodeBook(NamedTuple):
         )
 
 
-def read_code_book(path: Path, encoding: str = "utf-8", sheet: str | None = None) -> CodeBook:
+def read_label_file(path: Path, encoding: str = "utf-8", sheet: str | None = None) -> LabelFile:
     columns = Columns({"text": None, "label": None}, others=True)
     table = Table(path, columns, Reading(encoding=encoding, sheet=sheet, multi_label=False))
     try:
@@ -47,7 +47,7 @@ def read_code_book(path: Path, encoding: str = "utf-8", sheet: str | None = None
         raise ValueError(problem + advice * bool(about_columns)) from error
     if not rows:
         raise ValueError(f"--label-file {table.name} has no codes")
-    book = CodeBook(table.name, {}, {})
+    book = LabelFile(table.name, {}, {})
     first: dict[str, int] = {}
     for row in rows:
         if row.label in first:
@@ -68,7 +68,7 @@ def read_code_book(path: Path, encoding: str = "utf-8", sheet: str | None = None
     return book
 
 
-def _check_parents(book: CodeBook) -> None:
+def _check_parents(book: LabelFile) -> None:
     try:
         graphlib.TopologicalSorter({code: [parent] for code, parent in book.parents.items()}).prepare()
     except graphlib.CycleError as error:
