@@ -1,11 +1,11 @@
 """`--label-file`: each code's title, and its parent if it has one."""
 
-import graphlib
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from ..codes.taxonomy import circle
 from .columns import Columns, folded
 from .console import say
 from .formats.source import Fault, Reading
@@ -69,11 +69,8 @@ def read_label_file(path: Path, encoding: str = "utf-8", sheet: str | None = Non
 
 
 def _check_parents(book: LabelFile) -> None:
-    try:
-        graphlib.TopologicalSorter({code: [parent] for code, parent in book.parents.items()}).prepare()
-    except graphlib.CycleError as error:
-        circle = " > ".join(map(repr, error.args[1]))
-        raise ValueError(f"{book.name} has a circle of parents, {circle}; leave the top code's parent empty") from None
+    if found := circle(book.parents):
+        raise ValueError(f"{book.name} has a circle of parents, {found}; leave the top code's parent empty")
     # A program that takes the column for numbers writes 01 as 1, or as 1.0 if some cells are empty.
     parents = set(book.parents.values())
     if not any(all(re.fullmatch(number, parent) for parent in parents) for number in (r"[1-9]\d*", r"[1-9]\d*\.0")):

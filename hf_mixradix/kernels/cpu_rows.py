@@ -9,8 +9,8 @@ from numpy import float32
 from torch import Tensor
 
 from .compiling import Array, compiled, dot, in_threads, inlined, view
+from .cpu_tables import prefetch_row
 from .reference import NO_LABEL, RARE_ROW_FLOOR, RowStep, sparse_rows
-from .simd import LANES, prefetch
 
 AHEAD = 4
 RUN = 16
@@ -91,8 +91,8 @@ def _largest(bits: Array, columns: Array) -> None:
 
 @inlined
 def _fetch(weight: Array, row: int) -> None:
-    for column in range(0, weight.shape[1] if row >= 0 else 0, LANES):
-        prefetch(weight, row * weight.shape[1] + column)
+    if row >= 0:
+        prefetch_row(weight, row)
 
 
 @compiled

@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..backbones.batches import row_count, shuffled_rows
+from ..codes.taxonomy import ancestors
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
 from ..heads.scorer import TopK
 from ..heads.tree.rescaling import rescale
-from .decisions import PRECISIONS, Calibration, Level, ancestor_scores, ancestors, decision, lowest_threshold
-from .features import Sampler, check_class_names
+from .decisions import PRECISIONS, Calibration, Level, ancestor_scores, decision, lowest_threshold
+from .features import Sampler
 from .network import MixedRadixNetwork
 
 MAX_ROWS = 2**15
@@ -75,12 +76,9 @@ def _outcomes(head: Any, features: Tensor, labels: Tensor, k: int) -> tuple[Tens
 
 def _examples(sampler: Sampler, held_out: Any, others: Any) -> tuple[Tensor, Tensor]:
     """Return `[n, hidden]` features, and `[n, most]` right labels padded with -100."""
-    check_class_names(sampler.model, held_out)
-    features, labels = sampler.features(shuffled_rows(held_out, MAX_ROWS), MAX_ROWS, "Calibrating")
-    if labels is None:
-        raise ValueError("held_out needs a column named labels, label or label_ids")
-    if labels.ndim == 1:
-        features, labels = features[labels != IGNORED], labels[labels != IGNORED, None]
+    features, labels = sampler.sample(held_out, MAX_ROWS, "held_out")
+    if not sampler.model.head.plan.multi_label:
+        features, labels = (part[labels[:, 0] != IGNORED] for part in (features, labels))
     if not len(labels):
         raise ValueError(f"every label of held_out is {IGNORED}, so there is nothing to calibrate on")
     if others is not None and (count := row_count(others)) != 0:

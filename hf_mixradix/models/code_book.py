@@ -1,6 +1,5 @@
 """The labels' texts and parents, which live in a file beside config.json."""
 
-import graphlib
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
@@ -9,6 +8,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
+from ..codes.taxonomy import circle
 from ..hub.files import find_file
 
 BOOK_FILE = "label_texts.json"
@@ -32,11 +32,8 @@ class CodeBook:
         book = CodeBook(
             _merged("label_texts", self.texts, texts, names), _merged("label_parents", self.parents, parents, names)
         )
-        try:
-            graphlib.TopologicalSorter({name: [parent] for name, parent in book.parents.items()}).prepare()
-        except graphlib.CycleError as error:
-            circle = " > ".join(error.args[1])
-            raise ValueError(f"label_parents has a circle, {circle:.200}; give the top one the parent None") from None
+        if found := circle(book.parents):
+            raise ValueError(f"label_parents has a circle, {found}; give the top one the parent None")
         return book
 
     def renamed(self, new: Mapping[str, str]) -> "CodeBook":

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..codes.taxonomy import ancestors
+
 PRECISIONS = (0.5, 0.55, 0.6, 0.65, *(percent / 100 for percent in range(70, 100)), 0.995, 0.999)
 STARTS = (1 / 16, 1 / 4, 1 / 2)
 """Shares of the rows, from the surest, at which testing starts afresh. It also starts where it can first succeed."""
@@ -106,14 +108,6 @@ def lowest_threshold(scores: Tensor, wrong_scores: Tensor, precision: float, con
 def _chance_of_so_few(errors: int, trials: int, rate: float) -> float:
     binomial = torch.distributions.Binomial(trials, torch.tensor(rate, dtype=torch.float64), validate_args=False)
     return float(binomial.log_prob(torch.arange(errors + 1, dtype=torch.float64)).exp().sum())
-
-
-def ancestors(name: str, parents: Mapping[str, str]) -> list[str]:
-    """Return a label's parent, that one's parent, and so on."""
-    found = [name]
-    while found[-1] in parents:
-        found.append(parents[found[-1]])
-    return found[1:]
 
 
 def ancestor_scores(names: Sequence[str], scores: Sequence[float], parents: Mapping[str, str]) -> dict[str, float]:

@@ -165,6 +165,14 @@ class Sampler:
         kept = _is_labelled(labels)
         return (features, labels, counts) if kept.all() else (features[kept], labels[kept], counts)
 
+    def sample(self, dataset: Any, rows: int, argument: str) -> tuple[Tensor, Tensor]:
+        """Return the features of some rows drawn at random, and their `[n, most]` labels, padded with -100."""
+        check_class_names(self.model, dataset)
+        features, labels = self.features(shuffled_rows(dataset, rows), rows)
+        if labels is None:
+            raise ValueError(f"{argument} needs a column named labels, label or label_ids")
+        return features, labels.view(len(labels), -1)
+
     def counts(self, dataset: Any) -> Tensor:
         """Return the counts that `labelled` would, without running the backbone."""
         if is_table(dataset):

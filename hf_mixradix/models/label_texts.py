@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backbones.batches import is_read_once, shuffled_rows
+from ..backbones.batches import is_read_once
 from ..backbones.ngrams.model import NgramModel
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
@@ -147,9 +147,14 @@ def blend_label_texts(sampler: Sampler, dataset: Any, held_out: Any) -> None:
         head.label_counts.copy_(head.label_counts.maximum(sampler.counts(dataset).to(head.device)))
     counts, features = head.label_counts[:-1], LabelTexts.of(model).features(model)
     replaces = head.plan.routed and bool((counts == 0).any())
-    held = None if held_out is None else _labelled_sample(sampler, held_out, SAMPLE_ROWS // 2)
+
+    def sample(*arguments: Any) -> tuple[Tensor, Tensor]:
+        found, labels = sampler.sample(*arguments)
+        return found.to(head.device, tree.dtype), labels.to(head.device)
+
+    held = None if held_out is None else sample(held_out, SAMPLE_ROWS // 2, "held_out")
     needs_rows = (replaces or (head.plan.multi_label and held is None)) and not is_read_once(dataset)
-    usual = _labelled_sample(sampler, dataset, SAMPLE_ROWS) if needs_rows else held
+    usual = sample(dataset, SAMPLE_ROWS, "dataset") if needs_rows else held
     with without_autocast(head.status):
         judge = held and HeldOut(tree.queries(held[0]).float(), held[1])
         config.unseen_shares = blend(tree.rows, unit_queries(model, features), counts, judge, config.unseen_shares)
@@ -161,11 +166,3 @@ def blend_label_texts(sampler: Sampler, dataset: Any, held_out: Any) -> None:
     if dist.is_initialized():
         head.broadcast()
     model.texts_read, model.results = None, {}
-
-
-def _labelled_sample(sampler: Sampler, dataset: Any, rows: int) -> tuple[Tensor, Tensor]:
-    """Return some rows' features and their `[n, most]` labels, on the head's device."""
-    head, (features, labels) = sampler.model.head, sampler.features(shuffled_rows(dataset, rows), rows)
-    if labels is None:
-        raise ValueError("blend_label_texts needs rows with a column named labels, label or label_ids")
-    return features.to(head.device, head.tree.dtype), labels.to(head.device).view(len(labels), -1)

@@ -65,10 +65,10 @@ def _token_rows(inputs: dict[str, Tensor]) -> list[list[int]]:
 def choose_mix(sampler: Sampler, held_out: Any) -> None:
     """Scale the n-grams' features by the one of `MIXES` that gets most rows right, if that is clearly not 1."""
     head, ngrams = sampler.model.head, cast(Any, sampler.model.ngrams)
-    features, labels = sampler.features(shuffled_rows(held_out, MIX_ROWS), MIX_ROWS)
+    features, labels = sampler.sample(held_out, MIX_ROWS, "eval_dataset")
     own, spelt = features.to(head.device).split([head.hidden_size - WIDTH, WIDTH], 1)
     tops = (head.topk(torch.cat([own, mix * spelt], 1), 1).labels.cpu() for mix in MIXES)
-    right = torch.stack([(top == cast(Tensor, labels).view(len(top), -1)).any(1) for top in tops]).float()
+    right = torch.stack([(top == labels).any(1) for top in tops]).float()
     changes = right - right[0]
     if best := int((changes.sum(1) - changes.norm(dim=1)).argmax()):  # The gain, less its standard error.
         ngrams.mix *= MIXES[best]
