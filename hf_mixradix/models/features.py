@@ -94,8 +94,11 @@ def _flat_ids(labels: Any, dimensions: int, shape: Sequence[int]) -> list[int]:
 
 
 def _listed_sets(rows: Any, count: int) -> list[Any]:
-    if type(rows) is list and type(row := rows[0]) is list and len(rows) == 1:  # A tensor would be slow.
-        is_ids = all(type(label) is int and (0 <= label < count or label == IGNORED) for label in row)
+    if type(rows) is list and len(rows) == 1:  # Checking the usual row as a tensor would be slow.
+        row = rows[0].tolist() if isinstance(rows[0], Tensor) else rows[0]
+        is_ids = type(row) is list and all(
+            type(label) is int and (0 <= label < count or label == IGNORED) for label in row
+        )
         if is_ids and not set(row) <= {0, 1}:
             return [sorted(set(row))]
     return checked_sets(rows, None, count).tolist()
