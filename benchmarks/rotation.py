@@ -26,7 +26,8 @@ EXAMPLES = {"train": 200_000, "validation": 10_000, "test": 10_000}
 HEADS: dict[str, Callable[[], Any]] = {
     "default": partial(MixedRadixClassificationHead, WIDTH, 360, label_order="circular"),
     "flat": partial(Plain, WIDTH),
-    "flat, smoothed": partial(Plain, WIDTH, smoothing=1.5),
+    "flat, smoothed 0.75": partial(Plain, WIDTH, smoothing=0.75),
+    "flat, smoothed 1.5": partial(Plain, WIDTH, smoothing=1.5),
     "sine and cosine": partial(Regression, WIDTH),
 }
 
