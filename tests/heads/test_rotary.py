@@ -32,6 +32,16 @@ def test_an_untrained_head_reads_every_direction_from_the_longest_wave(radices):
     assert torch.equal(found, torch.arange(360))
 
 
+@pytest.mark.parametrize(("wave", "cycles"), [(2, 3), (8, 10), (15, 32)])
+def test_a_faint_wave_starts_as_that_wave_over_the_labels(wave, cycles):
+    """The digits' means over their labels add up to it, whatever its length."""
+    head = Head(1, 360, label_order="circular", radices=(3, 4, 5, 6))
+    head.scorer.projection.data.zero_()[wave] = 1
+    log_probs = head.log_probs(torch.tensor([[0.01]]))[0]
+    expected = (cycles * (torch.arange(360) - 179.5).deg2rad()).cos()
+    assert torch.corrcoef(torch.stack([log_probs, expected]))[0, 1] > 0.9999
+
+
 def test_it_learns_directions_sooner_than_a_plain_chain():
     def accuracy(head):
         optimizer = torch.optim.AdamW(head.parameters(), 0.03)
