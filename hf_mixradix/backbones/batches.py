@@ -64,7 +64,11 @@ def shuffled_rows(dataset: Any, limit: int) -> Iterator[Any]:
 def is_batch(item: Any) -> bool:
     """Whether an item of a data set is already a batch, as a DataLoader's are, and not a row."""
     inputs = item.items() if isinstance(item, Mapping) else ()
-    return any(isinstance(value, Tensor) and value.ndim == INPUT_RANKS.get(name) for name, value in inputs)
+    if not any(isinstance(value, Tensor) and value.ndim == INPUT_RANKS.get(name) for name, value in inputs):
+        return False
+    # One spectrogram has the rank of a batch of waves, but a single label.
+    label = item.get(label_column(item), ())
+    return not isinstance(label, int | str) and getattr(label, "ndim", 1) > 0
 
 
 def own_values(item: Mapping[str, Any], name: str) -> list[Tensor]:

@@ -1,6 +1,7 @@
+import torch
 from torch.testing import assert_close
 
-from hf_mixradix.backbones.batches import batches
+from hf_mixradix.backbones.batches import batches, is_batch
 from hf_mixradix.models.features import Sampler
 from tests.helpers import tiny_model
 
@@ -19,3 +20,9 @@ def test_features_come_back_in_the_order_of_the_rows():
     assert labels.tolist() == list(range(8))
     for row, found in zip(ROWS, features, strict=True):
         assert_close(found, sampler.features([row])[0][0])
+
+
+def test_a_labelled_spectrogram_is_a_row_and_not_a_batch_of_waves():
+    values = {"input_values": torch.zeros(4, 8)}
+    assert not any(is_batch(values | {"labels": label}) for label in (3, "dog", torch.tensor(3)))
+    assert all(is_batch(values | labels) for labels in ({}, {"labels": torch.arange(4)}, {"label": ["dog"] * 4}))
