@@ -13,6 +13,7 @@ from ..heads.labels import IGNORED
 from ..models.features import padding_collator
 from ..predicting.inputs import opened_images
 from ..training.arguments import MixedRadixTrainingArguments
+from ..training.optimizer import head_learning_rate
 from ..training.trainer import MixedRadixTrainer
 from .console import shows_bars
 from .examples import Examples
@@ -72,6 +73,8 @@ def settings_for(model: Any, options: TrainOptions, rows: int) -> dict[str, Any]
         order = "group_by_length" if model.modality == "text" else "random"
         own = {"learning_rate": usual if rate is None else rate, "train_sampling_strategy": order}
     batch = options.batch_size or min(most, max(8, 2 ** round(math.log2(size))))
+    if alone and model.head.plan.multi_label:  # Most of its labels are rare, and their rows soon overfit.
+        own["head_learning_rate"] = head_learning_rate(model.head, batch) / 2
     return own | {
         "per_device_train_batch_size": batch,
         "per_device_eval_batch_size": most,

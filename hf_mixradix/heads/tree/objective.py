@@ -17,7 +17,7 @@ from .table import Table
 
 ROUTING_WEIGHT = 0.3
 BINARY_WEIGHT = 0.1
-TEXT_WEIGHT = 0.5
+TEXT_WEIGHT = 1.0
 TEXT_SHARPNESS = 12.0
 """The logit of a text whose query points the same way as the example's."""
 TRAINING_BEAM = 16

@@ -12,6 +12,8 @@ from ...kernels.doubt import doubted
 from ...kernels.reference import NO_LABEL, SHORTEST
 from .tree import Tree
 
+MOST_ROWS = 8192
+"""More would not change the few values that are fitted."""
 LISTED = 32
 SAMPLED = 512
 PRIOR = 5.0
@@ -23,6 +25,8 @@ START = (0.0, 4.0, 0.6, 2.0)
 
 def rescale(tree: Tree, features: Tensor, labels: Tensor) -> None:
     """Fit a tree's temperature and doubt, or its multi-label odds, to `[n, hidden]` features and `[n, most]` labels."""
+    step = -(-len(features) // MOST_ROWS)
+    features, labels = features[::step], labels[::step]
     log_probs, top, normalisers, _ = tree.best(features, min(LISTED, tree.plan.num_labels))
     log_probs, right = log_probs.clamp_min(LOWEST), (top[:, :, None] == labels[:, None]).any(2).float()
     with tree.keeping_state():
