@@ -7,17 +7,12 @@ import torch
 from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedConfig
 
 from ..backbones.ngrams.fitting import fit_ngrams
-from ..backbones.ngrams.model import NgramModel
+from ..backbones.ngrams.model import NgramModel, usual_options
 from ..heads.options import MULTI_LABEL
 from ..models import MixedRadixConfig, MixedRadixForImageClassification, MixedRadixForSequenceClassification
 from ..predicting.inputs import prepare_tokenizer
 from .console import say
 from .training_data import NGRAMS, USUAL_LENGTH, TrainingData, TrainOptions
-
-MULTI_LABEL_DROPOUT = 0.15
-"""Such rows get fewer epochs, and so need less."""
-WIDE, MOST_WIDE_LABELS = 512, 2**16
-"""A row that names several labels needs a wider table. Past this many labels, their rows would make the search slow."""
 
 
 def first_model(options: TrainOptions, data: TrainingData) -> Any:
@@ -41,10 +36,7 @@ def first_model(options: TrainOptions, data: TrainingData) -> Any:
 
 def _ngrams(data: TrainingData) -> tuple[NgramModel, Any]:
     titles = [data.label_texts.get(name) or name for name in data.label_names] if data.label_texts else []
-    options: dict[str, Any] = {"dropout": MULTI_LABEL_DROPOUT} if data.multi_label else {}
-    if data.multi_label and len(data.label_names) <= MOST_WIDE_LABELS:
-        options["hidden_size"] = WIDE
-    return fit_ngrams(data.train.texts, label_texts=titles, **options)
+    return fit_ngrams(data.train.texts, label_texts=titles, **usual_options(data.multi_label, len(data.label_names)))
 
 
 def _loaded(options: TrainOptions, data: TrainingData, head: dict[str, Any], book: dict[str, Any]) -> Any:

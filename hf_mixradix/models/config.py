@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
-from ..backbones.ngrams import beside
+from ..backbones.ngrams.model import usual_options
 from ..backbones.pooling import POOLINGS
 from ..codes.planner import whole_number
 from ..heads.head import resolve_taxonomy
-from ..heads.options import OPTION_NAMES, PROBLEM_TYPES, HeadOptions, plan_head
+from ..heads.options import MULTI_LABEL, OPTION_NAMES, PROBLEM_TYPES, HeadOptions, plan_head
 from ..hub.adapters import lend_peft_defaults
 from .code_book import BOOK_FILE, CodeBook
 from .names import NAMES_FILE, IdToLabel, LabelNames, LabelToId, ListedLabels, listed
@@ -126,7 +126,13 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
 
     @property
     def head_input_size(self) -> int:
-        return (self.hidden_size or self.rank or 1) + beside.WIDTH * bool(self.ngrams)
+        return (self.hidden_size or self.rank or 1) + (self.ngram_options["width"] if self.ngrams else 0)
+
+    @property
+    def ngram_options(self) -> dict[str, Any]:
+        """Those of the n-grams beside the backbone. Once built, they keep their width, whatever labels are added."""
+        usual = usual_options(self.problem_type == MULTI_LABEL, self.num_classes or 0)
+        return {"width": usual["hidden_size"], "dropout": usual["dropout"], **(self.ngram_sizes or {})}
 
     def head_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTION_NAMES}

@@ -53,7 +53,8 @@ class Encoder(PreTrainedModel):
         config, reads_text = self.config, self.main_input_name == "input_ids" and self.modality == "text"
         if not reads_text or self.is_per_position or config.output_layer or isinstance(self.backbone, NgramModel):
             raise ValueError("ngrams=True is for a new head that labels whole texts, on a backbone other than n-grams")
-        ngrams = TokenNgrams(cast(int, config.hidden_size), **config.ngram_sizes or {})
+        ngrams = TokenNgrams(cast(int, config.hidden_size), **config.ngram_options)
+        config.ngram_sizes = ngrams.sizes
         # PEFT trains and saves every module of this name.
         self.beside = nn.ModuleDict({"classifier": ngrams.to(device, dtype).train(self.backbone.training)})
 

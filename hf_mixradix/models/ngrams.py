@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..backbones.batches import Collator, batches, is_read_once, shuffled_rows
-from ..backbones.ngrams.beside import WIDTH, fitted_state
+from ..backbones.ngrams.beside import fitted_state
 from ..heads.scorer import evaluating
 from .features import Sampler, padding_collator
 from .label_texts import LabelTexts
@@ -43,7 +43,7 @@ def fit_beside(model: MixedRadixNetwork, dataset: Any, data_collator: Collator |
     if not dist.is_initialized() or dist.get_rank() == 0:
         rows = itertools.chain.from_iterable(map(_token_rows, inputs(VOCABULARY_ROWS)))
         texts = [row.tolist() for row in LabelTexts.of(model).rows] if model.reads_label_texts else []
-        state = fitted_state(tokenizer, itertools.islice(rows, VOCABULARY_ROWS), texts)
+        state = fitted_state(tokenizer, itertools.islice(rows, VOCABULARY_ROWS), texts, model.ngrams.width)
         with evaluating(model):
             sample = itertools.islice(inputs(CENTRE_ROWS), max(1, CENTRE_ROWS // batch_size))
             centre = torch.cat([model.pooled(batch)[0].float().cpu() for batch in sample]).mean(0)
@@ -66,7 +66,7 @@ def choose_mix(sampler: Sampler, held_out: Any) -> None:
     """Scale the n-grams' features by the one of `MIXES` that gets most rows right, if that is clearly not 1."""
     head, ngrams = sampler.model.head, cast(Any, sampler.model.ngrams)
     features, labels = sampler.sample(held_out, MIX_ROWS, "eval_dataset")
-    own, spelt = features.to(head.device).split([head.hidden_size - WIDTH, WIDTH], 1)
+    own, spelt = features.to(head.device).split([len(ngrams.centre), ngrams.width], 1)
     tops = (head.topk(torch.cat([own, mix * spelt], 1), 1).labels.cpu() for mix in MIXES)
     right = torch.stack([(top == labels).any(1) for top in tops]).float()
     changes = right - right[0]

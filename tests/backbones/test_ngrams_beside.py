@@ -48,7 +48,7 @@ def test_tokens_give_the_features_of_the_text_that_they_spell(kind, side):
     tokenizer = helpers.tokenizer() if kind == "WordPiece" else subword_tokenizer(kind, texts)
     part = beside.TokenNgrams(4).eval()
     torch.manual_seed(0)
-    part.load_state_dict(beside.fitted_state(tokenizer, tokenizer(texts).input_ids, []), strict=False)
+    part.load_state_dict(beside.fitted_state(tokenizer, tokenizer(texts).input_ids, [], part.width), strict=False)
     torch.manual_seed(0)
     alone, speller = mr.fit_ngrams(texts)
     batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
@@ -101,6 +101,16 @@ def test_an_adapter_trains_and_saves_them(backbone, tmp_path):
     train(model, tmp_path).save_model()
     assert model.ngrams.is_fitted
     assert_close(Model.from_pretrained(tmp_path)(**helpers.batch()).logits, model.eval()(**helpers.batch()).logits)
+
+
+def test_a_multi_label_model_has_wider_ones_and_keeps_their_width(backbone, tmp_path, monkeypatch):
+    model = Model.from_pretrained(backbone, num_labels=60, ngrams=True, problem_type="multi_label_classification")
+    rows = [row | {"labels": [row["labels"]]} for row in helpers.rows(60, 120)]
+    train(model, tmp_path, rows).save_model()
+    monkeypatch.setattr("hf_mixradix.backbones.ngrams.model.MOST_WIDE_LABELS", 10)
+    loaded = Model.from_pretrained(tmp_path)
+    assert (loaded.ngrams.width, loaded.with_new_head().ngrams.width) == (512, 256)
+    assert_close(loaded(**helpers.batch()).logits, model.eval()(**helpers.batch()).logits)
 
 
 def test_a_new_head_gets_new_ngrams(trained):

@@ -14,8 +14,6 @@ from .fitting import fit_ngrams
 from .model import NgramConfig
 from .tokenizer import MAX_LENGTH
 
-WIDTH = NgramConfig.hidden_size
-FEATURE_DROPOUT = 0.2
 PRIVATE_USE = range(0xF0000, 0x10FFFE)
 
 
@@ -24,6 +22,7 @@ class TokenNgrams(nn.Module):
 
     Args:
         hidden_size: The width of the backbone's features.
+        width, dropout: Those of the n-grams. The backbone's features get half of that dropout.
         tokens, spelt, characters, rows, digits: Its `sizes`. The defaults are those of one that knows no n-gram yet.
     """
 
@@ -37,21 +36,31 @@ class TokenNgrams(nn.Module):
     """The length of the n-grams' features, where that of the backbone's is 1."""
 
     def __init__(
-        self, hidden_size: int, tokens: int = 1, spelt: int = 1, characters: int = 3, rows: int = 1, digits: Any = None
+        self,
+        hidden_size: int,
+        width: int = NgramConfig.hidden_size,
+        dropout: float = NgramConfig.dropout,
+        *,
+        tokens: int = 1,
+        spelt: int = 1,
+        characters: int = 3,
+        rows: int = 1,
+        digits: Any = None,
     ) -> None:
         super().__init__()
-        NgramConfig(vocab_size=characters, num_ngrams=rows)  # It checks the table's size.
+        NgramConfig(vocab_size=characters, num_ngrams=rows, hidden_size=width)  # It checks the table's size.
+        self.width, self.dropout = width, dropout
         self.register_buffer("spelling", torch.zeros(spelt, dtype=torch.int32))
         self.register_buffer("starts", torch.zeros(tokens + 1, dtype=torch.int32))
         self.register_buffer("centre", torch.zeros(hidden_size))
         self.register_buffer("mix", torch.ones(()))
-        self.table = new_table(characters, rows, WIDTH, digits)
+        self.table = new_table(characters, rows, width, digits)
         nn.init.zeros_(self.table.weight)
         self.register_load_state_dict_pre_hook(_take_sizes)
 
     @property
     def sizes(self) -> dict[str, Any]:
-        own = {"tokens": len(self.starts) - 1, "spelt": len(self.spelling)}
+        own = {"tokens": len(self.starts) - 1, "spelt": len(self.spelling), "width": self.width}
         digits = {"digits": self.table.digit_sizes} if self.table.digit_sizes else {}
         return own | {"characters": len(self.table.codes), "rows": len(self.table.keys)} | digits
 
@@ -60,9 +69,9 @@ class TokenNgrams(nn.Module):
         return bool(self.starts[-1])
 
     def forward(self, features: Tensor, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-        """Return `[n, hidden + WIDTH]` features, given the backbone's and the `[n, length]` tokens that they are of."""
-        ngrams = self.table(self._characters(input_ids, attention_mask), NgramConfig.dropout)
-        own = F.dropout(F.normalize(features - self.centre), FEATURE_DROPOUT, self.training)
+        """Return `[n, hidden + width]` features, given the backbone's and the `[n, length]` tokens that they are of."""
+        ngrams = self.table(self._characters(input_ids, attention_mask), self.dropout)
+        own = F.dropout(F.normalize(features - self.centre), self.dropout / 2, self.training)
         return torch.cat([own, self.mix * F.normalize(ngrams)], dim=1)
 
     def _characters(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
@@ -104,7 +113,9 @@ def token_texts(tokenizer: Any) -> list[str]:
     return texts
 
 
-def fitted_state(tokenizer: Any, rows: Iterable[list[int]], titles: Iterable[list[int]]) -> dict[str, Tensor]:
+def fitted_state(
+    tokenizer: Any, rows: Iterable[list[int]], titles: Iterable[list[int]], width: int
+) -> dict[str, Tensor]:
     """Return the state, but for `centre`, of a `TokenNgrams` that knows the n-grams of rows and of label texts."""
     pieces = token_texts(tokenizer)
     try:
@@ -114,7 +125,7 @@ def fitted_state(tokenizer: Any, rows: Iterable[list[int]], titles: Iterable[lis
             f"input_ids holds an id past the tokenizer's {len(pieces)} tokens; "
             "set model.processing_class to the tokenizer that made the rows"
         ) from None
-    model, speller = fit_ngrams(texts, label_texts=label_texts)
+    model, speller = fit_ngrams(texts, label_texts=label_texts, hidden_size=width)
     spelt = [ids[1:] for ids in speller(pieces)["input_ids"]]  # Without the space that starts every text.
     own = {"spelling": [*itertools.chain(*spelt)], "starts": [0, *itertools.accumulate(map(len, spelt))]}
     return {name: torch.tensor(values) for name, values in own.items()} | model.state_dict()

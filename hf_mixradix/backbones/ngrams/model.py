@@ -14,6 +14,10 @@ from .table import START_DEVIATION, NgramTable
 
 MAX_TABLE_VALUES = 2**30
 """4 GiB."""
+WIDE, MOST_WIDE_LABELS = 512, 2**16
+"""A text that names several labels needs a wider table. Past this many, their rows would make the search slow."""
+MULTI_LABEL_DROPOUT = 0.15
+"""Most such labels are told by a word or two, which should seldom be left out."""
 
 
 class NgramConfig(PreTrainedConfig):
@@ -38,6 +42,13 @@ class NgramConfig(PreTrainedConfig):
         if not isinstance(self.dropout, int | float) or not 0 <= self.dropout < 1:
             raise ValueError(f"dropout is {self.dropout!r}, but must be at least 0 and less than 1")
         super().__post_init__(**kwargs)
+
+
+def usual_options(multi_label: bool, labels: int) -> dict[str, Any]:
+    """Return the `hidden_size` and the `dropout` that suit a head."""
+    is_wide = multi_label and labels <= MOST_WIDE_LABELS
+    dropout = MULTI_LABEL_DROPOUT if multi_label else NgramConfig.dropout
+    return {"hidden_size": WIDE if is_wide else NgramConfig.hidden_size, "dropout": dropout}
 
 
 class NgramModel(PreTrainedModel):
