@@ -15,6 +15,8 @@ from .inspection import INPUT_RANKS
 
 Collator = Callable[[list[Any]], Any]
 LABEL_COLUMNS = ("labels", "label", "label_ids")
+MOST_MEL_BINS = 256
+"""One spectrogram has the name and the rank of a batch of waves, but those are longer than this."""
 ROWS_AT_ONCE = 64
 """These are asked for in one call, if the data set offers that, as a DataLoader would."""
 SORTED_BATCHES = 32
@@ -64,11 +66,10 @@ def shuffled_rows(dataset: Any, limit: int) -> Iterator[Any]:
 def is_batch(item: Any) -> bool:
     """Whether an item of a data set is already a batch, as a DataLoader's are, and not a row."""
     inputs = item.items() if isinstance(item, Mapping) else ()
-    if not any(isinstance(value, Tensor) and value.ndim == INPUT_RANKS.get(name) for name, value in inputs):
-        return False
-    # One spectrogram has the rank of a batch of waves, but a single label.
-    label = item.get(label_column(item), ())
-    return not isinstance(label, int | str) and getattr(label, "ndim", 1) > 0
+    ranked = {
+        name: value for name, value in inputs if isinstance(value, Tensor) and value.ndim == INPUT_RANKS.get(name)
+    }
+    return any(name != "input_values" or value.shape[1] > MOST_MEL_BINS for name, value in ranked.items())
 
 
 def own_values(item: Mapping[str, Any], name: str) -> list[Tensor]:

@@ -22,7 +22,7 @@ def test_features_come_back_in_the_order_of_the_rows():
         assert_close(found, sampler.features([row])[0][0])
 
 
-def test_a_labelled_spectrogram_is_a_row_and_not_a_batch_of_waves():
-    values = {"input_values": torch.zeros(4, 8)}
-    assert not any(is_batch(values | {"labels": label}) for label in (3, "dog", torch.tensor(3)))
-    assert all(is_batch(values | labels) for labels in ({}, {"labels": torch.arange(4)}, {"label": ["dog"] * 4}))
+def test_a_spectrogram_is_a_row_and_not_a_batch_of_waves():
+    for labels in ({}, {"labels": 3}, {"label": "dog"}, {"labels": torch.arange(4)}, {"label": ["dog"] * 4}):
+        assert not is_batch({"input_values": torch.zeros(1024, 128)} | labels)
+        assert is_batch({"input_values": torch.zeros(4, 400)} | labels)
