@@ -71,6 +71,7 @@ def push_saved(model: MixedRadixNetwork, folder: Path, files: list[str], repo_id
 def write_card(model: MixedRadixNetwork, directory: Path, name: str, tags: Sequence[str] = (), **details: Any) -> None:
     """Write the card of a model to be loaded as `name` into a staging folder, whose commit spares an edited card."""
     config, base = model.config, model.config.base_model_name
+    name = Path(name).name if Path(name).is_absolute() else name  # The rest is private, and the folder may be shared.
     base = base if base and HUB_ID.fullmatch(base) else None
     backbone, labels = base or config.backbone_config.model_type, config.names.names if config.names else ()
     details = {"base_model": base, "tags": [*tags, *(model.model_tags or ())], **details}
