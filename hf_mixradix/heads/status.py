@@ -96,6 +96,11 @@ def broadcast_tensors(module: nn.Module) -> None:
 
 def _check_signature(head: SavedHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     head._loads_status = f"{prefix}status" in state
+    if f"{prefix}scorer.rows.centres" in state and not head.plan.options.digit_sizes:
+        raise ValueError(
+            "the checkpoint is of a compressed head; build this one with quantized=True and that head's "
+            "plan.options.digit_sizes as digit_sizes"
+        )
     if f"{prefix}signature" in state:
         head.scorer.plan = head.plan.for_signature(state[f"{prefix}signature"].tolist(), "the checkpoint")
         tables = (f"{prefix}scorer.layout.{name}" for name, _ in head.scorer.layout.named_buffers())

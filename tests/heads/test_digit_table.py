@@ -152,3 +152,12 @@ def test_what_cannot_be_done_is_refused(heads):
     small.tree.rows.starts[9] = 10**9
     with pytest.raises(ValueError, match="damaged"):
         small.eval().topk(features)
+
+
+def test_a_bare_heads_state_loads_into_one_that_is_built_with_its_sizes(heads):
+    _, small, features = heads
+    with pytest.raises(ValueError, match="is of a compressed head"):
+        mr.MixedRadixClassificationHead(WIDTH, COUNT).load_state_dict(small.state_dict())
+    new = mr.MixedRadixClassificationHead(WIDTH, COUNT, quantized=True, digit_sizes=small.plan.options.digit_sizes)
+    new.load_state_dict(small.state_dict())
+    assert_close(tuple(new.topk(features, 5)), tuple(small.topk(features, 5)))
