@@ -21,6 +21,7 @@ def compress_model(
     rows = Validation(model, held).precompute(model)
     if validation and not rows.known:
         raise ValueError(f"no row of {validation.name} has one of the model's labels, so no loss can be measured")
+    rows.unseen_accuracy(predictor)
     model.config.calibration = None  # The thresholds are found below, on the rows with unknown labels too.
     report = model.compress(rows.known or None, max_loss=max_loss, bits=bits, batch_size=128)
     rows.calibrate(model)

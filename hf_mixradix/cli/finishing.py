@@ -16,6 +16,7 @@ SHOWN_PRECISIONS = (0.9, 0.95)
 
 def save(model: Any, folder: Path, record: dict[str, Any], name: str, **card: Any) -> list[str]:
     """Save a model with its tokenizer or processor, all or nothing, and return the files' names."""
+    record = record | ({"accuracy": accuracy} if (accuracy := top_accuracy(model.results)) else {})
     with staged(folder) as staging:
         model.save_pretrained(staging)
         model.processing_class.save_pretrained(staging)
@@ -27,7 +28,9 @@ def save(model: Any, folder: Path, record: dict[str, Any], name: str, **card: An
 def summary(model: Any, data: TrainingData) -> str:
     if not (held := len(data.validation)):
         return f"{_why_unmeasured(data)}, so accuracy was not measured (--validation-file would do so)."
-    said = f"{'the top label is ' * data.multi_label}{top_accuracy(model.results):.1%} right on {held:,} held-out rows"
+    said = (
+        f"{top_accuracy(model.results):.1%} right{' with its top label' * data.multi_label} on {held:,} held-out rows"
+    )
     counts, ids = data.validation.counts(), live_labels(model)
     if not data.multi_label and (unseen := sum(count for label, count in counts.items() if label not in ids)):
         said += f", of which {unseen:,} have a label that the model lacks and count as wrong"

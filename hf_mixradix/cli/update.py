@@ -38,7 +38,7 @@ def update_model(
         raise ValueError(f"{repeated:,} rows of --validation-file are among the corrections; give a sample of others")
 
     was_calibrated, model.processing_class = model.calibration is not None, predictor.processor
-    before = _share_right(predictor, rows), Validation(model, held).accuracy(model)
+    before = _share_right(predictor, rows), Validation(model, held).unseen_accuracy(predictor)
     if book:
         model.config.code_book = model.config.code_book.updated(
             (), book.texts, {name: book.parents.get(name) for name in book.texts}

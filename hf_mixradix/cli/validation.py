@@ -15,6 +15,8 @@ from .examples import Examples
 from .fitting import EncodedRows, precomputed
 
 BATCH_SIZE = 128
+LEAST_ERRORS, SEEN_ERRORS = 50, 0.25
+"""Rows that should give at least so many errors, and give under this share of those, were seen in training."""
 
 
 def live_labels(model: Any) -> set[str]:
@@ -66,6 +68,16 @@ class Validation:
     def accuracy(self, model: Any) -> float:
         """Return the share of rows whose top label is right."""
         return top_accuracy(self.metrics(model))
+
+    def unseen_accuracy(self, predictor: Predictor) -> float:
+        """Return a saved model's `accuracy`, unless that shows that it was trained on these rows."""
+        found, usual = self.accuracy(predictor.model), predictor.record.get("accuracy", 1)
+        if (1 - usual) * len(self.examples) >= LEAST_ERRORS and 1 - found < SEEN_ERRORS * (1 - usual):
+            raise ValueError(
+                f"--validation-file is {found:.1%} right, where the model's own held-out rows were {usual:.1%}, so its "
+                "rows look like training rows, on which no precision can be promised; give rows that are new to it"
+            )
+        return found
 
     def calibrate(self, model: Any, repeats: Examples | None = None) -> None:
         """Calibrate a model, and give it its results. A row whose label it lacks counts as wrong."""

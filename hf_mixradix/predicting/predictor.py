@@ -26,7 +26,7 @@ from ..models.saving import source_processor
 from .inputs import image_batches, prepare_tokenizer, text_batches
 
 RECORD_FILE = "training_data.json"
-"""What the `train` command saw: the columns' names, and each label's number of rows."""
+"""What the `train` command saw: the columns' names, each label's number of rows, and the held-out accuracy."""
 ROWS_AT_ONCE = 2048
 _NOTHING = contextlib.nullcontext()
 
