@@ -65,7 +65,7 @@ def compress(sampler: Sampler, held_out: Any, max_loss: float, bits: float | Non
         raise ValueError(f"max_loss is {max_loss!r}, but must be above 0 and below 1; half a point is 0.005")
     check_compressible(head.plan, head.adopted)
     given = DEFAULT_BITS if bits is None else checked_bits(bits)
-    sizes, before, owner = [given, max(0.5, given / 2)], _bytes(model), ngram_owner(model)
+    sizes, before, owner = [given, max(0.5, given / 2)], _bytes(model), _ngram_owner(model)
     measured: tuple[Any, ...] = ()
 
     def smaller(which: int, size: float) -> Any:
@@ -81,19 +81,27 @@ def compress(sampler: Sampler, held_out: Any, max_loss: float, bits: float | Non
         if judge:
             measured = len(judge.labels), judge.accuracy, judge.accuracy - judge.losses(*parts)[0]
     head.scorer = parts[LABELS].scorer.train(head.training)
+    if owner is model.backbone:  # Another model may share it.
+        model.backbone = owner = _sharing_copy(owner)
+        owner.config.num_ngrams, owner.config.digit_sizes = len(parts[NGRAMS].keys), parts[NGRAMS].digit_sizes
+        model.config.backbone_config = owner.config
     if owner:
         owner.table = parts[NGRAMS].train(owner.training)
-    if owner is model.backbone:
-        owner.config.num_ngrams, owner.config.digit_sizes = len(owner.table.keys), owner.table.digit_sizes
     model.head_is_stored, model.results = False, {}
     model.sync_config()
     label_bits = sizes[LABELS] if head.plan.takes_digits else 8
     return CompressionReport(before, _bytes(model), label_bits, owner and sizes[NGRAMS], *measured)
 
 
-def ngram_owner(model: MixedRadixNetwork) -> Any:
-    """Return the module whose `table` holds the model's n-grams, if it has any."""
-    return model.backbone if isinstance(model.backbone, NgramModel) else model.ngrams
+def _ngram_owner(model: MixedRadixNetwork) -> Any:
+    """Return the module whose `table` holds the model's n-grams, if it has any that are not compressed yet."""
+    owner = model.backbone if isinstance(model.backbone, NgramModel) else model.ngrams
+    return owner if owner and not owner.table.digit_sizes else None
+
+
+def _sharing_copy(module: Any) -> Any:
+    """Compressing replaces tensors and writes to none, so a copy can share them."""
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
 
 
 def _bytes(model: MixedRadixNetwork) -> int:
@@ -101,8 +109,7 @@ def _bytes(model: MixedRadixNetwork) -> int:
 
 
 def _compressed(head: MixedRadixClassificationHead, bits: float) -> MixedRadixClassificationHead:
-    """Return a compressed copy. Compressing replaces tensors and writes to none, so the copy can share them."""
-    trial = copy.deepcopy(head, {id(tensor): tensor for tensor in (*head.parameters(), *head.buffers())})
+    trial = _sharing_copy(head)
     trial.compress(bits)
     return trial
 
@@ -111,7 +118,7 @@ class _Judge:
     """Measures what other tables would cost on held-out rows. A backbone that is not n-grams is run once."""
 
     def __init__(self, sampler: Sampler, held_out: Any) -> None:
-        self.model, self.owner = sampler.model, ngram_owner(sampler.model)
+        self.model, self.owner = sampler.model, _ngram_owner(sampler.model)
         check_class_names(self.model, held_out)
         rows, labels = shuffled_rows(held_out, MAX_ROWS), None
         if self.owner and (found := labelled_batches(sampler, rows, "held_out")):

@@ -16,6 +16,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, default_comp
 
 from ..backbones.batches import is_table, row_count
 from ..heads.labels import IGNORED, checked_labels
+from ..heads.tree.compressing import check_not_quantized
 from ..hub.staging import staged
 from ..models.base import MixedRadixModel
 from ..models.calibration import drop_calibration
@@ -102,6 +103,8 @@ class MixedRadixTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
+        if self.model is not None:
+            check_not_quantized(self.core.head.plan)
         no_rows = self.train_dataset is None or row_count(self.train_dataset) == 0
         if no_rows and self.model is not None and self.core.reads_label_texts:
             self.core.place_labels(progress=not self.args.disable_tqdm)

@@ -110,6 +110,28 @@ def test_compressed_ngrams_are_the_same_in_the_kernel_in_torch_and_exported(larg
     assert_close(torch.from_numpy(found[0]), model(**inputs).logits.topk(2).values, atol=1e-3, rtol=1e-3)
 
 
+def test_a_model_that_shares_the_ngrams_stays_as_it_was_and_can_be_compressed_too(large, tmp_path):
+    model, rows = copy.deepcopy(large[0]), large[1]
+    before = accuracy(model, rows)
+    (other := model.with_new_head()).compress(bits=1)
+    assert (model.backbone.table.digit_sizes, model.backbone.config.digit_sizes) == (None, None)
+    assert accuracy(model, rows) == before
+    model.compress(bits=6)
+    (third := Model.from_backbone(other.backbone, num_labels=3)).compress()  # Its n-grams are digits already.
+    for number, one in enumerate((model, other, third)):
+        one.save_pretrained(folder := tmp_path / str(number))
+        assert accuracy(Model.from_pretrained(folder), rows) == accuracy(one.eval(), rows)
+
+
+def test_refused_training_keeps_the_thresholds(large, tmp_path):
+    model, rows = copy.deepcopy(large[0]), large[1]
+    model.compress(bits=1)
+    calibration = model.calibrate(rows)
+    with pytest.raises(ValueError, match="can only predict"):
+        mr.MixedRadixTrainer(model, helpers.arguments(tmp_path), train_dataset=rows).train()
+    assert model.calibration == calibration
+
+
 def test_after_an_error_the_model_is_as_it_was(large, monkeypatch):
     model, rows = copy.deepcopy(large[0]), large[1]
     monkeypatch.setattr(compression, "LADDERS", ((0.5,), (0.5,)))
@@ -148,7 +170,7 @@ def test_a_multi_label_transformer_with_ngrams_and_label_texts(tmp_path, caplog)
 
 def test_the_command(tmp_path):
     old, new, test = tmp_path / "old", tmp_path / "new", JOBS / "test.csv"
-    command("train", "--train-file", JOBS / "jobs.csv", "--model", "ngrams", "--epochs", 1, "--output-dir", old)
+    command("train", "--train-file", JOBS / "jobs.csv", "--model", "ngrams", "--output-dir", old)
     said = command("compress", old, "--validation-file", test, "--max-loss", 0.02, "--output-dir", new).stdout
     assert "accuracy on 200 held-out rows" in said
     assert 3 * (new / "model.safetensors").stat().st_size < (old / "model.safetensors").stat().st_size
@@ -158,6 +180,10 @@ def test_the_command(tmp_path):
     assert after >= before - 0.02
     assert mr.Predictor(new).model.calibration.rows == 200
     assert "It is compressed" in (new / "README.md").read_text()
+    for name in (["compress"], ["update", "--train-file", JOBS / "corrections.csv"]):
+        seen = command(*name, old, "--validation-file", JOBS / "jobs.csv", "--output-dir", tmp_path / "no", code=1)
+        assert "look like training rows" in seen.output
+    assert str(tmp_path) not in (new / "README.md").read_text()
     assert "are dropped" in command("compress", old, "--bits", 2, "--output-dir", tmp_path / "other").stdout
     for name, *flags in (("update",), ("train", "--model")):
         refused = command(name, *flags, new, "--train-file", JOBS / "jobs.csv", "--output-dir", tmp_path / name, code=1)
