@@ -12,6 +12,7 @@ from torch.distributions import Distribution, constraints, register_kl
 
 from ..codes.planner import whole_number
 from ..kernels.reference import BLOCK, NO_LABEL
+from ..kernels.replay import is_transformed
 from .digits.kinds import Independent
 from .digits.masks import ComponentMask, Components, Listed, Paths, Tempered, masked
 from .digits.walk import Kind, list_all, root, search, walk
@@ -69,6 +70,7 @@ class LabelDistribution(Distribution):
             with without_autocast(features):
                 self.steps, self.state = kind, kind.begin(features)
         self.is_listed = type(self.steps) is Listed
+        self._made_with = None if self.is_listed or torch.compiler.is_compiling() else (kind, _stamp(kind))
         self.kind, self.temperature = kind if self.steps is kind else None, temperature
         if temperature != 1:
             self.steps = Tempered(self.steps, temperature)
@@ -93,6 +95,14 @@ class LabelDistribution(Distribution):
         key, size = (name, paths, self.temperature), self.kind.size(len(self.start) * paths)
         return self.kind.replays(key, function, self.state, *inputs, size=size, grad=True)[0]
 
+    def _check_weights(self) -> None:
+        """Only a listed distribution holds its probabilities. Any other reads the head's weights on each use."""
+        if self._made_with and not torch.compiler.is_compiling() and _stamp(self._made_with[0]) != self._made_with[1]:
+            raise ValueError(
+                "the head's weights have changed since this distribution was made; keep its log_prob from before the "
+                "step, or make it from copy.deepcopy(head)"
+            )
+
     def _check_listable(self) -> None:
         way_out = "use sample, log_prob or topk, and a mask for each component"
         check_size("The number of labels to list", self.num_labels, MAX_TABLE_LABELS, way_out)
@@ -108,6 +118,7 @@ class LabelDistribution(Distribution):
     @property
     def logits(self) -> Tensor:
         """`[..., labels]` log-probabilities."""
+        self._check_weights()
         return _with_infinities(self._listed()).view(*self.batch_shape, self.num_labels)
 
     @property
@@ -144,6 +155,7 @@ class LabelDistribution(Distribution):
         return isinstance(self.kind, Independent) and self.kind.compiled(self.kind, self.state)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        self._check_weights()
         shape = (*sample_shape, *self.batch_shape)
         if not math.prod(shape):
             return self.start.new_zeros(shape)
@@ -155,6 +167,7 @@ class LabelDistribution(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Return the log-probabilities of label ids; -inf for a masked one."""
+        self._check_weights()
         # A GPU checks its own labels as part of the replayed work.
         if not (self.start.is_cuda and isinstance(value, Tensor) and value.is_cuda):
             value = self._real(value)
@@ -182,6 +195,7 @@ class LabelDistribution(Distribution):
     @torch.no_grad()
     def topk(self, k: int, beam: int | None = None) -> tuple[Tensor, Tensor]:
         """Return the `[..., k]` best log-probabilities and labels: exactly, or from a search with this beam."""
+        self._check_weights()
         k = whole_number("k", k, 1, self.num_labels)
         if beam is None:
             scores, labels = self._listed().topk(k)
@@ -202,6 +216,7 @@ class LabelDistribution(Distribution):
 
     def entropy(self, num_samples: int | None = None) -> Tensor:
         """Return the entropy: exact if `is_affordable` and `num_samples` is None, or else an unbiased estimate."""
+        self._check_weights()
         if num_samples is None and self.is_affordable:
             return self._replayed("entropy", self.num_labels // 4, lambda own: _entropy(own._listed())).view(
                 self.batch_shape
@@ -211,6 +226,8 @@ class LabelDistribution(Distribution):
 
     def kl(self, other: "LabelDistribution", num_samples: int | None = None) -> Tensor:
         """Return KL(self || other), exact or estimated as `entropy` is."""
+        self._check_weights()
+        other._check_weights()
         if (self.num_labels, self.batch_shape) != (other.num_labels, other.batch_shape):
             raise ValueError(f"KL needs the same labels and batch shape, but got {self} and {other}")
         if num_samples is None and self.is_affordable and other.is_affordable:
@@ -229,6 +246,14 @@ class LabelDistribution(Distribution):
 
 
 register_kl(LabelDistribution, LabelDistribution)(LabelDistribution.kl)
+
+
+def _stamp(kind: Scorer) -> list[object]:
+    """Return what a step changes. A fused optimizer's shows only in the values, which a GPU would have to wait for."""
+    weights = [one for one in kind._parameters.values() if type(one) is torch.nn.Parameter and not one.is_inference()]
+    bias = kind._parameters.get("bias")
+    is_readable = type(bias) is torch.nn.Parameter and bias.is_cpu and not is_transformed()
+    return [is_readable and bias.tolist(), *(weight._version for weight in weights)]
 
 
 def _check_finite(features: Tensor) -> None:

@@ -134,3 +134,17 @@ def test_nothing_is_read_back_from_the_device(kind, case):
     assert policy.log_prob(policy.sample((3,))).shape == (3, 2)
     (policy.log_prob(policy.sample()).sum() + policy.entropy().sum() + head(features, policy.mode).loss).backward()
     assert head.scorer.weight.grad.is_meta
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("kind", ["chained", "independent"])
+def test_a_distribution_that_was_kept_over_a_step_is_refused(kind, fused):
+    head, features = Head(8, 360, kind=kind, label_order="circular"), torch.randn(4, 8)
+    old = head.distribution(features)
+    actions = old.sample()
+    old.log_prob(actions).sum().backward()
+    torch.optim.Adam(head.parameters(), fused=fused).step()
+    new = head.distribution(features)
+    for use in (old.sample, old.entropy, lambda: old.log_prob(actions), lambda: old.probs, lambda: new.kl(old)):
+        with pytest.raises(ValueError, match="weights have changed"):
+            use()
