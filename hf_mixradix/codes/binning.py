@@ -43,6 +43,9 @@ class Binning:
         self.circular = torch.tensor([order == "circular" for order in self.orders])
         self.step = (self.high - self.low) / (torch.tensor(self.shape) - 1 + self.circular)
         self.code = MixedRadix(self.shape[::-1])
+        self.rounding = 1e-6 * torch.maximum(self.low.abs(), self.high.abs())
+        """A generous bound on what rounding to fp32 does to a value."""
+        self.dtype = torch.float32 if (self.rounding < self.step).all() else torch.float64
 
     @property
     def head_options(self) -> dict[str, Any]:
@@ -60,7 +63,7 @@ class Binning:
         if values.shape[-1:] != (len(self.shape),):
             raise ValueError(f"values has shape {tuple(values.shape)}, but needs {len(self.shape)} components last")
         low, high, step, circular = (part.to(values.device) for part in (self.low, self.high, self.step, self.circular))
-        slack = 1e-6 * torch.maximum(low.abs(), high.abs())  # An end may have been rounded to fp32.
+        slack = self.rounding.to(step).minimum(step)  # An end may have been rounded to fp32.
         bad = ~values.isfinite() | (~circular & ((values < low - slack) | (values > high + slack)))
         if bad.any():
             component = int(bad.nonzero()[0, -1])
@@ -73,9 +76,9 @@ class Binning:
         return self.code.from_digits(indices.long().flip(-1))
 
     def to_values(self, labels: Any) -> Tensor:
-        """Return the fp32 centres of the bins."""
+        """Return the centres of the bins: in fp32, unless that would blur them, and then in fp64."""
         if isinstance(labels, Tensor) and labels.is_mps:
             return self.to_values(labels.cpu()).to(labels.device)
         indices = self.code.to_digits(torch.as_tensor(labels)).flip(-1)
-        values = (self.low.to(indices.device) + indices * self.step.to(indices.device)).float()
+        values = (self.low.to(indices.device) + indices * self.step.to(indices.device)).to(self.dtype)
         return values if self.is_grid else values.squeeze(-1)

@@ -34,3 +34,11 @@ def test_values_outside_the_range_are_refused(value):
 def test_bad_ranges_are_refused(arguments):
     with pytest.raises(ValueError, match="must be"):
         Binning(*arguments)
+
+
+def test_bins_that_fp32_would_blur_come_back_in_fp64():
+    seconds, labels = Binning(1.7e9, 1.7e9 + 3600, 3601), torch.arange(3601)
+    assert torch.equal(seconds.to_values(labels), 1.7e9 + labels.double())
+    assert Binning(0, 3600, 3601).to_values(labels).dtype == torch.float32
+    with pytest.raises(ValueError, match="clamp it first"):
+        seconds.to_labels([1.7e9 - 60])
