@@ -69,10 +69,17 @@ def test_sentences_keep_only_the_short_runs_of_scripts_without_spaces():
     assert model.config.num_ngrams == len(kept) + len(words)
 
 
+def test_punctuation_parts_the_words_of_sentences_but_not_of_names():
+    for texts, parts in (["we teach AI to cook bread on a small ship"], True), (["AI", "cook"], False):
+        model, tokenizer = mr.fit_ngrams(texts, hidden_size=4)
+        plain, *marked = model(**tokenizer(["AI", "AI.", "'AI'?", "-AI/"], padding=True, return_tensors="pt"))[0]
+        assert [torch.allclose(plain, one) for one in marked] == [parts] * 3
+
+
 def test_label_texts_keep_the_ngrams_that_they_alone_have():
-    model, tokenizer = mr.fit_ngrams(["cook", "cook", "pilly"], min_count=2, label_texts={"01": "nurse"})
-    read = model(**tokenizer(["cook", "nurse", "pilly"], padding=True, return_tensors="pt")).pooler_output.any(1)
-    assert read.tolist() == [True, True, False]
+    model, tokenizer = mr.fit_ngrams(["cook", "cook", "pilly"], min_count=2, label_texts={"01": "nurse", "vet": None})
+    read = model(**tokenizer(["cook", "nurse", "vet", "pilly"], padding=True, return_tensors="pt")).pooler_output.any(1)
+    assert read.tolist() == [True, True, True, False]
 
 
 def test_the_kernel_agrees_with_the_reference_on_random_texts():

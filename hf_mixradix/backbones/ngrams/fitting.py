@@ -34,7 +34,7 @@ def fit_ngrams(
     max_ngrams: int = MAX_NGRAMS,
     min_count: int | None = None,
     *,
-    label_texts: Iterable[str] = (),
+    label_texts: Any = (),
     **options: Any,
 ) -> tuple[NgramModel, NgramTokenizer]:
     """Return an untrained backbone that knows the n-grams of `texts`, and its tokenizer.
@@ -49,14 +49,15 @@ def fit_ngrams(
     if unknown := options.keys() - {"hidden_size", "dropout"}:
         raise TypeError(f"fit_ngrams got unexpected keyword arguments: {', '.join(sorted(unknown))}")
     NgramConfig(num_ngrams=whole_number("max_ngrams", max_ngrams, 1), **options)  # Refused before any text is read.
-    label_texts = list(label_texts.values()) if isinstance(label_texts, Mapping) else label_texts
-    (characters, rows, words), (others, titles, _) = _measured("texts", texts), _measured("label_texts", label_texts)
-    total = rows + 2 * titles
+    pairs = label_texts.items() if isinstance(label_texts, Mapping) else (("", text) for text in label_texts)
+    label_texts = [text if isinstance(text, str) and text.strip() else str(name) for name, text in pairs]
+    characters, rows, words = _measured(texts)
+    total, is_sentences = rows + 2 * len(label_texts), words > SENTENCE_WORDS * rows
     min_count = 1 + (rows >= MANY_TEXTS) if min_count is None else whole_number("min_count", min_count, 1)
-    tokenizer = NgramTokenizer.of_characters(characters | others)
+    tokenizer = NgramTokenizer.of_characters(characters.union(*label_texts), is_sentences)
     codes = torch.randint(KEYS, (len(tokenizer), LONGEST + WORD_PLACES), generator=torch.Generator().manual_seed(0))
     keys, counts = np.zeros(0, np.int64), np.zeros(0, np.int64)
-    has_short_runs = torch.full((len(codes),), words <= SENTENCE_WORDS * rows)
+    has_short_runs = torch.full((len(codes),), not is_sentences)
     has_short_runs[[at for one, at in tokenizer.get_vocab().items() if one >= UNSPACED]] = True
     unread = itertools.chain(texts, label_texts, label_texts)
     while part := list(itertools.islice(unread, TEXTS_AT_ONCE)):
@@ -74,17 +75,15 @@ def fit_ngrams(
     return model.eval(), tokenizer
 
 
-def _measured(argument: str, texts: Iterable[str]) -> tuple[set[str], int, int]:
+def _measured(texts: Iterable[str]) -> tuple[set[str], int, int]:
     """Return the characters of the texts, how many texts there are, and how many words."""
     if isinstance(texts, str | Iterator):
-        raise ValueError(
-            f"{argument} is a {type(texts).__name__}, but must be texts that can be read twice, such as a list"
-        )
+        raise ValueError(f"texts is a {type(texts).__name__}, but must be texts that can be read twice, such as a list")
     found: set[str] = set()
     total = words = 0
     for total, text in enumerate(texts, 1):
         if not isinstance(text, str):
-            raise ValueError(f"{argument} holds {text!r:.60} at position {total - 1}, but must hold only strings")
+            raise ValueError(f"texts holds {text!r:.60} at position {total - 1}, but must hold only strings")
         found.update(text)
         words += len(text.split())
     return found, total, words

@@ -17,6 +17,8 @@ MAX_LENGTH = 4096
 ACCENTS = r"[\x{300}-\x{36f}]"
 """Those of Latin, Greek and Cyrillic letters. Other scripts' marks, such as Thai vowels, are part of the spelling."""
 SEPARATORS = r"[\s\p{Cc},;:()\[\]\x{22}]"
+PUNCTUATION = r"[.?!/'\p{Pd}\p{Pi}\p{Pf}]"
+"""In sentences these part words too. In a name or a code, they are part of the spelling."""
 
 
 class _Spellings(dict[int, str]):
@@ -36,10 +38,11 @@ class NgramTokenizer(TokenizersBackend):
     model_input_names = ["input_ids"]  # noqa: RUF012
 
     @classmethod
-    def of_characters(cls, characters: Iterable[str]) -> Self:
+    def of_characters(cls, characters: Iterable[str], in_sentences: bool = False) -> Self:
         """Return a tokenizer that knows these characters, in any case and with any accents."""
         steps = [normalizers.NFKD(), normalizers.Lowercase(), normalizers.Replace(Regex(ACCENTS), "")]
-        normalizer = normalizers.Sequence([*steps, normalizers.Replace(Regex(SEPARATORS), " ")])
+        separators = f"{SEPARATORS}|{PUNCTUATION}" if in_sentences else SEPARATORS
+        normalizer = normalizers.Sequence([*steps, normalizers.Replace(Regex(separators), " ")])
         known = sorted(set(normalizer.normalize_str("".join(characters))) - RESERVED.keys())
         vocabulary = RESERVED | {character: index for index, character in enumerate(known, len(RESERVED))}
         backend = Tokenizer(models.BPE(vocabulary, [], unk_token="[UNK]"))
