@@ -116,7 +116,7 @@ def added_labels(args: Any) -> list[dict[str, Any]]:
     ours = mr.MixedRadixClassificationHead(features.shape[1], old)
     fit(ours, *early, mr.head_learning_rate(ours), EPOCHS["icd10cm"], BATCH_SIZE)
     flat = fit(Flat(features.shape[1], old), *early, 0.004, EPOCHS["icd10cm"], BATCH_SIZE)
-    grown, wider = with_more_labels(ours, *late, count - old), copy.deepcopy(flat)
+    grown, wider = with_more_labels(ours, *late, (late[1] - old).bincount(minlength=count - old)), copy.deepcopy(flat)
     with torch.no_grad():
         means = features.new_zeros(count - old, features.shape[1]).index_add_(0, late[1] - old, flat.state(late[0]))
         wider.linear.weight.data = torch.cat([flat.linear.weight, F.normalize(means)])

@@ -71,6 +71,28 @@ def test_labels_with_no_example_are_predicted_from_their_texts(tmp_path, several
     assert (model.config.label_texts["059"], model.config.label_parents["059"]) == (TEXTS[59], "new")
 
 
+def test_a_label_that_comes_back_scores_as_it_did(tmp_path):
+    model, inputs = tiny_model(label_names=NAMES).eval(), batch()
+    model.head.tree.rows.bias.data.normal_()
+    before = model(**inputs).logits
+    model.remove_labels(NAMES[:2])
+    model.remove_labels(NAMES[1:4])
+    model.save_pretrained(tmp_path)
+    (model := M.from_pretrained(tmp_path)).add_labels(NAMES[:4])
+    assert_close(model(**inputs).logits, before)
+
+
+def test_a_new_label_starts_like_the_old_ones_with_as_many_examples(tmp_path):
+    model, tokenize = ngram_model(55, **MULTI)
+    train(model, tmp_path, examples(tokenize, range(20), 6, several=True))
+    biases = model.head.tree.rows.bias.detach().clone()
+    model.add_labels(NAMES[55:], examples(tokenize, range(55, 60), 6), label_texts=TEXTS[55:])
+    assert biases[:20].median() != biases.median()
+    assert_close(model.head.tree.rows.bias[55:], biases[:20].median().expand(5))
+    assert accuracy(model, range(55, 60)) > 0.8
+    assert accuracy(model, range(20)) > 0.9
+
+
 def test_a_code_book_alone_gives_a_model(tmp_path):
     model, _ = ngram_model()
     train(model, tmp_path, [])

@@ -67,6 +67,8 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     label_texts_sha256: str | None = None
     counts_labels: bool = False
     """Whether the head saves how many examples each label had, since it learns from the labels' texts."""
+    removed_biases: dict[str, float] | None = None
+    """By id, the bias that each removed label had, for when it comes back."""
     unseen_shares: list[float] | None = None
     """Once the texts are blended into the rows: the extra length and bias of a row that is made from a text alone."""
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..backbones.batches import Collator
 from ..heads.tree.blending import rows_for
-from ..heads.tree.new_labels import Given, with_more_labels
+from ..heads.tree.corrections import learn_corrections
+from ..heads.tree.new_labels import Given, has_peers, with_more_labels
 from .collator import LabelCollator
 from .features import MAX_SAMPLE_VALUES, Sampler
 from .label_texts import SAMPLE_ROWS, LabelTexts, unit_queries
@@ -27,6 +28,9 @@ def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
     live[torch.tensor(ids, dtype=torch.long)] = False
     if not live.any():
         raise ValueError("that would remove every label; at least one must stay")
+    gone = (model.head.tree.live & ~live).nonzero()[:, 0]
+    biases = dict(zip(map(str, gone.tolist()), model.head.tree.rows.bias[gone].tolist(), strict=True))
+    model.config.removed_biases = (model.config.removed_biases or {}) | biases
     model.head.tree.set_live(live)
     model.head_is_stored, model.results = False, {}
 
@@ -61,6 +65,11 @@ def add_labels(
         if revived:
             head.tree.set_live(head.tree.live.index_fill(0, torch.tensor(revived, device=head.device), False))
         raise
+    biases = dict(config.removed_biases or {})
+    with model.head.tree.keeping_state():
+        for label in (label for label in revived if str(label) in biases):
+            model.head.tree.rows.bias[label] = biases.pop(str(label))
+    config.removed_biases = biases or None
     config.adopt(model.head.plan.options)
     model.sync_config()
     if names:
@@ -71,11 +80,14 @@ def _grown(model: MixedRadixNetwork, dataset: Any, collator: Collator | None) ->
     """Return the head with a row for each label that the config has gained."""
     config, head, old = model.config, model.head, model.head.num_labels
     features, labels = torch.zeros(0, head.hidden_size), torch.zeros(0, dtype=torch.long)
+    examples = [features, labels]
     if dataset is not None:
         sampler = Sampler(model, collator and LabelCollator(collator, model), progress=False)
         features, found = sampler.features(dataset, MAX_SAMPLE_VALUES // head.hidden_size, "Adding labels")
         if found is None:
             raise ValueError("the examples of new labels need a label column")
+        found = found.view(len(found), -1)
+        examples = [part[(found >= old).any(1) & features.any(1)].to(head.device) for part in (features, found)]
         features, labels = features[(found >= old).nonzero()[:, 0]], found[found >= old]
     counts, given = (labels - old).bincount(minlength=config.num_labels - old), None
     absent = old + (counts == 0).nonzero()[:, 0]
@@ -90,7 +102,10 @@ def _grown(model: MixedRadixNetwork, dataset: Any, collator: Collator | None) ->
         features, labels = torch.cat([features, texts]), torch.cat([labels, read])
         if config.unseen_shares and len(absent):
             given = _from_texts(model, absent, texts[torch.isin(read, absent)])
-    grown = with_more_labels(head, features, labels, len(counts), given)
+    grown = with_more_labels(head, features, labels, counts.cpu(), given)
+    if len(examples[0]) and has_peers(head):  # Such rows hold more than a mean, so a mean alone would lose to them.
+        is_new = torch.arange(config.num_labels, device=head.device) >= old
+        learn_corrections(grown.tree, examples[0].to(head.tree.dtype), examples[1], is_new, only_new=True)
     if model.reads_label_texts:
         grown.keep_counts(int(head.is_trained))
         config.counts_labels = True

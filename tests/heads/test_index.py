@@ -84,7 +84,9 @@ def edit_through_numpy(head, chance):
 
 
 def add_labels(head, chance):
-    return with_more_labels(head, FEATURES[:40] + 0.3 * torch.randn(40, HIDDEN), head.num_labels + torch.arange(40), 40)
+    return with_more_labels(
+        head, FEATURES[:40] + 0.3 * torch.randn(40, HIDDEN), head.num_labels + torch.arange(40), torch.ones(40)
+    )
 
 
 def reload(head, chance):

@@ -19,20 +19,22 @@ Given = tuple[Tensor, Tensor, Tensor]
 NEAR_GROUPS = 4
 """A new label must sit in one of the groups that its examples are routed to first."""
 NEAR_SHARE = 0.95
+PEERS = 64
 NEW_LENGTH = 0.85
 """A new row's, over a trained one's. It points straight at its examples, and would otherwise take its rivals' too."""
 
 
 @torch.no_grad()
 def with_more_labels(
-    head: MixedRadixClassificationHead, features: Tensor, labels: Tensor, count: int, given: Given | None = None
+    head: MixedRadixClassificationHead, features: Tensor, labels: Tensor, examples: Tensor, given: Given | None = None
 ) -> MixedRadixClassificationHead:
-    """Return a head with `count` more labels, made from `[n, hidden]` features and their `[n]` new ids.
+    """Return a head with more labels, made from `[n, hidden]` features and their `[n]` new ids.
 
     Args:
+        examples: How many each new label has, not counting its text.
         given: The ids, rows and biases of new labels whose rows are not to be made from their features.
     """
-    plan, old = head.plan, head.num_labels
+    plan, old, count = head.plan, head.num_labels, len(examples)
     if not plan.has_rows or plan.options.label_shape or any(plan.orders):
         raise ValueError("labels can be added only to a tree of unordered labels, since only it has a row for each")
     check_not_quantized(head.plan)
@@ -57,6 +59,8 @@ def with_more_labels(
         if not name.startswith("layout."):
             tensors[name][: len(tensor)] = tensor
     new.rows.weight[old:], new.rows.bias[old:] = _new_rows(tree, means)
+    if has_peers(head):
+        _match_peers(new, head.label_counts[:-1].cpu(), examples)
     if given is not None:
         new.rows.weight[given[0]], new.rows.bias[given[0]] = given[1].to(rows), given[2].to(rows)
     new.placement.place(codes)
@@ -87,6 +91,21 @@ def _new_rows(tree: Tree, means: Tensor) -> tuple[Tensor, Tensor]:
     away = means - tree.centre.float()
     tilt = 2 * away / away.square().sum(1, keepdim=True).clamp_min(1e-12)
     return weight[rivals] + tilt, (bias[rivals] - tilt @ tree.centre.float() - 1) * tree.plan.options.bias
+
+
+def has_peers(head: MixedRadixClassificationHead) -> bool:
+    """Whether this trained tree knows its labels' counts, as one does that is multi-label or reads their texts."""
+    return hasattr(head, "label_counts") and head.plan.options.normalize and head.is_trained
+
+
+def _match_peers(tree: Tree, counts: Tensor, examples: Tensor) -> None:
+    """Give the last rows the length and the bias of old labels with as many examples, since most may have none."""
+    peers = (tree.live[: len(counts)].cpu() & (counts > 0)).nonzero()[:, 0]
+    for size in examples[examples > 0].unique().tolist() if len(peers) else ():
+        like = peers[(counts[peers] / size).log().abs().topk(min(PEERS, len(peers)), largest=False).indices]
+        own, rows = len(counts) + (examples == size).nonzero()[:, 0], tree.rows
+        rows.weight[own] = NEW_LENGTH * rows.weight[like].norm(dim=1).median() * F.normalize(rows.weight[own])
+        rows.bias[own] = rows.bias[like].median()
 
 
 def _new_codes(head: MixedRadixClassificationHead, tree: Tree, means: Tensor) -> tuple[int, Tensor]:
