@@ -140,6 +140,8 @@ class Omikuji(OnTfidf):
         from sklearn.datasets import dump_svmlight_file
 
         features, targets = self.matrices()
+        filled = features.getnnz(axis=1) > 0  # Its reader refuses a row with no features.
+        features, targets = features[filled], targets[filled]
         options = omikuji.Model.default_hyper_param()
         for name, value in self.options(*self.FEATURES).items():
             setattr(options, name, value)
