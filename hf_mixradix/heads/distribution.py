@@ -251,7 +251,7 @@ register_kl(LabelDistribution, LabelDistribution)(LabelDistribution.kl)
 def _stamp(kind: Scorer) -> list[object]:
     """Return what a step changes. A fused optimizer's shows only in the values, which a GPU would have to wait for."""
     weights = [one for one in kind._parameters.values() if type(one) is torch.nn.Parameter and not one.is_inference()]
-    bias = kind._parameters.get("bias")
+    bias: Any = kind._parameters.get("bias")
     is_readable = type(bias) is torch.nn.Parameter and bias.is_cpu and not is_transformed()
     return [is_readable and bias.tolist(), *(weight._version for weight in weights)]
 

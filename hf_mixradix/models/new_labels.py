@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..backbones.batches import Collator
-from ..heads.tree.blending import rows_for
+from ..heads.tree.blending import HALFWAY, rows_for
 from ..heads.tree.corrections import learn_corrections
-from ..heads.tree.new_labels import Given, has_peers, with_more_labels
+from ..heads.tree.new_labels import has_peers, with_more_labels
 from .collator import LabelCollator
 from .features import MAX_SAMPLE_VALUES, Sampler
 from .label_texts import SAMPLE_ROWS, LabelTexts, unit_queries
@@ -100,8 +100,10 @@ def _grown(model: MixedRadixNetwork, dataset: Any, collator: Collator | None) ->
     if len(read := torch.arange(old, config.num_labels) if model.reads_label_texts else absent):
         texts = LabelTexts.of(model).features(model, read)
         features, labels = torch.cat([features, texts]), torch.cat([labels, read])
-        if config.unseen_shares and len(absent):
-            given = _from_texts(model, absent, texts[torch.isin(read, absent)])
+        if config.unseen_shares:  # A bare name may be a code, which says nothing, so any example outweighs it.
+            is_told = torch.tensor([config.labels_by_id[label] in config.code_book.texts for label in read.tolist()])
+            shares = (HALFWAY / (HALFWAY + counts[read - old])).where(is_told | (counts[read - old] == 0), 0)
+            given = (rows := _from_texts(model, read, texts)) and (*rows, shares)
     grown = with_more_labels(head, features, labels, counts.cpu(), given)
     if len(examples[0]) and has_peers(head):  # Such rows hold more than a mean, so a mean alone would lose to them.
         is_new = torch.arange(config.num_labels, device=head.device) >= old
@@ -114,8 +116,8 @@ def _grown(model: MixedRadixNetwork, dataset: Any, collator: Collator | None) ->
     return grown
 
 
-def _from_texts(model: MixedRadixNetwork, ids: Tensor, features: Tensor) -> Given | None:
-    """Return rows for labels with no example, made as blending made those of the old ones."""
+def _from_texts(model: MixedRadixNetwork, ids: Tensor, features: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Return the ids, and rows and biases for their texts, made as blending made those of labels with no example."""
     head, rows = model.head, model.head.tree.rows
     seen = ((head.label_counts[:-1] > 0) & head.tree.live).nonzero()[:, 0].cpu()
     if not len(seen := seen[:: len(seen) // SAMPLE_ROWS + 1]):

@@ -15,7 +15,7 @@ from .compressing import check_not_quantized
 from .routing import start_routing
 from .tree import Tree
 
-Given = tuple[Tensor, Tensor, Tensor]
+Given = tuple[Tensor, Tensor, Tensor, Tensor]
 NEAR_GROUPS = 4
 """A new label must sit in one of the groups that its examples are routed to first."""
 NEAR_SHARE = 0.95
@@ -32,7 +32,7 @@ def with_more_labels(
 
     Args:
         examples: How many each new label has, not counting its text.
-        given: The ids, rows and biases of new labels whose rows are not to be made from their features.
+        given: Ids of new labels, rows and biases for them, and the share that those have beside the features'.
     """
     plan, old, count = head.plan, head.num_labels, len(examples)
     if not plan.has_rows or plan.options.label_shape or any(plan.orders):
@@ -62,7 +62,9 @@ def with_more_labels(
     if has_peers(head):
         _match_peers(new, head.label_counts[:-1].cpu(), examples)
     if given is not None:
-        new.rows.weight[given[0]], new.rows.bias[given[0]] = given[1].to(rows), given[2].to(rows)
+        ids, (weight, bias, shares) = given[0], (part.to(rows) for part in given[1:])
+        new.rows.weight[ids] = new.rows.weight[ids].lerp(weight, shares[:, None])
+        new.rows.bias[ids] = new.rows.bias[ids].lerp(bias, shares)
     new.placement.place(codes)
     if hasattr(head, "label_counts"):
         grown.keep_counts()
