@@ -1,7 +1,6 @@
 """A classifier with its tokenizer or image processor, which takes raw inputs."""
 
 import contextlib
-import functools
 import itertools
 import json
 import math
@@ -83,7 +82,6 @@ class Predictor:
             else None
         )
         """For n-grams alone. The layers around the table and the head would take longer over one text than those do."""
-        self.described = functools.cache(self._described) if is_own else self._described
         self._decider: tuple[Any, Any] = None, None
 
     def decider(self, precision: float, back_off: bool) -> Callable[[Tensor], list[Any]]:
@@ -104,7 +102,7 @@ class Predictor:
         """The label texts, by name."""
         return self.model.config.label_texts or {}
 
-    def _described(self, label: int) -> dict[str, str]:
+    def described(self, label: int) -> dict[str, str]:
         """Return a label's name, and its text if the model has label texts."""
         name, texts = self.model.config.labels_by_id[label], self.texts
         return {"label": name, "label_text": texts.get(name, "")} if texts else {"label": name}
@@ -127,14 +125,15 @@ class Predictor:
 
     def _answers(self, inputs: Sequence[Any], top_k: int, decide: Any) -> list[dict[str, Any]]:
         features, config, answers = self.features(inputs), self.model.config, []
-        names, texts = named.names if (named := config.names) else config.labels_by_id, config.code_book.texts
+        names, texts = own.names if (own := config.names) else config.labels_by_id, config.code_book.texts
         log_probs, labels, read = self._best(features, top_k)
         # Python's own floats, since each call to NumPy would cost one text more than all of this does.
         for ids, scores, is_read in zip(labels.tolist(), log_probs.tolist(), read.tolist(), strict=True):
             pairs = zip(ids, map(math.exp, scores), strict=True) if is_read else ()
-            if texts:
-                found = [dict(self.described(label), score=p) for label, p in pairs if p > 0]
-            else:  # The same, without a call for each label.
+            if texts:  # As `described` gives them, without a call for each label.
+                named = [(names[label], p) for label, p in pairs if p > 0]
+                found = [{"label": name, "label_text": texts.get(name, ""), "score": p} for name, p in named]
+            else:
                 found = [{"label": names[label], "score": p} for label, p in pairs if p > 0]
             answers.append({"predictions": found})
         return (
