@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numba
@@ -52,7 +53,11 @@ def view(tensor: Tensor) -> Array:
     """Share a tensor's memory. Numba has no 16-bit floats, so two integer types stand for them."""
     bits = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}.get(tensor.dtype, tensor.dtype)
     # Unlike `numpy()`, this leaves the storage resizable, as FSDP needs it.
-    return np.from_dlpack(tensor.detach().contiguous().view(bits))
+    array = np.from_dlpack(tensor.detach().contiguous().view(bits))
+    if array.flags.writeable:
+        return array
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}  # Older NumPy makes it read-only.
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 def inlined(function: Any) -> Any:
