@@ -91,7 +91,8 @@ class DigitRows(nn.Module):
     def read(self, ids: slice | Tensor | None) -> Tensor:
         """Return the weights of some rows, or of all."""
         if not isinstance(ids, Tensor):
-            ids = torch.arange(*(ids or slice(None)).indices(len(self.scale)), device=self.scale.device)
+            span = (ids or slice(None)).indices(len(self.scale))
+            ids = torch.arange(*span, dtype=torch.long, device=self.scale.device)  # Older exporters would give floats.
         scales = self.scale[ids].to(self.steps.dtype)
         if ids.is_cpu and not (torch.compiler.is_compiling() or is_transformed()):
             from ...kernels.cpu_tables import read_digits
