@@ -23,7 +23,6 @@ from torch import Tensor, nn
 
 import hf_mixradix as mr
 from hf_mixradix import MixedRadixClassificationHead, RowAdamW, head_learning_rate
-from hf_mixradix.kernels.replay import EAGER_CALLS
 
 from .common import hit_rates, milliseconds, parser, report
 from .synthetic import Labels
@@ -74,9 +73,9 @@ def in_cuda_graph(call: Callable[..., Any], *examples: Tensor) -> Callable[..., 
 
 
 def warm_milliseconds(calls: dict[str, Callable[[int], object]]) -> dict[str, float]:
-    """Time calls once their kernels are compiled and their graphs captured."""
+    """Time calls once their kernels are compiled."""
     for call in calls.values():
-        for counter in range(EAGER_CALLS + 1):
+        for counter in range(3):
             call(counter)
     return milliseconds(calls, 0.15)
 

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 import hf_mixradix as mr
 from hf_mixradix.heads.tree import table, weights
-from hf_mixradix.kernels.devices import GPU_KERNELS
 from tests.helpers import (
     KINDS,
     ROOT,
@@ -69,7 +68,7 @@ def test_the_chain_kernel_matches_the_walk():
 
 
 @pytest.mark.parametrize(("kind", "count", "radices"), HEADS)
-def test_replayed_training_matches_the_cpu_and_never_waits(kind, count, radices, one_loss):
+def test_training_matches_the_cpu_and_never_waits(kind, count, radices, one_loss):
     head = random_head(count, kind=kind, radices=radices, class_weights=torch.rand(count), label_smoothing=0.1)
     heads = {"cpu": head, "cuda": copy.deepcopy(head).cuda()}
     features, labels, results = torch.randn(6, 2, 8, 16), torch.randint(count, (6, 2, 8)), []
@@ -90,11 +89,10 @@ def test_replayed_training_matches_the_cpu_and_never_waits(kind, count, radices,
             outputs += [first.loss, second.label_losses]
         results.append((outputs, inputs.grad, list(own.parameters())))
         features = features.detach()
-    assert bool(heads["cuda"].scorer.replays._graphs) == GPU_KERNELS
     assert_close(*results, atol=1e-3, rtol=1e-3, check_device=False)
 
 
-def test_replayed_sampling_follows_the_distribution():
+def test_sampling_follows_the_distribution():
     head, features = random_head(36, label_order="circular"), torch.randn(1, 16)
     expected, on_gpu, inputs = head.distribution(features), copy.deepcopy(head).cuda(), features.cuda()
     actions = [on_gpu.distribution(inputs).sample((2000,))]
@@ -115,7 +113,7 @@ def test_replayed_sampling_follows_the_distribution():
     assert_close(gradients(on_gpu, loss), gradients(head, wanted), atol=1e-4, rtol=1e-3, check_device=False)
 
 
-def test_a_replayed_search_follows_the_weights():
+def test_a_search_follows_the_weights():
     features, head = clustered(40_000, 96).cuda(), mr.MixedRadixClassificationHead(96, 40_000).cuda()
     head.place_labels(features, torch.arange(40_000))
     for change in (lambda: None, head.scorer.rows.weight.data.neg_, lambda: head.settle_beam(features[:64]), head.half):

@@ -1,8 +1,7 @@
 """A `torch.distributions.Distribution` over label ids that need not list them."""
 
-import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,8 +10,8 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
 from ..codes.planner import whole_number
+from ..kernels.devices import is_transformed
 from ..kernels.reference import BLOCK, NO_LABEL
-from ..kernels.replay import is_transformed
 from .digits.kinds import Independent
 from .digits.masks import ComponentMask, Components, Listed, Paths, Tempered, masked
 from .digits.walk import Kind, list_all, root, search, walk
@@ -82,19 +81,6 @@ class LabelDistribution(Distribution):
     def support(self) -> constraints.Constraint:
         return constraints.integer_interval(0, self.num_labels - 1)
 
-    def _replayed(self, name: str, paths: int, method: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Return `method(self, *inputs)`, which follows `paths` paths an example; on a GPU, as one launch."""
-        if not (isinstance(self.kind, Independent) and self.start.is_cuda):
-            return method(self, *inputs)
-
-        def function(state: Tensor, *inputs: Tensor) -> tuple[Tensor]:
-            twin = copy.copy(self)
-            twin.state, twin.start = state, root(state)
-            return (method(twin, *inputs),)
-
-        key, size = (name, paths, self.temperature), self.kind.size(len(self.start) * paths)
-        return self.kind.replays(key, function, self.state, *inputs, size=size, grad=True)[0]
-
     def _check_weights(self) -> None:
         """Only a listed distribution holds its probabilities. Any other reads the head's weights on each use."""
         if self._made_with and not torch.compiler.is_compiling() and _stamp(self._made_with[0]) != self._made_with[1]:
@@ -163,14 +149,13 @@ class LabelDistribution(Distribution):
             return kernels.sample(self.state, shape, self.temperature)
         with torch.no_grad():
             paths = math.prod(sample_shape)
-            return self._replayed("sample", paths, lambda own: own._walk(paths)[0]).T.reshape(shape)
+            return self._walk(paths)[0].T.reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Return the log-probabilities of label ids; -inf for a masked one."""
         self._check_weights()
-        # A GPU checks its own labels as part of the replayed work.
-        if not (self.start.is_cuda and isinstance(value, Tensor) and value.is_cuda):
-            value = self._real(value)
+        value = checked_labels(value, None, self.shape)
+        require((value >= 0).all(), "log_prob needs real labels, and was given -100")
         value = value.to(self.start.device)
         shape = torch.broadcast_shapes(value.shape, self.batch_shape)
         if shape[len(shape) - len(self.batch_shape) :] != self.batch_shape:
@@ -178,18 +163,11 @@ class LabelDistribution(Distribution):
         if not math.prod(shape):
             return torch.zeros(shape, device=value.device)
         labels = value.expand(shape).reshape(-1, len(self.start)).T
-        return self._replayed("log_prob", labels.shape[1], LabelDistribution._follow, labels).T.reshape(shape)
-
-    def _real(self, labels: Any) -> Tensor:
-        labels = checked_labels(labels, None, self.shape)
-        require((labels >= 0).all(), "log_prob needs real labels, and was given -100")
-        return labels
+        return self._follow(labels).T.reshape(shape)
 
     def _follow(self, labels: Tensor) -> Tensor:
-        if labels.is_cuda:
-            labels = self._real(labels)
-            if not torch.is_grad_enabled() and (kernels := self._kernels()):
-                return kernels.log_probs(self.state, labels.T, self.temperature).T
+        if labels.is_cuda and not torch.is_grad_enabled() and (kernels := self._kernels()):
+            return kernels.log_probs(self.state, labels.T, self.temperature).T
         return _with_infinities(_path_log_probs(*self._walk(labels.shape[1], labels)[1:]))
 
     @torch.no_grad()
@@ -218,9 +196,7 @@ class LabelDistribution(Distribution):
         """Return the entropy: exact if `is_affordable` and `num_samples` is None, or else an unbiased estimate."""
         self._check_weights()
         if num_samples is None and self.is_affordable:
-            return self._replayed("entropy", self.num_labels // 4, lambda own: _entropy(own._listed())).view(
-                self.batch_shape
-            )
+            return _entropy(self._listed()).view(self.batch_shape)
         _, seen, picked = self._walk(_paths(num_samples))
         return _expectation(sum(map(_entropy, seen)), _path_log_probs(seen, picked)).view(self.batch_shape)
 

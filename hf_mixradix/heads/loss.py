@@ -34,12 +34,12 @@ class Loss:
         device = features.device
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(map(repr, REDUCTIONS))}")
-        # A host's labels are checked before they move, and a GPU's as part of its work.
+        # A host's labels are checked before they move.
         if scorer.plan.multi_label:
             if self.smoothing:
                 raise ValueError(f"label smoothing is {self.smoothing}, but must be 0 for a multi-label head")
             labels = checked_sets(labels, shape, scorer.plan.num_labels)
-        elif not (features.is_cuda and isinstance(labels, Tensor) and labels.is_cuda and labels.shape == shape):
+        else:
             labels = checked_labels(labels, shape, scorer.plan.shape)
         given = {name: _on_device(value, device) for name, value in optional.items() if value is not None}
         if (weights := given.get("sample_weights")) is not None and weights.shape != shape:
@@ -49,15 +49,8 @@ class Loss:
         self.class_weights, self.axis_weights = (
             None if each is None else each.to(device) for each in (self.class_weights, self.axis_weights)
         )
-
-        def losses(features: Tensor, labels: Tensor, *values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            with without_autocast(features):
-                return self._reduced(scorer, features, labels, reduction, **dict(zip(given, values, strict=True)))
-
-        key = ("loss", reduction, scorer.loss_mode(), *vars(self).values(), *given)
-        inputs = features, _on_device(labels, device), *given.values()
-        loss, axes, each = scorer.replays(key, losses, *inputs, size=scorer.loss_size(features.shape[0]), grad=True)
-        return loss, axes, each
+        with without_autocast(features):
+            return self._reduced(scorer, features, _on_device(labels, device), reduction, **given)
 
     def of_texts(
         self, tree: Tree, features: Tensor, labels: Tensor, texts: tuple[Tensor, Tensor], factors: Any, total: Any
@@ -99,7 +92,7 @@ class Loss:
             losses = scorer.losses(features, targets, None).flip(1)
         else:
             shape = (*labels.shape, len(scorer.plan.radices))
-            labels = (checked_labels(labels, None, scorer.plan.shape) if labels.is_cuda else labels).flatten()
+            labels = labels.flatten()
             weights = self.example_weights(labels)
             known = None if log_probs is None else log_probs.view(-1, log_probs.shape[-1])
             targets = Targets(labels, weights, self.smoothing, self.class_weights)

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from ..codes.radix import MixedRadix
-from ..kernels.replay import Replays
 from .layout import GridLayout, Layout, TableLayout
 from .options import HeadPlan
 
@@ -81,7 +80,6 @@ class Scorer(nn.Module):
     def __init__(self, plan: HeadPlan) -> None:
         super().__init__()
         self.plan, self.search = plan, SearchState(chosen_beam=plan.options.beam_width)
-        self.replays = Replays(self)
         self.layout: Layout = (
             TableLayout(MixedRadix(plan.radices), plan.counts) if plan.has_table or plan.routed else grid_layout(plan)
         )
@@ -115,14 +113,6 @@ class Scorer(nn.Module):
 
     def reset_parameters(self) -> None:
         raise NotImplementedError
-
-    def loss_size(self, examples: int) -> int:
-        """Return roughly how many values `losses` and its gradient hold at once."""
-        raise NotImplementedError
-
-    def loss_mode(self) -> Hashable:
-        """Return whatever changes the operations of `losses`, besides its arguments."""
-        return None
 
     def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
         """Return each example's weighted loss on each level, `[n, levels]`.

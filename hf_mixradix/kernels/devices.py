@@ -14,7 +14,7 @@ from . import reference
 logger = logging.getLogger(__name__)
 
 GPU_KERNELS = os.environ.get("HF_MIXRADIX_GPU_KERNELS", "0") == "1"
-"""Whether a GPU uses the Triton kernels, and replays graphs. If not, it runs plain torch."""
+"""Whether a GPU uses the Triton kernels. If not, it runs plain torch."""
 
 
 @torch.compiler.assume_constant_result
@@ -38,6 +38,11 @@ def _runs_triton(index: int) -> bool:
         logger.warning("Triton does not run here (%s), so the head uses plain torch, which is slower.", error)
         return False
     return True
+
+
+def is_transformed() -> bool:
+    """Whether the tracer or `torch.func` is following the operations. Neither can see into a kernel."""
+    return torch.jit.is_tracing() or torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def row_kernels(weight: Tensor) -> ModuleType:

@@ -16,7 +16,6 @@ from . import reference
 from .bounds import LEAST_K, Found, Rows, Weights, members, sample_of, summarise
 from .gpu_blocks import NO_LABEL, key_ids, key_scores, labels_of, logsumexp, row_logits, sort_keys
 from .gpu_groups import ROWS_AT_ONCE, score_directions, score_groups, set_bar
-from .replay import Replays
 
 SCALE, SHORTEST = map(tl.constexpr, (reference.SCALE, reference.SHORTEST))
 SPARE_GROUPS = 2
@@ -48,7 +47,6 @@ class GroupSearch:
             empty = self.mean_row.new_tensor([1, reference.NO_LABEL, 0, reference.NO_LABEL, 0])
             self.terms = torch.cat([torch.stack(summary[1:6])[:, order], empty[:, None].expand(-1, padding)], 1)
         self.count = -(-len(live.rows) // 32) if self.groups is None else len(self.groups)
-        self.replays = Replays()
 
     def search(self, features: Tensor, k: int, scan: bool, mask: None = None, haste: float = 0.0) -> Found:
         """Return the best `k` labels for `[n, hidden]` features. These kernels take no mask and no haste."""
@@ -56,7 +54,7 @@ class GroupSearch:
         if n > step:
             found: Any = reference.joined(self.search(piece, k, scan)[:3] for piece in features.split(step))
         else:
-            found = self.replays((k, scan), lambda x: self._launch(x, k, scan), features, size=n * self.count)
+            found = self._launch(features, k, scan)
         return Found(*found)
 
     def _launch(self, features: Tensor, k: int, scan: bool) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .replay import is_transformed
+from .devices import is_transformed
 
 HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 LEAST_PRODUCTS, LEAST_SIDE = 2**24, 32

@@ -13,8 +13,7 @@ from ..heads.head import MixedRadixClassificationHead
 from ..heads.tree.table import Table
 from ..heads.tree.tree import Tree
 from ..kernels.devices import row_kernels
-from ..kernels.reference import RowStep, distinct_rows, gradient_rows, sparse_rows
-from ..kernels.replay import Replays
+from ..kernels.reference import RowStep, gradient_rows, sparse_rows
 from .distributed import average_over_processes, is_distributed, take_out_of_ddp
 
 NGRAM_RATE = 0.015
@@ -96,7 +95,6 @@ class RowAdamW(torch.optim.AdamW):
                     self.param_groups.append({**group, "params": members, "by_row": by_row})
         set_sparse_gradients(model, True)
         self._exchanged: dict[Tensor, Tensor] = {}
-        self._replays = Replays()
         self.bytes_sent = 0
         """What this process has sent of its rows' gradients, with several processes."""
         if is_distributed():
@@ -153,28 +151,17 @@ class RowAdamW(torch.optim.AdamW):
         return loss
 
     def _step_rows(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        device, gradients, states = parameters[0].device, [], []
+        device = parameters[0].device
+        rate = torch.full((), float(group["lr"]), device=device)
+        settings = float(group["betas"][1]), group["eps"], group["weight_decay"], 1.0 if group["maximize"] else -1.0
         for parameter in parameters:
             if not (state := self.state[parameter]):
                 state["step"] = torch.zeros((), device=device)
                 state["second_moments"] = torch.zeros(len(parameter) + 1, device=device)
-            states.append((state["second_moments"], state["step"]))
-            grad = parameter.grad
-            gradients += [grad._indices()[0], grad._values()] if grad.is_sparse else [grad]
-        settings = float(group["betas"][1]), group["eps"], group["weight_decay"], 1.0 if group["maximize"] else -1.0
-
-        def update(rate: Tensor, *gradients: Tensor) -> tuple[()]:
-            parts = iter(gradients)
-            for parameter, state in zip(parameters, states, strict=True):
-                first, count = next(parts), len(parameter)
-                rows, values = (None, first) if first.is_floating_point() else distinct_rows(first, next(parts))
-                step = RowStep(*state, rate, *settings)
-                row_kernels(parameter).update_rows(parameter.view(count, -1), rows, values.view(len(values), -1), step)
-            return ()
-
-        key = (*settings, *(tensor.data_ptr() for pair in (parameters, *states) for tensor in pair))
-        rate = torch.full((), float(group["lr"]), device=device)
-        self._replays(key, update, rate, *gradients, size=max(map(torch.numel, gradients)))
+            rows, values = gradient_rows(parameter.grad)
+            step = RowStep(state["second_moments"], state["step"], rate, *settings)
+            table = parameter.view(len(parameter), -1)
+            row_kernels(parameter).update_rows(table, rows, values.view(len(values), -1), step)
         torch.autograd.graph.increment_version(parameters)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

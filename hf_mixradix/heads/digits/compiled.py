@@ -5,8 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ...kernels.devices import has_triton
-from ...kernels.replay import is_transformed
+from ...kernels.devices import has_triton, is_transformed
 from ..labels import constant
 from ..layout import GridLayout, TableLayout
 from ..scorer import Scorer

@@ -64,13 +64,6 @@ class Independent(Scorer):
     def advance(self, level: int, state: Tensor, picks: Tensor) -> Tensor:
         return state
 
-    def size(self, paths: int) -> int:
-        """Return roughly how many values it takes to follow this many paths."""
-        return paths * max(self.plan.width, *self.plan.radices)
-
-    def loss_size(self, examples: int) -> int:
-        return self.size(examples)
-
     def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
         digits = self.layout.digits(targets.labels)
         levels = zip(follow(self, self.begin(features), digits), digits.unbind(1), strict=True)
@@ -98,11 +91,8 @@ class Independent(Scorer):
         result = TopK if beam >= max(self.plan.counts[:-1], default=0) else Searched
         if kernels := self.compiled(self, features, beam):
             return result(*kernels.search(features, k, beam))
-        size = self.size(features.shape[0] * min(beam, self.plan.num_labels))
         with torch.no_grad():
-            best = self.replays(
-                ("topk", k, beam), lambda x: search(self, self.begin(x), root(x), beam, k), features, size=size
-            )
+            best = search(self, self.begin(features), root(features), beam, k)
         return result(*best)
 
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.bounds import PART, RADIX, RUN, Digits
+from ...kernels.devices import is_transformed
 from ...kernels.reference import BLOCK
-from ...kernels.replay import is_transformed
 from ..digit_sizes import MAX_PASSES
 from .table import Table
 

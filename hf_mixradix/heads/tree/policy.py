@@ -5,8 +5,7 @@ import enum
 import torch
 from torch import Tensor
 
-from ...kernels.devices import has_triton
-from ...kernels.replay import is_transformed
+from ...kernels.devices import has_triton, is_transformed
 from ..options import HeadPlan
 from ..scorer import IndexState, SearchState
 from .index import Index

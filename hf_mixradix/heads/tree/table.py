@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...kernels.devices import row_kernels
+from ...kernels.devices import is_transformed, row_kernels
 from ...kernels.products import linear
 from ...kernels.reference import BLOCK, NO_LABEL
-from ...kernels.replay import is_transformed
 
 GATHERED_ROWS = 64
 UPDATED_ROWS = 32

@@ -116,9 +116,7 @@ class Tree(TreeWeights):
     def _exact_topk(self, features: Tensor, k: int, mask: Tensor | None) -> Sequence[Tensor]:
         count, n = self.plan.num_labels, features.shape[0]
         if mask is None:
-            return self.replays(
-                ("exact", k), lambda x: exact_topk(self.rows, count, self.queries(x), k), features, size=n * count
-            )
+            return exact_topk(self.rows, count, self.queries(features), k)
         mask = mask.expand(n, count)
         log_probs, labels, normalisers = exact_topk(self.rows, count, self.queries(features), k, mask)
         return log_probs.where(mask.gather(1, labels), -torch.inf), labels, normalisers
@@ -137,7 +135,7 @@ class Tree(TreeWeights):
         each = max(beam * self.plan.width, self.plan.counts[0])
         step = max(1, (BLOCK if features.is_cpu else 64 * BLOCK) // each)
         if torch.compiler.is_compiling() or len(features) <= step:
-            return self.replays(("beam", k, beam), best, features, size=features.shape[0] * each)
+            return best(features)
         return joined(map(best, features.split(step)))
 
     def _kernel_topk(self, features: Tensor, k: int, method: Method, mask: Tensor | None) -> Sequence[Tensor]:

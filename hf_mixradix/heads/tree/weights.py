@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -28,7 +28,7 @@ from .digit_table import DigitTable
 from .index import Index, candidates
 from .odds import Odds
 from .routing import distil_routing, start_routing
-from .table import UPDATED_ROWS, Int8Table, Table
+from .table import Int8Table, Table
 
 START_DEVIATION = 0.02 / SCALE
 ODDS_SAMPLE = 256
@@ -180,14 +180,6 @@ class TreeWeights(Scorer):
     @property
     def _uses_candidates(self) -> bool:
         return self._trains_routing and not trains_densely(self.plan, self.centre.device)
-
-    def loss_size(self, examples: int) -> int:
-        if self._uses_candidates and self.rows.sparse:
-            return examples * UPDATED_ROWS * self.plan.width
-        return self.plan.num_labels * max(examples, self.plan.width)
-
-    def loss_mode(self) -> Hashable:
-        return self._trains_routing, self.rows.sparse
 
     def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
         removed = (self.rows.bias.detach()[targets.labels.clamp_min(0)].float() < NO_LABEL / 2) & (targets.weights > 0)
