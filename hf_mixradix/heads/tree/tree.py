@@ -15,7 +15,7 @@ from ...kernels.reference import BLOCK, exact_topk, joined
 from ..options import HeadPlan
 from ..scorer import Searched, TopK
 from .index import candidates
-from .objective import SAMPLED_CAP, candidate_log_probs
+from .objective import candidate_log_probs
 from .policy import Method, choose, fixed_beam
 from .weights import TreeWeights
 
@@ -95,7 +95,7 @@ class Tree(TreeWeights):
             found = self._exact_topk(features, k, mask)
         elif compiling and not exporting:
             found = _outside_the_graph(features.detach(), self._handle, k, scan, mask)
-        elif method is Method.BEAM and (exporting or not features.is_cpu or features.dtype == torch.float64):
+        elif method is Method.BEAM:
             found = self._beam_topk(features, k, fixed_beam(self.search, k))
         else:
             found = self._kernel_topk(features, k, method, mask)
@@ -143,12 +143,12 @@ class Tree(TreeWeights):
         scan, state, haste = method is Method.SCAN, self.search, 0.0
         if state.haste and k <= LEAST_K and mask is None and state.is_fresh:  # Nothing else was measured.
             haste = HASTES[state.haste]
-        kind = method is Method.SMALL, fixed_beam(state, k) if method is Method.BEAM else 0
-        result = self.index.kept(kind, self._build_kernel, *kind).search(features, k, scan, mask, haste)
+        small = method is Method.SMALL
+        result = self.index.kept(small, self._build_kernel, small).search(features, k, scan, mask, haste)
         if result.saw_edit:  # Through memory that the weights share with something else, such as a NumPy array.
             self.index.suspect_weights()
             self.review()
-            result = self.index.kept(kind, self._build_kernel, *kind).search(features, k, scan, mask)
+            result = self.index.kept(small, self._build_kernel, small).search(features, k, scan, mask)
         if (left := result.unfinished) is not None:
             mask = mask if mask is None or len(mask) == 1 else mask[left]
             for part, exact in zip(result, self._exact_topk(features[left], k, mask), strict=False):
@@ -156,24 +156,15 @@ class Tree(TreeWeights):
         return result
 
     @torch.no_grad()
-    def _build_kernel(self, small: bool, beam: int) -> Any:
+    def _build_kernel(self, small: bool) -> Any:
         normalised, rows = self.plan.options.normalize, self.rows
         projection = self.projection if normalised else self.centre.new_empty(0, self.plan.width)
-        levels = [
-            Weights(self.centre, projection, getattr(table, "digits", table.weight), table.scales, table.bias)
-            for table in self.tables
-        ]
-        weights = levels[-1]
+        weights = Weights(self.centre, projection, getattr(rows, "digits", rows.weight), rows.scales, rows.bias)
         # Numba and Triton each take a while to import.
         if not self.centre.is_cpu:
             from ...kernels.gpu_search import GroupSearch
 
             return GroupSearch(rows, self.placement.even_groups() if self.method(1) is Method.WIDEN else None, weights)
-        if beam:
-            from ...kernels.cpu_beam import Beam
-
-            children = [self.placement.table(level) for level in range(len(levels))]
-            return Beam(levels, children, beam, self.plan.sampled_negatives, SAMPLED_CAP)
         if small:
             from ...kernels.cpu_exact import Scores
 
