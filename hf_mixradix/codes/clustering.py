@@ -48,7 +48,7 @@ def _members(ids: Tensor, homes: Tensor) -> list[Tensor]:
 
 def _grouped(vectors: Tensor, count: int, size: int) -> Tensor:
     """Return one of `count` groups for each vector, with at most `size` vectors in each."""
-    from ..kernels.kmeans import k_means  # Numba takes a while to import.
+    from ..kernels.cpu.kmeans import k_means  # Numba takes a while to import.
 
     if count <= GROUPS_AT_ONCE or len(vectors) <= count:
         return k_means(vectors, count, size)
@@ -99,7 +99,7 @@ def taxonomy_digits(paths: Sequence[Sequence[Hashable]]) -> Tensor:
 
 def assign_with_room(vectors: Tensor, centres: Tensor, room: Tensor) -> Tensor:
     """Return the most similar of `[k, width]` centres that has `[k]` room left, for each of `[n, width]` vectors."""
-    from ..kernels import kmeans
+    from ..kernels.cpu import kmeans
 
     return kmeans.assign_with_room(vectors, centres, room)
 

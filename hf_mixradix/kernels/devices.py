@@ -48,7 +48,7 @@ def is_transformed() -> bool:
 def row_kernels(weight: Tensor) -> ModuleType:
     """Return the module whose `chosen_logits`, `query_gradients`, `row_gradients` and `update_rows` suit a table."""
     if weight.is_cuda and weight.dtype != torch.float64 and has_triton(weight.device):
-        return importlib.import_module(".gpu_rows", __package__)
+        return importlib.import_module(".gpu.rows", __package__)
     if weight.is_cpu and weight.dtype == torch.float32:
-        return importlib.import_module(".cpu_rows", __package__)
+        return importlib.import_module(".cpu.rows", __package__)
     return reference

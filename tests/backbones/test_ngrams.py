@@ -11,7 +11,8 @@ from torch.testing import assert_close
 
 import hf_mixradix as mr
 from hf_mixradix.backbones.ngrams import fitting
-from hf_mixradix.kernels import cpu_ngrams, ngrams
+from hf_mixradix.kernels import ngrams
+from hf_mixradix.kernels.cpu import ngrams as cpu_ngrams
 
 TEXTS = [
     "Head chef",

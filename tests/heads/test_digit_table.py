@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import hf_mixradix as mr
 from hf_mixradix.heads.digit_sizes import compressed_bytes
 from hf_mixradix.heads.tree.digit_table import DigitTable, dealt_passes
-from hf_mixradix.kernels import digit_fitting
+from hf_mixradix.kernels.cpu import digit_fitting
 from tests.helpers import clustered, tree_state
 
 COUNT, WIDTH = 5003, 40

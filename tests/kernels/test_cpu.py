@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from hf_mixradix import MixedRadixClassificationHead as Head
-from hf_mixradix.kernels import prefilter
+from hf_mixradix.kernels.cpu import prefilter
 from tests.helpers import clustered, random_head, run_python
 
 COUNT = 5003

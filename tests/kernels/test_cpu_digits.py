@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 from hf_mixradix.heads.digits.walk import root, search
-from hf_mixradix.kernels import compiling
+from hf_mixradix.kernels.cpu import compiling
 from tests.helpers import random_head
 
 HEADS = {

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hf_mixradix.kernels import cpu_rows, reference
+from hf_mixradix.kernels import reference
+from hf_mixradix.kernels.cpu import rows as cpu_rows
 
 
 @pytest.mark.parametrize("sparse", [False, True])

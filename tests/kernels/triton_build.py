@@ -9,8 +9,10 @@ from triton.backends.compiler import GPUTarget
 from hf_mixradix import MixedRadixClassificationHead
 from hf_mixradix.heads.digits.compiled import on_gpu
 from hf_mixradix.heads.tree.table import Table
-from hf_mixradix.kernels import gpu_rows, gpu_search, reference
+from hf_mixradix.kernels import reference
 from hf_mixradix.kernels.bounds import Weights
+from hf_mixradix.kernels.gpu import rows as gpu_rows
+from hf_mixradix.kernels.gpu import search as gpu_search
 
 built = {}
 

@@ -10,9 +10,10 @@ from hf_mixradix import MixedRadixClassificationHead as Head
 from hf_mixradix.heads.digits.compiled import on_gpu
 from hf_mixradix.heads.digits.masks import Tempered
 from hf_mixradix.heads.digits.walk import follow
-from hf_mixradix.kernels import gpu_rows, reference
+from hf_mixradix.kernels import reference
 from hf_mixradix.kernels.bounds import Weights
-from hf_mixradix.kernels.gpu_search import GroupSearch
+from hf_mixradix.kernels.gpu import rows as gpu_rows
+from hf_mixradix.kernels.gpu.search import GroupSearch
 from tests.helpers import clustered, random_head
 
 

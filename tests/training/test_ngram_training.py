@@ -7,7 +7,7 @@ import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.kernels import cpu_ngrams
+from hf_mixradix.kernels.cpu import ngrams as cpu_ngrams
 from tests.helpers import arguments, text_of
 
 TEXTS = [text_of(index % 20, index % 3) for index in range(60)]

@@ -60,7 +60,7 @@ class CompressedNgrams(NgramTable):
         return [*rows._buffers.values(), steps] if steps.dtype == torch.float32 else None
 
     def _viewed(self) -> list[Any]:
-        from ...kernels.compiling import view  # Numba takes a while to import.
+        from ...kernels.cpu.compiling import view  # Numba takes a while to import.
 
         return [self.rows.width, self.rows.viewed(), view(self.rows.scale)]
 

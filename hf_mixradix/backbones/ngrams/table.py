@@ -92,7 +92,7 @@ _views: weakref.WeakKeyDictionary[NgramTable, tuple[list[int], list[Any]]] = wea
 
 @functools.cache
 def _cpu() -> Any:
-    from ...kernels import cpu_ngrams  # Numba takes a while to import.
+    from ...kernels.cpu import ngrams as cpu_ngrams  # Numba takes a while to import.
 
     return cpu_ngrams
 

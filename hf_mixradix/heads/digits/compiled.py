@@ -63,7 +63,7 @@ def _weights(kind: Scorer) -> list[Any] | None:
 
 def on_gpu(kind: Scorer) -> Any:
     """Return the `gpu_digits.Chain` of a chain over labels that are kept in order."""
-    from ...kernels.gpu_digits import LARGEST_LEVEL, Chain
+    from ...kernels.gpu.digits import LARGEST_LEVEL, Chain
 
     plan, layout, weights = kind.plan, kind.layout, _weights(kind)
     chain = (plan.options.kind, plan.options.placement) == ("chained", "positional") and len(plan.radices) > 1
@@ -75,7 +75,7 @@ def on_gpu(kind: Scorer) -> Any:
 
 
 def _on_cpu(kind: Scorer) -> Any:
-    from ...kernels.cpu_digits import Digits  # Numba takes a while to import.
+    from ...kernels.cpu.digits import Digits  # Numba takes a while to import.
 
     plan, layout, weights = kind.plan, kind.layout, _weights(kind)
     if not weights:

@@ -65,7 +65,7 @@ class DigitRows(nn.Module):
     @classmethod
     def fitted(cls, read: Callable[[Tensor], Tensor], passes: Tensor, like: Tensor) -> Self:
         """Write as digits the rows that `read` gives for some ids, with the width, dtype and device of `like`."""
-        from ...kernels.digit_fitting import fit_digits  # Numba takes a while to import.
+        from ...kernels.cpu.digit_fitting import fit_digits  # Numba takes a while to import.
 
         digits, scales = fit_digits(lambda ids: read(ids.to(like.device)).float().cpu(), like.shape[1], passes)
         table = cls(len(passes), like.shape[1], (len(digits.centres), len(digits.digits)))
@@ -95,7 +95,7 @@ class DigitRows(nn.Module):
             ids = torch.arange(*span, dtype=torch.long, device=self.scale.device)  # Older exporters would give floats.
         scales = self.scale[ids].to(self.steps.dtype)
         if ids.is_cpu and not (torch.compiler.is_compiling() or is_transformed()):
-            from ...kernels.cpu_tables import read_digits
+            from ...kernels.cpu.tables import read_digits
 
             rows = read_digits(self.viewed(), ids.flatten(), scales.flatten(), self.width)
             return rows.view(*ids.shape, self.width).to(scales.dtype)
@@ -110,7 +110,7 @@ class DigitRows(nn.Module):
 
     def viewed(self) -> Any:
         """Return the digits as the CPU's kernels read them. Checking them takes longer than reading a few rows."""
-        from ...kernels.cpu_tables import viewed
+        from ...kernels.cpu.tables import viewed
 
         stamps = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in self.digits]
         if (known := _views.get(self)) is None or known[0] != stamps:

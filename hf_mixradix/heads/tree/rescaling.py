@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.doubt import doubted
+from ...kernels.ood import doubted
 from ...kernels.reference import NO_LABEL, SHORTEST
 from .tree import Tree
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels import doubt
+from ...kernels import ood as doubt
 from ...kernels.bounds import HASTES, LEAST_K, Weights
 from ...kernels.reference import BLOCK, exact_topk, joined
 from ..options import HeadPlan
@@ -162,14 +162,14 @@ class Tree(TreeWeights):
         weights = Weights(self.centre, projection, getattr(rows, "digits", rows.weight), rows.scales, rows.bias)
         # Numba and Triton each take a while to import.
         if not self.centre.is_cpu:
-            from ...kernels.gpu_search import GroupSearch
+            from ...kernels.gpu.search import GroupSearch
 
             return GroupSearch(rows, self.placement.even_groups() if self.method(1) is Method.WIDEN else None, weights)
         if small:
-            from ...kernels.cpu_exact import Scores
+            from ...kernels.cpu.exact import Scores
 
             return Scores(weights)
-        from ...kernels.prefilter import Prefilter
+        from ...kernels.cpu.prefilter import Prefilter
 
         typical = self.centre.new_zeros(self.plan.width) if normalised else self.centre  # Normalising also centres.
         return Prefilter(rows, self.placement.even_groups(), typical.float(), weights)
@@ -177,7 +177,7 @@ class Tree(TreeWeights):
 
 @functools.cache
 def _cpu_doubt() -> Any:
-    from ...kernels import cpu_doubt
+    from ...kernels.cpu import ood as cpu_doubt
 
     return cpu_doubt
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...codes.clustering import cluster_codes
 from ...kernels.devices import has_triton
-from ...kernels.doubt import doubted
+from ...kernels.ood import doubted
 from ...kernels.products import linear
 from ...kernels.reference import BLOCK, NO_LABEL, SCALE, exact_topk, project
 from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length

@@ -8,10 +8,11 @@ from typing import Any
 
 from numpy import float32
 
-from .bounds import DEVIATIONS, LIFT, MOST_WANTED
+from ..bounds import DEVIATIONS, LIFT, MOST_WANTED
 from .compiling import Array, called, inlined, lean
-from .cpu_exact import FOUND, GAVE_UP, finish, project
-from .cpu_screen import (
+from .exact import FOUND, GAVE_UP, finish, project
+from .four_bits import multiply_tile
+from .screen import (
     BEST,
     BUDGET,
     ENDING,
@@ -30,7 +31,6 @@ from .cpu_screen import (
     score_exactly,
     screen,
 )
-from .four_bits import multiply_tile
 from .simd import LANES, above, count_bits, exp, first_bit, load, only, prefetch, products, store, total
 
 FIRST_LANES = 8

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import reference
-from .bounds import LEAST_K, Found, Rows, Weights, members, sample_of, summarise
-from .gpu_blocks import NO_LABEL, key_ids, key_scores, labels_of, logsumexp, row_logits, sort_keys
-from .gpu_groups import ROWS_AT_ONCE, score_directions, score_groups, set_bar
+from .. import reference
+from ..bounds import LEAST_K, Found, Rows, Weights, members, sample_of, summarise
+from .blocks import NO_LABEL, key_ids, key_scores, labels_of, logsumexp, row_logits, sort_keys
+from .groups import ROWS_AT_ONCE, score_directions, score_groups, set_bar
 
 SCALE, SHORTEST = map(tl.constexpr, (reference.SCALE, reference.SHORTEST))
 SPARE_GROUPS = 2

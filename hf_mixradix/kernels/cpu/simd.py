@@ -15,7 +15,7 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from .reference import NO_LABEL
+from ..reference import NO_LABEL
 
 intrinsic: Any = extending.intrinsic  # Its own annotations count the typing context as an argument.
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from . import reference
+from .. import reference
 
 NO_LABEL = tl.constexpr(reference.NO_LABEL)
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..ood import MOST_TRUST
+from ..reference import NO_LABEL, SHORTEST
 from .compiling import Array, compiled, dot
-from .doubt import MOST_TRUST
-from .reference import NO_LABEL, SHORTEST
 
 
 def doubted(log_probs: Tensor, normalisers: Tensor, features: Tensor, doubt: Sequence[float]) -> Tensor:

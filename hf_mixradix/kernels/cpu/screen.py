@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import float32
 
+from ..reference import NO_LABEL
 from .compiling import Array, aligned, called, inlined
-from .cpu_exact import EDITED, logit
-from .cpu_tables import prefetch_row, row_dot
+from .exact import EDITED, logit
 from .four_bits import round_query
 from .heap import sift
-from .reference import NO_LABEL
 from .simd import LANES, above, exp, first_bit, load, load_halves, only, store
+from .tables import prefetch_row, row_dot
 
 MARGIN = 4.0
 """A rough logit's margin, in standard deviations of its rounding error."""

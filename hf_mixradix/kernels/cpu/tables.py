@@ -9,7 +9,7 @@ from numba.extending import overload
 from numpy import float32
 from torch import Tensor
 
-from .bounds import PART, RADIX, RUN, Digits
+from ..bounds import PART, RADIX, RUN, Digits
 from .compiling import Array, compiled, dot, in_threads, inlined, number, view
 from .simd import load, load_bytes, prefetch, store, total
 

@@ -7,9 +7,9 @@ import torch
 from numpy import float32
 from torch import Tensor
 
+from ..ngrams import KEYS, LONGEST, PAIR_FACTOR, SPACE, WORD_PLACES, WORD_WEIGHT, Vocabulary
 from .compiling import Array, compiled, in_threads, inlined, number, view
-from .cpu_tables import add_row, prefetch_row
-from .ngrams import KEYS, LONGEST, PAIR_FACTOR, SPACE, WORD_PLACES, WORD_WEIGHT, Vocabulary
+from .tables import add_row, prefetch_row
 
 AHEAD = 4
 CHARACTERS_PER_MICROSECOND = 10

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .gpu_blocks import row_logits
-from .reference import RARE_ROW_FLOOR, RowStep
-from .reference import row_gradients as row_gradients
+from ..reference import RARE_ROW_FLOOR, RowStep
+from ..reference import row_gradients as row_gradients
+from .blocks import row_logits
 
 FLOOR = tl.constexpr(RARE_ROW_FLOOR)
 RAISE = tl.constexpr(1e15)

@@ -14,8 +14,8 @@ from numba import types
 from numpy import float32
 from torch import Tensor
 
+from ..reference import BLOCK
 from .compiling import Array, compiled, dot, in_threads, inlined, view
-from .reference import BLOCK
 from .simd import intrinsic
 
 _RADIX, _COUNT, _ABOVE, _HERE, _GRAY, _FIRST, _TABLE = range(7)

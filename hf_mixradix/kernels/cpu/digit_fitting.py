@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from numpy import float32
 from torch import Tensor
 
-from .bounds import PART, RADIX, RUN, Digits
+from ..bounds import PART, RADIX, RUN, Digits
+from ..reference import BLOCK
 from .compiling import Array, called, compiled, in_threads, view
 from .heap import sift
-from .reference import BLOCK
 from .simd import LANES, above, count_bits, first_bit, load, store, total
 
 SAMPLE = 64 * RADIX

@@ -5,8 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from . import bounds
-from .gpu_blocks import NO_LABEL, key_ids, labels_of, logsumexp, products, row_logits, sort_keys
+from .. import bounds
+from .blocks import NO_LABEL, key_ids, labels_of, logsumexp, products, row_logits, sort_keys
 
 DEVIATIONS, LIFT, MOST_WANTED = map(tl.constexpr, (bounds.DEVIATIONS, bounds.LIFT, bounds.MOST_WANTED))
 ROWS_AT_ONCE = tl.constexpr(128)

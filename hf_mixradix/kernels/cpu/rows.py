@@ -8,9 +8,9 @@ import torch
 from numpy import float32
 from torch import Tensor
 
+from ..reference import NO_LABEL, RARE_ROW_FLOOR, RowStep, sparse_rows
 from .compiling import Array, compiled, dot, in_threads, inlined, view
-from .cpu_tables import prefetch_row
-from .reference import NO_LABEL, RARE_ROW_FLOOR, RowStep, sparse_rows
+from .tables import prefetch_row
 
 AHEAD = 4
 RUN = 16

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from numpy import float32
 from torch import Tensor
 
+from ..reference import BLOCK, NO_LABEL
 from .compiling import Array, compiled, in_threads, view
 from .four_bits import multiply_tile, new_tiles, pack, round_query, rounded
 from .heap import offer
-from .reference import BLOCK, NO_LABEL
 from .simd import LANES, load, only
 
 ROUNDS = 8

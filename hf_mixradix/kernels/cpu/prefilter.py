@@ -9,25 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .bounds import (
-    LEAST_FIT,
-    LEAST_K,
-    STRAY_FIT,
-    Rows,
-    Summary,
-    Weights,
-    combined,
-    members,
-    sample_of,
-    summarise,
-)
+from ..bounds import LEAST_FIT, LEAST_K, STRAY_FIT, Rows, Summary, Weights, combined, members, sample_of, summarise
+from ..reference import BLOCK, NO_LABEL
 from .compiling import view
-from .cpu_exact import Scores
-from .cpu_screen import OUTLIER_TERMS, Copy, new_work
-from .cpu_search import search
+from .exact import Scores
 from .four_bits import new_tiles, pack, rounded
 from .kmeans import k_means, nearest
-from .reference import BLOCK, NO_LABEL
+from .screen import OUTLIER_TERMS, Copy, new_work
+from .search import search
 from .simd import LANES
 
 OUTLIER = 10.0

@@ -9,12 +9,12 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from .bounds import Found, Weights
+from ..bounds import Found, Weights
+from ..reference import NO_LABEL, SCALE, SHORTEST
 from .compiling import Array, aligned, called, dot, in_threads, inlined, lean, number, view
-from .cpu_tables import either, row_dot, viewed
 from .heap import offer, sort
-from .reference import NO_LABEL, SCALE, SHORTEST
 from .simd import LANES, exp, load, total
+from .tables import either, row_dot, viewed
 
 PRODUCTS_PER_MICROSECOND = 50_000
 FOUND, GAVE_UP, EDITED = range(3)

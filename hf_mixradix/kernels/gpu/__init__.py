@@ -1,0 +1,1 @@
+"""Triton kernels for CUDA GPUs. They are opt-in; see `kernels.devices`."""
