@@ -11,9 +11,9 @@ import transformers as tf
 from torch import Tensor
 
 import hf_mixradix as mr
-from hf_mixradix.conversion import WINDOW
 from hf_mixradix.heads.tree.new_labels import with_more_labels
-from hf_mixradix.models.generation import raw_logits
+from hf_mixradix.tasks.conversion import WINDOW
+from hf_mixradix.tasks.generation import raw_logits
 
 from .accuracy import BATCH_SIZE, EPOCHS, Runs
 from .baselines import Flat, fit, top5

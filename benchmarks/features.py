@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from hf_mixradix import MixedRadixForSequenceClassification
-from hf_mixradix.models.features import Sampler
+from hf_mixradix.fitting.sampling import Sampler
 
 from .common import MINILM
 

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoTokenizer, set_seed
 
 import hf_mixradix as mr
-from hf_mixradix.models.features import padding_collator
-from hf_mixradix.models.label_texts import LabelTexts
+from hf_mixradix.fitting.label_texts import LabelTexts
+from hf_mixradix.fitting.sampling import padding_collator
 
 from .common import MINILM, parser, report
 from .features import first_of_each_label, load_features, read_rows

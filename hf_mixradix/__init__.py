@@ -13,23 +13,23 @@ if TYPE_CHECKING:
     from .codes.binning import Binning as Binning
     from .codes.planner import plan_radices as plan_radices
     from .codes.radix import MixedRadix as MixedRadix
-    from .conversion import from_flat as from_flat
-    from .conversion import to_flat as to_flat
     from .export import export_folder as export_folder
     from .export import export_onnx as export_onnx
     from .export import export_program as export_program
     from .heads.digits.embedding import MixedRadixEmbedding as MixedRadixEmbedding
     from .heads.head import MixedRadixClassificationHead as MixedRadixClassificationHead
-    from .models import MixedRadixConfig as MixedRadixConfig
-    from .models import MixedRadixForAudioClassification as MixedRadixForAudioClassification
-    from .models import MixedRadixForCausalLM as MixedRadixForCausalLM
-    from .models import MixedRadixForImageClassification as MixedRadixForImageClassification
-    from .models import MixedRadixForSequenceClassification as MixedRadixForSequenceClassification
-    from .models import MixedRadixForTokenClassification as MixedRadixForTokenClassification
     from .pipelines import pipeline as pipeline
     from .predicting.evaluation import evaluate as evaluate
     from .predicting.predictor import Predictor as Predictor
     from .predicting.report import report_page as report_page
+    from .tasks import MixedRadixConfig as MixedRadixConfig
+    from .tasks import MixedRadixForAudioClassification as MixedRadixForAudioClassification
+    from .tasks import MixedRadixForCausalLM as MixedRadixForCausalLM
+    from .tasks import MixedRadixForImageClassification as MixedRadixForImageClassification
+    from .tasks import MixedRadixForSequenceClassification as MixedRadixForSequenceClassification
+    from .tasks import MixedRadixForTokenClassification as MixedRadixForTokenClassification
+    from .tasks.conversion import from_flat as from_flat
+    from .tasks.conversion import to_flat as to_flat
     from .training.arguments import MixedRadixTrainingArguments as MixedRadixTrainingArguments
     from .training.optimizer import RowAdamW as RowAdamW
     from .training.optimizer import head_learning_rate as head_learning_rate
@@ -46,12 +46,12 @@ _MODULES = {
     "codes.binning": ("Binning",),
     "codes.planner": ("plan_radices",),
     "codes.radix": ("MixedRadix",),
-    "conversion": ("from_flat", "to_flat"),
+    "tasks.conversion": ("from_flat", "to_flat"),
     "export": ("export_folder", "export_onnx", "export_program"),
     "heads.digits.embedding": ("MixedRadixEmbedding",),
     "heads.head": ("MixedRadixClassificationHead",),
     "training.optimizer": ("RowAdamW", "head_learning_rate", "set_sparse_gradients"),
-    "models": (
+    "tasks": (
         "MixedRadixConfig",
         "MixedRadixForAudioClassification",
         "MixedRadixForCausalLM",
@@ -71,7 +71,7 @@ __all__ = sorted(_HOMES)
 
 # The command imports the models when it needs them, so that its help does not wait for torch.
 if pathlib.Path(sys.argv[0] if sys.argv else "").stem != "hf-mixradix":
-    importlib.import_module(".models", __name__)
+    importlib.import_module(".tasks", __name__)
 
 
 def __getattr__(name: str) -> Any:

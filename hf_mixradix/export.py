@@ -18,9 +18,9 @@ from .heads.head import MixedRadixClassificationHead
 from .heads.scorer import evaluating
 from .heads.tree.grouping import with_grouped_tables
 from .hub.staging import holds_weights, staged
-from .models.base import MixedRadixModel
 from .models.saving import source_processor
 from .predicting.inputs import prepare_tokenizer
+from .tasks.base import MixedRadixModel
 
 OUTPUT_NAMES = ("top_log_probs", "top_labels")
 FIXED_SIZE_INPUTS = ("pixel_values", "input_features", "features")

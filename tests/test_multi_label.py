@@ -8,9 +8,9 @@ from sklearn.metrics import f1_score, ndcg_score
 from torch.testing import assert_close
 
 import hf_mixradix as mr
+from hf_mixradix.fitting.set_metrics import set_metrics
 from hf_mixradix.heads.label_sets import checked_sets, multi_hot
 from hf_mixradix.heads.tree import objective
-from hf_mixradix.training.set_metrics import set_metrics
 from tests.helpers import (
     arguments,
     batch,

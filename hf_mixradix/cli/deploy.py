@@ -6,14 +6,14 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoTokenizer
 
-from ..conversion import from_flat
 from ..export import example_inputs, export_folder, export_onnx
 from ..hub.staging import staged
-from ..models import MixedRadixConfig
 from ..models.checkpoint import check_backbone_loaded
 from ..models.saving import source_processor
 from ..predicting.inputs import prepare_tokenizer
 from ..predicting.predictor import load_model
+from ..tasks import MixedRadixConfig
+from ..tasks.conversion import from_flat
 from .predictor import quiet_libraries
 from .tables import Table
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..backbones.ngrams.model import NgramModel
+from ..fitting.sampling import padding_collator
 from ..heads.labels import IGNORED
-from ..models.features import padding_collator
 from ..predicting.inputs import opened_images
 from ..training.arguments import MixedRadixTrainingArguments
 from ..training.optimizer import head_learning_rate

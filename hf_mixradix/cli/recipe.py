@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, set_seed
 
 from ..backbones.ngrams.model import NgramModel
 from ..codes.clustering import rank_among_equals
-from ..models.label_texts import LabelTexts
+from ..fitting.label_texts import LabelTexts
 from .console import say
 from .first_model import first_model
 from .fitting import EncodedRows, fit, precomputed

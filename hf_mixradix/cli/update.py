@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..training.set_metrics import LARGEST_SET
+from ..fitting.set_metrics import LARGEST_SET
 from .console import say
 from .examples import Examples
 from .finishing import save, summary

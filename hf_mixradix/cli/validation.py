@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from ..backbones.ngrams.model import NgramModel
-from ..models.features import Sampler
+from ..fitting.sampling import Sampler
 from ..predicting.evaluation import evaluate
 from ..predicting.predictor import ROWS_AT_ONCE, Predictor
 from .examples import Examples

@@ -12,7 +12,7 @@ import torch
 from transformers import PrinterCallback, TrainingArguments
 
 from ..backbones.ngrams.fitting import fit_ngrams
-from ..models import MixedRadixForSequenceClassification
+from ..tasks import MixedRadixForSequenceClassification
 from ..training.trainer import MixedRadixTrainer
 
 BATCH_SIZE = 256

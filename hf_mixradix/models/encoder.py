@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from ..backbones import inspection, pooling
 from ..backbones.batch_norm import batch_norms
 from ..backbones.embedding_steps import with_prompt
-from ..backbones.ngrams.beside import TokenNgrams
+from ..backbones.ngrams.hybrid import TokenNgrams
 from ..backbones.ngrams.model import NgramModel
 from .config import MixedRadixConfig
 from .output_layer import remove_output_layer

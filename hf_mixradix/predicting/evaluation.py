@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..fitting.calibration import TOP_K, calibration_error
+from ..fitting.decisions import Level
+from ..fitting.metrics import example_sums, summarise
+from ..fitting.set_metrics import LARGEST_SET, set_metrics
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
-from ..models.calibration import TOP_K, calibration_error
-from ..models.decisions import Level
-from ..training.metrics import example_sums, summarise
-from ..training.set_metrics import LARGEST_SET, set_metrics
 from .predictor import Predictor
 
 SHORTLIST = 5

@@ -20,8 +20,8 @@ from ..backbones.ngrams.model import NgramModel
 from ..codes.planner import whole_number
 from ..heads.scorer import evaluating
 from ..hub.files import find_file
-from ..models import MODEL_CLASSES, MixedRadixConfig
 from ..models.saving import source_processor
+from ..tasks import MODEL_CLASSES, MixedRadixConfig
 from .inputs import image_batches, prepare_tokenizer, text_batches
 
 RECORD_FILE = "training_data.json"

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from ..backbones.batches import row_count
-from ..models.base import MixedRadixModel
+from ..tasks.base import MixedRadixModel
 
 SPEED_METRICS = ("runtime", "_per_second", "preparation_time")
 

@@ -10,8 +10,8 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_N
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..hub.staging import staged
-from ..models.base import MixedRadixModel
 from ..models.checkpoint import check_weight_files, differences
+from ..tasks.base import MixedRadixModel
 
 
 def is_whole(checkpoint: Path) -> bool:

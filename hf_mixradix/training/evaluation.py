@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from transformers import EvalPrediction, Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
+from ..fitting.metrics import as_top_k, example_sums, summarise
+from ..fitting.set_metrics import LARGEST_SET, set_metrics
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED, checked_labels
-from ..models.language_checks import routes_to_experts
+from ..tasks.language_checks import routes_to_experts
 from .arguments import option
 from .callbacks import core_model
-from .metrics import as_top_k, example_sums, summarise
-from .set_metrics import LARGEST_SET, set_metrics
 
 DENSE_LABELS = 1024
 DENSE_SCORES = 2**24

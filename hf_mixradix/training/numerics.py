@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from ..heads.scorer import evaluating
 from ..kernels.reference import NO_LABEL
-from ..models.base import MixedRadixModel
+from ..tasks.base import MixedRadixModel
 
 
 def widen_weights(model: MixedRadixModel, keep_bfloat16: bool) -> None:

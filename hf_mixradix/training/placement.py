@@ -10,10 +10,10 @@ from transformers import Trainer, TrainerCallback
 from ..backbones.batches import Collator, is_read_once, is_stream, label_column, shuffled_rows
 from ..backbones.inspection import is_pretrained
 from ..backbones.ngrams.model import NgramModel
-from ..models.base import MixedRadixModel
-from ..models.calibration import can_calibrate
-from ..models.features import Sampler
-from ..models.ngrams import choose_mix, fit_beside
+from ..fitting.calibration import can_calibrate
+from ..fitting.hybrid import choose_mix, fit_beside
+from ..fitting.sampling import Sampler
+from ..tasks.base import MixedRadixModel
 from .arguments import option
 from .callbacks import core_model
 

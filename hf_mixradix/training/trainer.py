@@ -15,14 +15,14 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, default_compute_objective
 
 from ..backbones.batches import is_table, row_count
+from ..fitting.calibration import drop_calibration
+from ..fitting.collator import LabelCollator
+from ..fitting.sampling import check_class_names, table_labels
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.tree.compressing import check_not_quantized
 from ..hub.staging import staged
-from ..models.base import MixedRadixModel
-from ..models.calibration import drop_calibration
-from ..models.collator import LabelCollator
-from ..models.features import check_class_names, table_labels
 from ..models.saving import write_card
+from ..tasks.base import MixedRadixModel
 from .arguments import option
 from .callbacks import SPEED_METRICS, EpochOrder, Records, core_model
 from .checkpoints import check_checkpoint, last_whole_checkpoint

@@ -7,7 +7,7 @@ import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.backbones.ngrams import beside
+from hf_mixradix.backbones.ngrams import hybrid as beside
 from tests import helpers
 
 Model = mr.MixedRadixForSequenceClassification

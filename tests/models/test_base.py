@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import hf_mixradix as mr
-from hf_mixradix.models.features import MAX_PER_LABEL, Sampler
+from hf_mixradix.fitting.sampling import MAX_PER_LABEL, Sampler
 from tests.helpers import batch, rows, text_of, tiny_model, tokenizer
 
 NAMES = [f"name {index}" for index in range(30)]
@@ -76,8 +76,8 @@ def test_the_sample_is_bounded_for_each_label_and_misses_no_rare_one(wrap):
 
 @pytest.mark.parametrize("wrap", [list, iter, lambda data: DataLoader(data, 64)], ids=["list", "stream", "loader"])
 def test_rare_labels_are_found_far_into_sorted_data(monkeypatch, wrap):
-    monkeypatch.setattr("hf_mixradix.models.features.LEAST_SCAN", 100)
-    monkeypatch.setattr("hf_mixradix.models.features.PATIENCE", 100)
+    monkeypatch.setattr("hf_mixradix.fitting.sampling.LEAST_SCAN", 100)
+    monkeypatch.setattr("hf_mixradix.fitting.sampling.PATIENCE", 100)
     ids = [0] * 3000 + [1] * 2000 + [2, 3, 3]
     data = [{"features": torch.full([32], float(label)), "labels": label} for label in ids]
     features, labels, counts = Sampler(tiny_model(num_labels=5), progress=False).labelled(wrap(data))
@@ -87,8 +87,8 @@ def test_rare_labels_are_found_far_into_sorted_data(monkeypatch, wrap):
 
 
 def test_a_rare_token_label_is_found_and_an_endless_stream_is_left(monkeypatch):
-    monkeypatch.setattr("hf_mixradix.models.features.LEAST_SCAN", 100)
-    monkeypatch.setattr("hf_mixradix.models.features.PATIENCE", 2000)
+    monkeypatch.setattr("hf_mixradix.fitting.sampling.LEAST_SCAN", 100)
+    monkeypatch.setattr("hf_mixradix.fitting.sampling.PATIENCE", 2000)
     common, rare = ({"input_ids": [2, 7, 8, 3], "labels": [-100, 0, label, -100]} for label in (1, 2))
     model = tiny_model(mr.MixedRadixForTokenClassification, num_labels=4)
     labels = Sampler(model, progress=False).labelled(itertools.cycle([common] * 400 + [rare]))[1]

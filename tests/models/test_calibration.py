@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.models import decisions
+from hf_mixradix.fitting import decisions
 from tests import helpers
 
 Model = mr.MixedRadixForSequenceClassification

@@ -5,7 +5,7 @@ import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.models.collator import LabelCollator
+from hf_mixradix.fitting.collator import LabelCollator
 from tests.helpers import arguments, rows, text_of, tiny_model, tokenizer, trainer
 
 NAMES = ["cook", "nurse", "pilot"]

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.models import compression
+from hf_mixradix.fitting import compression
 from tests import helpers
 from tests.cli.test_commands import command
 

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState, DistributedType, PartialState
 from torch.distributed.fsdp import FSDPModule
 
 import hf_mixradix as mr
-from hf_mixradix.backbones.ngrams import beside
+from hf_mixradix.backbones.ngrams import hybrid as beside
 from tests.helpers import WORDS, rows, trainer
 
 CASES = {

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..backbones.batches import Collator, batches, is_read_once, shuffled_rows
-from ..backbones.ngrams.beside import fitted_state
+from ..backbones.ngrams.hybrid import fitted_state
 from ..heads.scorer import evaluating
-from .features import Sampler, padding_collator
+from ..models.network import MixedRadixNetwork
+from ..models.saving import source_processor
 from .label_texts import LabelTexts
-from .network import MixedRadixNetwork
-from .saving import source_processor
+from .sampling import Sampler, padding_collator
 
 VOCABULARY_ROWS = 2**19
 CENTRE_ROWS = 512

@@ -15,9 +15,9 @@ from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
 from ..heads.scorer import TopK
 from ..heads.tree.rescaling import rescale
+from ..models.network import MixedRadixNetwork
 from .decisions import PRECISIONS, Calibration, Level, ancestor_scores, decision, lowest_threshold
-from .features import Sampler
-from .network import MixedRadixNetwork
+from .sampling import Sampler
 
 MAX_ROWS = 2**15
 TOP_K = {False: 5, True: 10}

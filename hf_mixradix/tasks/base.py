@@ -15,6 +15,15 @@ from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, is_read_once, own_values, row_count, shuffled_rows
 from ..backbones.ngrams.model import NgramModel
+from ..fitting.calibration import calibrate, current_calibration, decider
+from ..fitting.collator import LabelCollator
+from ..fitting.compression import CompressionReport, compress
+from ..fitting.corrections import update
+from ..fitting.decisions import Calibration
+from ..fitting.hybrid import fit_beside
+from ..fitting.label_texts import LabelTexts, blend_label_texts, with_texts
+from ..fitting.new_labels import add_labels, remove_labels
+from ..fitting.sampling import MAX_SAMPLE_VALUES, Sampler, check_class_names
 from ..heads.digit_sizes import MAX_LOSS
 from ..heads.scorer import evaluating
 from ..heads.settle import BeamReport
@@ -22,25 +31,11 @@ from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
 from ..hub.base_sample import sample_base
 from ..hub.files import HUB_OPTIONS
 from ..hub.staging import destination, staged
-from .adapters import (
-    check_description,
-    describe_saved_heads,
-    refuse_foreign_weights,
-    save_config_with_adapters,
-)
-from .calibration import calibrate, current_calibration, decider
-from .checkpoint import check_weight_files
-from .collator import LabelCollator
-from .compression import CompressionReport, compress
-from .corrections import update
-from .decisions import Calibration
-from .features import MAX_SAMPLE_VALUES, Sampler, check_class_names
-from .label_texts import LabelTexts, blend_label_texts, with_texts
-from .loading import load, with_new_head
-from .network import MixedRadixNetwork
-from .new_labels import add_labels, remove_labels
-from .ngrams import fit_beside
-from .saving import push_saved, write_card, write_shim
+from ..models.adapters import check_description, describe_saved_heads, refuse_foreign_weights, save_config_with_adapters
+from ..models.checkpoint import check_weight_files
+from ..models.loading import load, with_new_head
+from ..models.network import MixedRadixNetwork
+from ..models.saving import push_saved, write_card, write_shim
 
 logger = logging.getLogger(__name__)
 

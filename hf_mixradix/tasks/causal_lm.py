@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 
 from ..heads.labels import IGNORED
+from ..models.config import MixedRadixConfig
+from ..models.output_layer import output_layer_settings
 from .base import MixedRadixModel
-from .config import MixedRadixConfig
 from .generation import generate, raw_logits
 from .language_checks import check_language_model, no_loss, routes_to_experts
-from .output_layer import output_layer_settings
 
 
 class _Shifted(NamedTuple):

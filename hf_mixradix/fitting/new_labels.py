@@ -10,12 +10,12 @@ from ..backbones.batches import Collator
 from ..heads.tree.blending import HALFWAY, rows_for
 from ..heads.tree.corrections import learn_corrections
 from ..heads.tree.new_labels import has_peers, with_more_labels
+from ..models.names import LabelNames, LabelToId
+from ..models.network import MixedRadixNetwork
+from ..models.saving import source_processor
 from .collator import LabelCollator
-from .features import MAX_SAMPLE_VALUES, Sampler
 from .label_texts import SAMPLE_ROWS, LabelTexts, unit_queries
-from .names import LabelNames, LabelToId
-from .network import MixedRadixNetwork
-from .saving import source_processor
+from .sampling import MAX_SAMPLE_VALUES, Sampler
 
 
 def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:

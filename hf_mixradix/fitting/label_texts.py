@@ -18,9 +18,9 @@ from ..heads.scorer import evaluating, without_autocast
 from ..heads.tree.blending import HeldOut, blend
 from ..heads.tree.compressing import check_not_quantized
 from ..heads.tree.rescaling import rescale
-from .features import Sampler
-from .network import MixedRadixNetwork
-from .saving import source_processor
+from ..models.network import MixedRadixNetwork
+from ..models.saving import source_processor
+from .sampling import Sampler
 
 MAX_TOKENS = 128
 TOKENS_AT_ONCE = 2**13

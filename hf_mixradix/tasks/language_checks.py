@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..heads.scorer import evaluating
-from .output_layer import Removed, check_logits_come_from
+from ..models.output_layer import Removed, check_logits_come_from
 
 
 def no_loss(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:

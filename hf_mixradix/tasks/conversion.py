@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from .backbones.batches import Collator, batches, shuffled_rows
-from .heads.scorer import IndexState
-from .models import MODEL_CLASSES, MixedRadixForCausalLM
-from .models.base import MixedRadixModel
-from .models.features import MAX_SAMPLE_VALUES, Sampler, padding_collator
-from .models.loading import STOCK_MODELS
-from .models.output_layer import check_logits_come_from, check_no_adapter, classifier_settings, output_layer_settings
-from .models.saving import source_processor
+from ..backbones.batches import Collator, batches, shuffled_rows
+from ..fitting.sampling import MAX_SAMPLE_VALUES, Sampler, padding_collator
+from ..heads.scorer import IndexState
+from ..models.loading import STOCK_MODELS
+from ..models.output_layer import check_logits_come_from, check_no_adapter, classifier_settings, output_layer_settings
+from ..models.saving import source_processor
+from . import MODEL_CLASSES, MixedRadixForCausalLM
+from .base import MixedRadixModel
 
 logger = logging.getLogger(__name__)
 

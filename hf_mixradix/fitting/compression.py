@@ -17,10 +17,10 @@ from ..heads.labels import IGNORED
 from ..heads.scorer import evaluating
 from ..heads.tree.compressing import check_compressible
 from ..kernels.bounds import PART, RADIX
+from ..models.network import MixedRadixNetwork
 from .calibration import MAX_ROWS
 from .corrections import labelled_batches
-from .features import Sampler, check_class_names
-from .network import MixedRadixNetwork
+from .sampling import Sampler, check_class_names
 
 LABELS, NGRAMS = range(2)
 LADDERS = (1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0), (0.625, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 6.0)

@@ -13,9 +13,9 @@ from ..heads.scorer import evaluating
 from ..heads.tree.compressing import check_not_quantized
 from ..heads.tree.corrections import Shortlists, learn_corrections
 from ..kernels.reference import gradient_rows
-from .features import MAX_SAMPLE_VALUES, Sampler, check_class_names, padding_collator
-from .network import MixedRadixNetwork
+from ..models.network import MixedRadixNetwork
 from .new_labels import add_labels, check_changeable, remove_labels
+from .sampling import MAX_SAMPLE_VALUES, Sampler, check_class_names, padding_collator
 
 NGRAM_EPOCHS = 6
 NGRAM_RATE = 0.5

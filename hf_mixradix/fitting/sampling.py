@@ -30,8 +30,8 @@ from ..heads.label_sets import checked_sets, joined_labels
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.scorer import evaluating
 from ..kernels.reference import BLOCK
+from ..models.network import MixedRadixNetwork
 from .collator import LabelCollator, check_not_removed, checked_weights
-from .network import MixedRadixNetwork
 
 MAX_PER_LABEL = 32
 USUAL_SAMPLE = 2**18

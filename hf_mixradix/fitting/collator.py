@@ -18,7 +18,7 @@ from transformers import (
 from ..backbones.batches import LABEL_COLUMNS, Collator, label_column, padded
 from ..heads.label_sets import checked_sets, is_multi_hot, multi_hot
 from ..heads.labels import checked_labels
-from .network import MixedRadixNetwork
+from ..models.network import MixedRadixNetwork
 
 PAD_LABELS = (DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, DataCollatorForTokenClassification)
 """These pad each row's labels, but not a weight for each label."""
