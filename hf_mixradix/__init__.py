@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from .codes.binning import Binning as Binning
     from .codes.planner import plan_radices as plan_radices
     from .codes.radix import MixedRadix as MixedRadix
-    from .export import export_folder as export_folder
-    from .export import export_onnx as export_onnx
-    from .export import export_program as export_program
     from .heads.digits.embedding import MixedRadixEmbedding as MixedRadixEmbedding
     from .heads.head import MixedRadixClassificationHead as MixedRadixClassificationHead
-    from .pipelines import pipeline as pipeline
-    from .predicting.evaluation import evaluate as evaluate
-    from .predicting.predictor import Predictor as Predictor
-    from .predicting.report import report_page as report_page
+    from .serving.evaluation import evaluate as evaluate
+    from .serving.export import export_folder as export_folder
+    from .serving.export import export_onnx as export_onnx
+    from .serving.export import export_program as export_program
+    from .serving.pipelines import pipeline as pipeline
+    from .serving.predictor import Predictor as Predictor
+    from .serving.report import report_page as report_page
     from .tasks import MixedRadixConfig as MixedRadixConfig
     from .tasks import MixedRadixForAudioClassification as MixedRadixForAudioClassification
     from .tasks import MixedRadixForCausalLM as MixedRadixForCausalLM
@@ -47,7 +47,7 @@ _MODULES = {
     "codes.planner": ("plan_radices",),
     "codes.radix": ("MixedRadix",),
     "tasks.conversion": ("from_flat", "to_flat"),
-    "export": ("export_folder", "export_onnx", "export_program"),
+    "serving.export": ("export_folder", "export_onnx", "export_program"),
     "heads.digits.embedding": ("MixedRadixEmbedding",),
     "heads.head": ("MixedRadixClassificationHead",),
     "training.optimizer": ("RowAdamW", "head_learning_rate", "set_sparse_gradients"),
@@ -59,10 +59,10 @@ _MODULES = {
         "MixedRadixForSequenceClassification",
         "MixedRadixForTokenClassification",
     ),
-    "pipelines": ("pipeline",),
-    "predicting.predictor": ("Predictor",),
-    "predicting.evaluation": ("evaluate",),
-    "predicting.report": ("report_page",),
+    "serving.pipelines": ("pipeline",),
+    "serving.predictor": ("Predictor",),
+    "serving.evaluation": ("evaluate",),
+    "serving.report": ("report_page",),
     "training.arguments": ("MixedRadixTrainingArguments",),
     "training.trainer": ("MixedRadixTrainer",),
 }

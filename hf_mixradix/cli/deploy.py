@@ -6,12 +6,12 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoTokenizer
 
-from ..export import example_inputs, export_folder, export_onnx
 from ..hub.staging import staged
 from ..models.checkpoint import check_backbone_loaded
 from ..models.saving import source_processor
-from ..predicting.inputs import prepare_tokenizer
-from ..predicting.predictor import load_model
+from ..serving.export import example_inputs, export_folder, export_onnx
+from ..serving.inputs import prepare_tokenizer
+from ..serving.predictor import load_model
 from ..tasks import MixedRadixConfig
 from ..tasks.conversion import from_flat
 from .predictor import quiet_libraries

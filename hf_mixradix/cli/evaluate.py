@@ -5,9 +5,9 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from ..predicting.evaluation import evaluate
-from ..predicting.predictor import Predictor
-from ..predicting.report import report_page
+from ..serving.evaluation import evaluate
+from ..serving.predictor import Predictor
+from ..serving.report import report_page
 from .console import say
 from .examples import Examples
 from .files import replacing

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..hub.staging import staged
 from ..models.saving import write_card
-from ..predicting.predictor import RECORD_FILE
+from ..serving.predictor import RECORD_FILE
 from .holdout import KEPT_TEXTS, LEAST_ROWS, text_key
 from .training_data import TrainingData
 from .validation import live_labels, top_accuracy

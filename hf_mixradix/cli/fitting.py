@@ -11,7 +11,7 @@ import torch
 from ..backbones.ngrams.model import NgramModel
 from ..fitting.sampling import padding_collator
 from ..heads.labels import IGNORED
-from ..predicting.inputs import opened_images
+from ..serving.inputs import opened_images
 from ..training.arguments import MixedRadixTrainingArguments
 from ..training.optimizer import head_learning_rate
 from ..training.trainer import MixedRadixTrainer

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..predicting.predictor import ROWS_AT_ONCE, Predictor
+from ..serving.predictor import ROWS_AT_ONCE, Predictor
 from .console import progress, say
 from .files import replacing, replacing_path
 from .formats.source import Fault, Source

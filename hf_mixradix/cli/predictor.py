@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import transformers
 
-from ..predicting.predictor import Predictor as Predictor
+from ..serving.predictor import Predictor as Predictor
 from .tables import Table
 from .tokens import mention_unknown
 

@@ -9,8 +9,8 @@ from torch.utils.data import Subset
 
 from ..backbones.ngrams.model import NgramModel
 from ..fitting.sampling import Sampler
-from ..predicting.evaluation import evaluate
-from ..predicting.predictor import ROWS_AT_ONCE, Predictor
+from ..serving.evaluation import evaluate
+from ..serving.predictor import ROWS_AT_ONCE, Predictor
 from .examples import Examples
 from .fitting import EncodedRows, precomputed
 

@@ -14,7 +14,7 @@ from openpyxl.utils.escape import unescape
 
 from hf_mixradix.cli import predict
 from hf_mixradix.cli.writers import spreadsheets
-from hf_mixradix.predicting.inputs import opened_images
+from hf_mixradix.serving.inputs import opened_images
 from tests.cli.test_commands import command, write
 from tests.cli.test_tables import workbook
 from tests.helpers import run_python

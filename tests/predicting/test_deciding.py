@@ -6,7 +6,7 @@ import torch
 
 import hf_mixradix as mr
 from examples.onnx_decisions import Coder
-from hf_mixradix.predicting.predictor import Predictor
+from hf_mixradix.serving.predictor import Predictor
 from tests.cli.test_commands import command, write
 from tests.cli.test_predict import answers
 from tests.helpers import ROOT, run_python, tiny_model, tokenizer

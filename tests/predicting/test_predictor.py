@@ -11,10 +11,10 @@ import transformers as tf
 from PIL import Image
 
 import hf_mixradix as mr
-from hf_mixradix.predicting import inputs, predictor
-from hf_mixradix.predicting.evaluation import evaluate
-from hf_mixradix.predicting.predictor import Predictor
-from hf_mixradix.predicting.report import report_page
+from hf_mixradix.serving import inputs, predictor
+from hf_mixradix.serving.evaluation import evaluate
+from hf_mixradix.serving.predictor import Predictor
+from hf_mixradix.serving.report import report_page
 from tests.cli.test_commands import command, write
 from tests.helpers import rows, text_of, tiny_model, tokenizer
 

@@ -12,8 +12,8 @@ from transformers.pipelines import PIPELINE_REGISTRY, get_task
 from transformers.pipelines.token_classification import AggregationStrategy
 from transformers.utils import ModelOutput
 
-from .heads.options import MULTI_LABEL
-from .models.config import MixedRadixConfig
+from ..heads.options import MULTI_LABEL
+from ..models.config import MixedRadixConfig
 
 EXCLUDED = -1e20
 """A label with a lower log-probability was removed or masked."""

@@ -14,13 +14,13 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from .heads.head import MixedRadixClassificationHead
-from .heads.scorer import evaluating
-from .heads.tree.grouping import with_grouped_tables
-from .hub.staging import holds_weights, staged
-from .models.saving import source_processor
-from .predicting.inputs import prepare_tokenizer
-from .tasks.base import MixedRadixModel
+from ..heads.head import MixedRadixClassificationHead
+from ..heads.scorer import evaluating
+from ..heads.tree.grouping import with_grouped_tables
+from ..hub.staging import holds_weights, staged
+from ..models.saving import source_processor
+from ..tasks.base import MixedRadixModel
+from .inputs import prepare_tokenizer
 
 OUTPUT_NAMES = ("top_log_probs", "top_labels")
 FIXED_SIZE_INPUTS = ("pixel_values", "input_features", "features")
