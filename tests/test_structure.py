@@ -11,8 +11,11 @@ import hf_mixradix
 from hf_mixradix import MixedRadixTrainer
 from tests.helpers import ROOT
 
-LAYERS = ["kernels", "codes", "heads", "backbones", "hub", "models", "training", "*", "cli", "__main__"]
-"""Lowest first. `*` is the modules at the top of the package, such as `conversion`."""
+LAYERS = [
+    *("messages", "kernels", "codes", "heads", "backbones", "hub", "models", "fitting", "tasks", "training"),
+    *("serving", "tables", "recipe", "demo", "*", "cli", "__main__"),
+]
+"""Lowest first. `*` is the package itself."""
 
 
 def import_graph():

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from .examples import Examples
+from ..recipe.training_data import TrainingData
+from ..recipe.validation import Validation
+from ..tables.examples import Examples
+from ..tables.reading import Table
 from .finishing import save, summary
 from .predictor import Predictor, table_for
-from .tables import Table
-from .training_data import TrainingData
-from .validation import Validation
 
 
 def compress_model(

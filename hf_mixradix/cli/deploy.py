@@ -12,10 +12,10 @@ from ..models.saving import source_processor
 from ..serving.export import example_inputs, export_folder, export_onnx
 from ..serving.inputs import prepare_tokenizer
 from ..serving.predictor import load_model
+from ..tables.reading import Table
 from ..tasks import MixedRadixConfig
 from ..tasks.conversion import from_flat
 from .predictor import quiet_libraries
-from .tables import Table
 
 
 def convert_model(source: str, output_dir: Path, calibration: Table | None, agreement: float) -> str:

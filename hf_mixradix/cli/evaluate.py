@@ -5,14 +5,14 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+from ..messages import say
 from ..serving.evaluation import evaluate
 from ..serving.predictor import Predictor
 from ..serving.report import report_page
-from .console import say
-from .examples import Examples
-from .files import replacing
+from ..tables.examples import Examples
+from ..tables.files import replacing
+from ..tables.reading import Table, plain_label
 from .predictor import check_texts, table_for
-from .tables import Table, plain_label
 
 COMPARED_NAMES = 10_000
 

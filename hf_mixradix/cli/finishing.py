@@ -6,10 +6,10 @@ from typing import Any
 
 from ..hub.staging import staged
 from ..models.saving import write_card
+from ..recipe.holdout import KEPT_TEXTS, LEAST_ROWS, text_key
+from ..recipe.training_data import TrainingData
+from ..recipe.validation import live_labels, top_accuracy
 from ..serving.predictor import RECORD_FILE
-from .holdout import KEPT_TEXTS, LEAST_ROWS, text_key
-from .training_data import TrainingData
-from .validation import live_labels, top_accuracy
 
 SHOWN_PRECISIONS = (0.9, 0.95)
 

@@ -13,14 +13,14 @@ import click
 from .. import __version__
 from ..heads.digit_sizes import MAX_LOSS
 from ..heads.options import KINDS, option_help
-from .columns import Columns
-from .files import check_free, check_output, cleaning_up_on_sigterm
-from .formats.detect import FORMATS
-from .formats.source import Reading
-from .label_file import read_label_file
+from ..recipe.training_data import DEFAULT_MODEL, NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
+from ..tables.columns import Columns
+from ..tables.files import check_free, check_output, cleaning_up_on_sigterm
+from ..tables.formats.detect import FORMATS
+from ..tables.formats.source import Reading
+from ..tables.label_file import read_label_file
+from ..tables.reading import Table
 from .process import Process, is_whole_process, loading
-from .tables import Table
-from .training_data import DEFAULT_MODEL, NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
 
 INPUT = click.Path(exists=True, allow_dash=True, path_type=Path)
 FILE = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from ..messages import progress, say
 from ..serving.predictor import ROWS_AT_ONCE, Predictor
-from .console import progress, say
-from .files import replacing, replacing_path
-from .formats.source import Fault, Source
+from ..tables.files import replacing, replacing_path
+from ..tables.formats.source import Fault, Source
+from ..tables.reading import Row, Table
+from ..tables.writers.block import ABSENT, Block, Layout
+from ..tables.writers.json_lines import write_json_lines
+from ..tables.writers.spreadsheets import write_csv, write_workbook
 from .predictor import check_texts, table_for
-from .tables import Row, Table
-from .writers.block import ABSENT, Block, Layout
-from .writers.json_lines import write_json_lines
-from .writers.spreadsheets import write_csv, write_workbook
 
 SCORE_DIGITS = 5
 
@@ -136,7 +136,7 @@ def _write(blocks: Iterable[Block], layout: Layout, output: Path | None, suffix:
     else:
         with replacing_path(output) as partial:
             if suffix == ".parquet":
-                from .writers.parquet import write_parquet  # Arrow takes a while to import.
+                from ..tables.writers.parquet import write_parquet  # Arrow takes a while to import.
 
                 write_parquet(blocks, layout, partial)
             else:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import transformers
 
+from ..recipe.tokens import mention_unknown
 from ..serving.predictor import Predictor as Predictor
-from .tables import Table
-from .tokens import mention_unknown
+from ..tables.reading import Table
 
 
 def quiet_libraries() -> None:

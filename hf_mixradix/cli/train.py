@@ -9,16 +9,16 @@ from huggingface_hub import create_repo
 from transformers import set_seed
 
 from ..hub.upload import upload
-from .console import is_first, say
-from .files import replacing
+from ..messages import is_first, say
+from ..recipe.first_model import fingerprint, first_model
+from ..recipe.runs import RUN_FILE, interrupted_choice, interrupted_run_folder, new_run_folder, remove_runs
+from ..recipe.stages import chosen_model, stages
+from ..recipe.tokens import mention_unknown
+from ..recipe.trainer_run import settings_for
+from ..recipe.training_data import TrainingData, TrainOptions
+from ..tables.files import replacing
 from .finishing import save, summary
-from .first_model import fingerprint, first_model
-from .fitting import settings_for
 from .predictor import quiet_libraries
-from .recipe import chosen_model, stages
-from .runs import RUN_FILE, interrupted_choice, interrupted_run_folder, new_run_folder, remove_runs
-from .tokens import mention_unknown
-from .training_data import TrainingData, TrainOptions
 
 RUN_FLAGS = ("seed", "max_length", "freeze_backbone", "kind", "rank", "ngrams")
 

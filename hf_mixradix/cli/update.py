@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from ..fitting.set_metrics import LARGEST_SET
-from .console import say
-from .examples import Examples
+from ..messages import say
+from ..recipe.holdout import repeated_rows
+from ..recipe.trainer_run import EncodedRows
+from ..recipe.training_data import TrainingData
+from ..recipe.validation import Validation, live_labels
+from ..tables.examples import Examples
+from ..tables.label_file import LabelFile
+from ..tables.reading import Table, plain_label
 from .finishing import save, summary
-from .fitting import EncodedRows
-from .holdout import repeated_rows
-from .label_file import LabelFile
 from .predictor import Predictor, table_for
-from .tables import Table, plain_label
-from .training_data import TrainingData
-from .validation import Validation, live_labels
 
 SHOWN = 8
 

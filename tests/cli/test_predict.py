@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 import transformers as tf
 from openpyxl.utils.escape import unescape
+from tests.tables.test_tables import workbook
 
 from hf_mixradix.cli import predict
-from hf_mixradix.cli.writers import spreadsheets
 from hf_mixradix.serving.inputs import opened_images
+from hf_mixradix.tables.writers import spreadsheets
 from tests.cli.test_commands import command, write
-from tests.cli.test_tables import workbook
 from tests.helpers import run_python
 
 JOBS = {"007": "head chef", "-1": "airline pilot", "=1+1": "night nurse"}

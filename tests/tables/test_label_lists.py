@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from hf_mixradix.cli.label_lists import check_single_labels
+from hf_mixradix.tables.label_lists import check_single_labels
 
 PAIRS = list(itertools.combinations(["bread", "cheese", "sauce", "oven"], 2))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .tables import Row, Table
+from .reading import Row, Table
 
 BLOCK_ROWS = 8192
 

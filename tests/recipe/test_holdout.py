@@ -1,8 +1,8 @@
 from collections import Counter
 
-from hf_mixradix.cli import holdout
-from hf_mixradix.cli.examples import Examples
-from hf_mixradix.cli.tables import Row
+from hf_mixradix.recipe import holdout
+from hf_mixradix.tables.examples import Examples
+from hf_mixradix.tables.reading import Row
 
 
 def numbered(pairs):

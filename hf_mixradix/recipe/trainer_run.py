@@ -11,12 +11,12 @@ import torch
 from ..backbones.ngrams.model import NgramModel
 from ..fitting.sampling import padding_collator
 from ..heads.labels import IGNORED
+from ..messages import shows_bars
 from ..serving.inputs import opened_images
+from ..tables.examples import Examples
 from ..training.arguments import MixedRadixTrainingArguments
 from ..training.optimizer import head_learning_rate
 from ..training.trainer import MixedRadixTrainer
-from .console import shows_bars
-from .examples import Examples
 from .progress import Progress
 from .training_data import TrainOptions
 

@@ -1,6 +1,6 @@
 import itertools
 
-from hf_mixradix.cli import progress
+from hf_mixradix.recipe import progress
 from tests.helpers import rows, tiny_model, trainer
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..tables import whole_characters
+from ..reading import whole_characters
 
 ABSENT = ...
 """In a column, for a JSON object that lacks the key."""

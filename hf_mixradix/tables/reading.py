@@ -10,8 +10,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..messages import say
 from .columns import Columns, Names
-from .console import say
 from .formats.detect import open_source
 from .formats.source import Fault, Number, Reading, Source, Whole
 from .label_lists import split_labels, written_list

@@ -11,8 +11,8 @@ from ..backbones.ngrams.model import NgramModel
 from ..fitting.sampling import Sampler
 from ..serving.evaluation import evaluate
 from ..serving.predictor import ROWS_AT_ONCE, Predictor
-from .examples import Examples
-from .fitting import EncodedRows, precomputed
+from ..tables.examples import Examples
+from .trainer_run import EncodedRows, precomputed
 
 BATCH_SIZE = 128
 LEAST_ERRORS, SEEN_ERRORS = 50, 0.25

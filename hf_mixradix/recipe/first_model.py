@@ -9,9 +9,9 @@ from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedConfig
 from ..backbones.ngrams.fitting import fit_ngrams
 from ..backbones.ngrams.model import NgramModel, usual_options
 from ..heads.options import MULTI_LABEL
+from ..messages import say
 from ..serving.inputs import prepare_tokenizer
 from ..tasks import MixedRadixConfig, MixedRadixForImageClassification, MixedRadixForSequenceClassification
-from .console import say
 from .training_data import NGRAMS, USUAL_LENGTH, TrainingData, TrainOptions
 
 

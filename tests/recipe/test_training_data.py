@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
-from hf_mixradix.cli import examples
 from hf_mixradix.cli.main import main
+from hf_mixradix.tables import examples
 
 TAGS = [[], ["007"], ["it's", "1.10"], [], ["a, b", "007"]]
 BOOK = "code,title,parent\n1,Food,\n11,Cooks,1\n12,Bakers,1\n02,Pilots,9\n"

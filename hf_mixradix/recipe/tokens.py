@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..backbones.ngrams.tokenizer import NgramTokenizer
-from .console import say
+from ..messages import say
 
 SAMPLE_TEXTS = 1000
 MOST_UNKNOWN = 0.05

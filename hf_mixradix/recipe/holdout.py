@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .examples import Examples
-from .tables import Row
+from ..tables.examples import Examples
+from ..tables.reading import Row
 
 SHARE = 0.1
 MOST_HELD = 5000

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
-from .console import progress, say
+from ..messages import progress, say
 
 LINES = 10
 LEAST_PAUSE = 5.0

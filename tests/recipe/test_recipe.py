@@ -6,7 +6,7 @@ import pytest
 import transformers as tf
 
 from hf_mixradix import MixedRadixForSequenceClassification, Predictor, evaluate
-from hf_mixradix.cli import recipe
+from hf_mixradix.recipe import stages as recipe
 from tests.cli.test_commands import best_labels, command, write
 from tests.helpers import save_backbone, text_of
 

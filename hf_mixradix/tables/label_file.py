@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..codes.taxonomy import circle
+from ..messages import say
 from .columns import Columns, folded
-from .console import say
 from .formats.source import Fault, Reading
-from .tables import Row, Table, as_text, plain_label
+from .reading import Row, Table, as_text, plain_label
 
 PARENT_NAMES = ("parent", "parent code", "parent label", "parent id")
 SHOWN = 5

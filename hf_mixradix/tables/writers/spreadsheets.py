@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..console import say
+from ...messages import say
 from ..formats.source import Number
 from .block import Block, Layout, cell_text, spooled
 

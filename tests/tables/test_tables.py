@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hf_mixradix.cli.columns import Columns
-from hf_mixradix.cli.formats.lines import MAX_LINE
-from hf_mixradix.cli.formats.source import Reading
-from hf_mixradix.cli.tables import MAX_CELL, Table
+from hf_mixradix.tables.columns import Columns
+from hf_mixradix.tables.formats.lines import MAX_LINE
+from hf_mixradix.tables.formats.source import Reading
+from hf_mixradix.tables.reading import MAX_CELL, Table
 
 ROWS = [("café, cook", "007"), ('say "hi"; bye', "7"), ("two\nlines", "1.10"), ("label", "1.1"), ("text", "NA")]
 

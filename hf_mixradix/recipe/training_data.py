@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .columns import Columns
-from .console import say
-from .examples import Examples
-from .files import check_free
-from .formats.arrow import read_split
-from .formats.source import Reading
+from ..messages import say
+from ..tables.columns import Columns
+from ..tables.examples import Examples
+from ..tables.files import check_free
+from ..tables.formats.arrow import read_split
+from ..tables.formats.source import Reading
+from ..tables.label_file import read_label_file
+from ..tables.label_lists import check_single_labels
+from ..tables.reading import Table, checked_rows
 from .holdout import hold_out, repeated_rows, sample_of_repeats
-from .label_file import read_label_file
-from .label_lists import check_single_labels
-from .tables import Table, checked_rows
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"

@@ -12,11 +12,11 @@ from transformers import AutoTokenizer, set_seed
 from ..backbones.ngrams.model import NgramModel
 from ..codes.clustering import rank_among_equals
 from ..fitting.label_texts import LabelTexts
-from .console import say
+from ..messages import say
 from .first_model import first_model
-from .fitting import EncodedRows, fit, precomputed
 from .holdout import hold_out
 from .tokens import unknown_share
+from .trainer_run import EncodedRows, fit, precomputed
 from .training_data import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, TrainingData, TrainOptions
 from .validation import Validation
 

@@ -1,0 +1,1 @@
+"""The default recipe, from texts and labels to a finished model."""
