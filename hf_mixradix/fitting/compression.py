@@ -14,7 +14,7 @@ from ..heads.digit_sizes import DEFAULT_BITS, checked_bits
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
-from ..heads.scorer import evaluating
+from ..heads.torch_utils import evaluating
 from ..heads.tree.compressing import check_compressible
 from ..kernels.bounds import PART, RADIX
 from ..models.network import MixedRadixNetwork

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backbones.batches import batches, is_read_once, label_column, row_count, shuffled_rows
 from ..backbones.ngrams.table import NgramTable
 from ..heads.label_sets import joined_labels
-from ..heads.scorer import evaluating
+from ..heads.torch_utils import evaluating
 from ..heads.tree.compressing import check_not_quantized
 from ..heads.tree.corrections import Shortlists, learn_corrections
 from ..kernels.reference import gradient_rows

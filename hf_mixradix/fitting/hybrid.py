@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..backbones.batches import Collator, batches, is_read_once, shuffled_rows
 from ..backbones.ngrams.hybrid import fitted_state
-from ..heads.scorer import evaluating
+from ..heads.torch_utils import evaluating
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
 from .label_texts import LabelTexts

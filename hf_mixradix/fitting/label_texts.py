@@ -14,7 +14,7 @@ from ..backbones.batches import is_read_once
 from ..backbones.ngrams.model import NgramModel
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
-from ..heads.scorer import evaluating, without_autocast
+from ..heads.torch_utils import evaluating, without_autocast
 from ..heads.tree.blending import HeldOut, blend
 from ..heads.tree.compressing import check_not_quantized
 from ..heads.tree.rescaling import rescale

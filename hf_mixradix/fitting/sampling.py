@@ -28,7 +28,7 @@ from ..backbones.batches import (
 from ..codes.clustering import rank_among_equals
 from ..heads.label_sets import checked_sets, joined_labels
 from ..heads.labels import IGNORED, checked_labels
-from ..heads.scorer import evaluating
+from ..heads.torch_utils import evaluating
 from ..kernels.reference import BLOCK
 from ..models.network import MixedRadixNetwork
 from .collator import LabelCollator, check_not_removed, checked_weights

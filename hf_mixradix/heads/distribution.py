@@ -18,7 +18,8 @@ from .digits.walk import Kind, list_all, root, search, walk
 from .labels import checked_labels, require
 from .layout import GridLayout
 from .limits import MAX_SCORES, MAX_TABLE_LABELS, check_size
-from .scorer import Scorer, without_autocast
+from .scorer import Scorer
+from .torch_utils import without_autocast
 
 Mask = Tensor | Sequence[ComponentMask]
 LISTED_LABELS = 2**16

@@ -20,9 +20,10 @@ from .layout import TableLayout
 from .limits import MAX_SCORES, check_size
 from .loss import Loss, checked_weights
 from .options import HeadOptions, plan_head
-from .scorer import IndexState, Scorer, Searched, TopK, without_autocast
+from .scorer import IndexState, Scorer, Searched, TopK
 from .settle import BeamReport, settle
 from .status import SavedHead
+from .torch_utils import without_autocast
 from .tree.compressing import check_compressible, check_not_quantized, compressed_tables
 from .tree.masks import flat_mask
 from .tree.policy import Method

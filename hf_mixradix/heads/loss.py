@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .label_sets import checked_sets
 from .labels import IGNORED, checked_labels, counted_rows, neighbours
-from .scorer import Scorer, Targets, without_autocast
+from .scorer import Scorer, Targets
+from .torch_utils import without_autocast
 from .tree.objective import text_loss
 from .tree.tree import Tree
 

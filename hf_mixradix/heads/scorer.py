@@ -1,8 +1,6 @@
 """What the head asks of each of its kinds, and the saved state of a kind's search."""
 
-import contextlib
 import enum
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -144,25 +142,6 @@ class Scorer(nn.Module):
         if self.plan.has_table:
             return labels
         return layout.code.from_digits(grid_layout(self.plan).digits(labels).flip(-1))
-
-
-def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
-    """A head computes in its weights' dtype: autocast would copy every row on every call, and blur the logits."""
-    device = "cpu" if like.is_cpu else like.device.type
-    casting = not like.is_meta and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if casting else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put a model in evaluation mode for a while, and then each of its modules back as it was."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.train(mode)
 
 
 def grid_layout(plan: HeadPlan) -> GridLayout:

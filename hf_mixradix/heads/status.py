@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from .options import HeadPlan
 from .scorer import IndexState, Scorer
+from .torch_utils import broadcast_tensors
 
 
 class SavedHead(nn.Module):
@@ -84,14 +84,6 @@ class SavedHead(nn.Module):
         _store_status(self)
         broadcast_tensors(self)
         self.read_status()
-
-
-def broadcast_tensors(module: nn.Module) -> None:
-    """Overwrite a module's parameters and buffers with the first process's."""
-    for tensor in (*module.parameters(), *module.buffers()):
-        sent = tensor.detach().cuda() if dist.get_backend() == "nccl" else tensor.detach()
-        dist.broadcast(sent, src=0)
-        tensor.detach().copy_(sent)
 
 
 def _check_signature(head: SavedHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..heads.scorer import evaluating
+from ..heads.torch_utils import evaluating
 
 
 class Removed(nn.Identity):

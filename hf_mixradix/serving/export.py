@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from ..heads.head import MixedRadixClassificationHead
-from ..heads.scorer import evaluating
+from ..heads.torch_utils import evaluating
 from ..heads.tree.grouping import with_grouped_tables
 from ..hub.staging import holds_weights, staged
 from ..models.saving import source_processor

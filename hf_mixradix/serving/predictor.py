@@ -18,7 +18,7 @@ from transformers import AutoConfig
 
 from ..backbones.ngrams.model import NgramModel
 from ..codes.planner import whole_number
-from ..heads.scorer import evaluating
+from ..heads.torch_utils import evaluating
 from ..hub.files import find_file
 from ..models.saving import source_processor
 from ..tasks import MODEL_CLASSES, MixedRadixConfig

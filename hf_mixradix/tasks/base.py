@@ -25,8 +25,8 @@ from ..fitting.label_texts import LabelTexts, blend_label_texts, with_texts
 from ..fitting.new_labels import add_labels, remove_labels
 from ..fitting.sampling import MAX_SAMPLE_VALUES, Sampler, check_class_names
 from ..heads.digit_sizes import MAX_LOSS
-from ..heads.scorer import evaluating
 from ..heads.settle import BeamReport
+from ..heads.torch_utils import evaluating
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
 from ..hub.base_sample import sample_base
 from ..hub.files import HUB_OPTIONS

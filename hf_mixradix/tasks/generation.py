@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerationMode
 
-from ..heads.scorer import without_autocast
+from ..heads.torch_utils import without_autocast
 from ..heads.tree.policy import Method
 from ..heads.tree.tree import Tree
 

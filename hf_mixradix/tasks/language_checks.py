@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..heads.scorer import evaluating
+from ..heads.torch_utils import evaluating
 from ..models.output_layer import Removed, check_logits_come_from
 
 

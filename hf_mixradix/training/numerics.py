@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..heads.scorer import evaluating
+from ..heads.torch_utils import evaluating
 from ..kernels.reference import NO_LABEL
 from ..tasks.base import MixedRadixModel
 

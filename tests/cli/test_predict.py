@@ -11,13 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 import transformers as tf
 from openpyxl.utils.escape import unescape
-from tests.tables.test_tables import workbook
 
 from hf_mixradix.cli import predict
 from hf_mixradix.serving.inputs import opened_images
 from hf_mixradix.tables.writers import spreadsheets
 from tests.cli.test_commands import command, write
 from tests.helpers import run_python
+from tests.tables.test_tables import workbook
 
 JOBS = {"007": "head chef", "-1": "airline pilot", "=1+1": "night nurse"}
 AWKWARD = ["007", "+1", "-1.50", "=cmd()", " @x", "#N/A", "a\x07b_x000D_\ufffe", 'two\n"lines", é', "1e5", "\t-"]

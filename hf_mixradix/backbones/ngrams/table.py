@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...heads.status import broadcast_tensors
+from ...heads.torch_utils import broadcast_tensors
 from ...kernels import ngrams
 from ...kernels.devices import row_kernels
 
