@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from hf_mixradix import MixedRadixForSequenceClassification
-from hf_mixradix.fitting.sampling import Sampler
+from hf_mixradix.fitting.sampling import DatasetEncoder
 
 from .common import MINILM
 
@@ -38,7 +38,7 @@ def embed(texts: list[str], device: torch.device) -> Tensor:
     """Return `[texts, 384]` mean-pooled features."""
     model = MixedRadixForSequenceClassification.from_pretrained(MINILM, num_labels=2).to(device)
     ids = AutoTokenizer.from_pretrained(MINILM)(texts, truncation=True, max_length=128)["input_ids"]
-    return Sampler(model, batch_size=128).features([{"input_ids": row} for row in ids])[0]
+    return DatasetEncoder(model, batch_size=128).features([{"input_ids": row} for row in ids])[0]
 
 
 def load_features(name: str, data: Path, cache: Path, device: torch.device) -> Splits:

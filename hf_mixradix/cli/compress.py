@@ -5,13 +5,13 @@ from pathlib import Path
 from ..recipe.training_data import TrainingData
 from ..recipe.validation import Validation
 from ..tables.examples import Examples
-from ..tables.reading import Table
+from ..tables.reading import InputTable
 from .finishing import save, summary
 from .predictor import Predictor, table_for
 
 
 def compress_model(
-    predictor: Predictor, validation: Table | None, max_loss: float, bits: float | None, folder: Path
+    predictor: Predictor, validation: InputTable | None, max_loss: float, bits: float | None, folder: Path
 ) -> str:
     """Save the compressed model in `folder`, and return its size and what it lost."""
     model, nothing = predictor.model, Examples.of((), predictor.multi_label)

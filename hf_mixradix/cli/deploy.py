@@ -12,13 +12,13 @@ from ..models.saving import source_processor
 from ..serving.export import example_inputs, export_folder, export_onnx
 from ..serving.inputs import prepare_tokenizer
 from ..serving.predictor import load_model
-from ..tables.reading import Table
+from ..tables.reading import InputTable
 from ..tasks import MixedRadixConfig
 from ..tasks.conversion import from_flat
 from .predictor import quiet_libraries
 
 
-def convert_model(source: str, output_dir: Path, calibration: Table | None, agreement: float) -> str:
+def convert_model(source: str, output_dir: Path, calibration: InputTable | None, agreement: float) -> str:
     """Convert and save the model, and return the report."""
     quiet_libraries()
     config = AutoConfig.from_pretrained(source)

@@ -11,7 +11,7 @@ from ..serving.predictor import Predictor
 from ..serving.report import report_page
 from ..tables.examples import Examples
 from ..tables.files import replacing
-from ..tables.reading import Table, plain_label
+from ..tables.reading import InputTable, plain_label
 from .predictor import check_texts, table_for
 
 COMPARED_NAMES = 10_000
@@ -21,7 +21,7 @@ def _likeness(first: str, second: str) -> float:
     return difflib.SequenceMatcher(None, first.casefold(), second.casefold()).quick_ratio()
 
 
-def evaluate_file(predictor: Predictor, table: Table, report: Path | None) -> dict[str, Any]:
+def evaluate_file(predictor: Predictor, table: InputTable, report: Path | None) -> dict[str, Any]:
     examples, config = Examples.read(table_for(predictor, table)), predictor.model.config
     if not len(examples):
         raise ValueError(f"{table.name} has no rows")

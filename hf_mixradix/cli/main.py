@@ -19,7 +19,7 @@ from ..tables.files import check_free, check_output, cleaning_up_on_sigterm
 from ..tables.formats.detect import FORMATS
 from ..tables.formats.source import Reading
 from ..tables.label_file import read_label_file
-from ..tables.reading import Table
+from ..tables.reading import InputTable
 from .process import Process, is_whole_process, loading
 
 INPUT = click.Path(exists=True, allow_dash=True, path_type=Path)
@@ -220,7 +220,7 @@ def update(
         raise click.UsageError("give --train-file, --label-file, --retire or --validation-file")
     check_free(output_dir, flags["overwrite"])
     book = book and read_label_file(book, reading.encoding, flags["label_sheet"])
-    corrections, validation = (file and Table(file, columns, reading) for file in files)
+    corrections, validation = (file and InputTable(file, columns, reading) for file in files)
     predictor = _predictor(model)
     from .update import update_model
 
@@ -252,7 +252,7 @@ def compress(
     if max_loss and (bits or not flags["validation_file"]):
         raise click.UsageError("--max-loss chooses the size on a --validation-file, so give one, and no --bits")
     check_free(output_dir, flags["overwrite"])
-    validation = flags["validation_file"] and Table(flags["validation_file"], columns, reading)
+    validation = flags["validation_file"] and InputTable(flags["validation_file"], columns, reading)
     predictor = _predictor(model)
     from .compress import compress_model
 
@@ -273,7 +273,7 @@ def evaluate(
     predictor = _predictor(model)
     from .evaluate import evaluate_file
 
-    click.echo(json.dumps(evaluate_file(predictor, Table(input_file, columns, reading), report), indent=1))
+    click.echo(json.dumps(evaluate_file(predictor, InputTable(input_file, columns, reading), report), indent=1))
 
 
 @main.command()
@@ -309,7 +309,7 @@ def predict(
     predictor = _predictor(model)
     from .predict import predict_file
 
-    table = Table(input_file, dataclasses.replace(columns, others=True), reading)
+    table = InputTable(input_file, dataclasses.replace(columns, others=True), reading)
     predict_file(predictor, table, output_file, top_k, precision, back_off)
 
 
@@ -335,7 +335,7 @@ def convert(
     check_free(output_dir, overwrite)
     from .deploy import convert_model
 
-    calibration = Table(calibration_file, columns, reading) if calibration_file else None
+    calibration = InputTable(calibration_file, columns, reading) if calibration_file else None
     click.echo(convert_model(model, output_dir, calibration, agreement))
 
 

@@ -13,8 +13,8 @@ from ..messages import progress, say
 from ..serving.predictor import ROWS_AT_ONCE, Predictor
 from ..tables.files import replacing, replacing_path
 from ..tables.formats.source import Fault, Source
-from ..tables.reading import Row, Table
-from ..tables.writers.block import ABSENT, Block, Layout
+from ..tables.reading import InputTable, Row
+from ..tables.writers.block import ABSENT, Block, OutputColumns
 from ..tables.writers.json_lines import write_json_lines
 from ..tables.writers.spreadsheets import write_csv, write_workbook
 from .predictor import check_texts, table_for
@@ -73,7 +73,7 @@ def _parts(rows: Iterator[Row]) -> Iterator[list[Row]]:
 
 
 def predict_file(
-    predictor: Predictor, table: Table, output: Path | None, top_k: int, precision: float | None, back_off: bool
+    predictor: Predictor, table: InputTable, output: Path | None, top_k: int, precision: float | None, back_off: bool
 ) -> None:
     table, k = table_for(predictor, table), min(top_k, predictor.model.head.num_labels)
     decide = None if precision is None else _promise(predictor, precision, back_off)
@@ -81,7 +81,7 @@ def predict_file(
     first = next(parts)
     check_texts(predictor, [row.text for row in first])
     suffix, types = output.suffix.lower() if output else ".jsonl", dict[str, Any]()
-    layout = Layout(predictor.described, predictor.texts, predictor.multi_label, k, types)
+    layout = OutputColumns(predictor.described, predictor.texts, predictor.multi_label, k, types)
     is_flat = suffix in (".csv", ".xlsx")
     decision = ["decision", *["decision_text"] * is_flat] * (precision is not None)
     inputs = _Inputs(table.source, {"text", *decision, *(layout.ranked_names if is_flat else ["predictions"])})
@@ -127,7 +127,7 @@ def _rounded(scores: Any) -> Any:
     return (scores * scale).round() / scale
 
 
-def _write(blocks: Iterable[Block], layout: Layout, output: Path | None, suffix: str) -> None:
+def _write(blocks: Iterable[Block], layout: OutputColumns, output: Path | None, suffix: str) -> None:
     if output is None:
         write_json_lines(blocks, layout, sys.stdout)
     elif suffix == ".jsonl":

@@ -6,7 +6,7 @@ import transformers
 
 from ..recipe.tokens import mention_unknown
 from ..serving.predictor import Predictor as Predictor
-from ..tables.reading import Table
+from ..tables.reading import InputTable
 
 
 def quiet_libraries() -> None:
@@ -14,7 +14,7 @@ def quiet_libraries() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def table_for(predictor: Predictor, table: Table) -> Table:
+def table_for(predictor: Predictor, table: InputTable) -> InputTable:
     """Return the table, to be read as the model's training rows were."""
     if table.path.is_dir() != predictor.reads_images:
         wanted = "images, so give a folder of them" if predictor.reads_images else "texts, so give a file"

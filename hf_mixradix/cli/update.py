@@ -12,7 +12,7 @@ from ..recipe.training_data import TrainingData
 from ..recipe.validation import Validation, live_labels
 from ..tables.examples import Examples
 from ..tables.label_file import LabelFile
-from ..tables.reading import Table, plain_label
+from ..tables.reading import InputTable, plain_label
 from .finishing import save, summary
 from .predictor import Predictor, table_for
 
@@ -21,8 +21,8 @@ SHOWN = 8
 
 def update_model(
     predictor: Predictor,
-    corrections: Table | None,
-    validation: Table | None,
+    corrections: InputTable | None,
+    validation: InputTable | None,
     book: LabelFile | None,
     retired: Collection[str],
     folder: Path,

@@ -16,8 +16,8 @@ from ..heads.labels import IGNORED
 from ..heads.scorer import TopK
 from ..heads.tree.rescaling import rescale
 from ..models.network import MixedRadixNetwork
-from .decisions import PRECISIONS, Calibration, Level, ancestor_scores, decision, lowest_threshold
-from .sampling import Sampler
+from .decisions import PRECISIONS, Calibration, PrecisionLevel, ancestor_scores, decision, lowest_threshold
+from .sampling import DatasetEncoder
 
 MAX_ROWS = 2**15
 TOP_K = {False: 5, True: 10}
@@ -34,7 +34,7 @@ def can_calibrate(model: MixedRadixNetwork) -> bool:
 
 
 @torch.no_grad()
-def calibrate(sampler: Sampler, held_out: Any, others: Any, repeats: Any, confidence: float) -> Calibration:
+def calibrate(sampler: DatasetEncoder, held_out: Any, others: Any, repeats: Any, confidence: float) -> Calibration:
     """Do `model.calibrate`."""
     model, head = sampler.model, sampler.model.head
     if not can_calibrate(model):
@@ -74,7 +74,7 @@ def _outcomes(head: Any, features: Tensor, labels: Tensor, k: int) -> tuple[Tens
     return top, scores, right, scores.masked_fill(right, -1)[:, : k if head.plan.multi_label else 1].amax(1)
 
 
-def _examples(sampler: Sampler, held_out: Any, others: Any) -> tuple[Tensor, Tensor]:
+def _examples(sampler: DatasetEncoder, held_out: Any, others: Any) -> tuple[Tensor, Tensor]:
     """Return `[n, hidden]` features, and `[n, most]` right labels padded with -100."""
     features, labels = sampler.sample(held_out, MAX_ROWS, "held_out")
     if not sampler.model.head.plan.multi_label:
@@ -107,14 +107,16 @@ def _ancestor_outcomes(
 
 def _level(
     precision: float, confidence: float, draws: list[tuple[Tensor, Tensor]], above: Tensor | None
-) -> Level | None:
+) -> PrecisionLevel | None:
     """Return the level that holds for every draw of scores and wrong scores, with its figures on the first."""
     thresholds = [found for draw in draws if (found := lowest_threshold(*draw, precision, confidence)) is not None]
     if len(thresholds) < len(draws):
         return None
     threshold, (scores, wrong) = max(thresholds), draws[0]
     decided, errors = int((scores >= threshold).sum()), int((wrong >= threshold).sum())
-    level = Level(precision, threshold, round(decided / len(scores), 4), round(1 - errors / max(1, decided), 4))
+    level = PrecisionLevel(
+        precision, threshold, round(decided / len(scores), 4), round(1 - errors / max(1, decided), 4)
+    )
     if above is not None:
         left, left_wrong = above[:, scores < threshold]
         if (found := lowest_threshold(left, left_wrong, precision, confidence)) is not None:

@@ -20,7 +20,7 @@ from ..kernels.bounds import PART, RADIX
 from ..models.network import MixedRadixNetwork
 from .calibration import MAX_ROWS
 from .corrections import labelled_batches
-from .sampling import Sampler, check_class_names
+from .sampling import DatasetEncoder, check_class_names
 
 LABELS, NGRAMS = range(2)
 LADDERS = (1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0), (0.625, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -56,7 +56,7 @@ class CompressionReport(NamedTuple):
 
 
 @torch.no_grad()
-def compress(sampler: Sampler, held_out: Any, max_loss: float, bits: float | None) -> CompressionReport:
+def compress(sampler: DatasetEncoder, held_out: Any, max_loss: float, bits: float | None) -> CompressionReport:
     """Do `model.compress`, but for calibrating. After an error the model is as it was."""
     model, head = sampler.model, sampler.model.head
     if model.classifier is not head:
@@ -117,7 +117,7 @@ def _compressed(head: MixedRadixClassificationHead, bits: float) -> MixedRadixCl
 class _Judge:
     """Measures what other tables would cost on held-out rows. A backbone that is not n-grams is run once."""
 
-    def __init__(self, sampler: Sampler, held_out: Any) -> None:
+    def __init__(self, sampler: DatasetEncoder, held_out: Any) -> None:
         self.model, self.owner = sampler.model, _ngram_owner(sampler.model)
         check_class_names(self.model, held_out)
         rows, labels = shuffled_rows(held_out, MAX_ROWS), None

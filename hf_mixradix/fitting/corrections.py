@@ -15,7 +15,7 @@ from ..heads.tree.corrections import Shortlists, learn_corrections
 from ..kernels.reference import gradient_rows
 from ..models.network import MixedRadixNetwork
 from .new_labels import add_labels, check_changeable, remove_labels
-from .sampling import MAX_SAMPLE_VALUES, Sampler, check_class_names, padding_collator
+from .sampling import MAX_SAMPLE_VALUES, DatasetEncoder, check_class_names, padding_collator
 
 NGRAM_EPOCHS = 6
 NGRAM_RATE = 0.5
@@ -23,7 +23,7 @@ Batch = tuple[dict[str, Tensor], Tensor]
 
 
 @torch.no_grad()
-def update(sampler: Sampler, dataset: Any, add: Sequence[str], remove: Sequence[str]) -> None:
+def update(sampler: DatasetEncoder, dataset: Any, add: Sequence[str], remove: Sequence[str]) -> None:
     """Do `model.update`."""
     model, old = sampler.model, sampler.model.head.num_labels
     check_changeable(model)
@@ -60,7 +60,7 @@ def _check(model: MixedRadixNetwork, dataset: Any) -> None:
         raise ValueError(f"the corrections must be a list or a data set of fewer than {limit:,} rows")
 
 
-def labelled_batches(sampler: Sampler, rows: Any, name: str) -> list[Batch]:
+def labelled_batches(sampler: DatasetEncoder, rows: Any, name: str) -> list[Batch]:
     """Return each batch's inputs and `[n, most]` labels. A backbone that is not n-grams is run once, here."""
     model, found = sampler.model, []
     for pending in batches(rows, sampler.collator or padding_collator(model), sampler.batch_size):

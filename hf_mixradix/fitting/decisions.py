@@ -17,7 +17,7 @@ MOST_TESTS = 200
 DIGITS = 6
 
 
-class Level(NamedTuple):
+class PrecisionLevel(NamedTuple):
     """The score from which decisions have a precision."""
 
     precision: float
@@ -42,7 +42,7 @@ class Calibration:
     """The expected calibration error of the top score."""
     top_k: int
     """The labels that a decision looks at."""
-    levels: Sequence[Level]
+    levels: Sequence[PrecisionLevel]
     """Those of `PRECISIONS` that can be promised, ascending."""
     weights: str | None
     """A digest of the weights that all this is true of."""
@@ -51,13 +51,15 @@ class Calibration:
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Calibration":
-        columns = (saved["levels"][name] for name in Level._fields)
-        return cls(**{**saved, "levels": list(map(Level, *columns))})
+        columns = (saved["levels"][name] for name in PrecisionLevel._fields)
+        return cls(**{**saved, "levels": list(map(PrecisionLevel, *columns))})
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"levels": {name: [getattr(one, name) for one in self.levels] for name in Level._fields}}
+        return vars(self) | {
+            "levels": {name: [getattr(one, name) for one in self.levels] for name in PrecisionLevel._fields}
+        }
 
-    def level(self, precision: float) -> Level:
+    def level(self, precision: float) -> PrecisionLevel:
         """Return the level for a precision, or for the next higher one of `PRECISIONS`."""
         if isinstance(precision, bool) or not isinstance(precision, int | float) or not 0 < precision <= PRECISIONS[-1]:
             raise ValueError(f"precision is {precision!r}, but must be above 0 and at most {PRECISIONS[-1]}")
@@ -120,7 +122,11 @@ def ancestor_scores(names: Sequence[str], scores: Sequence[float], parents: Mapp
 
 
 def decision(
-    names: Sequence[str], scores: Sequence[float], level: Level, multi_label: bool, parents: Mapping[str, str] | None
+    names: Sequence[str],
+    scores: Sequence[float],
+    level: PrecisionLevel,
+    multi_label: bool,
+    parents: Mapping[str, str] | None,
 ) -> str | list[str] | None:
     """Return the decision for one row's `top_k` labels, best first. With `parents`, it may be an ancestor."""
     if scores[0] >= level.threshold:

@@ -14,7 +14,7 @@ from ..heads.torch_utils import evaluating
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
 from .label_texts import LabelTexts
-from .sampling import Sampler, padding_collator
+from .sampling import DatasetEncoder, padding_collator
 
 VOCABULARY_ROWS = 2**19
 CENTRE_ROWS = 512
@@ -62,7 +62,7 @@ def _token_rows(inputs: dict[str, Tensor]) -> list[list[int]]:
 
 
 @torch.no_grad()
-def choose_mix(sampler: Sampler, held_out: Any) -> None:
+def choose_mix(sampler: DatasetEncoder, held_out: Any) -> None:
     """Scale the n-grams' features by the one of `MIXES` that gets most rows right, if that is clearly not 1."""
     head, ngrams = sampler.model.head, cast(Any, sampler.model.ngrams)
     features, labels = sampler.sample(held_out, MIX_ROWS, "eval_dataset")

@@ -20,7 +20,7 @@ from ..heads.tree.compressing import check_not_quantized
 from ..heads.tree.rescaling import rescale
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
-from .sampling import Sampler
+from .sampling import DatasetEncoder
 
 MAX_TOKENS = 128
 TOKENS_AT_ONCE = 2**13
@@ -119,7 +119,7 @@ class LabelTexts:
 
 
 def with_texts(model: MixedRadixNetwork, features: Any, labels: Any, counts: Any) -> tuple[Tensor, Tensor, Any]:
-    """Return `Sampler.labelled`'s three results, which may be None, with each label's text as one more example."""
+    """Return `DatasetEncoder.labelled`'s three results, which may be None, with each label's text as one more example."""
     texts, ids = LabelTexts.of(model).features(model), torch.arange(model.head.num_labels)
     ids = F.pad(ids[:, None], (0, 1), value=IGNORED) if model.head.plan.multi_label else ids
     model.config.unseen_shares = None
@@ -135,7 +135,7 @@ def unit_queries(model: MixedRadixNetwork, features: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def blend_label_texts(sampler: Sampler, dataset: Any, held_out: Any) -> None:
+def blend_label_texts(sampler: DatasetEncoder, dataset: Any, held_out: Any) -> None:
     """Do `model.blend_label_texts`."""
     model: Any = sampler.model
     if not model.reads_label_texts:

@@ -15,7 +15,7 @@ from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
 from .collator import LabelCollator
 from .label_texts import SAMPLE_ROWS, LabelTexts, unit_queries
-from .sampling import MAX_SAMPLE_VALUES, Sampler
+from .sampling import MAX_SAMPLE_VALUES, DatasetEncoder
 
 
 def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
@@ -82,7 +82,7 @@ def _grown(model: MixedRadixNetwork, dataset: Any, collator: Collator | None) ->
     features, labels = torch.zeros(0, head.hidden_size), torch.zeros(0, dtype=torch.long)
     examples = [features, labels]
     if dataset is not None:
-        sampler = Sampler(model, collator and LabelCollator(collator, model), progress=False)
+        sampler = DatasetEncoder(model, collator and LabelCollator(collator, model), progress=False)
         features, found = sampler.features(dataset, MAX_SAMPLE_VALUES // head.hidden_size, "Adding labels")
         if found is None:
             raise ValueError("the examples of new labels need a label column")

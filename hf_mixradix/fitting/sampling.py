@@ -111,7 +111,7 @@ def padding_collator(model: MixedRadixNetwork) -> Collator:
 
 
 @dataclass
-class Sampler:
+class DatasetEncoder:
     """Runs a model's backbone over rows. With several processes, each takes a share and all get the whole."""
 
     model: MixedRadixNetwork

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..kernels.bounds import HASTES
+from ..kernels.bounds import EARLY_STOP_MARGINS
 from .scorer import IndexState, Scorer, TopK
 from .tree.tree import Tree
 
@@ -64,7 +64,7 @@ def settle(scorer: Scorer, features: Tensor, agreement: float | None, least: int
         scorer.declare(index, beam, scans=True)
         result = topk()
     elif widened and agreement is None and count >= LEAST_TO_NARROW:
-        for haste in range(1, len(HASTES)):
+        for haste in range(1, len(EARLY_STOP_MARGINS)):
             scorer.search.haste = haste
             hastier = topk()
             error = (hastier.log_probs[:, 0].exp() - probabilities[:, 0]).abs().mean()

@@ -28,7 +28,7 @@ MOST_WANTED = 0.5
 """A query that wants more than this share of the groups gets them all."""
 LEAST_K = 5
 """A search for fewer labels runs as one for this many, so that its best label is the same."""
-HASTES = (0.0, 0.05, 0.2, 0.35, 0.5, 0.75, 1.1, 1.6)
+EARLY_STOP_MARGINS = (0.0, 0.05, 0.2, 0.35, 0.5, 0.75, 1.1, 1.6)
 """Where it was measured to lose next to nothing, a CPU raises the bar by such a share of its lead over what a label
 could score by chance. A query that suits no label has no such lead, so it is searched as widely as ever."""
 LEAST_FIT = 0.15

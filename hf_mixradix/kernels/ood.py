@@ -15,7 +15,7 @@ from .reference import NO_LABEL, SHORTEST
 MOST_TRUST = 30.0
 
 
-def doubted(log_probs: Tensor, normalisers: Tensor, features: Tensor, doubt: Sequence[float]) -> Tensor:
+def mix_uniform(log_probs: Tensor, normalisers: Tensor, features: Tensor, doubt: Sequence[float]) -> Tensor:
     """Return a softmax's `[n, m]` log-probabilities with the doubt.
 
     Args:

@@ -13,7 +13,7 @@ from ..tables.formats.arrow import read_split
 from ..tables.formats.source import Reading
 from ..tables.label_file import read_label_file
 from ..tables.label_lists import check_single_labels
-from ..tables.reading import Table, checked_rows
+from ..tables.reading import InputTable, checked_rows
 from .holdout import hold_out, repeated_rows, sample_of_repeats
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -56,7 +56,7 @@ class TrainingData(NamedTuple):
     origin: str = ""
     """Where the validation rows come from."""
     columns: Mapping[str, list[str]] = {}
-    """For `Table.remembering`."""
+    """For `InputTable.remembering`."""
     label_names: list[str] = []  # noqa: RUF012
     """Those of the training file and of the code book, sorted."""
     label_texts: dict[str, str] | None = None
@@ -85,7 +85,7 @@ def read_training_data(options: TrainOptions) -> TrainingData:
         raise ValueError(f"the training rows hold {len(labels)} label(s), but a classifier needs at least 2")
     data = data._replace(label_names=sorted(labels))
     if options.validation_file is not None:
-        table = Table(options.validation_file, options.columns, options.reading)
+        table = InputTable(options.validation_file, options.columns, options.reading)
         validation = Examples.read(table.remembering(data.columns, data.multi_label))
         data = data._replace(validation=validation, origin=Path(table.name).name)
     if data.origin:
@@ -107,7 +107,7 @@ def _training_rows(options: TrainOptions) -> TrainingData:
     if options.train_file is None:
         nothing = Examples.of((), multi_label=bool(options.reading.label_separator))
         return TrainingData(nothing, nothing)
-    table = Table(options.train_file, options.columns, options.reading)
+    table = InputTable(options.train_file, options.columns, options.reading)
     train = Examples.read(table)
     return TrainingData(train, train.take([]), columns=table.to_remember)
 

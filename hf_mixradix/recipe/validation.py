@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from ..backbones.ngrams.model import NgramModel
-from ..fitting.sampling import Sampler
+from ..fitting.sampling import DatasetEncoder
 from ..serving.evaluation import evaluate
 from ..serving.predictor import ROWS_AT_ONCE, Predictor
 from ..tables.examples import Examples
@@ -35,7 +35,12 @@ class _RowPredictor(Predictor):
         return (inputs[start : start + ROWS_AT_ONCE] for start in range(0, len(inputs), ROWS_AT_ONCE))
 
     def features(self, inputs: Sequence[Any]) -> Tensor:
-        return Sampler(self.model, None, BATCH_SIZE, progress=False).features(inputs)[0].float().to(self.model.device)
+        return (
+            DatasetEncoder(self.model, None, BATCH_SIZE, progress=False)
+            .features(inputs)[0]
+            .float()
+            .to(self.model.device)
+        )
 
 
 class Validation:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..fitting.calibration import TOP_K, calibration_error
-from ..fitting.decisions import Level
+from ..fitting.decisions import PrecisionLevel
 from ..fitting.metrics import example_sums, summarise
 from ..fitting.set_metrics import LARGEST_SET, set_metrics
 from ..heads.label_sets import joined_labels
@@ -71,7 +71,7 @@ class Results:
         return rows.double() / len(wrong), 1 - errors.double() / rows
 
     @functools.cached_property
-    def promises(self) -> list[tuple[Level, float, float]]:
+    def promises(self) -> list[tuple[PrecisionLevel, float, float]]:
         """Return some levels that the model promises, each with the two shares of `decided`, if it decides any row."""
         calibration = self.predictor.model.calibration
         offered = calibration.levels if calibration else []

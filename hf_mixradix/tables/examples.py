@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .reading import Row, Table
+from .reading import InputTable, Row
 
 BLOCK_ROWS = 8192
 
@@ -38,7 +38,7 @@ class Examples:
     """If so, `text` holds their paths."""
 
     @classmethod
-    def read(cls, table: Table) -> "Examples":
+    def read(cls, table: InputTable) -> "Examples":
         return replace(cls.of(table, bool(table.reading.multi_label)), are_images=table.path.is_dir())
 
     @classmethod

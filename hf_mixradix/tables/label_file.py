@@ -9,7 +9,7 @@ from ..codes.taxonomy import circle
 from ..messages import say
 from .columns import Columns, folded
 from .formats.source import Fault, Reading
-from .reading import Row, Table, as_text, plain_label
+from .reading import InputTable, Row, as_text, plain_label
 
 PARENT_NAMES = ("parent", "parent code", "parent label", "parent id")
 SHOWN = 5
@@ -37,7 +37,7 @@ class LabelFile(NamedTuple):
 
 def read_label_file(path: Path, encoding: str = "utf-8", sheet: str | None = None) -> LabelFile:
     columns = Columns({"text": None, "label": None}, others=True)
-    table = Table(path, columns, Reading(encoding=encoding, sheet=sheet, multi_label=False))
+    table = InputTable(path, columns, Reading(encoding=encoding, sheet=sheet, multi_label=False))
     try:
         rows = list(table)
     except ValueError as error:
@@ -81,7 +81,7 @@ def _check_parents(book: LabelFile) -> None:
             raise ValueError(f"{book.name} has the code {code!r}, but {parent!r} as a parent; spell them alike")
 
 
-def _parent(row: Row, table: Table) -> str:
+def _parent(row: Row, table: InputTable) -> str:
     cells = row.whole.items() if isinstance(row.whole, dict) else zip(table.source.header, row.whole, strict=False)
     parent = as_text(next((cell for name, cell in cells if folded(name) in PARENT_NAMES), None), "parent")
     if isinstance(parent, Fault):

@@ -36,7 +36,7 @@ class Row(NamedTuple):
     whole: Whole = ()
 
 
-class Table:
+class InputTable:
     """The rows of a file, or of standard input for `-`. Reading them says which columns and how many rows were used.
 
     Bad rows raise one ValueError, at the end. If they are skipped and no label is needed, each gives an empty text,
@@ -49,13 +49,13 @@ class Table:
         self.source = Source((), "", "")
         """What was found, once reading has begun."""
 
-    def remembering(self, names: Names | None, multi_label: bool) -> "Table":
+    def remembering(self, names: Names | None, multi_label: bool) -> "InputTable":
         """Return this table, to be read as a model's training rows were unless a flag says otherwise."""
         separator = self.reading.label_separator or next(iter((names or {}).get(SEPARATOR) or ()), None)
         if separator and not multi_label:
             raise ValueError(f"--label-separator is {separator!r}, but the model has one label a row; leave it out")
         reading = replace(self.reading, multi_label=multi_label, label_separator=separator)
-        return Table(self.path, replace(self.columns, remembered=names), reading)
+        return InputTable(self.path, replace(self.columns, remembered=names), reading)
 
     @property
     def to_remember(self) -> Mapping[str, list[str]]:

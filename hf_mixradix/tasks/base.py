@@ -23,7 +23,7 @@ from ..fitting.decisions import Calibration
 from ..fitting.hybrid import fit_beside
 from ..fitting.label_texts import LabelTexts, blend_label_texts, with_texts
 from ..fitting.new_labels import add_labels, remove_labels
-from ..fitting.sampling import MAX_SAMPLE_VALUES, Sampler, check_class_names
+from ..fitting.sampling import MAX_SAMPLE_VALUES, DatasetEncoder, check_class_names
 from ..heads.digit_sizes import MAX_LOSS
 from ..heads.settle import BeamReport
 from ..heads.torch_utils import evaluating
@@ -180,7 +180,11 @@ class MixedRadixModel(MixedRadixNetwork):
             dataset, data_collator = [{"input_ids": row} for row in LabelTexts.of(self).rows], None
         elif dataset is None:
             raise ValueError("place_labels needs a dataset, unless the model has label_texts to read")
-        sampler, head, shared = Sampler(self, data_collator, batch_size, progress), self.head, dist.is_initialized()
+        sampler, head, shared = (
+            DatasetEncoder(self, data_collator, batch_size, progress),
+            self.head,
+            dist.is_initialized(),
+        )
         if shared and isinstance(self.backbone, NgramModel):
             self.backbone.table.broadcast()
         if not head.adopted and (not head.is_trained if restart is None else restart):
@@ -220,13 +224,13 @@ class MixedRadixModel(MixedRadixNetwork):
             dataset: The training rows, which say how many examples each label had.
             held_out: Labelled rows that training did not see, on which the texts' share is chosen.
         """
-        blend_label_texts(Sampler(self, data_collator, batch_size, progress=False), dataset, held_out)
+        blend_label_texts(DatasetEncoder(self, data_collator, batch_size, progress=False), dataset, held_out)
 
     def settle_beam(
         self, dataset: Any, data_collator: Collator | None = None, *, batch_size: int = 32, **options: Any
     ) -> BeamReport:
         """Choose the prediction beam on inputs not used in training. `options` are the head's `settle_beam`'s."""
-        sampler = Sampler(self, data_collator, batch_size, progress=False)
+        sampler = DatasetEncoder(self, data_collator, batch_size, progress=False)
         features, _ = sampler.features(shuffled_rows(dataset, BEAM_SAMPLE), 4 * BEAM_SAMPLE, "Settling the beam")
         return self.head.settle_beam(features, **options)
 
@@ -252,7 +256,7 @@ class MixedRadixModel(MixedRadixNetwork):
             confidence: The chance that a promised precision holds.
         """
         found = calibrate(
-            Sampler(self, data_collator, batch_size, progress=False), held_out, others, repeats, confidence
+            DatasetEncoder(self, data_collator, batch_size, progress=False), held_out, others, repeats, confidence
         )
         self.config.calibration = found.to_dict()
         return found
@@ -298,7 +302,7 @@ class MixedRadixModel(MixedRadixNetwork):
                     kept[name] += own_values(item, name)
                 yield item
 
-        sampler = Sampler(self, data_collator, batch_size, progress, ngrams=False)
+        sampler = DatasetEncoder(self, data_collator, batch_size, progress, ngrams=False)
         features, labels = sampler.features(noting(), limit, "Encoding", row_count(dataset))
         if len(features) >= limit:
             raise ValueError(too_many)
@@ -343,7 +347,7 @@ class MixedRadixModel(MixedRadixNetwork):
         Only the rows of their likeliest labels and of their rarer n-grams change, so little else does.
         """
         collator = data_collator and LabelCollator(data_collator, self)
-        update(Sampler(self, collator, batch_size, progress=False), corrections, add, remove)
+        update(DatasetEncoder(self, collator, batch_size, progress=False), corrections, add, remove)
 
     def compress(
         self,
@@ -366,7 +370,7 @@ class MixedRadixModel(MixedRadixNetwork):
         calibration, collator = self.calibration, data_collator and LabelCollator(data_collator, self)
         if held_out is not None and is_read_once(held_out):
             raise ValueError("held_out is read twice, but this one can be read only once; pass a list")
-        report = compress(Sampler(self, collator, batch_size, progress=False), held_out, max_loss, bits)
+        report = compress(DatasetEncoder(self, collator, batch_size, progress=False), held_out, max_loss, bits)
         self.config.calibration = None
         if calibration and held_out is not None and not calibration.extra_rows:
             self.calibrate(held_out, collator, confidence=calibration.confidence, batch_size=batch_size)

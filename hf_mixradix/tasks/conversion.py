@@ -16,7 +16,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..backbones.batches import Collator, batches, shuffled_rows
-from ..fitting.sampling import MAX_SAMPLE_VALUES, Sampler, padding_collator
+from ..fitting.sampling import MAX_SAMPLE_VALUES, DatasetEncoder, padding_collator
 from ..heads.scorer import IndexState
 from ..models.loading import STOCK_MODELS
 from ..models.output_layer import check_logits_come_from, check_no_adapter, classifier_settings, output_layer_settings
@@ -90,7 +90,7 @@ def from_flat(
     collator, first = data_collator or padding_collator(converted), list(itertools.islice(rows, 2))
     for make in itertools.islice(batches(first, collator, batch_size), 1):
         check_logits_come_from(original, settings["output_layer"], converted.backbone_inputs(make()))
-    sampler = Sampler(converted, lambda items: converted.backbone_inputs(collator(items)), batch_size, progress)
+    sampler = DatasetEncoder(converted, lambda items: converted.backbone_inputs(collator(items)), batch_size, progress)
     features, _ = sampler.features(itertools.chain(first, rows), limit, "Calibrating")
     converted.conversion_report = _calibrate(converted, features, agreement)
     logger.log(logging.WARNING if converted.conversion_report.warning else logging.INFO, converted.conversion_report)

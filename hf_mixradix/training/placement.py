@@ -12,7 +12,7 @@ from ..backbones.inspection import is_pretrained
 from ..backbones.ngrams.model import NgramModel
 from ..fitting.calibration import can_calibrate
 from ..fitting.hybrid import choose_mix, fit_beside
-from ..fitting.sampling import Sampler
+from ..fitting.sampling import DatasetEncoder
 from ..tasks.base import MixedRadixModel
 from .arguments import option
 from .callbacks import core_model
@@ -130,7 +130,7 @@ class Placement(TrainerCallback):
         if self.model.ngrams and not self.trainer.is_fsdp_enabled and (rows := self._held_out()) is not None:
             with self.trainer.accelerator.autocast():
                 collator, size = self._sampling().values()
-                choose_mix(Sampler(self.model, collator, size, progress=False), rows)
+                choose_mix(DatasetEncoder(self.model, collator, size, progress=False), rows)
 
     def blend_label_texts(self) -> None:
         """Put the labels' texts into the trained rows, if the model reads them."""

@@ -2,7 +2,7 @@ import torch
 from torch.testing import assert_close
 
 from hf_mixradix.backbones.batches import batches, is_batch
-from hf_mixradix.fitting.sampling import Sampler
+from hf_mixradix.fitting.sampling import DatasetEncoder
 from tests.helpers import tiny_model
 
 LENGTHS = [3, 40, 5, 4, 12, 3, 11, 6]
@@ -15,7 +15,7 @@ def test_rows_of_similar_length_share_a_batch_within_both_limits():
 
 
 def test_features_come_back_in_the_order_of_the_rows():
-    sampler = Sampler(tiny_model(num_labels=8), batch_size=3, progress=False)
+    sampler = DatasetEncoder(tiny_model(num_labels=8), batch_size=3, progress=False)
     features, labels = sampler.features(ROWS)
     assert labels.tolist() == list(range(8))
     for row, found in zip(ROWS, features, strict=True):

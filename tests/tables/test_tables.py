@@ -15,14 +15,14 @@ import pytest
 from hf_mixradix.tables.columns import Columns
 from hf_mixradix.tables.formats.lines import MAX_LINE
 from hf_mixradix.tables.formats.source import Reading
-from hf_mixradix.tables.reading import MAX_CELL, Table
+from hf_mixradix.tables.reading import MAX_CELL, InputTable
 
 ROWS = [("café, cook", "007"), ('say "hi"; bye', "7"), ("two\nlines", "1.10"), ("label", "1.1"), ("text", "NA")]
 
 
 def read(path, labelled=True, text=None, label=None, remembered=None, **reading):
     columns = Columns({"text": text, **({"label": label} if labelled else {})}, remembered)
-    return [row[1 : 2 + labelled] for row in Table(path, columns, Reading(**reading))]
+    return [row[1 : 2 + labelled] for row in InputTable(path, columns, Reading(**reading))]
 
 
 def texts(path, **options):

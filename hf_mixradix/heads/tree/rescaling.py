@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.ood import doubted
+from ...kernels.ood import mix_uniform
 from ...kernels.reference import NO_LABEL, SHORTEST
 from .tree import Tree
 
@@ -69,7 +69,7 @@ def _fit_softmax(tree: Tree, features: Tensor, logits: Tensor, top: Tensor, righ
 
     def total(values: Tensor) -> Tensor:
         log_probs, normalisers, doubt = parts(values)
-        scores = (doubted(log_probs, normalisers, features, doubt) if doubts else log_probs)[:, 0].exp()
+        scores = (mix_uniform(log_probs, normalisers, features, doubt) if doubts else log_probs)[:, 0].exp()
         return F.binary_cross_entropy(scores.clamp(1e-6, 1 - 1e-6), right, reduction="sum")
 
     doubts = tree.plan.options.normalize  # A converted model's stays a softmax, which `to_flat` can give back.

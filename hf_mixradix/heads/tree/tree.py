@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels import ood as doubt
-from ...kernels.bounds import HASTES, LEAST_K, Weights
+from ...kernels.bounds import EARLY_STOP_MARGINS, LEAST_K, Weights
 from ...kernels.reference import BLOCK, exact_topk, joined
 from ..options import HeadPlan
 from ..scorer import Searched, TopK
@@ -57,14 +57,14 @@ class Tree(TreeWeights):
         log_probs, labels, normalisers, is_exact = self.best(features, k, exact, scan, mask)
         if (weights := self.plan.options.doubt) is not None and mask is None:
             kernel = _cpu_doubt() if features.is_cpu and not torch.compiler.is_compiling() else doubt
-            log_probs = kernel.doubted(log_probs, normalisers, features.detach(), weights)
+            log_probs = kernel.mix_uniform(log_probs, normalisers, features.detach(), weights)
         elif weights is not None and mask is not None:
             # With the mean of the allowed labels, whose doubted form gives their sum.
             whole, count = self.best(features, 1, exact, scan).normalisers, (mask.to(labels.device) & self.live).sum(-1)
             scores = (
                 torch.cat([log_probs, -count.log().expand(len(labels))[:, None]], 1) + (normalisers - whole)[:, None]
             )
-            scores = doubt.doubted(scores, whole, features.detach(), weights)
+            scores = doubt.mix_uniform(scores, whole, features.detach(), weights)
             log_probs = scores[:, :-1] - scores[:, -1:] - count.log().view(-1, 1)
         return (TopK if is_exact else Searched)(log_probs, labels)
 
@@ -142,7 +142,7 @@ class Tree(TreeWeights):
         """Search with a compiled kernel, and score every label for the examples that it leaves."""
         scan, state, haste = method is Method.SCAN, self.search, 0.0
         if state.haste and k <= LEAST_K and mask is None and state.is_fresh:  # Nothing else was measured.
-            haste = HASTES[state.haste]
+            haste = EARLY_STOP_MARGINS[state.haste]
         small = method is Method.SMALL
         result = self.index.kept(small, self._build_kernel, small).search(features, k, scan, mask, haste)
         if result.saw_edit:  # Through memory that the weights share with something else, such as a NumPy array.

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...codes.clustering import cluster_codes
 from ...kernels.devices import has_triton
-from ...kernels.ood import doubted
+from ...kernels.ood import mix_uniform
 from ...kernels.products import linear
 from ...kernels.reference import BLOCK, NO_LABEL, SCALE, exact_topk, project
 from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length
@@ -162,7 +162,7 @@ class TreeWeights(Scorer):
         if (doubt := self.plan.options.doubt) is None:
             return logits.log_softmax(1)
         total = logits.logsumexp(1)
-        return doubted(logits - total[:, None], total, features, doubt)
+        return mix_uniform(logits - total[:, None], total, features, doubt)
 
     def set_doubt(self, doubt: Sequence[float] | None) -> None:
         self.plan = replace(self.plan, options=replace(self.plan.options, doubt=doubt))

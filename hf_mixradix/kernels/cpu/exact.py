@@ -41,7 +41,7 @@ class Scores:
         Args:
             scan: Pass over no group.
             mask: `[n or 1, labels]`, true where a label is allowed.
-            haste: One of `bounds.HASTES`.
+            haste: One of `bounds.EARLY_STOP_MARGINS`.
         """
         inputs = (features if features.dtype is torch.float32 else features.float()).contiguous().numpy(force=True)
         n, masks = len(inputs), _NO_MASK if mask is None else view(mask.view(torch.uint8))

@@ -1,4 +1,4 @@
-"""`doubt.doubted` in Numba, for a few labels an example. In torch it takes as long as the search."""
+"""`ood.mix_uniform` in Numba, for a few labels an example. In torch it takes as long as the search."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ..reference import NO_LABEL, SHORTEST
 from .compiling import Array, compiled, dot
 
 
-def doubted(log_probs: Tensor, normalisers: Tensor, features: Tensor, doubt: Sequence[float]) -> Tensor:
+def mix_uniform(log_probs: Tensor, normalisers: Tensor, features: Tensor, doubt: Sequence[float]) -> Tensor:
     """It overwrites `log_probs`."""
     _doubt(log_probs.numpy(), normalisers.numpy(), features.float().numpy(force=True), *doubt)
     return log_probs

@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputColumns:
     """What all the blocks of one output share."""
 
     described: Callable[[int], dict[str, str]]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any, TextIO
 
-from .block import ABSENT, Block, Layout, cell_text
+from .block import ABSENT, Block, OutputColumns, cell_text
 
 _encode = json.JSONEncoder().encode
 
@@ -25,7 +25,7 @@ def _json(value: Any) -> str:
     return _encode(cell_text(value))
 
 
-def write_json_lines(blocks: Iterable[Block], layout: Layout, file: TextIO) -> None:
+def write_json_lines(blocks: Iterable[Block], layout: OutputColumns, file: TextIO) -> None:
     start = functools.cache(lambda label: _encode(layout.described(max(label, 0)))[:-1] + ', "score": ')
     for block in blocks:
         columns = [

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from .block import Block, Layout, cell_text, spooled
+from .block import Block, OutputColumns, cell_text, spooled
 
 UNFIT = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
 
@@ -36,7 +36,7 @@ def _array(cells: list[Any], kind: Any) -> Any:
     return pa.array(cells, kind)
 
 
-def write_parquet(blocks: Iterable[Block], layout: Layout, path: Path) -> None:
+def write_parquet(blocks: Iterable[Block], layout: OutputColumns, path: Path) -> None:
     types: dict[str, Any] = {"text": pa.string()}
     described = functools.cache(layout.described)
 

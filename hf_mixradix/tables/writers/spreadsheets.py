@@ -11,7 +11,7 @@ from typing import Any
 
 from ...messages import say
 from ..formats.source import Number
-from .block import Block, Layout, cell_text, spooled
+from .block import Block, OutputColumns, cell_text, spooled
 
 SHEET_ROWS, SHEET_COLUMNS, CELL_CHARACTERS, NUMBER_DIGITS = 2**20, 2**14, 2**15 - 1, 15
 """Excel's limits."""
@@ -19,7 +19,7 @@ _FORMULA = re.compile(r"(?!([+-]+|[+-]\d+([.,]\d+)?)\Z)([\t\r]|\s*[=+@-])")
 _NOT_XML = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}[_\x00-\x08\x0b-\x1f\ufffe\uffff])")
 
 
-def _rows(blocks: Iterable[Block], layout: Layout, safe: Callable[[Any], Any]) -> Iterator[Iterable[Any]]:
+def _rows(blocks: Iterable[Block], layout: OutputColumns, safe: Callable[[Any], Any]) -> Iterator[Iterable[Any]]:
     """Yield the header, and then the rows."""
 
     @functools.cache
@@ -47,7 +47,7 @@ def _csv_cell(cell: Any) -> Any:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def write_csv(blocks: Iterable[Block], layout: Layout, path: Path) -> None:
+def write_csv(blocks: Iterable[Block], layout: OutputColumns, path: Path) -> None:
     # Without the byte order mark, Excel would misread every accented letter.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         rows = _rows(spooled(blocks, path.parent, lambda _: None), layout, _csv_cell)
@@ -75,7 +75,7 @@ def _xlsx_cell(cell: Any) -> Any:
     return text
 
 
-def write_workbook(blocks: Iterable[Block], layout: Layout, path: Path) -> None:
+def write_workbook(blocks: Iterable[Block], layout: OutputColumns, path: Path) -> None:
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
     from openpyxl.utils import get_column_letter
