@@ -15,7 +15,7 @@ from tests.helpers import clustered, random_head, run_python
 COUNT = 5003
 PRODUCTS = """
 import numba, numpy as np, torch
-from hf_mixradix.kernels import four_bits, simd
+from hf_mixradix.kernels.cpu import four_bits, simd
 from tests.helpers import random_head
 
 @numba.njit
@@ -136,8 +136,8 @@ def test_a_table_damaged_unseen_is_never_read_out_of_bounds():
     tables = [head.scorer.layout.table(level).numpy() for level in range(2)]
     assert not head.topk(features, 3).exact
     tables[0][:, ::3] = tables[1][:, ::2] = 2**30
-    found = head.topk(features, 3).labels
-    assert 0 <= found.min() <= found.max() < COUNT
+    with pytest.raises(IndexError):
+        head.topk(features, 3)
 
 
 @pytest.mark.parametrize("features", ["", "+avx,+avx2"], ids=["portable", "avx2"])
