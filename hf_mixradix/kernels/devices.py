@@ -45,10 +45,16 @@ def is_transformed() -> bool:
     return torch.jit.is_tracing() or torch._C._functorch.peek_interpreter_stack() is not None
 
 
+def gpu_kernels() -> ModuleType:
+    """Return the `kernels.gpu` package, the only way in to the Triton kernels. Check `has_triton` first."""
+    return importlib.import_module(".gpu", __package__)
+
+
 def row_kernels(weight: Tensor) -> ModuleType:
     """Return the module whose `chosen_logits`, `query_gradients`, `row_gradients` and `update_rows` suit a table."""
     if weight.is_cuda and weight.dtype != torch.float64 and has_triton(weight.device):
-        return importlib.import_module(".gpu.rows", __package__)
+        rows: ModuleType = gpu_kernels().rows
+        return rows
     if weight.is_cpu and weight.dtype == torch.float32:
         return importlib.import_module(".cpu.rows", __package__)
     return reference
