@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution, constraints, register_kl
 
 from ..codes.planner import whole_number
@@ -227,9 +227,11 @@ register_kl(LabelDistribution, LabelDistribution)(LabelDistribution.kl)
 
 def _stamp(kind: Scorer) -> list[object]:
     """Return what a step changes. A fused optimizer's shows only in the values, which a GPU would have to wait for."""
-    weights = [one for one in kind._parameters.values() if type(one) is torch.nn.Parameter and not one.is_inference()]
+    weights = [
+        one for one in kind._parameters.values() if issubclass(type(one), nn.Parameter) and not one.is_inference()
+    ]
     bias: Any = kind._parameters.get("bias")
-    is_readable = type(bias) is torch.nn.Parameter and bias.is_cpu and not is_transformed()
+    is_readable = issubclass(type(bias), nn.Parameter) and bias.is_cpu and not is_transformed()
     return [is_readable and bias.tolist(), *(weight._version for weight in weights)]
 
 

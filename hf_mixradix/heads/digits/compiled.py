@@ -12,8 +12,12 @@ from ..scorer import Scorer
 from .rotary import GAIN
 
 WEIGHTS = ("projection", "offset", "weight", "bias", "moves")
-_PLAIN = (Tensor, nn.Parameter)
 _SHARED = (torch.float32, torch.int32, torch.int64)
+
+
+def _is_plain(tensor: object) -> bool:
+    """Whether this is an ordinary tensor or parameter. A `DTensor` may pass `isinstance` as a parameter."""
+    return type(tensor) is Tensor or issubclass(type(tensor), nn.Parameter)
 
 
 class Compiled:
@@ -27,7 +31,7 @@ class Compiled:
 
     def __call__(self, kind: Scorer, features: Tensor, beam: int = 0) -> Any:
         """Return the kernels for sampling, or for a search with this beam; None if torch must do the work."""
-        if torch.compiler.is_compiling() or type(features) not in _PLAIN:
+        if torch.compiler.is_compiling() or not _is_plain(features):
             return None
         if not (features.is_cpu or has_triton(features.device)):
             return None
@@ -35,7 +39,7 @@ class Compiled:
             return None
         tensors: list[Any] = [*kind._parameters.values(), *kind._modules["layout"]._buffers.values()]  # type: ignore[union-attr]
         # The kept kernels hold their memory, so no other tensor can have taken one of their addresses.
-        key = [(kind.plan, features.is_cpu), *[type(tensor) in _PLAIN and tensor.data_ptr() for tensor in tensors]]
+        key = [(kind.plan, features.is_cpu), *[_is_plain(tensor) and tensor.data_ptr() for tensor in tensors]]
         kept_key, kernels = self._kept
         if key != kept_key:
             if not all(key[1:]) or any(tensor.device != features.device for tensor in tensors):
