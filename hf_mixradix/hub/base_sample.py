@@ -19,7 +19,11 @@ KEEP_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 def _values(weight: Tensor) -> Tensor | None:
     """Return evenly spaced values, or None for a quantized, sharded or offloaded weight."""
-    if type(weight) is not nn.Parameter or weight.is_meta or not weight.is_floating_point() or weight.itemsize < 2:
+    # `isinstance` would also accept a DTensor or any other tensor subclass that is only flagged as a parameter.
+    if not issubclass(type(weight), nn.Parameter) or weight.is_meta:
+        return None
+    # bitsandbytes can pack 4-bit values into a floating-point dtype, and then only `quant_state` tells.
+    if not weight.is_floating_point() or weight.itemsize < 2 or hasattr(weight, "quant_state"):
         return None
     return weight.detach().flatten()[:: max(1, weight.numel() // VALUES)][:VALUES].float().cpu()
 

@@ -2,6 +2,7 @@ import math
 import pickle
 import random
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -109,6 +110,27 @@ def test_prediction_without_gradients_reads_the_live_table():
         with torch.no_grad():
             found = model(ids)[0]
         assert_close(found, model(ids)[0])
+
+
+def test_a_parameter_subclass_takes_the_fused_kernel_but_a_tensor_subclass_does_not(monkeypatch):
+    class WatchedParameter(torch.nn.Parameter):
+        data = grad = property(lambda self: pytest.fail("prediction must not use .data or .grad"))
+
+    class WrappedTensor(torch.Tensor):
+        pass
+
+    model, tokenizer = mr.fit_ngrams(TEXTS, hidden_size=8)
+    ids = tokenizer(TEXTS, padding=True, return_tensors="pt").input_ids
+    expected = model(ids)[0]
+    row_sums = Mock(wraps=cpu_ngrams.row_sums)
+    monkeypatch.setattr(cpu_ngrams, "row_sums", row_sums)
+    with torch.no_grad():
+        model.table.weight.__class__ = WatchedParameter
+        assert_close(model(ids)[0], expected)
+        assert row_sums.call_count == 1
+        model.table.weight = torch.nn.Parameter(model.table.weight.detach().as_subclass(WrappedTensor))
+        assert_close(model(ids)[0].as_subclass(torch.Tensor), expected)
+        assert row_sums.call_count == 1
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -79,8 +79,11 @@ class NgramTable(nn.Module):
 
     def _stored(self) -> list[Any] | None:
         """Return the tensors that hold the rows, if those are plain fp32."""
-        weight = self._parameters.get("weight")
-        return [weight] if type(weight) is nn.Parameter and weight.dtype == torch.float32 else None
+        weight: Any = self._parameters.get("weight")
+        # `isinstance` would also accept a DTensor or any other tensor subclass that is only flagged as a parameter.
+        if issubclass(type(weight), nn.Parameter) and weight.dtype == torch.float32:
+            return [weight]
+        return None
 
     def _viewed(self) -> list[Any]:
         """Return the width, and views of the rows and of their scales."""
