@@ -2,18 +2,25 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..heads.labels import IGNORED
 from .inspection import INPUT_RANKS
 
-Collator = Callable[[list[Any]], Any]
+Example: TypeAlias = Mapping[str, Any]
+"""One item of a data set: its columns by name, such as `input_ids` and `labels`."""
+Batch: TypeAlias = Mapping[str, Any]
+"""A model's inputs for several examples, by name. Each tensor is `[batch, ...]`."""
+Examples: TypeAlias = Iterable[Example] | Dataset[Example]
+"""A data set: a list, a `datasets.Dataset`, a torch `Dataset`, a stream, or a `DataLoader`, whose items are batches."""
+Collator: TypeAlias = Callable[[list[Example]], Batch]
+
 LABEL_COLUMNS = ("labels", "label", "label_ids")
 MOST_MEL_BINS = 256
 """One spectrogram has the name and the rank of a batch of waves, but those are longer than this."""
