@@ -5,7 +5,7 @@ FLOORS_VENV ?= .venv-floors
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test test-floors lint gpu
+.PHONY: demo test test-floors lint gpu tables
 
 demo: $(VENV)/.runtime
 	$(BIN)/hf-mixradix demo
@@ -18,6 +18,10 @@ gpu:
 	HF_MIXRADIX_GPU_KERNELS=0 $(PYTHON) -m pytest -q tests/test_gpu.py
 	HF_MIXRADIX_GPU_KERNELS=1 $(PYTHON) -m pytest -q tests/test_gpu.py
 	HF_MIXRADIX_GPU_KERNELS=1 $(PYTHON) -m benchmarks.gpu
+
+# Rewrites the tables of figures in README.md and docs/ from benchmarks/results/. It needs nothing installed.
+tables:
+	$(PYTHON) -m benchmarks.tables
 
 # The same tests on the oldest versions that pyproject.toml allows.
 test-floors:
