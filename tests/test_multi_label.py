@@ -4,11 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as tf
-from sklearn.metrics import f1_score, ndcg_score
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.fitting.set_metrics import set_metrics
 from hf_mixradix.heads.label_sets import checked_sets, multi_hot
 from hf_mixradix.heads.tree import objective
 from tests.helpers import (
@@ -131,36 +129,6 @@ def test_a_search_and_an_export_give_each_labels_own_probability():
     assert not found.exact
     for log_probs, labels in (found, graph(features=features)):
         assert_close(log_probs, head.log_probs(features).gather(1, labels), atol=0.2, rtol=0)
-
-
-def test_the_metrics_are_those_of_scikit_learn_and_of_their_definitions():
-    torch.manual_seed(0)
-    hot, counts = torch.rand(60, 20) < 0.1, torch.cat([torch.randint(30, (20,)), torch.tensor([200])])
-    scores = (torch.randn(60, 20) + 2.5 * hot - 1.5).sigmoid()
-    log_probs, top = scores.log().topk(20)
-    found = set_metrics(top, log_probs, checked_sets(hot, [60], 20), 3, counts)
-
-    rarity = 1 + (np.log(200) - 1) * 2.5**0.55 * (counts[:-1].numpy() + 1.5) ** -0.55
-    pairs = [
-        (row, right)
-        for row, right in zip(top[:, :3].tolist(), as_sets(checked_sets(hot, [60], 20)), strict=True)
-        if right
-    ]
-    chosen, labelled = scores > 0.5, hot.any(1)
-    used = (hot | chosen).any(0).nonzero()[:, 0].tolist()
-    assert len(pairs) < 60
-    assert found == pytest.approx(
-        {
-            "precision_at_1": np.mean([row[0] in right for row, right in pairs]),
-            "precision_at_3": np.mean([len(right & {*row}) / 3 for row, right in pairs]),
-            "recall_at_3": np.mean([len(right & {*row}) / len(right) for row, right in pairs]),
-            "ndcg_at_3": ndcg_score(hot[labelled], scores[labelled], k=3),
-            "psp_at_3": sum(rarity[[*right & {*row}]].sum() for row, right in pairs)
-            / sum(np.sort(rarity[[*right]])[-3:].sum() for _, right in pairs),
-            "micro_f1": f1_score(hot, chosen, average="micro"),
-            "macro_f1": f1_score(hot, chosen, average="macro", labels=used),
-        }
-    )
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,10 @@ from torch import nn
 from ..backbones.inspection import max_length
 from ..backbones.ngrams.tokenizer import NgramTokenizer
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+RawInput: TypeAlias = "str | os.PathLike[str] | Image"
 LONGEST = 4096
 """Tokens, for a model that states no limit."""
 TOKENS_AT_ONCE = 4096

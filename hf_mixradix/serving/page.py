@@ -1,8 +1,8 @@
 """The parts of an HTML page. It has no script and loads nothing, and all text is escaped here."""
 
 import html
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 STYLE = """
 :root { color-scheme: light dark; --ink: #1c2430; --dim: #56626e; --rule: #dde3e8; --mark: #1769aa; --paper: #fff }
@@ -28,77 +28,126 @@ polyline { fill: none; stroke: var(--mark); stroke-width: 2.5; vector-effect: no
   .stacked td { display: block; border: 0; padding: .1rem 0 .1rem 5.5rem; text-align: left; max-width: none }
   .stacked td::before { content: attr(data-name); float: left; margin-left: -5.5rem; color: var(--dim) } }
 """
-POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-LONGEST_TEXT = 140
+CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+MAX_CHARACTERS = 140
+"""A longer label or quoted input is cut short."""
 
 
-def _text(text: str) -> str:
-    return html.escape(text if len(text) <= LONGEST_TEXT else text[: LONGEST_TEXT - 1].rstrip() + "…")
+class TitledLabel(NamedTuple):
+    name: str
+    title: str
+
+    @property
+    def has_title(self) -> bool:
+        return self.title not in ("", self.name)
 
 
-def paragraph(text: str, lead: bool = False) -> str:
-    return f"""<p{' class="lead"' * lead}>{html.escape(text)}</p>\n"""
-
-
-def heading(title: str, note: str, level: int = 2) -> str:
-    return f"<h{level}>{html.escape(title)}</h{level}>" + paragraph(note)
-
-
-def _cell(value: Any) -> str:
-    """A float is a share, a tuple is a label with its title, and a list is of example texts."""
-    if isinstance(value, int | float):
-        return f"{value:,}" if isinstance(value, int) else f"{value:.1%}"
-    if isinstance(value, tuple):
-        return _text(value[0]) + (f"<small>{_text(value[1])}</small>" if value[1] not in ("", value[0]) else "")
-    if isinstance(value, list):
-        return f"<ul>{''.join(f'<li>{_text(item)}</li>' for item in value)}</ul>"
-    return "" if value is None else html.escape(value)
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]], stacked: bool = False) -> str:
-    """Return a table. On a narrow screen, each row of a `stacked` one is a block of its own."""
-    if not (rows := list(rows)):
-        return paragraph("None.")
-    names = list(map(html.escape, header))
-    kinds = [
-        ' class="number"' * any(isinstance(cell, int | float) for cell in cells) for cells in zip(*rows, strict=True)
-    ]
-    lines = ["".join(f"<th{kind}>{name}</th>" for kind, name in zip(kinds, names, strict=True))]
-    for row in rows:
-        cells = zip(kinds, names, map(_cell, row), strict=True)
-        lines.append("".join(f'<td{kind} data-name="{name}">{cell}</td>' for kind, name, cell in cells))
-    body = "".join(f"<tr>{line}</tr>\n" for line in lines)
-    return f'<div class="table{" stacked" * stacked}"><table>{body}</table></div>\n'
-
-
-def curve(points: Sequence[tuple[float, float]], marks: Sequence[tuple[float, float]], across: str, up: str) -> str:
-    """Plot shares against shares. Places are percentages of the figure, so its text keeps its size at any width."""
-    lowest = min(9, int(10 * min(y for _, y in (*points, *marks)))) / 10
-    step = 2 if lowest >= 0.9 else 5 if lowest >= 0.8 else 10
-
-    def down(y: float) -> float:
-        return round(100 * (1 - y) / (1 - lowest), 2)
-
-    parts = []
-    for y in range(100, round(100 * lowest) - 1, -step):
-        at = f"{down(y / 100)}%"
-        parts.append(f'<line x1="0" x2="100%" y1="{at}" y2="{at}"/>')
-        parts.append(f'<text x="-6" y="{at}" dy="4" text-anchor="end">{y}%</text>')
-    for x in range(0, 101, 25):
-        parts.append(f'<line x1="{x}%" x2="{x}%" y1="0" y2="100%"/>')
-        parts.append(f'<text x="{x}%" y="100%" dy="20" text-anchor="middle">{x}%</text>')
-    line = " ".join(f"{100 * x:.2f},{down(y)}" for x, y in points)
-    parts += [f'<svg viewBox="0 0 100 100" preserveAspectRatio="none"><polyline points="{line}"/></svg>']
-    parts += [f'<circle cx="{x:.2%}" cy="{down(y)}%" r="6"/>' for x, y in marks]
-    across, up = html.escape(across), html.escape(up)
-    parts += [f'<text x="50%" y="100%" dy="42" text-anchor="middle">{across}</text><text x="-40" y="-18">{up}</text>']
-    return f'<figure><svg role="img" aria-label="{up}, against {across}">{"".join(parts)}</svg></figure>\n'
+Cell = str | int | float | TitledLabel | list[str] | None
+"""An int is a count, a float is a share, and a list gets bullets."""
+TableRow = Sequence[Cell]
+Point = tuple[float, float]
 
 
 def page(title: str, parts: Iterable[str]) -> str:
     title = html.escape(title)
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}"><link rel="icon" href="data:,">'
+        f'<meta http-equiv="Content-Security-Policy" content="{CONTENT_SECURITY_POLICY}">'
+        '<link rel="icon" href="data:,">'
         f"<title>{title}</title><style>{STYLE}</style>\n<h1>{title}</h1>\n{''.join(parts)}</html>\n"
     )
+
+
+def paragraph(text: str, lead: bool = False) -> str:
+    attributes = ' class="lead"' if lead else ""
+    return f"<p{attributes}>{html.escape(text)}</p>\n"
+
+
+def heading(title: str, note: str, rank: int = 2) -> str:
+    """Return an `<h2>`, or a heading of another rank, with a paragraph under it."""
+    return f"<h{rank}>{html.escape(title)}</h{rank}>" + paragraph(note)
+
+
+def table(header: Sequence[str], rows: Iterable[TableRow], stacked: bool = False) -> str:
+    """Return a table. On a narrow screen, each row of a `stacked` one is a block of its own."""
+    rows = list(rows)
+    if not rows:
+        return paragraph("None.")
+    names = [html.escape(name) for name in header]
+    alignments = [_alignment(column) for column in zip(*rows, strict=True)]
+    lines = ["".join(f"<th{alignment}>{name}</th>" for alignment, name in zip(alignments, names, strict=True))]
+    for row in rows:
+        cells = zip(alignments, names, map(_cell, row), strict=True)
+        lines.append("".join(f'<td{alignment} data-name="{name}">{cell}</td>' for alignment, name, cell in cells))
+    body = "".join(f"<tr>{line}</tr>\n" for line in lines)
+    classes = "table stacked" if stacked else "table"
+    return f'<div class="{classes}"><table>{body}</table></div>\n'
+
+
+def _alignment(column: Iterable[Cell]) -> str:
+    has_numbers = any(isinstance(cell, int | float) for cell in column)
+    return ' class="number"' if has_numbers else ""
+
+
+def _cell(value: Cell) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:.1%}"
+    if isinstance(value, TitledLabel):
+        title = f"<small>{_shortened(value.title)}</small>" if value.has_title else ""
+        return _shortened(value.name) + title
+    if isinstance(value, list):
+        items = "".join(f"<li>{_shortened(item)}</li>" for item in value)
+        return f"<ul>{items}</ul>"
+    return html.escape(value)
+
+
+def _shortened(text: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        text = text[: MAX_CHARACTERS - 1].rstrip() + "…"
+    return html.escape(text)
+
+
+def curve(points: Sequence[Point], marks: Sequence[Point], x_label: str, y_label: str) -> str:
+    """Return an SVG plot of shares against shares: a line through `points`, and a dot at each of `marks`.
+
+    Positions are percentages of the figure, so that its text keeps its size at any width.
+    """
+    lowest = min(y for _, y in (*points, *marks))
+    y_min = min(9, int(10 * lowest)) / 10  # Rounded down to a tenth, and 0.9 at most.
+    x_label = html.escape(x_label)
+    y_label = html.escape(y_label)
+    line = " ".join(f"{100 * x:.2f},{_from_top(y, y_min)}" for x, y in points)
+    parts = [
+        *_grid(y_min),
+        f'<svg viewBox="0 0 100 100" preserveAspectRatio="none"><polyline points="{line}"/></svg>',
+        *(f'<circle cx="{x:.2%}" cy="{_from_top(y, y_min)}%" r="6"/>' for x, y in marks),
+        f'<text x="50%" y="100%" dy="42" text-anchor="middle">{x_label}</text>',
+        f'<text x="-40" y="-18">{y_label}</text>',
+    ]
+    return f'<figure><svg role="img" aria-label="{y_label}, against {x_label}">{"".join(parts)}</svg></figure>\n'
+
+
+def _from_top(y: float, y_min: float) -> float:
+    """Return how far down the figure a share lies, as a percentage."""
+    return round(100 * (1 - y) / (1 - y_min), 2)
+
+
+def _grid(y_min: float) -> Iterator[str]:
+    """Yield the grid's lines and their tick labels."""
+    if y_min >= 0.9:
+        step = 2
+    elif y_min >= 0.8:
+        step = 5
+    else:
+        step = 10
+    for percent in range(100, round(100 * y_min) - 1, -step):
+        y = f"{_from_top(percent / 100, y_min)}%"
+        yield f'<line x1="0" x2="100%" y1="{y}" y2="{y}"/>'
+        yield f'<text x="-6" y="{y}" dy="4" text-anchor="end">{percent}%</text>'
+    for percent in range(0, 101, 25):
+        yield f'<line x1="{percent}%" x2="{percent}%" y1="0" y2="100%"/>'
+        yield f'<text x="{percent}%" y="100%" dy="20" text-anchor="middle">{percent}%</text>'
