@@ -1,4 +1,4 @@
-"""Writing outputs so that nothing of the user's is lost."""
+"""Writing output files safely: never over the user's data, and never half finished."""
 
 import contextlib
 import os
@@ -7,38 +7,51 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import TextIO
+
+SIGNAL_EXIT_BASE = 128
+"""A shell reports a process that a signal ended with this plus the signal's number."""
 
 
 def check_free(path: Path, overwrite: bool, way_out: str = "") -> None:
-    """Refuse to write over a file, or into a folder that holds anything."""
-    if not overwrite and (any(path.iterdir()) if path.is_dir() else path.exists()):
+    """Refuse to write over a file, or into a folder that is not empty. `way_out` ends the error message."""
+    if overwrite:
+        return
+    is_in_use = any(path.iterdir()) if path.is_dir() else path.exists()
+    if is_in_use:
         raise ValueError(f"{path} is already in use; choose another, or pass --overwrite{way_out}")
 
 
 def check_output(output: Path | None, source: Path, overwrite: bool) -> None:
-    if output and output.exists() and source.exists() and output.samefile(source):
+    """Refuse an output path that is in use, and, even with `overwrite`, one that is the input file."""
+    if output is None:
+        return
+    if output.exists() and source.exists() and output.samefile(source):
         raise ValueError(f"{output} is the input file, which would be lost; choose another output")
-    if output:
-        check_free(output, overwrite)
+    check_free(output, overwrite)
 
 
 @contextlib.contextmanager
 def cleaning_up_on_sigterm() -> Iterator[None]:
     """Make SIGTERM run `finally` blocks, as Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():  # Only that one can handle signals.
+    if threading.current_thread() is not threading.main_thread():  # Only the main thread can handle signals.
         yield
         return
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    previous_handler = signal.signal(signal.SIGTERM, _exit_on_signal)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)
+
+
+def _exit_on_signal(number: int, frame: FrameType | None) -> None:
+    sys.exit(SIGNAL_EXIT_BASE + number)
 
 
 @contextlib.contextmanager
 def replacing_path(path: Path) -> Iterator[Path]:
-    """Give a path to write to. That file takes the place of `path` only once it is complete."""
+    """Yield a temporary path, which is renamed to `path` if the block succeeds and deleted if it fails."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -50,5 +63,6 @@ def replacing_path(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
+    """Like `replacing_path`, but yield the temporary file, open for UTF-8 text."""
     with replacing_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         yield file
