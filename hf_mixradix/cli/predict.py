@@ -55,7 +55,7 @@ class _Inputs:
         return self.by_key[name]
 
     def columns(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
-        wholes: list[Any] = [row.whole for row in rows]
+        wholes: list[Any] = [row.raw for row in rows]
         if wholes and isinstance(wholes[0], dict):
             names = {key: self._named(key) for key in dict.fromkeys(itertools.chain(*wholes))}
             return {name: [row.get(key, ABSENT) for row in wholes] for key, name in names.items()}

@@ -1,39 +1,36 @@
-"""Finding the text and label columns by their names or numbers."""
+"""Finding a table's text and label columns, by name or by number.
+
+A *role* is what a column is used for: "text" or "label". The text may be joined from several columns.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+# Chosen by hand.
 USUAL_NAMES = {
     "text": ("text", "sentence", "title", "job title", "description", "query", "question", "content", "body", "input"),
     "label": ("label", "labels", "class", "category", "code", "target", "intent"),
 }
-_ID = re.compile(r"(.* )?(u?u?id|index|key|no\.?|number|row)|#|unnamed.*")
+"""The column names from which each role is guessed when nothing else names it."""
+_ID_NAME = re.compile(r"(.* )?(u?u?id|index|key|no\.?|number|row)|#|unnamed.*")
+
+# Limits on error messages.
+SHOWN_COLUMNS = 20
+SHOWN_NAME_LENGTH = 40
+
 Names = Mapping[str, str | Sequence[str] | None]
-"""A role's column, or the several that are joined to make a text."""
+"""For each role, its column's name, or the names of the columns that are joined."""
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
+    """Return a column name in a form that ignores case, and treats spaces, underscores and hyphens alike."""
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
-def is_id(name: str) -> bool:
-    return bool(_ID.fullmatch(folded(name)))
-
-
-def _listed(names: Names | None, role: str) -> list[str]:
-    found = (names or {}).get(role) or []
-    return [found] if isinstance(found, str) else list(found)
-
-
-def _called(name: str, header: Sequence[str]) -> list[int]:
-    exact = [index for index, cell in enumerate(header) if cell == name]
-    return exact or [index for index, cell in enumerate(header) if folded(cell) == folded(name)]
-
-
-def _is_answers(header: Sequence[str]) -> bool:
-    """Whether this is the header of a file that `predict` wrote."""
-    return {"text", "label", "score"} <= set(header) and not {"decision", "label_2", "input_label"}.isdisjoint(header)
+def is_id_column(name: str) -> bool:
+    """Whether a column's name suggests ids or row numbers, which are never taken for a text or a label."""
+    return _ID_NAME.fullmatch(fold_name(name)) is not None
 
 
 @dataclass(frozen=True)
@@ -41,69 +38,163 @@ class Columns:
     """Which columns to read."""
 
     asked: Names
-    """For `text`, and `label` if one is needed: what its flag gave, if anything."""
+    """The roles to read: "text", and "label" if labels are needed. Each has the user's choice of column, or None."""
     remembered: Names | None = None
-    """The names that the model was trained with."""
+    """The column names that the model was trained with."""
     others: bool = False
-    """Whether the other columns are wanted too. A format that stores columns apart reads them only then."""
+    """Whether the remaining columns are wanted too. Columnar formats skip them otherwise."""
+
+    @property
+    def needs_labels(self) -> bool:
+        return "label" in self.asked
 
     @property
     def given(self) -> list[str]:
-        return [name for role in self.asked for name in _listed(self.asked, role)]
+        """The column names or numbers that the user gave, for all roles."""
+        return [name for role in self.asked for name in _names_for(self.asked, role)]
 
     @property
     def by_number(self) -> bool:
+        """Whether the user gave columns by number only, which implies that the file has no header."""
         return bool(self.given) and all(name.isdecimal() for name in self.given)
 
-    def matches(self, role: str, header: Sequence[str], usual: bool = True) -> list[list[int]]:
-        """Return the candidates for each of a role's columns, by the most specific rule that finds them all."""
-        asked, remembered = _listed(self.asked, role), _listed(self.remembered, role)
-        # One column cannot stand for several that were joined, unless it is `predict`'s own, which holds them all.
-        is_joined = len(remembered) > 1 and not _is_answers(header)
-        for names in [asked] if asked else [remembered] if is_joined else [remembered, [role]]:
-            if names and all(found := [_called(name, header) for name in names]):
-                return found
-        guesses = USUAL_NAMES[role] if usual and not (asked or is_joined) else ()
-        guessed = [index for index, name in enumerate(header) if folded(name) in guesses]
-        return [guessed] if guessed else []
+    def candidates(self, role: str, header: Sequence[str], guess: bool = True) -> list[list[int]]:
+        """Return, for each column that a role needs, the indices in `header` that could be it. Empty if any is missing.
 
-    def roles_named(self, row: Sequence[str], usual: bool = True) -> int:
-        return sum(bool(self.matches(role, row, usual)) for role in USUAL_NAMES)
+        The user's choice is the only one tried, if there is one. Otherwise the order is: the remembered names, the
+        role's own name and, with `guess`, its `USUAL_NAMES`.
+        """
+        asked = _names_for(self.asked, role)
+        if asked:
+            return _match_all(asked, header)
+
+        remembered = _names_for(self.remembered, role)
+        matches = _match_all(remembered, header)
+        # One column cannot replace several that were joined, except the `text` that `predict` writes, which holds all.
+        needs_several = len(remembered) > 1 and not _is_predict_output(header)
+        if matches or needs_several:
+            return matches
+
+        matches = _match_all([role], header)
+        if matches or not guess:
+            return matches
+
+        guesses = [index for index, name in enumerate(header) if fold_name(name) in USUAL_NAMES[role]]
+        return [guesses] if guesses else []
+
+    def count_roles(self, row: Sequence[str], guess: bool = True) -> int:
+        """Return how many of the two roles would have a column if `row` were the header."""
+        return len([role for role in USUAL_NAMES if self.candidates(role, row, guess)])
 
     def find(self, header: Sequence[str], where: str, advice: str = "") -> dict[str, list[int]]:
-        """Return the text's columns, and the label's if one is needed."""
-        named = [index for index, name in enumerate(header) if name.strip()]
+        """Return the column indices of each role that was asked for, or raise if they are missing or ambiguous.
 
-        def only(candidates: list[int], role: str, name: str = "") -> int:
-            if len(candidates) == 1:
-                return candidates[0]
-            if not candidates and name.isdecimal() and 1 <= int(name) <= len(header):
-                return int(name) - 1
-            problem = f"several columns could be the {role}" if candidates else f"no {role} column was found"
-            problem += f" for --{role}-column {name}" if name else ""
-            shown = ", ".join(repr(header[index][:40]) for index in (candidates or named)[:20])
-            joining = ", which can be repeated to join several" if role == "text" else ""
-            raise ValueError(f"{where}: {problem} among {shown}; name it with --{role}-column{joining}{advice}")
+        Args:
+            where: The place in the file, which starts each error message.
+            advice: Ends the message when a column cannot be chosen.
+        """
+        self._check_labels_are_not_predictions(header, where)
+        self._check_joined_columns_are_present(header, where)
+        chooser = _ColumnChooser(header, where, advice)
 
-        if "label" in self.asked and not self.asked["label"] and _is_answers(header):
+        found: dict[str, list[int]] = {}
+        for role in self.asked:
+            names = _names_for(self.asked, role)
+            if names:
+                found[role] = [chooser.by_name_or_number(role, name) for name in names]
+            else:
+                found[role] = [chooser.only(role, indices) for indices in self.candidates(role, header)]
+
+        taken = [index for indices in found.values() for index in indices]
+        if len(set(taken)) < len(taken):
+            repeated = max(taken, key=taken.count)
+            raise ValueError(f"{where}: the column {header[repeated]!r} is asked for twice")
+
+        for role in self.asked:
+            if not found[role]:
+                found[role] = [chooser.by_elimination(role, taken)]
+        return found
+
+    def _check_labels_are_not_predictions(self, header: Sequence[str], where: str) -> None:
+        if self.needs_labels and not self.asked["label"] and _is_predict_output(header):
             raise ValueError(
                 f"{where} holds a model's answers, so its label column is not the truth; name the column of right "
                 "labels with --label-column, such as decision once people have filled it in"
             )
-        if len(joined := _listed(self.remembered, "text")) > 1 and not (
-            self.asked["text"] or self.matches("text", header)
-        ):
+
+    def _check_joined_columns_are_present(self, header: Sequence[str], where: str) -> None:
+        remembered = _names_for(self.remembered, "text")
+        if len(remembered) > 1 and not self.asked["text"] and not self.candidates("text", header):
             raise ValueError(
-                f"{where}: the model was trained on the columns {', '.join(map(repr, joined))}; "
+                f"{where}: the model was trained on the columns {', '.join(map(repr, remembered))}; "
                 "add what is missing, or name others with --text-column"
             )
-        found = {
-            role: [only(_called(name, header), role, name) for name in _listed(self.asked, role)]
-            or [only(candidates, role) for candidates in self.matches(role, header)]
-            for role in self.asked
-        }
-        taken = [index for indices in found.values() for index in indices]
-        if len(set(taken)) < len(taken):
-            raise ValueError(f"{where}: the column {header[max(taken, key=taken.count)]!r} is asked for twice")
-        others = [index for index in named if index not in taken and not is_id(header[index])]
-        return {role: found[role] or [only(others if taken and len(named) == 2 else [], role)] for role in found}
+
+
+class _ColumnChooser:
+    """Picks one column of a header, or raises an error that lists the choices."""
+
+    def __init__(self, header: Sequence[str], where: str, advice: str) -> None:
+        self.header = header
+        self.where = where
+        self.advice = advice
+        self.named = [index for index, name in enumerate(header) if name.strip()]
+
+    def by_name_or_number(self, role: str, name: str) -> int:
+        matches = _match(name, self.header)
+        if not matches and name.isdecimal() and 1 <= int(name) <= len(self.header):
+            return int(name) - 1
+        return self.only(role, matches, name)
+
+    def by_elimination(self, role: str, taken: list[int]) -> int:
+        """Return the remaining column of a two-column table, unless it holds ids."""
+        remaining = []
+        if taken and len(self.named) == 2:
+            remaining = [index for index in self.named if index not in taken and not is_id_column(self.header[index])]
+        return self.only(role, remaining)
+
+    def only(self, role: str, candidates: list[int], asked_name: str = "") -> int:
+        if len(candidates) == 1:
+            return candidates[0]
+
+        if candidates:
+            problem = f"several columns could be the {role}"
+            choices = candidates
+        else:
+            problem = f"no {role} column was found"
+            choices = self.named
+        if asked_name:
+            problem += f" for --{role}-column {asked_name}"
+        shown = ", ".join(repr(self.header[index][:SHOWN_NAME_LENGTH]) for index in choices[:SHOWN_COLUMNS])
+        remedy = f"name it with --{role}-column"
+        if role == "text":
+            remedy += ", which can be repeated to join several"
+        raise ValueError(f"{self.where}: {problem} among {shown}; {remedy}{self.advice}")
+
+
+def _names_for(names: Names | None, role: str) -> list[str]:
+    entry = names.get(role) if names else None
+    if not entry:
+        return []
+    return [entry] if isinstance(entry, str) else list(entry)
+
+
+def _match(name: str, header: Sequence[str]) -> list[int]:
+    """Return the indices of the columns with exactly this name or, if there are none, with the same folded name."""
+    exact = [index for index, cell in enumerate(header) if cell == name]
+    if exact:
+        return exact
+    folded = fold_name(name)
+    return [index for index, cell in enumerate(header) if fold_name(cell) == folded]
+
+
+def _match_all(names: Sequence[str], header: Sequence[str]) -> list[list[int]]:
+    """Return each name's matches, or nothing if any name has none."""
+    matches = [_match(name, header) for name in names]
+    return matches if all(matches) else []
+
+
+def _is_predict_output(header: Sequence[str]) -> bool:
+    """Whether this is the header of a spreadsheet that `predict` wrote."""
+    has_prediction = {"text", "label", "score"}.issubset(header)
+    return has_prediction and any(name in header for name in ("decision", "label_2", "input_label"))

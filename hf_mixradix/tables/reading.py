@@ -1,4 +1,4 @@
-"""Texts and labels from a file or a data set, one row at a time. Every cell stays text."""
+"""Reading texts and labels from a file or a data set, one row at a time, and reporting the bad rows."""
 
 import json
 import re
@@ -8,175 +8,283 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..messages import say
 from .columns import Columns, Names
-from .formats.detect import open_source
-from .formats.source import Fault, Number, Reading, Source, Whole
-from .label_lists import split_labels, written_list
+from .formats.detect import is_standard_input, open_source
+from .formats.source import Fault, JsonNumber, RawRow, Reading, Source
+from .label_lists import parse_list_literal, split_labels
 
 MAX_CELL = 100_000
-"""Characters."""
+"""The limit on the characters of one text or label."""
 SHOWN_ROWS = 100
-"""For each kind of fault."""
-UNSEEN_MARKS = str.maketrans("\xa0\u2007\u202f", "   ", "\u200b\u2060\ufeff")
-"""No-break spaces, and spaces of no width."""
+"""A message lists at most this many kinds of fault, and this many rows for each."""
+SEPARATOR_KEY = "label_separator"
+"""A saved model keeps its label separator under this key, among its column names."""
 NO_LABEL = Fault("has no label; fill it in, or remove the row")
-SEPARATOR = "label_separator"
-"""Its key among the names that a model remembers."""
+NO_TEXT = Fault("has no text; fill it in, or remove the row")
+
+_NO_BREAK_SPACES = "\xa0\u2007\u202f"
+_ZERO_WIDTH_SPACES = "\u200b\u2060\ufeff"
+_PLAIN_SPACES = str.maketrans(_NO_BREAK_SPACES, " " * len(_NO_BREAK_SPACES), _ZERO_WIDTH_SPACES)
+_MULTI_HOT_VALUES = frozenset({"0", "1", "0.0", "1.0", "true", "false"})
 
 
 class Row(NamedTuple):
     number: int
+    """Its line, row or item in the file, from 1."""
     text: str
-    """Or an image's path."""
-    label: Any = ""
-    """A string, or a list of them in a multi-label table."""
-    whole: Whole = ()
+    """The text, or an image's path."""
+    label: str | list[str] = ""
+    """A list in a multi-label table, and "" if no label was asked for."""
+    raw: RawRow = ()
+    """All its cells, as they were read."""
 
 
 class InputTable:
-    """The rows of a file, or of standard input for `-`. Reading them says which columns and how many rows were used.
+    """The rows of a file, of a folder of images, or of standard input for the path `-`.
 
-    Bad rows raise one ValueError, at the end. If they are skipped and no label is needed, each gives an empty text,
-    so that later rows keep their places.
+    Iterating reads the file, and tells the user which columns and how many rows were used. See `checked_rows`.
     """
 
     def __init__(self, path: Path, columns: Columns, reading: Reading = Reading()) -> None:  # noqa: B008
-        self.path, self.columns, self.reading = path, columns, reading
-        self.name = "standard input" if str(path) == "-" else str(path)
+        self.path = path
+        self.columns = columns
+        self.reading = reading
+        self.name = "standard input" if is_standard_input(path) else str(path)
         self.source = Source((), "", "")
-        """What was found, once reading has begun."""
+        """What the reader found. It is empty until iteration begins."""
 
     def remembering(self, names: Names | None, multi_label: bool) -> "InputTable":
-        """Return this table, to be read as a model's training rows were unless a flag says otherwise."""
-        separator = self.reading.label_separator or next(iter((names or {}).get(SEPARATOR) or ()), None)
+        """Return this table, set to be read as a model's training file was. Options that the user gave still win.
+
+        Args:
+            names: The training table's `to_remember`.
+            multi_label: Whether the model is multi-label.
+        """
+        separator = self.reading.label_separator
+        saved_separators = names.get(SEPARATOR_KEY) if names else None
+        if saved_separators and not separator:
+            separator = saved_separators[0]
         if separator and not multi_label:
             raise ValueError(f"--label-separator is {separator!r}, but the model has one label a row; leave it out")
-        reading = replace(self.reading, multi_label=multi_label, label_separator=separator)
-        return InputTable(self.path, replace(self.columns, remembered=names), reading)
+        columns = replace(self.columns, remembered=names)
+        reading = replace(self.reading, multi_label=multi_label, label_separator=separator or None)
+        return InputTable(self.path, columns, reading)
 
     @property
     def to_remember(self) -> Mapping[str, list[str]]:
-        return {**self.source.names, **({SEPARATOR: [mark]} if (mark := self.reading.label_separator) else {})}
+        """The column names and the label separator, to be saved with a model that is trained on this table."""
+        names = dict(self.source.names)
+        if self.reading.label_separator:
+            names[SEPARATOR_KEY] = [self.reading.label_separator]
+        return names
 
     def __iter__(self) -> Iterator[Row]:
-        with open_source(self.path, self.columns, self.reading, self.name) as self.source:
-            yield from checked_rows(self.source, self.name, "label" in self.columns.asked, self.reading)
-
-
-class _Labels:
-    """Reads label cells. Unless it is told, a list shows that rows have several labels, as does a first written one."""
-
-    def __init__(self, reading: Reading) -> None:
-        self.separator, self.is_first = reading.label_separator, True
-        self.several = True if self.separator else reading.multi_label
-
-    def __call__(self, cell: Any) -> str | list[str] | Fault:
-        if isinstance(cell, list):
-            if self.several is False and len(cell) > 1:
-                return Fault("has a list of labels, where one label a row is needed; keep one")
-            if self.several is False:
-                return self(next(iter(cell), None))
-            self.several = True
-            return self._listed(cell)
-        text = as_text(cell, "label")
-        if isinstance(text, Fault):
-            return text
-        text = plain_label(text)
-        if text and self.is_first and self.several is None:
-            self.is_first, self.several = False, written_list(text) is not None or None
-        return self._listed(split_labels(text, self.separator)) if self.several else text
-
-    @staticmethod
-    def _listed(cells: Sequence[Any]) -> list[str] | Fault:
-        labels = []
-        for cell in cells:
-            if isinstance(text := as_text(cell, "label"), Fault):
-                return text
-            labels.append(plain_label(text))
-        if len(labels) > 2 and set(labels) <= {"0", "1", "0.0", "1.0", "true", "false"}:
-            return Fault("has a 0 or 1 for every label; list the names of those that it has")
-        return list(dict.fromkeys(filter(None, labels)))
+        with open_source(self.path, self.columns, self.reading, self.name) as source:
+            self.source = source
+            yield from checked_rows(source, self.name, self.columns.needs_labels, self.reading)
 
 
 def checked_rows(source: Source, name: str, is_labelled: bool, reading: Reading) -> Iterator[Row]:
-    """Yield the usable rows. Those before the first that shows a table to be multi-label have a string as label."""
-    used = [f"{role} from {' + '.join(map(repr, names))}" for role, names in source.names.items()]
-    say(f"Reading {name}: {', '.join(filter(None, [source.how, *used]))}.")
-    count, empty, bare, faults, skips = 0, 0, 0, defaultdict(list), reading.skip_bad_rows
-    labels = _Labels(reading)
-    unlabelled: list[Row] = []  # They are bad only if no later row has several labels.
-    for number, cells, whole in source.records:
+    """Yield a source's usable rows, and tell the user what was read.
+
+    Bad rows raise one ValueError, at the end, unless `reading.skip_bad_rows` is set. A skipped row of an unlabelled
+    table is yielded with an empty text, so that later rows keep their positions.
+
+    A table may turn out to be multi-label partway through. The rows before that point have a string as their label.
+    """
+    _say_what_is_read(source, name)
+    skip_bad_rows = reading.skip_bad_rows
+    label_parser = _LabelParser(reading) if is_labelled else None
+    report = _Report(name, source.unit)
+    # These are bad rows unless the table turns out to be multi-label.
+    rows_without_label: list[Row] = []
+
+    for number, cells, raw in source.records:
         if cells is None:
-            empty += 1
+            report.empty_rows += 1
             continue
-        row = cells if isinstance(cells, Fault) else _row(number, cells, whole, labels if is_labelled else None)
+        row = cells if isinstance(cells, Fault) else _parse_row(number, cells, raw, label_parser)
         if isinstance(row, Fault):
-            faults[row.problem].append(number)
-            if skips and not is_labelled:
-                yield Row(number, "", "", whole)
+            report.faults[row.problem].append(number)
+            if skip_bad_rows and not is_labelled:
+                yield Row(number, "", "", raw)
         elif is_labelled and row.label == "":
-            unlabelled.append(row)
-        elif skips or not faults:
-            count, bare = count + 1, bare + (row.label == [])
+            rows_without_label.append(row)
+        elif skip_bad_rows or not report.faults:
+            report.good_rows += 1
+            if row.label == []:
+                report.empty_label_sets += 1
             yield row
-    if labels.several:
-        count += len(unlabelled)
-        yield from (row._replace(label=[]) for row in unlabelled)
-    elif unlabelled:
-        faults[NO_LABEL.problem] = [row.number for row in unlabelled]
-    bad, in_order = sum(map(len, faults.values())), sorted(faults.items(), key=lambda fault: fault[1][0])
-    listing = "".join(f"\n  {_places(source.unit, numbers)} {problem}" for problem, numbers in in_order[:SHOWN_ROWS])
-    if bad and not skips:
-        raise ValueError(f"{name} has {bad:,} bad row(s); mend them, or pass --skip-bad-rows:{listing}")
-    notes = f" as multi-label, {bare + len(unlabelled):,} with no label" if is_labelled and labels.several else ""
-    notes += f", and passed over {empty:,} empty one(s)" if empty else ""
-    say(f"Read {count:,} row(s) of {name}{notes}." + (f" Skipped {bad:,} bad row(s):{listing}" if bad else ""))
+
+    multi_label = label_parser is not None and bool(label_parser.multi_label)
+    if multi_label:
+        report.good_rows += len(rows_without_label)
+        report.empty_label_sets += len(rows_without_label)
+        for unlabelled in rows_without_label:
+            yield unlabelled._replace(label=[])
+    elif rows_without_label:
+        report.faults[NO_LABEL.problem] = [unlabelled.number for unlabelled in rows_without_label]
+
+    if report.faults and not skip_bad_rows:
+        raise ValueError(report.error_message())
+    say(report.summary(multi_label))
 
 
-def _places(unit: str, numbers: list[int]) -> str:
-    more = f" and {len(numbers) - SHOWN_ROWS:,} more" if len(numbers) > SHOWN_ROWS else ""
-    shown = ", ".join(map(str, numbers[:SHOWN_ROWS])) + more
-    return f"each of {unit}s {shown}" if len(numbers) > 1 else f"{unit} {shown}"
-
-
-def plain_label(name: str) -> str:
-    """Return one spelling for labels that look the same, such as an accented letter as one character or as two."""
-    return (name if name.isascii() else unicodedata.normalize("NFC", name.translate(UNSEEN_MARKS))).strip()
-
-
-def _row(number: int, cells: Sequence[Any], whole: Whole, labels: _Labels | None) -> Row | Fault:
-    texts = []
-    for cell in cells[:-1] if labels else cells:
-        if isinstance(text := as_text(cell, "text"), Fault):
-            return text
-        texts.append(text)
-    text, label = " ".join(filter(None, texts)), labels(cells[-1]) if labels else ""
-    if isinstance(label, Fault):
-        return label
-    if labels and not text.strip():
-        return NO_LABEL if label == "" else Fault("has no text; fill it in, or remove the row")
-    return Row(number, text, label, whole)
-
-
-def as_text(cell: Any, role: str) -> str | Fault:
+def as_text(cell: object, role: str) -> str | Fault:
+    """Return a cell as text, or the reason why it cannot be a text or a label. An empty cell gives ""."""
     if isinstance(cell, str):
         if len(cell) > MAX_CELL:
             return Fault(f"has a {role} past the limit of {MAX_CELL:,} characters; shorten it")
         return whole_characters(cell).replace("\r\n", "\n")
     if isinstance(cell, Fault):
         return cell
-    if isinstance(cell, Number):  # 1.10 is a code, but 1.0 is the number 1.
+    if isinstance(cell, JsonNumber):  # 1.10 is a code, but 1.0 is the number 1.
         return re.sub(r"\.0+$", "", str(cell))
-    if not isinstance(cell, int | float | Decimal | None):
-        return Fault(f"has a {type(cell).__name__} as its {role}; store it as text")
-    if cell is None or cell != cell:
+    if cell is None:
         return ""
-    return json.dumps(cell) if isinstance(cell, bool) else str(cell).removesuffix(".0")
+    if isinstance(cell, bool):
+        return json.dumps(cell)
+    if isinstance(cell, int | float | Decimal):
+        is_nan = cell != cell
+        return "" if is_nan else str(cell).removesuffix(".0")
+    return Fault(f"has a {type(cell).__name__} as its {role}; store it as text")
 
 
 def whole_characters(text: str) -> str:
-    """Replace the half of a surrogate pair that a text holds if it was cut in an emoji, since UTF-8 has none."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    """Replace unpaired surrogates, which UTF-8 cannot encode. A text that was cut inside an emoji has one."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def plain_label(name: str) -> str:
+    """Return one spelling for labels that look the same: Unicode NFC, with plain spaces and none at the ends."""
+    if not name.isascii():
+        name = unicodedata.normalize("NFC", name.translate(_PLAIN_SPACES))
+    return name.strip()
+
+
+class _LabelParser:
+    """Parses a table's label cells in order, and infers whether the table is multi-label if nobody said so.
+
+    It is multi-label once any cell is a list, or if its first filled cell is a list literal such as `['a', 'b']`.
+    """
+
+    def __init__(self, reading: Reading) -> None:
+        self.separator = reading.label_separator
+        self.multi_label = True if self.separator else reading.multi_label
+        """None while it is not known."""
+        self.has_seen_label = False
+
+    def parse(self, cell: object) -> str | list[str] | Fault:
+        if isinstance(cell, list):
+            return self._parse_list(cell)
+        text = as_text(cell, "label")
+        if isinstance(text, Fault):
+            return text
+        label = plain_label(text)
+
+        if label and not self.has_seen_label:
+            self.has_seen_label = True
+            if self.multi_label is None and parse_list_literal(label) is not None:
+                self.multi_label = True
+        if self.multi_label:
+            return _distinct_labels(split_labels(label, self.separator))
+        return label
+
+    def _parse_list(self, items: Sequence[object]) -> str | list[str] | Fault:
+        if self.multi_label is not False:
+            self.multi_label = True
+            return _distinct_labels(items)
+        if len(items) > 1:
+            return Fault("has a list of labels, where one label a row is needed; keep one")
+        return self.parse(items[0] if items else None)
+
+
+def _distinct_labels(items: Sequence[object]) -> list[str] | Fault:
+    """Return one row's labels in order, without repeats or empty ones."""
+    labels = []
+    for item in items:
+        text = as_text(item, "label")
+        if isinstance(text, Fault):
+            return text
+        labels.append(plain_label(text))
+    if len(labels) > 2 and _MULTI_HOT_VALUES.issuperset(labels):
+        return Fault("has a 0 or 1 for every label; list the names of those that it has")
+    return list(dict.fromkeys(filter(None, labels)))
+
+
+def _parse_row(number: int, cells: Sequence[object], raw: RawRow, label_parser: _LabelParser | None) -> Row | Fault:
+    """Join a record's text cells and, with a `label_parser`, parse its last cell as the label."""
+    text_cells = cells if label_parser is None else cells[:-1]
+    parts = []
+    for cell in text_cells:
+        part = as_text(cell, "text")
+        if isinstance(part, Fault):
+            return part
+        if part:
+            parts.append(part)
+    text = " ".join(parts)
+    if label_parser is None:
+        return Row(number, text, "", raw)
+
+    label = label_parser.parse(cells[-1])
+    if isinstance(label, Fault):
+        return label
+    if not text.strip():
+        return NO_LABEL if label == "" else NO_TEXT
+    return Row(number, text, label, raw)
+
+
+def _say_what_is_read(source: Source, name: str) -> None:
+    details = [source.description] if source.description else []
+    for role, column_names in source.names.items():
+        details.append(f"{role} from {' + '.join(map(repr, column_names))}")
+    say(f"Reading {name}: {', '.join(details)}.")
+
+
+class _Report:
+    """Counts the rows of one table, and words the outcome."""
+
+    def __init__(self, name: str, unit: str) -> None:
+        self.name = name
+        self.unit = unit
+        self.good_rows = 0
+        self.empty_rows = 0
+        self.empty_label_sets = 0
+        self.faults: defaultdict[str, list[int]] = defaultdict(list)
+        """The numbers of the bad rows, by their problem."""
+
+    @property
+    def bad_rows(self) -> int:
+        return sum(len(numbers) for numbers in self.faults.values())
+
+    def error_message(self) -> str:
+        return f"{self.name} has {self.bad_rows:,} bad row(s); mend them, or pass --skip-bad-rows:{self._list_faults()}"
+
+    def summary(self, multi_label: bool) -> str:
+        message = f"Read {self.good_rows:,} row(s) of {self.name}"
+        if multi_label:
+            message += f" as multi-label, {self.empty_label_sets:,} with no label"
+        if self.empty_rows:
+            message += f", and passed over {self.empty_rows:,} empty one(s)"
+        message += "."
+        if self.faults:
+            message += f" Skipped {self.bad_rows:,} bad row(s):{self._list_faults()}"
+        return message
+
+    def _list_faults(self) -> str:
+        """Return an indented line for each problem, in the order in which they first occur."""
+        problems = sorted(self.faults, key=lambda problem: self.faults[problem][0])
+        return "".join(f"\n  {self._list_rows(self.faults[problem])} {problem}" for problem in problems[:SHOWN_ROWS])
+
+    def _list_rows(self, numbers: list[int]) -> str:
+        if len(numbers) == 1:
+            return f"{self.unit} {numbers[0]}"
+        shown = ", ".join(map(str, numbers[:SHOWN_ROWS]))
+        if len(numbers) > SHOWN_ROWS:
+            shown += f" and {len(numbers) - SHOWN_ROWS:,} more"
+        return f"each of {self.unit}s {shown}"

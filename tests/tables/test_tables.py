@@ -3,6 +3,7 @@ import datetime
 import gzip
 import io
 import json
+import sys
 import zipfile
 from pathlib import Path
 
@@ -21,8 +22,10 @@ ROWS = [("café, cook", "007"), ('say "hi"; bye', "7"), ("two\nlines", "1.10"), 
 
 
 def read(path, labelled=True, text=None, label=None, remembered=None, **reading):
-    columns = Columns({"text": text, **({"label": label} if labelled else {})}, remembered)
-    return [row[1 : 2 + labelled] for row in InputTable(path, columns, Reading(**reading))]
+    """Return each row as `(text, label)`, or as `(text,)` if it is not `labelled`."""
+    asked = {"text": text, "label": label} if labelled else {"text": text}
+    table = InputTable(path, Columns(asked, remembered), Reading(**reading))
+    return [(row.text, row.label) if labelled else (row.text,) for row in table]
 
 
 def texts(path, **options):
@@ -36,6 +39,14 @@ def file(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def messages(monkeypatch):
+    """The list of what the reader tells the user."""
+    said = []
+    monkeypatch.setattr("hf_mixradix.tables.reading.say", said.append)
+    return said
 
 
 def workbook(path, **sheets):
@@ -94,7 +105,8 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     numbers = [7, 7, 1.1, 1.1, "NA"]
     for row in [("Report",), (), ("Text", "Label"), *((text, n) for (text, _), n in zip(ROWS, numbers, strict=True))]:
         book.active.append(row)
-    book.active["B4"].number_format, book.active["B6"].number_format = "000", "0.00"
+    book.active["B4"].number_format = "000"
+    book.active["B6"].number_format = "0.00"
     book.create_sheet("Notes").append(["written in May"])
     book.active.append(["clerk", 11011])
     book.active["B9"].number_format = r"00\-0000"
@@ -107,7 +119,8 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
 
 
 def test_a_sheet_is_taken_only_if_no_other_could_hold_the_rows(tmp_path):
-    jobs, codes = [["Beruf", "Klasse"], ["Koch", "35"]], [["code", "description"], ["35", "Chefs"]]
+    jobs = [["Beruf", "Klasse"], ["Koch", "35"]]
+    codes = [["code", "description"], ["35", "Chefs"]]
     path = workbook(tmp_path / "a.xlsx", jobs=jobs, codes=codes)
     for labelled in (True, False):
         with pytest.raises(ValueError, match=r"\['jobs', 'codes'\]; choose one with --sheet"):
@@ -120,7 +133,7 @@ def test_a_sheet_is_taken_only_if_no_other_could_hold_the_rows(tmp_path):
     assert read(path) == [("Chefs", "35")]
 
 
-def test_a_workbooks_errors_formulas_and_escapes(tmp_path, capsys):
+def test_a_workbooks_errors_formulas_and_escapes(tmp_path, messages):
     rows = [["a_x000D_\nb", "c_x000D_", "#REF!"], ["d", "#N/A"], ['="e"&"f"', "g"], ["h", "=1+1"], ["i", "=2+2"]]
     path = workbook(tmp_path / "a.xlsx", jobs=[["text", "label", "unused"], *rows])
     with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as new:
@@ -128,7 +141,7 @@ def test_a_workbooks_errors_formulas_and_escapes(tmp_path, capsys):
             part = old.read(name).replace(b"1+1</f><v />", b"1+1</f><v>2</v>")
             new.writestr(name, part.replace(b"2+2</f><v />", b"2+2</f><v>0</v>"))
     assert read(tmp_path / "b.xlsx", skip_bad_rows=True) == [("a\nb", "c"), ("h", "2")]
-    said = capsys.readouterr().err
+    said = "\n".join(messages)
     assert "sheet 'jobs', header in row 1, text from 'text', label from 'label'" in said
     assert "row 3 has the error #N/A" in said
     assert "each of rows 4, 6 has a formula with no stored result" in said
@@ -194,7 +207,8 @@ def test_one_text_a_line_and_fasttext(file):
 
 
 def test_text_columns_are_joined_and_all_are_needed_again(file):
-    path, remembered = file("title,body,label\na,b,1\n,c,2\n"), {"text": ["body", "title"]}
+    path = file("title,body,label\na,b,1\n,c,2\n")
+    remembered = {"text": ["body", "title"]}
     assert read(path, text=["body", "title"]) == read(path, remembered=remembered) == [("b a", "1"), ("c", "2")]
     with pytest.raises(ValueError, match="trained on the columns"):
         texts(file("id,title\n1,a\n"), remembered=remembered)
@@ -205,12 +219,12 @@ def test_an_empty_row_of_a_lone_column_keeps_its_place(file, tmp_path):
     assert texts(workbook(tmp_path / "a.xlsx", new=[["text"], ["a"], [], ["b"], [""]])) == ["a", "", "b"]
 
 
-def test_bad_rows_are_reported_together_and_skipped_on_request(file, capsys):
+def test_bad_rows_are_reported_together_and_skipped_on_request(file, messages):
     path = file('text,label\na,\nb,1\n"c,2\nd,3\ne,\nf,g,4\n"h\ni",5\n')
     with pytest.raises(ValueError, match=r"(?s)4 bad.*lines 2, 6 has no label.*line 4 has a broken.*line 7 has more"):
         read(path)
     assert read(path, skip_bad_rows=True) == [("b", "1"), ("d", "3"), ("h\ni", "5")]
-    assert "Read 3 row(s)" in capsys.readouterr().err
+    assert "Read 3 row(s)" in messages[-1]
     assert texts(path, skip_bad_rows=True) == ["a", "b", "", "d", "e", "", "h\ni"]
 
 
@@ -271,12 +285,14 @@ def test_joined_files_keep_no_byte_order_mark(file):
 
 @pytest.mark.parametrize("name", ["-", "a.csv", "a.csv.gz"])
 def test_gzip_parquet_and_xlsx_are_known_under_any_name(file, tmp_path, monkeypatch, name):
-    pq.write_table(pa.table({"text": ["a"], "label": ["b"]}), parquet := tmp_path / "parquet")
+    parquet = tmp_path / "parquet"
+    pq.write_table(pa.table({"text": ["a"], "label": ["b"]}), parquet)
     book = workbook(tmp_path / "book", jobs=[["text", "label"], ["a", "b"]])
     for plain in (b"text,label\na,b\n", parquet.read_bytes(), book.read_bytes()):
         for content in (plain, gzip.compress(plain)):
             monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
             assert read(Path("-") if name == "-" else file(content, name)) == [("a", "b")]
+            assert not sys.stdin.closed
 
 
 def test_labels_that_look_the_same_are_one(file):

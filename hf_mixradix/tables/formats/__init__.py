@@ -1,1 +1,1 @@
-"""One reader for each kind of file. Each returns a `Source`, and none knows what makes a text or a label."""
+"""One reader for each file format. Each returns a `Source` of raw cells, which `reading.py` makes texts and labels."""

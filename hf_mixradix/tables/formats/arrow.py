@@ -1,60 +1,101 @@
-"""Parquet files and the splits of a `datasets` data set."""
+"""Reading Arrow data: Parquet files, and the splits of a `datasets` data set."""
 
 import json
-from collections.abc import Callable, Iterable
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import IO, TYPE_CHECKING
 
 from ..columns import Columns
-from .source import Source, chosen
+from .source import Record, Selection, Source
 
+if TYPE_CHECKING:
+    import datasets
+    import pyarrow as pa
+
+# Chosen by hand.
 BATCH_ROWS = 4096
 
+UNLABELLED_ID = -1
+"""The id that `datasets` stores in a ClassLabel column for an example with no label."""
 
-def read_parquet(file: BinaryIO, columns: Columns, name: str) -> Source:
-    import pyarrow.parquet
+ClassNames = dict[object, str | None]
+"""The names of a ClassLabel's ids."""
+BatchReader = Callable[[list[str]], Iterable["pa.RecordBatch | pa.Table"]]
+"""Reads the named columns, a batch of rows at a time."""
+
+
+def read_parquet(file: IO[bytes], columns: Columns, name: str) -> Source:
+    import pyarrow.parquet  # Arrow is slow to import.
 
     try:
-        table = pyarrow.parquet.ParquetFile(file)
+        parquet = pyarrow.parquet.ParquetFile(file)
     except pyarrow.ArrowException as error:
         raise ValueError(f"{name} cannot be read as Parquet: {error}") from error
-    return _read(table.schema_arrow, lambda keys: table.iter_batches(BATCH_ROWS, columns=keys), columns, name)
+
+    def read_batches(column_names: list[str]) -> Iterable["pa.RecordBatch"]:
+        return parquet.iter_batches(BATCH_ROWS, columns=column_names)
+
+    return _read_arrow(parquet.schema_arrow, read_batches, columns, name)
 
 
-def read_split(split: Any, columns: Columns, name: str) -> Source:
-    def batches(keys: list[str]) -> Iterable[Any]:
-        return split.select_columns(keys).with_format("arrow").iter(BATCH_ROWS)
+def read_split(split: "datasets.Dataset", columns: Columns, name: str) -> Source:
+    def read_batches(column_names: list[str]) -> Iterable["pa.Table"]:
+        return split.select_columns(column_names).with_format("arrow").iter(BATCH_ROWS)
 
-    return _read(split.features.arrow_schema, batches, columns, name)
-
-
-def _read(schema: Any, batches: Callable[[list[str]], Iterable[Any]], columns: Columns, name: str) -> Source:
-    indices, names = chosen(schema.names, columns.find(schema.names, name))
-    keys = schema.names if columns.others else [schema.names[index] for index in indices]
-    indices = [keys.index(schema.names[index]) for index in indices]
-    classes = _class_names(schema)
-
-    def cells(batch: Any, key: str) -> list[Any]:
-        column = batch[key]
-        # Widened as it is, a float32 1.1 would be the label 1.100000023841858.
-        values = (column.cast("string").cast("double") if column.type == "float32" else column).to_pylist()
-        return _named(values, classes[key]) if key in classes else values
-
-    rows = (row for batch in batches(keys) for row in zip(*(cells(batch, key) for key in keys), strict=True))
-    records = ((number, [row[index] for index in indices], row) for number, row in enumerate(rows, 1))
-    types = {field.name: field.type for field in schema if field.name not in classes}
-    return Source(records, "row", "", names, keys, types)
+    return _read_arrow(split.features.arrow_schema, read_batches, columns, name)
 
 
-def _class_names(schema: Any) -> dict[str, dict[int, str | None]]:
-    """`datasets` stores a ClassLabel, or a list of them, as ids with -1 for none, and the names in the schema."""
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    items = {key: kind[0] if isinstance(kind, list) else kind.get("feature", kind) for key, kind in features.items()}
-    return {
-        key: {-1: None, **dict(enumerate(item["names"]))}
-        for key, item in items.items()
-        if isinstance(item, dict) and item.get("_type") == "ClassLabel"
-    }
+def _read_arrow(schema: "pa.Schema", read_batches: BatchReader, columns: Columns, name: str) -> Source:
+    selection = Selection.of(schema.names, columns.find(schema.names, name))
+    selected = [schema.names[index] for index in selection.indices]
+    header = schema.names if columns.others else selected
+    positions = [header.index(column) for column in selected]
+    class_names = _class_names(schema)
+
+    rows = _rows(read_batches(header), header, class_names)
+    types = {field.name: field.type for field in schema if field.name not in class_names}
+    return Source(_records(rows, positions), "row", "", selection.names, header, types)
 
 
-def _named(values: list[Any], names: dict[int, str | None]) -> list[Any]:
-    return [_named(value, names) if isinstance(value, list) else names.get(value, value) for value in values]
+def _records(rows: Iterable[Sequence[object]], positions: list[int]) -> Iterator[Record]:
+    for number, row in enumerate(rows, 1):
+        yield number, [row[position] for position in positions], row
+
+
+def _rows(
+    batches: Iterable["pa.RecordBatch | pa.Table"], header: list[str], class_names: Mapping[str, ClassNames]
+) -> Iterator[Sequence[object]]:
+    for batch in batches:
+        values = [_python_values(batch[column], class_names.get(column)) for column in header]
+        yield from zip(*values, strict=True)
+
+
+def _python_values(column: "pa.Array | pa.ChunkedArray", class_names: ClassNames | None) -> list[object]:
+    if column.type == "float32":
+        # Cast directly to a double, the label 1.1 would become 1.100000023841858.
+        column = column.cast("string").cast("double")
+    values = column.to_pylist()
+    if class_names is None:
+        return values
+    return _ids_to_names(values, class_names)
+
+
+def _ids_to_names(values: list[object], names: ClassNames) -> list[object]:
+    return [_ids_to_names(value, names) if isinstance(value, list) else names.get(value, value) for value in values]
+
+
+def _class_names(schema: "pa.Schema") -> dict[str, ClassNames]:
+    """Return the names for each column that is a ClassLabel, or a list of them. `datasets` keeps them in the schema."""
+    if not schema.metadata or b"huggingface" not in schema.metadata:
+        return {}
+    metadata = json.loads(schema.metadata[b"huggingface"])
+    features = metadata.get("info", {}).get("features", {})
+
+    class_names: dict[str, ClassNames] = {}
+    for column, feature in features.items():
+        # A list is written either as `[item]` or as `{"feature": item}`.
+        item = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(item, dict) and item.get("_type") == "ClassLabel":
+            names: ClassNames = dict(enumerate(item["names"]))
+            names[UNLABELLED_ID] = None
+            class_names[column] = names
+    return class_names

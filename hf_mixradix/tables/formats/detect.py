@@ -1,57 +1,68 @@
-"""Opening a file or standard input, and choosing its reader."""
+"""Opening a file or standard input, detecting its format, and choosing its reader."""
 
 import contextlib
 import gzip
 import io
-import itertools
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import click
+from typing import cast
 
 from ..columns import Columns
 from .arrow import read_parquet
-from .delimited import headers, read_delimited
+from .delimited import HeaderGuess, guess_header, read_delimited
 from .images import read_images
-from .lines import LABEL_MARK, TOP_LINES, checked_lines, read_fasttext, read_texts
+from .lines import FASTTEXT_PREFIX, checked_lines, peek_lines, read_fasttext, read_texts
 from .objects import read_json
 from .source import Reading, Source
 from .workbook import read_workbook
 
 FORMATS = ("csv", "tsv", "json", "parquet", "xlsx", "lines", "fasttext")
-SUFFIXES = {f".{name}": name for name in FORMATS[:5]} | {".jsonl": "json", ".ndjson": "json"}
-STARTS = {"parquet": b"PAR1\x15", "xlsx": b"PK\x03\x04"}
-GZIP_START = b"\x1f\x8b"
+FORMATS_BY_SUFFIX = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".parquet": "parquet",
+    ".xlsx": "xlsx",
+}
+MAGIC_BYTES = {"parquet": b"PAR1\x15", "xlsx": b"PK\x03\x04"}
+GZIP_MAGIC_BYTES = b"\x1f\x8b"
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
+
+_Stream = io.BufferedReader | gzip.GzipFile
+
+
+def is_standard_input(path: Path) -> bool:
+    return str(path) == "-"
 
 
 @contextlib.contextmanager
 def open_source(path: Path, columns: Columns, reading: Reading, name: str) -> Iterator[Source]:
+    """Open a table of any format. Records are read lazily, so errors in the `with` block get clear messages too.
+
+    Args:
+        path: A file, which may be gzipped; a folder of images; or `-` for standard input.
+        name: What messages call it.
+    """
     if path.is_dir():
         yield read_images(path, columns)
         return
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
-        with contextlib.ExitStack() as stack:
-            file: Any = io.BufferedReader(stack.enter_context(click.open_file(path, "rb")))
-            stack.callback(file.detach)  # It would close standard input.
-            is_zipped = file.peek(2).startswith(GZIP_START)
-            file = gzip.GzipFile(fileobj=file) if is_zipped else file
-            binary = next((kind for kind, start in STARTS.items() if file.peek(len(start)).startswith(start)), None)
-            reading = replace(reading, format=reading.format or binary or SUFFIXES.get(suffix))
-            if reading.format in ("parquet", "xlsx"):
-                file = file if file.seekable() and not is_zipped else io.BytesIO(file.read())
+        with _open_bytes(path) as stream:
+            if not reading.format:
+                reading = replace(reading, format=_format_from_bytes_or_suffix(stream, path))
             if reading.format == "parquet":
-                yield read_parquet(file, columns, name)
+                yield read_parquet(_seekable(stream), columns, name)
             elif reading.format == "xlsx":
-                yield read_workbook(file, columns, reading, name)
+                yield read_workbook(_seekable(stream), columns, reading, name)
             else:
-                text = io.TextIOWrapper(file, reading.encoding, newline="")
-                stack.callback(text.detach)
-                yield _read_text(checked_lines(text, name), columns, reading, name)
+                with _decoding(stream, reading.encoding) as text:
+                    yield _read_text(checked_lines(text, name), columns, reading, name)
     except UnicodeError as error:
         advice = "save it as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16"
         if reading.format is None:
@@ -61,34 +72,97 @@ def open_source(path: Path, columns: Columns, reading: Reading, name: str) -> It
         raise ValueError(f"{name} cannot be read, as it is cut short or damaged: {error}") from error
 
 
+@contextlib.contextmanager
+def _open_bytes(path: Path) -> Iterator[_Stream]:
+    """Yield a stream that has `peek`, decompressed if it is gzip. Standard input is left open afterwards."""
+    with contextlib.ExitStack() as stack:
+        file = sys.stdin.buffer if is_standard_input(path) else stack.enter_context(path.open("rb"))
+        # A buffer of our own has `peek` whatever `sys.stdin` is, and fills up even if a pipe gives a byte at a time.
+        buffered: io.BufferedReader = io.BufferedReader(cast(io.RawIOBase, file))
+        stack.callback(buffered.detach)  # Otherwise it would close standard input.
+        if _starts_with(buffered, GZIP_MAGIC_BYTES):
+            yield gzip.GzipFile(fileobj=buffered)
+        else:
+            yield buffered
+
+
+@contextlib.contextmanager
+def _decoding(stream: _Stream, encoding: str) -> Iterator[io.TextIOWrapper]:
+    """Yield the stream as text with its line endings unchanged, and leave it open afterwards."""
+    text = io.TextIOWrapper(stream, encoding, newline="")
+    try:
+        yield text
+    finally:
+        text.detach()
+
+
+def _starts_with(stream: _Stream, prefix: bytes) -> bool:
+    return stream.peek(len(prefix)).startswith(prefix)
+
+
+def _seekable(stream: _Stream) -> io.BufferedReader | io.BytesIO:
+    """Parquet and xlsx need random access, so a pipe or a gzip stream is read into memory."""
+    if isinstance(stream, io.BufferedReader) and stream.seekable():
+        return stream
+    return io.BytesIO(stream.read())
+
+
+def _format_from_bytes_or_suffix(stream: _Stream, path: Path) -> str | None:
+    for file_format, magic_bytes in MAGIC_BYTES.items():
+        if _starts_with(stream, magic_bytes):
+            return file_format
+    uncompressed_name = path.name.lower().removesuffix(".gz")
+    return FORMATS_BY_SUFFIX.get(Path(uncompressed_name).suffix)
+
+
 def _read_text(lines: Iterator[str], columns: Columns, reading: Reading, name: str) -> Source:
-    top = list(itertools.islice(lines, TOP_LINES))
-    lines, kind = itertools.chain(top, lines), reading.format or _format_of(top, columns, reading, name)
-    if kind == "json":
+    top, lines = peek_lines(lines)
+    if not reading.format:
+        reading = replace(reading, format=_format_from_lines(top, columns, reading, name))
+    if reading.format == "json":
         return read_json(lines, columns, name)
-    if kind == "fasttext":
+    if reading.format == "fasttext":
         return read_fasttext(lines, columns)
-    if kind == "lines":
+    if reading.format == "lines":
         return read_texts(lines, columns, name)
-    return read_delimited(lines, columns, replace(reading, format=kind), name)
+    return read_delimited(lines, columns, reading, name)
 
 
-def _format_of(top: list[str], columns: Columns, reading: Reading, name: str) -> str:
-    """Return the format of text whose name gives none."""
+def _format_from_lines(top: list[str], columns: Columns, reading: Reading, name: str) -> str:
+    """Return a text file's format from its first lines. "tsv" stands for any table, since the delimiter is detected."""
     filled = [line for line in top if line.strip()]
-    if re.match(r'\s*(\{\s*"|\[\s*[{"])', "".join(filled[:2])):
+    if _JSON_START.match("".join(filled[:2])):
         return "json"
-    if filled and any(word.startswith(LABEL_MARK) for word in filled[0].split()):
+    if filled and any(word.startswith(FASTTEXT_PREFIX) for word in filled[0].split()):
         return "fasttext"
-    if "label" in columns.asked or columns.given or reading.delimiter or reading.header_row:
+    if columns.needs_labels or columns.given or reading.delimiter or reading.header_row:
         return "tsv"
-    delimiter, (number, header) = next(iter(headers(top, columns, reading).items()), (",", (0, [])))
-    # Among plain lines a lone word such as "title" is just another text, unless it is the first.
-    named = columns.roles_named(header) if len(header) > 1 or not "".join(top[: number - 1]).strip() else 0
-    splits = [delimiter in line for line in top[number:] if line.strip()]
-    is_even = len(header) == 1 or 2 * sum(splits) > len(splits) or not splits
-    if is_even and (named == 2 or (named and columns.roles_named(header, usual=False))):
+
+    header = guess_header(top, columns, reading)
+    num_roles = _count_header_roles(header, top, columns)
+    has_exact_name = columns.count_roles(header.cells, guess=False) > 0
+    is_clear_header = num_roles == 2 or (num_roles == 1 and has_exact_name)
+    if is_clear_header and _rows_match_header(header, top):
         return "tsv"
-    if named or (filled and all("\t" in line.strip() for line in filled)):
+
+    all_have_tabs = bool(filled) and all("\t" in line.strip() for line in filled)
+    if num_roles or all_have_tabs:
         raise ValueError(f"{name} could be a table or one text a line; pass --format csv or --format lines")
     return "lines"
+
+
+def _count_header_roles(header: HeaderGuess, top: list[str], columns: Columns) -> int:
+    # Among plain lines, a lone word such as "title" is just another text, unless it is the first.
+    has_text_above = any(line.strip() for line in top[: header.line_number - 1])
+    if len(header.cells) <= 1 and has_text_above:
+        return 0
+    return columns.count_roles(header.cells)
+
+
+def _rows_match_header(header: HeaderGuess, top: list[str]) -> bool:
+    """Whether most lines below a header of several columns contain its delimiter."""
+    below = [line for line in top[header.line_number :] if line.strip()]
+    if len(header.cells) == 1 or not below:
+        return True
+    delimited = [line for line in below if header.delimiter in line]
+    return len(delimited) > len(below) / 2

@@ -1,4 +1,4 @@
-"""A folder of images, with one subfolder for each label."""
+"""Reading a folder of images. If they are labelled, each label has a subfolder."""
 
 import itertools
 import os
@@ -8,37 +8,56 @@ from pathlib import Path
 from ..columns import Columns
 from .source import Fault, Record, Source
 
-SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
-
-
-def _images(folder: Path) -> Iterator[Path]:
-    """Yield the images at any depth, in order of name. Hidden files, such as the ._ copies of macOS, are none."""
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        if Path(parent).resolve() in (
-            above.resolve() for above in Path(parent).parents if above.is_relative_to(folder)
-        ):
-            folders[:] = files = []  # A link back to a folder above it.
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        yield from (Path(parent, name) for name in sorted(files) if name.lower().endswith(SUFFIXES) and name[0] != ".")
+IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 
 
 def read_images(folder: Path, columns: Columns) -> Source:
-    """Return each image's path in place of a text."""
-    paths, is_labelled = _images(folder), "label" in columns.asked
-    if (first := next(paths, None)) is None:
-        raise ValueError(f"{folder} is a folder with no images ({', '.join(SUFFIXES)}); for texts, give a file")
+    """Return a record for each image, with its path in place of a text."""
+    paths = _find_images(folder)
+    first = next(paths, None)
+    if first is None:
+        raise ValueError(f"{folder} is a folder with no images ({', '.join(IMAGE_SUFFIXES)}); for texts, give a file")
 
-    def record(number: int, path: Path) -> Record:
-        parts = path.relative_to(folder).parts
-        if is_labelled and len(parts) != 2:
-            return number, Fault(f"({path}) is not directly in a label's subfolder; move it there"), ()
-        return number, _fault(path) or [str(path), parts[0]][: 1 + is_labelled], ["/".join(parts)]
-
-    records = itertools.starmap(record, enumerate(itertools.chain([first], paths), 1))
-    return Source(records, "image", "images" + ", with labels from their folders" * is_labelled, header=["image"])
+    numbered = enumerate(itertools.chain([first], paths), 1)
+    records = (_record(number, path, folder, columns.needs_labels) for number, path in numbered)
+    description = "images, with labels from their folders" if columns.needs_labels else "images"
+    return Source(records, "image", description, header=["image"])
 
 
-def _fault(path: Path) -> Fault | None:
+def _find_images(folder: Path) -> Iterator[Path]:
+    """Yield the images at any depth, in order of name. Hidden files, such as the `._` copies of macOS, are skipped."""
+    for parent, subfolders, files in os.walk(folder, followlinks=True):
+        if _links_to_ancestor(Path(parent), folder):
+            subfolders.clear()
+            continue
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
+        for name in sorted(files):
+            if name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith("."):
+                yield Path(parent, name)
+
+
+def _links_to_ancestor(path: Path, root: Path) -> bool:
+    """Whether `path` is a link back to a folder between it and `root`, which would make the walk endless."""
+    target = path.resolve()
+    return any(ancestor.resolve() == target for ancestor in path.parents if ancestor.is_relative_to(root))
+
+
+def _record(number: int, path: Path, folder: Path, is_labelled: bool) -> Record:
+    relative = path.relative_to(folder)
+    if is_labelled and len(relative.parts) != 2:
+        return number, Fault(f"({path}) is not directly in a label's subfolder; move it there"), ()
+
+    raw = [relative.as_posix()]
+    fault = _decoding_fault(path)
+    if fault:
+        return number, fault, raw
+    if is_labelled:
+        return number, [str(path), relative.parent.name], raw
+    return number, [str(path)], raw
+
+
+def _decoding_fault(path: Path) -> Fault | None:
+    """Decode an image, and return the reason if that fails."""
     try:
         from PIL import Image
     except ImportError:

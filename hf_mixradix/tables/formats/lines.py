@@ -1,4 +1,4 @@
-"""A file's lines, and the two formats that need no more: one text a line, and fastText's."""
+"""Reading a text file's lines, and the two formats that need nothing more: one text a line, and fastText's."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -7,47 +7,76 @@ from typing import TextIO
 from ..columns import Columns
 from .source import Record, Source
 
-MAX_LINE = 1_000_000
-"""Characters."""
+# Chosen by hand.
 TOP_LINES = 200
-"""A file's format and delimiter are told from this many."""
-LABEL_MARK = "__label__"
+"""A file's format and delimiter are detected from this many lines."""
+
+MAX_LINE = 1_000_000
+"""The limit on the characters of one line."""
+FASTTEXT_PREFIX = "__label__"
+BYTE_ORDER_MARK = "\ufeff"
 
 
 def checked_lines(file: TextIO, name: str) -> Iterator[str]:
-    """Yield the lines with their ends. A JSON array, which is often one line, may be of any length."""
-    is_array, previous = False, ""
+    """Yield the lines with their endings. Raise on binary data, and on a line longer than `MAX_LINE`.
+
+    A JSON array is often one line, so it may have any length. It is then yielded in pieces.
+    """
+    is_json_array = False
+    previous = ""
     for number in itertools.count(1):
         line = file.readline(MAX_LINE + 1)
-        if line == "\r\n" and previous.endswith("\r"):  # CR CR LF, which Python's csv can write on Windows, is one end.
+        # Python's csv module can end lines with CR CR LF on Windows, which `readline` takes for two endings.
+        if line == "\r\n" and previous.endswith("\r"):
             line = file.readline(MAX_LINE + 1)
         previous = line
         if "\0" in line:
             raise UnicodeError(f"line {number} holds a zero byte")
-        line = line.removeprefix("\ufeff")  # Files that were joined have one where each began.
+        line = line.removeprefix(BYTE_ORDER_MARK)  # Concatenated files have one where each of them began.
         if number == 1:
-            is_array = line.lstrip().startswith("[")
-        if len(line) >= MAX_LINE and not is_array and not line.endswith(("\n", "\r")):
+            is_json_array = line.lstrip().startswith("[")
+        if len(line) >= MAX_LINE and not is_json_array and not line.endswith(("\n", "\r")):
             raise ValueError(f"{name}, line {number} is past the limit of {MAX_LINE:,} characters")
         if not line:
             return
         yield line
 
 
+def peek_lines(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
+    """Return the first `TOP_LINES` lines, and an iterator over all the lines, those included."""
+    top = list(itertools.islice(lines, TOP_LINES))
+    return top, itertools.chain(top, lines)
+
+
 def read_texts(lines: Iterable[str], columns: Columns, name: str) -> Source:
-    if "label" in columns.asked:
+    """Read one unlabelled text from each line."""
+    if columns.needs_labels:
         raise ValueError(f"{name} is read as one text a line, so it has no labels; pass another --format")
     records = ((number, [line.rstrip("\r\n")], ()) for number, line in enumerate(lines, 1))
     return Source(records, "line", "one text a line")
 
 
 def read_fasttext(lines: Iterable[str], columns: Columns) -> Source:
-    def record(number: int, line: str) -> Record:
-        words = line.split()
-        text = " ".join(word for word in words if not word.startswith(LABEL_MARK))
-        labels = [*dict.fromkeys(word.removeprefix(LABEL_MARK) for word in words if word.startswith(LABEL_MARK))]
-        if "label" not in columns.asked:
-            return number, [text], ()
-        return number, [text, labels if len(labels) > 1 else "".join(labels)] if words else None, ()
+    """Read lines such as `__label__cook head chef`. Labels may be anywhere among the words."""
+    return Source(_fasttext_records(lines, columns.needs_labels), "line", "fastText's format")
 
-    return Source(itertools.starmap(record, enumerate(lines, 1)), "line", "fastText's format")
+
+def _fasttext_records(lines: Iterable[str], is_labelled: bool) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        words = line.split()
+        text = " ".join(word for word in words if not word.startswith(FASTTEXT_PREFIX))
+        if not is_labelled:
+            yield number, [text], ()
+        elif words:
+            yield number, [text, _fasttext_label(words)], ()
+        else:
+            yield number, None, ()
+
+
+def _fasttext_label(words: list[str]) -> str | list[str]:
+    """Return a line's label cell. It is a list only for several labels, since a list makes the table multi-label."""
+    labels = [word.removeprefix(FASTTEXT_PREFIX) for word in words if word.startswith(FASTTEXT_PREFIX)]
+    distinct = list(dict.fromkeys(labels))
+    if len(distinct) > 1:
+        return distinct
+    return distinct[0] if distinct else ""

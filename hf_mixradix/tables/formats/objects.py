@@ -1,66 +1,110 @@
-"""JSON Lines, and JSON arrays."""
+"""Reading JSON Lines and JSON arrays."""
 
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from ..columns import Columns, folded
-from .source import Fault, Number, Record, Source, chosen
+from ..columns import Columns, fold_name
+from .source import Fault, JsonNumber, Record, Selection, Source
 
-TOP_OBJECTS = 50
-SHAPE = "JSON must have one object on each line, or be one array of objects"
-SHAPE += " (pandas writes these with orient='records'; for plain text, pass --format lines)"
-_decode = json.JSONDecoder(parse_float=Number, parse_constant=lambda _: None).decode
+# Chosen by hand.
+TOP_VALUES = 50
+"""A file's keys are collected from this many values."""
 
+SHAPE_ADVICE = (
+    "JSON must have one object on each line, or be one array of objects "
+    "(pandas writes these with orient='records'; for plain text, pass --format lines)"
+)
 
-def _parsed(line: str) -> Any:
-    try:
-        return _decode(line)
-    except (ValueError, RecursionError):
-        return Fault(f"is not JSON; {SHAPE}")
+# NaN and the infinities become None, which is an empty cell.
+_decode = json.JSONDecoder(parse_float=JsonNumber, parse_constant=lambda _: None).decode
+
+_NumberedValues = Iterable[tuple[int, object]]
 
 
 def read_json(lines: Iterator[str], columns: Columns, name: str) -> Source:
+    """Read JSON Lines one at a time or, if the file starts with `[`, one whole array."""
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    if (first := next(filled, None)) is None:
+    first = next(filled, None)
+    if first is None:
         raise ValueError(f"{name} is empty")
-    if not first[1].lstrip().startswith("["):
-        values = ((number, _parsed(line)) for number, line in itertools.chain([first], filled))
-        return _read_objects(values, columns, name, "line", "JSON Lines")
+    first_number, first_line = first
+
+    if not first_line.lstrip().startswith("["):
+        values = ((number, _parse_line(line)) for number, line in itertools.chain([first], filled))
+        return _read_values(values, columns, name, "line", "JSON Lines")
+
+    blank_lines = "\n" * (first_number - 1)  # They keep the line numbers in the decoder's errors right.
     try:
-        array = _decode("\n" * (first[0] - 1) + first[1] + "".join(lines))
+        array = _decode(blank_lines + first_line + "".join(lines))
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} cannot be read ({error}); {SHAPE}") from error
-    return _read_objects(enumerate(array, 1), columns, name, "item", "a JSON array")
+        raise ValueError(f"{name} cannot be read ({error}); {SHAPE_ADVICE}") from error
+    return _read_values(enumerate(array, 1), columns, name, "item", "a JSON array")
 
 
-def _read_objects(values: Iterable[tuple[int, Any]], columns: Columns, name: str, unit: str, how: str) -> Source:
-    values, ahead = itertools.tee(values)
-    top = [value for _, value in itertools.islice(ahead, TOP_OBJECTS)]
-    if all(isinstance(value, str | int | float | None) for value in top) and "label" not in columns.asked:
-        return Source(((number, [value], ()) for number, value in values), unit, f"{how} of texts")
+def _parse_line(line: str) -> object:
+    try:
+        return _decode(line)
+    except (ValueError, RecursionError):
+        return Fault(f"is not JSON; {SHAPE_ADVICE}")
+
+
+def _read_values(values: _NumberedValues, columns: Columns, name: str, unit: str, description: str) -> Source:
+    """Read values that are objects or, if no labels are needed, bare texts."""
+    values, lookahead = itertools.tee(values)
+    top = [value for _, value in itertools.islice(lookahead, TOP_VALUES)]
+    are_scalars = all(isinstance(value, str | int | float | None) for value in top)
+    if are_scalars and not columns.needs_labels:
+        texts = ((number, [value], ()) for number, value in values)
+        return Source(texts, unit, f"{description} of texts")
+
     objects = [value for value in top if isinstance(value, dict)]
     if not objects:
-        raise ValueError(f"{name} starts with no object; {SHAPE}")
-    if len(top) == 1 and objects[0] and all(isinstance(value, list | dict) for value in objects[0].values()):
-        raise ValueError(f"{name} is one object of whole columns; {SHAPE}")
-    # The keys of all, since any one may lack some; one that differs only in case from an earlier object's is the same.
-    header: list[str] = []
-    for value in objects:
-        header += [key for key in value if folded(key) not in map(folded, header)]
-    indices, names = chosen(header, columns.find(header, name))
-    keys = [header[index] for index in indices]
+        raise ValueError(f"{name} starts with no object; {SHAPE_ADVICE}")
+    if len(top) == 1 and _holds_whole_columns(objects[0]):
+        raise ValueError(f"{name} is one object of whole columns; {SHAPE_ADVICE}")
 
-    def cell(value: dict[str, Any], key: str) -> Any:
-        if key in value:
-            return value[key]
-        absent = None if len(names["text"]) > 1 and key in names["text"] else Fault(f"has no {key!r}; add it")
-        return next((value[other] for other in value if folded(other) == folded(key)), absent)
+    header = _collect_keys(objects)
+    selection = Selection.of(header, columns.find(header, name))
+    keys = [header[index] for index in selection.indices]
+    # A text that is joined from several keys may lack some of them.
+    text_keys = selection.names["text"]
+    optional_keys = text_keys if len(text_keys) > 1 else []
+    return Source(_records(values, keys, optional_keys), unit, description, selection.names, header)
 
-    def record(number: int, value: Any) -> Record:
+
+def _holds_whole_columns(json_object: dict[str, object]) -> bool:
+    """Whether an object maps names to columns, which is how pandas writes JSON by default."""
+    return bool(json_object) and all(isinstance(value, list | dict) for value in json_object.values())
+
+
+def _collect_keys(objects: list[dict[str, object]]) -> list[str]:
+    """Return the keys of all the objects, since any one may lack some. A respelling of an earlier key is left out."""
+    keys: list[str] = []
+    for json_object in objects:
+        earlier = {fold_name(key) for key in keys}
+        keys += [key for key in json_object if fold_name(key) not in earlier]
+    return keys
+
+
+def _records(values: _NumberedValues, keys: list[str], optional_keys: list[str]) -> Iterator[Record]:
+    for number, value in values:
         if isinstance(value, dict):
-            return number, [cell(value, key) for key in keys], value
-        return number, value if isinstance(value, Fault) else Fault(f"is not a JSON object; {SHAPE}"), {}
+            yield number, [_look_up(value, key, optional_keys) for key in keys], value
+        elif isinstance(value, Fault):
+            yield number, value, {}
+        else:
+            yield number, Fault(f"is not a JSON object; {SHAPE_ADVICE}"), {}
 
-    return Source(itertools.starmap(record, values), unit, how, names, header)
+
+def _look_up(json_object: dict[str, object], key: str, optional_keys: list[str]) -> object:
+    """Return the value for a key, however this object spells it."""
+    if key in json_object:
+        return json_object[key]
+    folded = fold_name(key)
+    for other_key, value in json_object.items():
+        if fold_name(other_key) == folded:
+            return value
+    if key in optional_keys:
+        return None
+    return Fault(f"has no {key!r}; add it")

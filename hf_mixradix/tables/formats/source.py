@@ -1,20 +1,25 @@
-"""What a reader is told, and what it returns."""
+"""The types that all readers share: their options, and what they return."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The flags that say how to read a file. None leaves a choice to the file, which must then allow only one."""
+    """Options for reading a file. One that is None is inferred, and the reader raises if the file is ambiguous."""
 
     format: str | None = None
     encoding: str = "utf-8"
     sheet: str | None = None
     header_row: int | None = None
+    """Counts from 1; 0 means that there is no header."""
     delimiter: str | None = None
     quotes: bool | None = None
+    """Whether quotation marks quote a cell, or are ordinary characters."""
     skip_bad_rows: bool = False
     label_separator: str | None = None
     multi_label: bool | None = None
@@ -22,19 +27,20 @@ class Reading:
 
 @dataclass(frozen=True)
 class Fault:
-    """Stands for a cell, or a whole row, that cannot be read."""
+    """Takes the place of a cell or a row that cannot be read, so that all bad rows can be reported together."""
 
     problem: str
-    """Completes "line 3 ...", and gives the way out."""
-    shown: Any = None
+    """Completes the sentence "line 3 ...". The remedy follows a semicolon."""
+    shown: object = None
     """What a spreadsheet shows in the cell."""
 
     def __str__(self) -> str:
-        return f"<{self.problem.partition(';')[0]}>"
+        without_remedy = self.problem.partition(";")[0]
+        return f"<{without_remedy}>"
 
 
-class Number(float):
-    """A JSON number that prints as it was written, so that the code 1.10 is not 1.1."""
+class JsonNumber(float):
+    """A JSON number that prints as it was written, so that the code 1.10 does not become 1.1."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -43,28 +49,41 @@ class Number(float):
         return self.text
 
 
-Cells = Sequence[Any] | Fault | None
-"""None is an empty row, which is passed over."""
-Whole = Sequence[Any] | dict[str, Any]
-"""All that a row holds: in the header's order, or by name if each row has its own names."""
-Record = tuple[int, Cells, Whole]
-"""A row's number; its text's cells, then its label's if one is needed; and the whole row."""
+Cells = Sequence[object] | Fault | None
+"""The cells of one row, the reason why it is unreadable, or None if it is empty."""
+RawRow = Sequence[object] | dict[str, object]
+"""All the cells of one row: in the header's order or, for a JSON object, by key."""
+Record = tuple[int, Cells, RawRow]
+"""A row's number; its selected cells, which are the text's and then the label's if one is needed; and all its cells."""
 
 
 class Source(NamedTuple):
+    """An open table: its records, which are read lazily, and what the reader found out about it."""
+
     records: Iterable[Record]
     unit: str
-    """What a record's number counts."""
-    how: str
-    """The choices made, for the user to check."""
+    """What a record's number counts, such as "line" or "row"."""
+    description: str
+    """The choices that the reader made, for the user to check."""
     names: Mapping[str, list[str]] = {}
-    """Each role's columns, if they have names."""
+    """The names of each role's columns, if the file names them."""
     header: Sequence[str] = ()
-    types: Mapping[str, Any] = {}
-    """The columns' Arrow types, if the file states them."""
+    """The names of all the columns of a `RawRow`."""
+    types: Mapping[str, "pa.DataType"] = {}
+    """The columns' Arrow types, if the file declares them."""
 
 
-def chosen(header: Sequence[str], found: Mapping[str, list[int]]) -> tuple[list[int], dict[str, list[str]]]:
-    """Return the columns of `Columns.find` in a record's order, and their names by role."""
-    names = {role: [header[index] for index in indices] for role, indices in found.items()}
-    return [index for indices in found.values() for index in indices], names
+class Selection(NamedTuple):
+    """The columns that a reader takes from each row."""
+
+    indices: list[int]
+    """In the order of a record's cells."""
+    names: dict[str, list[str]]
+    """By role."""
+
+    @classmethod
+    def of(cls, header: Sequence[str], indices_by_role: Mapping[str, list[int]]) -> "Selection":
+        """Build one from the result of `Columns.find`."""
+        flat = [index for indices in indices_by_role.values() for index in indices]
+        names = {role: [header[index] for index in indices] for role, indices in indices_by_role.items()}
+        return cls(flat, names)

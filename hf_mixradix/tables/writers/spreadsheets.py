@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...messages import say
-from ..formats.source import Number
+from ..formats.source import JsonNumber
 from .block import Block, OutputColumns, cell_text, spooled
 
 SHEET_ROWS, SHEET_COLUMNS, CELL_CHARACTERS, NUMBER_DIGITS = 2**20, 2**14, 2**15 - 1, 15
@@ -41,7 +41,7 @@ def _rows(blocks: Iterable[Block], layout: OutputColumns, safe: Callable[[Any], 
 
 def _csv_cell(cell: Any) -> Any:
     """Put a ' before text that a spreadsheet would calculate. A signed number, such as the label -1, is no formula."""
-    if cell is None or type(cell) in (int, float, Number):
+    if cell is None or type(cell) in (int, float, JsonNumber):
         return cell
     text = cell if type(cell) is str and cell.isascii() else cell_text(cell)
     return f"'{text}" if _FORMULA.match(text) else text
