@@ -27,15 +27,8 @@ AWKWARD = ["007", "+1", "-1.50", "=cmd()", " @x", "#N/A", "a\x07b_x000D_\ufffe",
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("predict")
     rows = [(f"{text} {i}", label) for label, text in JOBS.items() for i in range(8)]
-    command(
-        "train",
-        "--train-file",
-        write(folder / "a.csv", [("job", "code"), *rows]),
-        "--model",
-        "ngrams",
-        "--output-dir",
-        folder / "out",
-    )
+    train_file = write(folder / "a.csv", [("job", "code"), *rows])
+    command("train", "--train-file", train_file, "--model", "ngrams", "--output-dir", folder / "out")
     return folder / "out"
 
 
@@ -51,25 +44,29 @@ def answers(model, source, suffix, *flags):
     if suffix == "parquet":
         return pq.read_table(path).to_pylist()
     if suffix == "xlsx":
-        sheets = [list(sheet.iter_rows()) for sheet in openpyxl.load_workbook(path)]
-        assert {cell.data_type for sheet in sheets for row in sheet for cell in row} <= {
-            "s",
-            "n",
-            "d",
-            "b",
-            "inlineStr",
-        }
-        shown = [
-            [[unescape(c.value) if isinstance(c.value, str) else c.value for c in row] for row in rows]
-            for rows in sheets
-        ]
-        return [dict(zip(rows[0], row, strict=True)) for rows in shown for row in rows[1:]]
+        return workbook_rows(path)
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file) if suffix == "csv" else map(json.loads, file))
 
 
+def workbook_rows(path):
+    rows = []
+    for sheet in openpyxl.load_workbook(path):
+        header, *body = [[shown_value(cell) for cell in row] for row in sheet.iter_rows()]
+        rows += [dict(zip(header, row, strict=True)) for row in body]
+    return rows
+
+
+def shown_value(cell):
+    assert cell.data_type in {"s", "n", "d", "b", "inlineStr"}  # Never a formula or an error.
+    return unescape(cell.value) if isinstance(cell.value, str) else cell.value
+
+
 def best(row):
-    return next((one["label"] for one in row["predictions"]), None) if "predictions" in row else row["label"] or None
+    """Return an output row's first label, or None if it has no predictions."""
+    if "predictions" in row:
+        return row["predictions"][0]["label"] if row["predictions"] else None
+    return row["label"] if row["label"] else None
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet", "xlsx"])
@@ -109,7 +106,8 @@ def test_the_outputs_own_columns_keep_their_meaning(model, tmp_path):
 
 def test_json_keys_may_come_late_and_change_their_type(model, tmp_path):
     lines = ['{"job": "chef", "n": 1, "mixed": 1}'] * 2 + ['{"job": "x", "n": 1.10, "mixed": "a", "late": {"b": [1]}}']
-    (source := tmp_path / "new.jsonl").write_text("\n".join(lines))
+    source = tmp_path / "new.jsonl"
+    source.write_text("\n".join(lines))
     answers(model, source, "jsonl")
     for line, written in zip(lines, (tmp_path / "answers.jsonl").read_text().splitlines(), strict=True):
         assert written.startswith(line[:-1] + ', "text": ')
@@ -131,18 +129,12 @@ def test_typed_columns_keep_their_types(model, tmp_path):
         "kind": pa.array(["a", "b"]).dictionary_encode(),
         "raw": [b"\xff", None],
     }
-    pq.write_table(pa.table(columns), source := tmp_path / "new.parquet")
+    source = tmp_path / "new.parquet"
+    pq.write_table(pa.table(columns), source)
     answers(model, source, "parquet")
     assert pq.read_table(tmp_path / "answers.parquet").select(list(columns)).equals(pq.read_table(source))
-    assert list(answers(model, source, "jsonl")[0].values())[:7] == [
-        2**60,
-        "head chef",
-        "2020-01-02",
-        1.1,
-        1.1,
-        "a",
-        "ff",
-    ]
+    expected = [2**60, "head chef", "2020-01-02", 1.1, 1.1, "a", "ff"]
+    assert list(answers(model, source, "jsonl")[0].values())[:7] == expected
     expected = [str(2**60), "head chef", datetime.datetime(2020, 1, 2), "1.10", 1.1, "a", "ff"]
     assert list(answers(model, source, "xlsx")[0].values())[:7] == expected
 
@@ -171,7 +163,7 @@ def test_a_cell_too_long_for_xlsx_is_never_cut(model, tmp_path):
     assert list(tmp_path.iterdir()) == [source]
 
 
-def test_the_quick_exit_loses_no_output(model, tmp_path):
+def test_buffered_standard_output_is_complete_when_the_process_exits(model, tmp_path):
     source = write(tmp_path / "new.csv", [["job"], *[["head chef"]] * 3])
     result = run_python("-m", "hf_mixradix", "predict", model, "--input-file", source, env={"PYTHONUNBUFFERED": ""})
     assert [best(json.loads(line)) for line in result.stdout.splitlines()] == ["007"] * 3

@@ -1,1 +1,1 @@
-"""One writer for each kind of output file. Each takes `Block`s of rows, and holds only one at a time."""
+"""Writing predictions beside the input's rows. `output.py` is the entry point, and each format has a module."""

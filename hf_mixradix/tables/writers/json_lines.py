@@ -1,39 +1,66 @@
-"""JSON Lines. A row is joined from pieces of JSON, which is several times as fast as encoding an object for each."""
+"""Writing JSON Lines. A line is joined from fragments of JSON, which is several times as fast as encoding an object."""
 
 import functools
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
-from typing import Any, TextIO
+from typing import TextIO
 
 from .block import ABSENT, Block, OutputColumns, cell_text
 
 _encode = json.JSONEncoder().encode
 
 
-def _json(value: Any) -> str:
-    """A number keeps the digits that it was read with. JSON has no NaN, dates or bytes."""
+def write_json_lines(blocks: Iterable[Block], columns: OutputColumns, file: TextIO) -> None:
+    @functools.cache
+    def prediction_start(label: int) -> str:
+        """Return a prediction up to its score, as in `{"label": "a", "score": `."""
+        if label < 0:  # Padding, which is never written.
+            return ""
+        unclosed = _encode(columns.describe_label(label)).removesuffix("}")
+        return f'{unclosed}, "score": '
+
+    for block in blocks:
+        openings = ["{"] * len(block.labels)
+        members = [_members(name, cells) for name, cells in block.plain_columns().items()]
+        endings = _endings(block, columns.k, prediction_start)
+        lines = map("".join, zip(openings, *members, endings, strict=True))
+        file.write("".join(lines))
+
+
+def _members(name: str, cells: Sequence[object]) -> list[str]:
+    """Return one column's `"name": value, ` for each row."""
+    key = _encode(name)
+    return ["" if cell is ABSENT else f"{key}: {_to_json(cell)}, " for cell in cells]
+
+
+def _endings(block: Block, k: int, prediction_start: Callable[[int], str]) -> list[str]:
+    """Return each row's `"predictions": [...]`, with the closing brace and the newline."""
+    labels = block.labels.ravel().tolist()
+    scores = block.scores.ravel().tolist()
+    predictions = [f"{prediction_start(label)}{score}}}" for label, score in zip(labels, scores, strict=True)]
+
+    starts = range(0, len(predictions), k)
+    counts = (block.labels >= 0).sum(axis=1).tolist()
+    return [
+        f'"predictions": [{", ".join(predictions[start : start + count])}]}}\n'
+        for start, count in zip(starts, counts, strict=True)
+    ]
+
+
+def _to_json(value: object) -> str:
+    """Encode a cell. A number keeps the digits that it was read with. NaN becomes null, and dates and bytes text."""
     if value is None or isinstance(value, str | bool):
         return _encode(value)
-    if isinstance(value, int | float | Decimal):
-        return str(value) if isinstance(value, int) or math.isfinite(value) else "null"
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, float | Decimal):
+        return str(value) if math.isfinite(value) else "null"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_json, value))}]"
+        items = ", ".join(map(_to_json, value))
+        return f"[{items}]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_encode(key)}: {_json(item)}" for key, item in value.items()) + "}"
+        members = ", ".join(f"{_encode(key)}: {_to_json(item)}" for key, item in value.items())
+        return f"{{{members}}}"
     return _encode(cell_text(value))
-
-
-def write_json_lines(blocks: Iterable[Block], layout: OutputColumns, file: TextIO) -> None:
-    start = functools.cache(lambda label: _encode(layout.described(max(label, 0)))[:-1] + ', "score": ')
-    for block in blocks:
-        columns = [
-            ["" if cell is ABSENT else f"{key}: {_json(cell)}, " for cell in cells]
-            for key, cells in ((_encode(name), cells) for name, cells in (block.inputs | block.own).items())
-        ]
-        labels, scores = block.labels.ravel().tolist(), block.scores.ravel().tolist()
-        items = [f"{start(label)}{score}}}" for label, score in zip(labels, scores, strict=True)]
-        spans = zip(range(0, len(items), layout.k), (block.labels >= 0).sum(1).tolist(), strict=True)
-        ends = [f'"predictions": [{", ".join(items[first : first + count])}]}}\n' for first, count in spans]
-        file.write("".join(map("".join, zip(["{"] * len(ends), *columns, ends, strict=True))))

@@ -1,9 +1,8 @@
-"""Parquet, with the shortlist as a list of structs."""
+"""Writing Parquet, with each row's predictions as a list of structs."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,53 +10,75 @@ import pyarrow.parquet
 
 from .block import Block, OutputColumns, cell_text, spooled
 
-UNFIT = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
+_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
 
 
-def _common_type(earlier: Any, cells: list[Any]) -> Any:
-    """Return a type for these cells and earlier ones: text, if no other holds them all as they are."""
-    kinds = {
-        float if isinstance(cell, float) or type(cell) is int else type(cell) for cell in cells if cell is not None
-    }
-    if len(kinds) > 1:  # Arrow would take a number among dates for one more date.
-        return pa.string()
-    try:
-        found = pa.array(cells).type
-        schemas = [pa.schema([("column", kind)]) for kind in (earlier, found)]
-        kind = pa.unify_schemas(schemas, promote_options="permissive")[0].type
-    except UNFIT:
-        return pa.string()
-    return pa.string() if "struct<>" in str(kind) else kind  # Parquet has no struct without fields.
+def write_parquet(
+    blocks: Iterable[Block], columns: OutputColumns, declared_types: Mapping[str, pa.DataType], path: Path
+) -> None:
+    """Write at least one block. An input column that is not in `declared_types` gets a type that fits all its cells."""
+    types = {"text": pa.string()}
+    if columns.has_decision:
+        types["decision"] = pa.list_(pa.string()) if columns.multi_label else pa.string()
+    describe_label = functools.cache(columns.describe_label)
 
-
-def _array(cells: list[Any], kind: Any) -> Any:
-    if kind == pa.string():
-        cells = [None if cell is None else cell_text(cell) for cell in cells]
-    return pa.array(cells, kind)
-
-
-def write_parquet(blocks: Iterable[Block], layout: OutputColumns, path: Path) -> None:
-    types: dict[str, Any] = {"text": pa.string()}
-    described = functools.cache(layout.described)
-
-    def note(block: Block) -> None:
+    def infer_types(block: Block) -> None:
         for name, cells in block.inputs.items():
-            types[name] = layout.types.get(name) or _common_type(types.get(name, pa.null()), cells)
-        if "decision" in block.own:
-            types["decision"] = pa.list_(pa.string()) if layout.multi_label else pa.string()
+            if name in declared_types:
+                types[name] = declared_types[name]
+            else:
+                types[name] = _widen_type(types.get(name, pa.null()), cells)
 
-    def table(block: Block) -> Any:
-        found = block.labels >= 0
-        labels = list(map(described, block.labels[found].tolist()))
-        fields = [pa.array([label[name] for label in labels], pa.string()) for name in layout.fields]
-        items = pa.StructArray.from_arrays([*fields, pa.array(block.scores[found])], [*layout.fields, "score"])
-        shortlists = pa.ListArray.from_arrays(np.append(0, found.sum(1).cumsum()).astype(np.int32), items)
-        columns = {name: _array(cells, types[name]) for name, cells in (block.inputs | block.own).items()}
-        return pa.table({**columns, "predictions": shortlists})
+    def to_table(block: Block) -> pa.Table:
+        arrays = {name: _to_array(cells, types[name]) for name, cells in block.plain_columns().items()}
+        arrays["predictions"] = _predictions_array(block, columns.label_fields, describe_label)
+        return pa.table(arrays)
 
-    tables = map(table, spooled(blocks, path.parent, note))
+    # `spooled` shows every block to `infer_types` before it yields the first.
+    tables = map(to_table, spooled(blocks, path.parent, infer_types))
     first = next(tables)
     with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
         writer.write_table(first)
-        for part in tables:
-            writer.write_table(part)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _widen_type(earlier: pa.DataType, cells: list[object]) -> pa.DataType:
+    """Return a type for both these cells and those of type `earlier`: text, if no other holds them all unchanged."""
+    if _mixes_types(cells):  # Arrow would take a number among dates for one more date.
+        return pa.string()
+    try:
+        schemas = [pa.schema([("column", arrow_type)]) for arrow_type in (earlier, pa.array(cells).type)]
+        unified = pa.unify_schemas(schemas, promote_options="permissive").field("column").type
+    except _CONVERSION_ERRORS:
+        return pa.string()
+    if "struct<>" in str(unified):  # Parquet cannot store a struct with no fields.
+        return pa.string()
+    return unified
+
+
+def _mixes_types(cells: list[object]) -> bool:
+    """Whether the filled cells are of several Python types. Integers and floats count as one."""
+    python_types = {type(cell) for cell in cells if cell is not None}
+    merged = {float if kind is int or issubclass(kind, float) else kind for kind in python_types}
+    return len(merged) > 1
+
+
+def _to_array(cells: Sequence[object], arrow_type: pa.DataType) -> pa.Array:
+    if arrow_type == pa.string():
+        cells = [None if cell is None else cell_text(cell) for cell in cells]
+    return pa.array(cells, arrow_type)
+
+
+def _predictions_array(
+    block: Block, label_fields: list[str], describe_label: Callable[[int], dict[str, str]]
+) -> pa.ListArray:
+    is_prediction = block.labels >= 0  # [rows, k]
+    descriptions = list(map(describe_label, block.labels[is_prediction].tolist()))
+    fields = [pa.array([description[name] for description in descriptions], pa.string()) for name in label_fields]
+    scores = pa.array(block.scores[is_prediction])
+    structs = pa.StructArray.from_arrays([*fields, scores], [*label_fields, "score"])
+
+    row_ends = is_prediction.sum(axis=1).cumsum()
+    offsets = np.append(0, row_ends).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, structs)

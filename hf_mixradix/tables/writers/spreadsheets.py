@@ -1,114 +1,172 @@
-"""CSV and xlsx, with one column for each field of each prediction. No cell becomes a formula."""
+"""Writing CSV and xlsx, with a column for each field of each prediction. No cell ever becomes a formula."""
 
 import csv
 import datetime
 import functools
 import itertools
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...messages import say
 from ..formats.source import JsonNumber
 from .block import Block, OutputColumns, cell_text, spooled
 
-SHEET_ROWS, SHEET_COLUMNS, CELL_CHARACTERS, NUMBER_DIGITS = 2**20, 2**14, 2**15 - 1, 15
-"""Excel's limits."""
-_FORMULA = re.compile(r"(?!([+-]+|[+-]\d+([.,]\d+)?)\Z)([\t\r]|\s*[=+@-])")
-_NOT_XML = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}[_\x00-\x08\x0b-\x1f\ufffe\uffff])")
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+
+# Chosen by hand.
+TEXT_COLUMN_WIDTH = 36
+OTHER_COLUMN_WIDTH = 14
+
+# Excel's limits.
+SHEET_ROWS = 2**20
+SHEET_COLUMNS = 2**14
+CELL_CHARACTERS = 2**15 - 1
+"""In UTF-16 code units."""
+NUMBER_DIGITS = 15
+FIRST_YEAR = 1900
+
+SHOWN_CELL_LENGTH = 40
+"""An error message quotes this many characters of a cell."""
+_TEXT_FORMAT = "@"
+
+_SIGNS_OR_SIGNED_NUMBER = r"([+-]+|[+-]\d+([.,]\d+)?)\Z"
+_FORMULA_START = re.compile(rf"(?!{_SIGNS_OR_SIGNED_NUMBER})([\t\r]|\s*[=+@-])")
+_CONTROL = "\x00-\x08\x0b-\x1f\ufffe\uffff"
+_NEEDS_XLSX_ESCAPE = re.compile(f"[{_CONTROL}]|_(?=x[0-9A-Fa-f]{{4}}[_{_CONTROL}])")
+"""A character that XML cannot hold, or an underscore that would be read as the start of an escape, as in `_x000D_`."""
 
 
-def _rows(blocks: Iterable[Block], layout: OutputColumns, safe: Callable[[Any], Any]) -> Iterator[Iterable[Any]]:
-    """Yield the header, and then the rows."""
-
-    @functools.cache
-    def field(name: str, label: int) -> Any:
-        return None if label < 0 else safe(layout.described(label)[name])
-
-    for index, block in enumerate(blocks):
-        named = block.inputs | block.own
-        if "decision" in block.own and layout.texts and not layout.multi_label:
-            named["decision_text"] = list(map(layout.texts.get, block.own["decision"]))
-        if index == 0:
-            yield list(map(safe, [*named, *layout.ranked_names]))
-        columns: list[Any] = [map(safe, cells) for cells in named.values()]
-        for labels, scores in zip(block.labels.T.tolist(), block.scores.T.tolist(), strict=True):
-            columns += [map(field, itertools.repeat(name), labels) for name in layout.fields]
-            columns.append([None if label < 0 else score for label, score in zip(labels, scores, strict=True)])
-        yield from zip(*columns, strict=True)
-
-
-def _csv_cell(cell: Any) -> Any:
-    """Put a ' before text that a spreadsheet would calculate. A signed number, such as the label -1, is no formula."""
-    if cell is None or type(cell) in (int, float, JsonNumber):
-        return cell
-    text = cell if type(cell) is str and cell.isascii() else cell_text(cell)
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
-def write_csv(blocks: Iterable[Block], layout: OutputColumns, path: Path) -> None:
+def write_csv(blocks: Iterable[Block], columns: OutputColumns, path: Path) -> None:
     # Without the byte order mark, Excel would misread every accented letter.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        rows = _rows(spooled(blocks, path.parent, lambda _: None), layout, _csv_cell)
+        rows = _flat_rows(spooled(blocks, path.parent), columns, _csv_value)
         csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
 
 
-def _xlsx_cell(cell: Any) -> Any:
-    """Return a number or a date if Excel would show the same one, and otherwise text with its escapes."""
-    if type(cell) is int:
-        is_native = abs(cell) < 10**NUMBER_DIGITS
-    elif isinstance(cell, float):  # NaN and the infinities fail, as does the JSON number 1.10.
-        is_native = abs(cell) < float("inf") and str(cell) == repr(float(cell))
-    elif isinstance(cell, datetime.date | datetime.time):
-        is_native = getattr(cell, "tzinfo", None) is None and getattr(cell, "year", 1900) >= 1900
-    else:
-        is_native = cell is None or isinstance(cell, bool)
-    if is_native:
-        return float(cell) if isinstance(cell, float) else cell
-    text = _NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", cell_text(cell))
-    if len(text) > CELL_CHARACTERS // 2 and len(text.encode("utf-16-le")) > 2 * CELL_CHARACTERS:
+def write_workbook(blocks: Iterable[Block], columns: OutputColumns, path: Path) -> None:
+    """Write an xlsx file. Rows that do not fit on one sheet continue on further sheets, each with the header."""
+    import openpyxl  # It is slow to import.
+
+    rows = _flat_rows(spooled(blocks, path.parent, _check_cell_lengths), columns, _xlsx_value)
+    header = next(rows)
+    if len(header) > SHEET_COLUMNS:
+        raise ValueError(f"the output has {len(header):,} columns, but xlsx holds {SHEET_COLUMNS:,}; lower --top-k")
+
+    workbook = openpyxl.Workbook(write_only=True)
+    rows_per_sheet = SHEET_ROWS - 1
+    _add_sheet(workbook, "predictions", header, itertools.islice(rows, rows_per_sheet))
+    num_sheets = 1
+    for first_row in rows:
+        num_sheets += 1
+        sheet_rows = itertools.chain([first_row], itertools.islice(rows, rows_per_sheet - 1))
+        _add_sheet(workbook, f"predictions {num_sheets}", header, sheet_rows)
+    workbook.save(path)
+    if num_sheets > 1:
+        say(f"The rows fill {num_sheets} sheets, since one holds {rows_per_sheet:,}.")
+
+
+def _flat_rows(
+    blocks: Iterable[Block], columns: OutputColumns, convert: Callable[[object], object]
+) -> Iterator[Sequence[object]]:
+    """Yield the header and then the rows. `convert` makes a cell safe for the format."""
+
+    @functools.cache
+    def label_field(name: str, label: int) -> object:
+        if label < 0:
+            return None
+        return convert(columns.describe_label(label)[name])
+
+    for index, block in enumerate(blocks):
+        plain_columns = block.plain_columns()
+        if block.decisions is not None and columns.label_texts and not columns.multi_label:
+            plain_columns["decision_text"] = [
+                columns.label_texts.get(decision) if isinstance(decision, str) else None for decision in block.decisions
+            ]
+        if index == 0:
+            yield [convert(name) for name in (*plain_columns, *columns.flat_names)]
+
+        cells_by_column: list[Iterable[object]] = [map(convert, cells) for cells in plain_columns.values()]
+        labels_by_rank = block.labels.T.tolist()  # [k, rows]
+        scores_by_rank = block.scores.T.tolist()
+        for labels, scores in zip(labels_by_rank, scores_by_rank, strict=True):
+            for name in columns.label_fields:
+                cells_by_column.append(map(label_field, itertools.repeat(name), labels))
+            cells_by_column.append([None if label < 0 else score for label, score in zip(labels, scores, strict=True)])
+        yield from zip(*cells_by_column, strict=True)
+
+
+def _csv_value(cell: object) -> object:
+    """Put a ' before text that a spreadsheet would calculate. A signed number, such as the label -1, is no formula."""
+    if cell is None or type(cell) in (int, float, JsonNumber):
+        return cell
+    # Most cells are ASCII strings, which `cell_text` would only return, more slowly.
+    text = cell if type(cell) is str and cell.isascii() else cell_text(cell)
+    return f"'{text}" if _FORMULA_START.match(text) else text
+
+
+def _xlsx_value(cell: object) -> object:
+    """Return a number, date or boolean as it is if Excel would show the same value, and anything else as text."""
+    if not isinstance(cell, str) and _excel_keeps(cell):
+        return float(cell) if isinstance(cell, JsonNumber) else cell
+
+    text = _NEEDS_XLSX_ESCAPE.sub(_xlsx_escape, cell_text(cell))
+    # A character takes two UTF-16 code units at most, so a shorter text need not be encoded to be measured.
+    if len(text) > CELL_CHARACTERS // 2 and len(text.encode("utf-16-le")) // 2 > CELL_CHARACTERS:
         raise ValueError(
-            f"the cell that starts {text[:40]!r} is past xlsx's limit of {CELL_CHARACTERS:,} characters; "
-            "shorten it, or write .csv, .jsonl or .parquet"
+            f"the cell that starts {text[:SHOWN_CELL_LENGTH]!r} is past xlsx's limit of {CELL_CHARACTERS:,} "
+            "characters; shorten it, or write .csv, .jsonl or .parquet"
         )
     return text
 
 
-def write_workbook(blocks: Iterable[Block], layout: OutputColumns, path: Path) -> None:
-    import openpyxl
+def _excel_keeps(cell: object) -> bool:
+    """Whether Excel has a type of its own that holds this value unchanged."""
+    if cell is None or isinstance(cell, bool):
+        return True
+    if isinstance(cell, int):
+        return abs(cell) < 10**NUMBER_DIGITS
+    if isinstance(cell, float):
+        prints_the_same = str(cell) == repr(float(cell))  # The JSON number 1.10 does not.
+        return math.isfinite(cell) and prints_the_same
+    if isinstance(cell, datetime.datetime | datetime.time) and cell.tzinfo is not None:
+        return False
+    if isinstance(cell, datetime.date):
+        return cell.year >= FIRST_YEAR
+    return isinstance(cell, datetime.time)
+
+
+def _xlsx_escape(match: re.Match[str]) -> str:
+    return f"_x{ord(match[0]):04X}_"
+
+
+def _check_cell_lengths(block: Block) -> None:
+    """Raise for a cell that is too long as soon as it is read, and not after the last prediction."""
+    for cells in block.plain_columns().values():
+        for cell in cells:
+            _xlsx_value(cell)
+
+
+def _add_sheet(workbook: "Workbook", title: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
     from openpyxl.cell import WriteOnlyCell
     from openpyxl.utils import get_column_letter
 
-    def check(block: Block) -> None:
-        """Meet a cell that is too long when it is read, and not after the last prediction."""
-        for cell in itertools.chain(*block.inputs.values(), *block.own.values()):
-            _xlsx_cell(cell)
+    sheet = workbook.create_sheet(title)
+    sheet.freeze_panes = "A2"
+    for number, name in enumerate(header, 1):
+        column = sheet.column_dimensions[get_column_letter(number)]
+        column.width = TEXT_COLUMN_WIDTH if "text" in str(name) else OTHER_COLUMN_WIDTH
+        # People type codes into the empty cells of `decision`, and those must keep their leading zeros.
+        column.number_format = _TEXT_FORMAT if name == "decision" else "General"
 
-    def typed(sheet: Any, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        cell = WriteOnlyCell(sheet, value)
-        # openpyxl takes =1+1 for a formula and #N/A for an error. The format keeps 007 as it is when it is edited.
-        cell.data_type, cell.number_format = "s", "@"
+    def text_cell(text: str) -> object:
+        cell = WriteOnlyCell(sheet, text)
+        cell.data_type = "s"  # openpyxl would take =1+1 for a formula, and #N/A for an error.
+        cell.number_format = _TEXT_FORMAT  # 007 then stays as it is when the cell is edited.
         return cell
 
-    rows = _rows(spooled(blocks, path.parent, check), layout, _xlsx_cell)
-    header, book = list(next(rows)), openpyxl.Workbook(write_only=True)
-    if len(header) > SHEET_COLUMNS:
-        raise ValueError(f"the output has {len(header):,} columns, but xlsx holds {SHEET_COLUMNS:,}; lower --top-k")
-    for number in itertools.count(1):
-        first = list(itertools.islice(rows, 1))
-        if number > 1 and not first:
-            break
-        sheet = book.create_sheet("predictions" if number == 1 else f"predictions {number}")
-        sheet.freeze_panes = "A2"
-        for index, name in enumerate(header, 1):
-            column = sheet.column_dimensions[get_column_letter(index)]
-            column.width = 36 if "text" in name else 14
-            column.number_format = "@" if name == "decision" else "General"  # For the codes that people fill in.
-        for row in itertools.chain([header], first, itertools.islice(rows, SHEET_ROWS - 2)):
-            sheet.append([typed(sheet, value) for value in row])
-    book.save(path)
-    if number > 2:
-        say(f"The rows fill {number - 1} sheets, since one holds {SHEET_ROWS - 1:,}.")
+    for row in itertools.chain([header], rows):
+        sheet.append([text_cell(value) if isinstance(value, str) else value for value in row])
