@@ -1,1 +1,1 @@
-"""Arithmetic on label codes: the codec, the planner and placement. Nothing here knows Transformers."""
+"""Arithmetic on label codes: converting ids to digits, choosing radices, and assigning codes. No Transformers here."""

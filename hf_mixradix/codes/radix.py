@@ -1,22 +1,24 @@
-"""The codec between ids and mixed-radix digits."""
+"""Converting ids to mixed-radix digits and back."""
 
 import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import overload
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .planner import MAX_AXES, MAX_CODES, whole_number
 
 
-def checked_integers(name: str, values: Any) -> Tensor:
+def checked_integers(name: str, values: Tensor | ArrayLike) -> Tensor:
     """Return `values` as an int64 tensor; floats and booleans are refused, never rounded."""
     tensor = torch.as_tensor(values)
-    if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool):
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+    if not is_integer and tensor.numel():  # An empty list becomes a float tensor.
         raise ValueError(f"{name} has dtype {tensor.dtype}, but must hold integers")
     return tensor.long()
 
@@ -30,7 +32,8 @@ class MixedRadix:
     def __init__(self, radices: Iterable[int]) -> None:
         if not isinstance(radices, Iterable):
             raise ValueError(f"radices is {radices!r}, but must be a list of whole numbers")
-        checked = tuple(whole_number("a radix", radix, 2) for radix in itertools.islice(radices, MAX_AXES + 1))
+        leading = itertools.islice(radices, MAX_AXES + 1)  # Any more are too many, and the iterable may be endless.
+        checked = tuple(whole_number("a radix", radix, 2) for radix in leading)
         if not checked or math.prod(checked) > MAX_CODES:
             raise ValueError(f"radices is {checked}, but needs at least one axis and a product of at most 2^62")
         object.__setattr__(self, "radices", checked)
@@ -42,12 +45,12 @@ class MixedRadix:
 
     @property
     def num_outputs(self) -> int:
-        """The number of outputs that one softmax an axis needs."""
+        """The number of logits that a head with one softmax for each axis needs."""
         return sum(self.radices)
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """What a digit of 1 is worth on each axis."""
+        """The place value of each axis."""
         return tuple(itertools.accumulate(self.radices[:-1], operator.mul, initial=1))
 
     @overload
@@ -57,12 +60,16 @@ class MixedRadix:
     def to_digits(self, ids: int | Tensor) -> tuple[int, ...] | Tensor:
         """Return a tuple of digits for an int, or `[..., axes]` digits for `[...]` ids."""
         if isinstance(ids, int):
-            return tuple(self.to_digits(torch.tensor(whole_number("the id", ids, 0, self.size - 1))).tolist())
+            whole_number("the id", ids, 0, self.size - 1)
+            digits = self.to_digits(torch.tensor(ids))
+            return tuple(digits.tolist())
         ids = checked_integers("ids", ids)
         outside = (ids < 0) | (ids >= self.size)
         if outside.any():
             raise ValueError(f"ids holds {int(ids[outside][0])}, but radices {self.radices} code 0 to {self.size - 1}")
-        return ids.unsqueeze(-1) // ids.new_tensor(self.strides) % ids.new_tensor(self.radices)
+        strides = ids.new_tensor(self.strides)
+        radices = ids.new_tensor(self.radices)
+        return ids.unsqueeze(-1) // strides % radices
 
     @overload
     def from_digits(self, digits: Sequence[int]) -> int: ...
@@ -82,4 +89,6 @@ class MixedRadix:
                 f"digits holds {int(tensor[outside][0])} on axis {axis}, whose digits are 0 to {self.radices[axis] - 1}"
             )
         ids = (tensor * tensor.new_tensor(self.strides)).sum(-1)
-        return ids if isinstance(digits, Tensor) or ids.ndim else int(ids)
+        if ids.ndim == 0 and not isinstance(digits, Tensor):
+            return int(ids)
+        return ids

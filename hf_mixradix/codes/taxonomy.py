@@ -1,21 +1,26 @@
-"""The labels' parents, as a mapping from a name to its parent's."""
+"""Walking a label hierarchy that is given as a mapping from each name to its parent's."""
 
 import graphlib
 from collections.abc import Mapping
 
+MAX_MESSAGE_LENGTH = 200
+
 
 def circle(parents: Mapping[str, str]) -> str | None:
-    """Return a circle of parents, spelt out for a message, if there is one."""
+    """Return a cycle in the hierarchy, written out for an error message, or None if there is none."""
+    graph = {name: [parent] for name, parent in parents.items()}
     try:
-        graphlib.TopologicalSorter({name: [parent] for name, parent in parents.items()}).prepare()
+        graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
-        return " > ".join(map(repr, error.args[1]))[:200]
+        _, cycle = error.args
+        return " > ".join(map(repr, cycle))[:MAX_MESSAGE_LENGTH]
     return None
 
 
 def ancestors(name: str, parents: Mapping[str, str]) -> list[str]:
-    """Return a label's parent, that one's parent, and so on."""
-    found = [name]
-    while found[-1] in parents:
-        found.append(parents[found[-1]])
-    return found[1:]
+    """Return a label's parent, that one's parent, and so on up to the root."""
+    found = []
+    while name in parents:
+        name = parents[name]
+        found.append(name)
+    return found

@@ -26,8 +26,8 @@ def test_similar_labels_share_a_prefix_and_no_global_randomness_is_used():
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.3])
-def test_many_labels_are_grouped_part_by_part(monkeypatch, noise):
-    monkeypatch.setattr(clustering, "GROUPS_AT_ONCE", 64)
+def test_many_labels_are_clustered_partition_by_partition(monkeypatch, noise):
+    monkeypatch.setattr(clustering, "MAX_DIRECT_CLUSTERS", 64)
     families = torch.arange(6000) % 375
     vectors = torch.randn(25, 32)[families % 25] + torch.randn(375, 32)[families] + noise * torch.randn(6000, 32)
     codes = cluster_codes(vectors, code := MixedRadix([16, 16, 24]))
