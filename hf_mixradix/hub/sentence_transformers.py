@@ -1,6 +1,7 @@
-"""Reading what a Sentence Transformers folder does around its Transformer, without that library."""
+"""Reading a Sentence Transformers model's pooling, dense layers and prompt, without that library."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -9,63 +10,122 @@ from transformers.modeling_utils import load_state_dict
 
 from .files import find_file
 
-POOLINGS = {
-    "cls": ("cls_token", "first"),
-    "max": ("max_tokens", "max"),
-    "mean": ("mean_tokens", "mean"),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", "sqrt_mean"),
-    "weightedmean": ("weightedmean_tokens", "weighted_mean"),
-    "lasttoken": ("lasttoken", "last"),
+POOLING_NAMES = {
+    "cls": "first",
+    "mean_sqrt_len_tokens": "sqrt_mean",
+    "weightedmean": "weighted_mean",
+    "lasttoken": "last",
 }
-"""Each mode's flag in older folders, and our name for it, in the order in which several are concatenated."""
-USUAL_MODULES = [{"type": "Pooling", "path": "1_Pooling"}]
+"""This package's name for each Sentence Transformers pooling mode, where it differs."""
+LEGACY_POOLING_FLAGS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+"""The flags by which older models choose their modes, in the order in which several are concatenated."""
+DEFAULT_MODULES = [{"type": "Pooling", "path": "1_Pooling"}]
+"""What to look for in a model that has no modules.json."""
 
 
 def read_sentence_model(source: str, **hub: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Return the config's `pooling`, `dense_layers` and `prompt`, and the layers' weights; or nothing."""
+    """Return the config's `pooling`, `dense_layers` and `prompt`, and the state dict of the dense layers.
 
-    def read(name: str) -> Any:
-        return json.loads(path.read_bytes()) if (path := find_file(source, name, **hub)) else {}
+    Both are empty if `source` is not a Sentence Transformers model.
 
+    Args:
+        **hub: Any of `HUB_OPTIONS`.
+    """
     pooling: dict[str, Any] = {}
-    layers: list[dict[str, Any]] = []
+    dense_layers: list[dict[str, Any]] = []
     weights: dict[str, Tensor] = {}
-    normalize = False
-    for module in read("modules.json") or USUAL_MODULES:
-        kind, folder = module["type"].rpartition(".")[2], module["path"]
-        options = read(f"{folder}/config.json") if kind in ("Pooling", "Dense") else {}
+    normalize_next = False
+    for module in _read_json(source, "modules.json", **hub) or DEFAULT_MODULES:
+        kind = _class_name(module["type"])
+        folder = module["path"]
         if kind == "Pooling":
-            pooling = options
-        elif kind == "Normalize":  # A last one changes only the length, which the head learns anyway.
-            normalize = True
-        elif kind == "Dense" and pooling and options and not options.get("use_residual"):
-            file = find_file(source, f"{folder}/model.safetensors", **hub)
-            state = load_state_dict(str(file or find_file(source, f"{folder}/pytorch_model.bin", **hub)))
-            weights |= {f"{len(layers)}.{name}": tensor for name, tensor in state.items()}
-            activation = options.get("activation_function", "Tanh").rpartition(".")[2]
-            sizes = {name: options[name] for name in ("in_features", "out_features", "bias")}
-            layers.append({**sizes, "activation": activation, "normalize": normalize})
-            normalize = False
+            pooling = _read_json(source, f"{folder}/config.json", **hub)
+        elif kind == "Normalize":  # A final one is dropped: it changes only the norm, which the head learns anyway.
+            normalize_next = True
+        elif kind == "Dense":
+            options = _read_json(source, f"{folder}/config.json", **hub)
+            if not pooling or not options or options.get("use_residual"):
+                raise _unsupported_module(source, module)
+            for name, tensor in _read_weights(source, folder, **hub).items():
+                weights[f"{len(dense_layers)}.{name}"] = tensor
+            dense_layers.append(_dense_arguments(options, normalize_next))
+            normalize_next = False
         elif kind not in ("Transformer", "Dropout"):
-            raise ValueError(
-                f"{source} has a Sentence Transformers module, {module['type']} in {folder}, that cannot be followed; "
-                "pass pooling= to use its Transformer alone"
-            )
+            raise _unsupported_module(source, module)
     if not pooling:
         return {}, {}
-    settings: dict[str, Any] = {"pooling": _pooling_name(pooling), "dense_layers": layers or None}
-    prompts = read("config_sentence_transformers.json")
-    if text := (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")):
-        tokenizer = AutoTokenizer.from_pretrained(source, **hub)
-        # The space that ends a prompt belongs to the text's first token.
-        ids = tokenizer(text.rstrip(" "), add_special_tokens=False)["input_ids"]
-        after = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"].index(0)
-        settings["prompt"] = {"ids": ids, "after": after, "pooled": pooling.get("include_prompt", True)}
+
+    settings: dict[str, Any] = {"pooling": _pooling_name(pooling), "dense_layers": dense_layers or None}
+    prompt = _default_prompt(source, **hub)
+    if prompt:
+        settings["prompt"] = _prompt_settings(source, prompt, pooling.get("include_prompt", True), **hub)
     return settings, weights
 
 
-def _pooling_name(options: dict[str, Any]) -> str:
-    flagged = [mode for mode, (flag, _) in POOLINGS.items() if options.get(f"pooling_mode_{flag}")]
-    modes = options.get("pooling_mode") or flagged or "mean"
-    modes = [modes] if isinstance(modes, str) else modes
-    return "+".join(POOLINGS[mode][1] if mode in POOLINGS else mode for mode in modes)
+def _read_json(source: str, name: str, **hub: Any) -> Any:
+    """Return a parsed JSON file, or an empty dict if there is no such file."""
+    path = find_file(source, name, **hub)
+    return {} if path is None else json.loads(path.read_bytes())
+
+
+def _read_weights(source: str, folder: str, **hub: Any) -> dict[str, Tensor]:
+    path = find_file(source, f"{folder}/model.safetensors", **hub)
+    if path is None:
+        path = find_file(source, f"{folder}/pytorch_model.bin", **hub)
+    return load_state_dict(str(path))
+
+
+def _class_name(dotted_path: str) -> str:
+    return dotted_path.rpartition(".")[2]
+
+
+def _unsupported_module(source: str, module: Mapping[str, Any]) -> ValueError:
+    return ValueError(
+        f"{source} has a Sentence Transformers module, {module['type']} in {module['path']}, that cannot be followed; "
+        "pass pooling= to use its Transformer alone"
+    )
+
+
+def _dense_arguments(options: Mapping[str, Any], normalize: bool) -> dict[str, Any]:
+    """Translate a Dense module's config into the arguments of this package's `Dense`."""
+    return {
+        "in_features": options["in_features"],
+        "out_features": options["out_features"],
+        "bias": options["bias"],
+        "activation": _class_name(options.get("activation_function", "Tanh")),
+        "normalize": normalize,
+    }
+
+
+def _pooling_name(options: Mapping[str, Any]) -> str:
+    """Translate a Pooling module's config into the `pooling` option."""
+    modes = options.get("pooling_mode")
+    if not modes:
+        modes = [mode for flag, mode in LEGACY_POOLING_FLAGS.items() if options.get(flag)]
+    if not modes:
+        return "mean"
+    if isinstance(modes, str):
+        modes = [modes]
+    return "+".join(POOLING_NAMES.get(mode, mode) for mode in modes)
+
+
+def _default_prompt(source: str, **hub: Any) -> str | None:
+    config = _read_json(source, "config_sentence_transformers.json", **hub)
+    prompts = config.get("prompts") or {}
+    return prompts.get(config.get("default_prompt_name"))
+
+
+def _prompt_settings(source: str, prompt: str, is_pooled: bool, **hub: Any) -> dict[str, Any]:
+    """Return the config's `prompt`: its token ids, how many special tokens precede it, and whether it is pooled."""
+    tokenizer = AutoTokenizer.from_pretrained(source, **hub)
+    # The space that ends a prompt belongs to the text's first token.
+    ids = tokenizer(prompt.rstrip(" "), add_special_tokens=False)["input_ids"]
+    is_special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+    return {"ids": ids, "after": is_special.index(0), "pooled": is_pooled}

@@ -1,7 +1,9 @@
-"""Saving into a folder all or nothing, whatever else the folder holds.
+"""Saving a model into a folder atomically, whatever else the folder holds.
 
-The new files are written to a hidden folder inside it, and then renamed into place, config.json first. That first
-rename is the commit. Before it the old model is whole; after it, whoever next reads or writes the folder can finish.
+1. The new files are written to a hidden staging folder inside it.
+2. A plan of the files to move and to delete is written there too.
+3. config.json is renamed into place. This is the commit: until now, the old model was whole.
+4. The plan is carried out. If the process dies here, whoever next reads or writes the folder finishes it.
 """
 
 import contextlib
@@ -17,33 +19,36 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from .card import CARD_FILE, is_edited
 
-STAGING = ".saving-"
-PLAN, LOCK = ".plan.json", ".lock"
-WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
-REPLACED = (*WEIGHTS, "label_names.json", "label_texts.json", ADAPTER_CONFIG_NAME)
-"""Files of an earlier model that loading would take for part of a new one."""
+STAGING_PREFIX = ".saving-"
+PLAN_FILE = ".plan.json"
+LOCK_FILE = ".lock"
+WEIGHT_PATTERNS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
+REPLACED_PATTERNS = (*WEIGHT_PATTERNS, "label_names.json", "label_texts.json", ADAPTER_CONFIG_NAME)
+"""Files of an earlier model that must go, because loading would take them for part of the new one."""
 
 
 def holds_weights(folder: Path) -> bool:
     """Whether the folder has a whole model's weights, and not only an adapter's."""
-    return any(any(folder.glob(pattern)) for pattern in WEIGHTS)
+    return any(any(folder.glob(pattern)) for pattern in WEIGHT_PATTERNS)
 
 
 def destination(folder: Path) -> Path:
-    """Return the folder where files written into this one will end up."""
-    return destination(folder.parent) if folder.name.startswith(STAGING) else folder
+    """Return the folder where files written into this one will end up. Staging folders may be nested."""
+    while folder.name.startswith(STAGING_PREFIX):
+        folder = folder.parent
+    return folder
 
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Give an empty folder, whose files all take their places in `folder` if the block ends without an error."""
+    """Yield an empty staging folder, whose files all move into `folder` if the block ends without an error."""
     folder.mkdir(parents=True, exist_ok=True)
-    for left in folder.glob(f"{STAGING}*"):
-        with contextlib.suppress(Timeout):  # Another process is saving.
-            _close(left, wait=False)
-    staging = Path(tempfile.mkdtemp(prefix=STAGING, dir=folder))
+    for leftover in folder.glob(f"{STAGING_PREFIX}*"):
+        with contextlib.suppress(Timeout):  # It is locked, so another process is still saving.
+            _close(leftover, wait=False)
+    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
     try:
-        with FileLock(staging / LOCK):
+        with FileLock(staging / LOCK_FILE):
             yield staging
             _commit(staging, folder)
     finally:
@@ -51,43 +56,68 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def finish_saves(folder: Path) -> None:
-    """Complete a save into this folder that was killed after its commit."""
-    for staging in filter(_is_committed, folder.glob(f"{STAGING}*")):
-        _close(staging, wait=True)
+    """Complete any save into this folder that was killed after its commit."""
+    for staging in folder.glob(f"{STAGING_PREFIX}*"):
+        if _is_committed(staging):
+            _close(staging, wait=True)
 
 
 def _is_committed(staging: Path) -> bool:
-    return (staging / PLAN).exists() and not (staging / CONFIG_NAME).exists()
+    return (staging / PLAN_FILE).exists() and not (staging / CONFIG_NAME).exists()
 
 
 def _commit(staging: Path, folder: Path) -> None:
+    """Write the plan, flush everything to disk, and move config.json into place."""
     if is_edited(folder / CARD_FILE):
         (staging / CARD_FILE).unlink(missing_ok=True)
-    old = [path.name for pattern in REPLACED for path in folder.glob(pattern)] if holds_weights(staging) else []
-    if ADAPTER_CONFIG_NAME in old:  # The adapter is set aside, and not deleted: this may be a save of its base.
+
+    old_files: set[str] = set()
+    if holds_weights(staging):
+        old_files = {path.name for pattern in REPLACED_PATTERNS for path in folder.glob(pattern)}
+    if ADAPTER_CONFIG_NAME in old_files:  # The adapter is set aside, and not deleted: this may be a save of its base.
         shutil.copy(folder / ADAPTER_CONFIG_NAME, staging / f"replaced_{ADAPTER_CONFIG_NAME}")
-    files = [str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file() and path.name != LOCK]
-    (staging / f"{PLAN}.part").write_text(json.dumps({"move": files, "delete": sorted({*old} - {*files})}))
-    for name in (*files, f"{PLAN}.part"):
-        with open(staging / name, "rb+") as file:
+
+    new_paths = [path for path in staging.rglob("*") if path.is_file() and path.name != LOCK_FILE]
+    new_files = [str(path.relative_to(staging)) for path in new_paths]
+    plan = {"move": new_files, "delete": sorted(old_files.difference(new_files))}
+    draft_plan = staging / f"{PLAN_FILE}.part"
+    draft_plan.write_text(json.dumps(plan))
+    for path in (*new_paths, draft_plan):
+        with open(path, "rb+") as file:
             os.fsync(file.fileno())  # Some file systems report a full disk only now.
-    os.replace(staging / f"{PLAN}.part", staging / PLAN)
-    if CONFIG_NAME in files:
+
+    os.replace(draft_plan, staging / PLAN_FILE)
+    if CONFIG_NAME in new_files:
         os.replace(staging / CONFIG_NAME, folder / CONFIG_NAME)
 
 
 def _close(staging: Path, wait: bool) -> None:
-    """Carry out a committed plan, or drop one that is not, and remove the staging folder."""
-    with FileLock(staging / LOCK, timeout=-1 if wait else 0):
+    """Carry out the plan if it was committed, and remove the staging folder.
+
+    Args:
+        wait: Whether to wait for another process's lock on the folder. Otherwise that raises `Timeout`.
+    """
+    with FileLock(staging / LOCK_FILE, timeout=-1 if wait else 0):
         if _is_committed(staging):
-            plan = json.loads((staging / PLAN).read_bytes())
-            for name in (*plan["move"], *plan["delete"]):
-                if Path(name).is_absolute() or ".." in Path(name).parts:
-                    raise ValueError(f"{staging / PLAN} names {name}, which is outside the model; delete {staging}")
-            for name in (name for name in plan["move"] if (staging / name).exists()):
-                (staging.parent / name).parent.mkdir(parents=True, exist_ok=True)
-                os.replace(staging / name, staging.parent / name)
-            for name in plan["delete"]:
-                (staging.parent / name).unlink(missing_ok=True)
-        (staging / PLAN).unlink(missing_ok=True)  # First, or a half-removed folder could pass for a committed one.
+            _apply_plan(staging)
+        # The plan goes first, or a half-removed folder could pass for a committed one.
+        (staging / PLAN_FILE).unlink(missing_ok=True)
     shutil.rmtree(staging, ignore_errors=True)
+
+
+def _apply_plan(staging: Path) -> None:
+    """Move and delete the files that the plan names. An interrupted call can be repeated."""
+    plan_file = staging / PLAN_FILE
+    plan = json.loads(plan_file.read_bytes())
+    for name in (*plan["move"], *plan["delete"]):
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ValueError(f"{plan_file} names {name}, which is outside the model; delete {staging}")
+
+    folder = staging.parent
+    for name in plan["move"]:
+        if (staging / name).exists():
+            target = folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(staging / name, target)
+    for name in plan["delete"]:
+        (folder / name).unlink(missing_ok=True)
