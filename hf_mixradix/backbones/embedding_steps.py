@@ -1,45 +1,71 @@
-"""The steps that an embedding model takes around its Transformer: a prompt before it, and dense layers after."""
-
-from collections.abc import Mapping
-from typing import Any
+"""What a sentence-embedding model adds around its Transformer: a prompt before it, and dense layers after it."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .batches import Batch
 
-def with_prompt(inputs: Mapping[str, Any], ids: list[int], after: int, limit: int | None) -> dict[str, Any]:
-    """Return the inputs, padded on the right, with the tokens `ids` put after each row's first `after` tokens.
 
-    A row that grows past `limit` loses the end of its text and keeps its last token, as in a tokenizer's truncation.
+def with_prompt(inputs: Batch, prompt_ids: list[int], after: int, max_length: int | None) -> dict[str, Tensor]:
+    """Insert a prompt into each text of a batch, and return the new inputs, padded on the right.
+
+    Args:
+        inputs: They hold `[batch, length]` `input_ids`, padded on either side.
+        after: The number of special tokens, such as `[CLS]`, that stay in front of the prompt.
+        max_length: A text that grows past this loses its end but keeps its last token, as in a tokenizer's truncation.
     """
     if "input_ids" not in inputs:
         raise ValueError("this model puts a prompt before each text, so it needs input_ids and not inputs_embeds")
-    given = inputs["input_ids"]
-    mask = inputs.get("attention_mask", torch.ones_like(given)).long()
-    width = given.shape[1] + len(ids)
-    at = torch.arange(width if limit is None else torch.sym_min(width, limit), device=given.device)[None]
-    count = mask.sum(1, keepdim=True)
-    length = (count + len(ids)).clamp_max(limit) if limit else count + len(ids)
-    source = torch.where(at < after, at, torch.where(at >= length - 1, count - 1, (at - len(ids)).clamp_min(0)))
-    source = (source + mask.argmax(1, keepdim=True)).clamp(0, given.shape[1] - 1)
-    moved = {name: inputs[name].gather(1, source) for name in ("input_ids", "token_type_ids") if name in inputs}
-    prompt = given.new_tensor(ids)[(at - after).clamp(0, len(ids) - 1)]
-    moved["input_ids"] = torch.where((at >= after) & (at < after + len(ids)), prompt, moved["input_ids"])
-    kept = {name: value for name, value in inputs.items() if name != "position_ids"}
-    return kept | moved | {"attention_mask": (at < length).long()}
+    input_ids = inputs["input_ids"]
+    mask = inputs.get("attention_mask", torch.ones_like(input_ids)).long()
+    prompt_length = len(prompt_ids)
+
+    old_lengths = mask.sum(1, keepdim=True)  # [batch, 1]
+    new_lengths = old_lengths + prompt_length
+    new_width = input_ids.shape[1] + prompt_length
+    if max_length is not None:
+        new_lengths = new_lengths.clamp_max(max_length)
+        new_width = torch.sym_min(new_width, max_length)
+    positions = torch.arange(new_width, device=input_ids.device).unsqueeze(0)  # [1, new_width]
+
+    # For each new position, find the old position that it copies: [batch, new_width].
+    sources = (positions - prompt_length).clamp_min(0)
+    sources = torch.where(positions >= new_lengths - 1, old_lengths - 1, sources)
+    sources = torch.where(positions < after, positions, sources)
+    left_padding = mask.argmax(1, keepdim=True)
+    sources = (sources + left_padding).clamp(0, input_ids.shape[1] - 1)
+
+    is_prompt = (positions >= after) & (positions < after + prompt_length)
+    prompt_positions = (positions - after).clamp(0, prompt_length - 1)
+    prompt = input_ids.new_tensor(prompt_ids)[prompt_positions]
+
+    result = {name: value for name, value in inputs.items() if name != "position_ids"}
+    result["input_ids"] = torch.where(is_prompt, prompt, input_ids.gather(1, sources))
+    result["attention_mask"] = (positions < new_lengths).long()
+    if "token_type_ids" in inputs:
+        result["token_type_ids"] = inputs["token_type_ids"].gather(1, sources)
+    return result
 
 
 class Dense(nn.Module):
-    """A linear layer and the `activation` of that name in `torch.nn`; with `normalize`, on inputs of length 1."""
+    """A linear layer and an activation, from `[..., in_features]` to `[..., out_features]`.
+
+    Args:
+        activation: The name of a class in `torch.nn`.
+        normalize: Whether to L2-normalise the input first.
+    """
 
     def __init__(self, in_features: int, out_features: int, bias: bool, activation: str, normalize: bool) -> None:
         super().__init__()
         if activation not in (*nn.modules.activation.__all__, "Identity"):
             raise ValueError(f"a dense layer's activation is {activation!r}, but must be one of torch.nn's")
-        self.linear, self.activation = nn.Linear(in_features, out_features, bias), getattr(nn, activation)()
+        self.linear = nn.Linear(in_features, out_features, bias)
+        self.activation = getattr(nn, activation)()
         self.normalize = normalize
 
     def forward(self, features: Tensor) -> Tensor:
-        features = F.normalize(features, dim=-1) if self.normalize else features
-        return self.activation(self.linear(features.to(self.linear.weight.dtype)))
+        if self.normalize:
+            features = F.normalize(features, dim=-1)
+        features = features.to(self.linear.weight.dtype)
+        return self.activation(self.linear(features))

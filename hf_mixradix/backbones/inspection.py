@@ -1,25 +1,28 @@
-"""Building a backbone, and finding out which part of it to run and what that part reads."""
+"""Building a backbone, and finding out which part of it to run and which inputs that part takes."""
 
 import inspect
 import logging
-from typing import Any, cast
+from typing import TypeAlias
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import ModelOutput
 
 from ..heads.torch_utils import evaluating
 
 logger = logging.getLogger(__name__)
+
+BackboneOutput: TypeAlias = ModelOutput | tuple[Tensor, ...]
 
 TOWERS = {
     "text": ("text_model", "language_model", "text_encoder"),
     "image": ("vision_model", "vision_tower", "vision_encoder", "visual"),
     "audio": ("audio_model", "audio_tower", "audio_encoder"),
 }
-"""The names under which multimodal models keep each part."""
+"""The attribute names under which multimodal models keep each modality's encoder."""
 INPUT_RANKS = {
     "features": 2,
     "input_ids": 2,
@@ -28,11 +31,19 @@ INPUT_RANKS = {
     "input_values": 2,
     "input_features": 3,
 }
-"""Main inputs, and the dimensions that a batch of each has."""
+"""The names of models' main inputs, and the number of dimensions that a batch of each has."""
+
+# Chosen by hand: the sizes of `probe`'s dummy input, where the backbone's config does not give them.
+PROBE_TOKENS = 16
+PROBE_IMAGE_SIZE = 224
+PROBE_CHANNELS = 3
+PROBE_AUDIO_SAMPLES = 8000
+PROBE_FRAMES = 64
+PROBE_MEL_BINS = 80
 
 
 def build_backbone(config: PreTrainedConfig, class_name: str | None) -> PreTrainedModel:
-    """Build a backbone with new weights."""
+    """Build a randomly initialised backbone: the Transformers class of that name, or else the `AutoModel`."""
     model_class = getattr(transformers, class_name or "", None)
     if isinstance(model_class, type) and issubclass(model_class, PreTrainedModel):
         return model_class(config)
@@ -40,72 +51,113 @@ def build_backbone(config: PreTrainedConfig, class_name: str | None) -> PreTrain
 
 
 def encoder_of(model: nn.Module, modality: str) -> nn.Module:
-    """Return the part of a model that turns one modality's input into features."""
+    """Return the submodule that turns one modality's input into features, which may be the model itself."""
     children = dict(model.named_children())
-    names = ["encoder"] if "decoder" in children else []
-    towers = [kind for kind, known in TOWERS.items() if children.keys() & known]
+    has_decoder = "decoder" in children
+    towers = [kind for kind, names in TOWERS.items() if children.keys() & names]
+
+    candidates: list[str] = []
     # A lone vision_model or text_model is the body of its wrapper, and not one tower of several.
-    if len(towers) > 1 or (towers and "decoder" in children):
-        names = [*TOWERS[modality], *names]
-    found = next((children[name] for name in names if name in children and takes_input(children[name])), None)
-    return model if found is None else encoder_of(found, modality)
+    if len(towers) > 1 or (towers and has_decoder):
+        candidates.extend(TOWERS[modality])
+    if has_decoder:
+        candidates.append("encoder")
+
+    for name in candidates:
+        if name in children and takes_input(children[name]):
+            return encoder_of(children[name], modality)
+    return model
 
 
 def input_names(backbone: nn.Module) -> tuple[str, ...]:
-    """Return the arguments that the backbone's `forward` names."""
+    """Return the named arguments of the backbone's `forward`."""
     parameters = inspect.signature(backbone.forward).parameters.values()
-    return tuple(p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
+    variadic = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+    return tuple(parameter.name for parameter in parameters if parameter.kind not in variadic)
 
 
 def takes_input(module: nn.Module) -> bool:
-    """Whether a module reads a model's input, and is not an inner stack that needs its embeddings made for it."""
+    """Whether a module takes a model's raw input, unlike an inner stack of layers, which takes only embeddings."""
     return any(name in INPUT_RANKS and name != "inputs_embeds" for name in input_names(module))
 
 
 def max_length(backbone: nn.Module) -> int | None:
-    """Return how many tokens a text may have, if the backbone has a limit."""
-    limit = getattr(getattr(backbone, "config", None), "max_position_embeddings", None)
-    positions = getattr(getattr(backbone, "embeddings", None), "position_embeddings", None)
-    padding = getattr(positions, "padding_idx", None)  # RoBERTa and its kin count positions from just past this.
-    return limit if limit is None or padding is None else limit - padding - 1
+    """Return how many tokens a text may have, or None if the backbone has no limit."""
+    config = getattr(backbone, "config", None)
+    num_positions = getattr(config, "max_position_embeddings", None)
+    embeddings = getattr(backbone, "embeddings", None)
+    position_embeddings = getattr(embeddings, "position_embeddings", None)
+    padding_index = getattr(position_embeddings, "padding_idx", None)
+    if num_positions is None or padding_index is None:
+        return num_positions
+    return num_positions - padding_index - 1  # Models like RoBERTa count positions from just past the padding index.
 
 
 def is_causal(backbone: nn.Module) -> bool:
-    """Whether a position sees only those before it, so that just the last one has read the whole input."""
-    flags = [flag for module in backbone.modules() if isinstance(flag := getattr(module, "is_causal", None), bool)]
+    """Whether a position attends only to earlier ones, so that only the last has seen the whole input."""
+    attributes = [getattr(module, "is_causal", None) for module in backbone.modules()]
+    flags = [attribute for attribute in attributes if isinstance(attribute, bool)]
     if flags:
         return any(flags)
-    model_type = getattr(getattr(backbone, "config", None), "model_type", None)
+    config = getattr(backbone, "config", None)
+    model_type = getattr(config, "model_type", None)
     return model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
 def is_pretrained(module: nn.Module) -> bool:
-    """Whether most weights came from a checkpoint. The Transformers loader marks those that did."""
-    sizes = [(parameter.numel(), getattr(parameter, "_is_hf_initialized", False)) for parameter in module.parameters()]
-    return 2 * sum(size for size, loaded in sizes if loaded) >= sum(size for size, _ in sizes)
+    """Whether at least half of the weights came from a checkpoint. The Transformers loader marks those that did."""
+    parameters = list(module.parameters())
+    total = sum(parameter.numel() for parameter in parameters)
+    loaded = sum(parameter.numel() for parameter in parameters if getattr(parameter, "_is_hf_initialized", False))
+    return 2 * loaded >= total
 
 
-def probe(backbone: nn.Module) -> tuple[dict[str, Tensor], Any]:
-    """Return a small made-up input and the backbone's output for it; the output is None if it needs a special one."""
-    config, names = getattr(backbone, "config", None), input_names(backbone)
+def probe(backbone: nn.Module) -> tuple[dict[str, Tensor], BackboneOutput | None]:
+    """Run the backbone on a small dummy input, and return that input and the output.
+
+    A backbone that needs a special input gives `({}, None)`.
+    """
+    main_input = next((name for name in input_names(backbone) if name in INPUT_RANKS), None)
+    if main_input is None:
+        return {}, None
     weight = next(parameter for parameter in backbone.parameters() if parameter.is_floating_point())
-    main = next((name for name in names if name in INPUT_RANKS), None)
-    size = getattr(config, "image_size", None) or 224
-    height, width = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
-    bins = getattr(config, "num_mel_bins", None) or getattr(config, "feature_projection_input_dim", 80)
-    frames = getattr(config, "max_length", None) or 64
-    shapes: dict[str | None, list[tuple[Any, ...]]] = {
-        "input_ids": [(1, 16)],
-        "pixel_values": [(1, getattr(config, "num_channels", 3), height, width)],
-        "input_values": [(1, 8000), (1, frames, bins)],
-        "input_features": [(1, bins, 2 * getattr(config, "max_source_positions", 32)), (1, frames, bins)],
-    }
-    dtype, device = torch.long if main == "input_ids" else weight.dtype, "cpu" if weight.is_meta else weight.device
-    for shape in shapes.get(main, []):
+    dtype = torch.long if main_input == "input_ids" else weight.dtype
+    device = "cpu" if weight.is_meta else weight.device
+    for shape in _probe_shapes(main_input, getattr(backbone, "config", None)):
         try:
-            inputs = {cast(str, main): torch.ones(shape, dtype=dtype, device=device)}
+            inputs = {main_input: torch.ones(shape, dtype=dtype, device=device)}
             with evaluating(backbone), torch.no_grad():
                 return inputs, backbone(**inputs)
         except Exception as error:  # Backbones refuse an input with errors of every type.
-            logger.debug("The backbone refused %s of shape %s: %s", main, shape, error)
+            logger.debug("The backbone refused %s of shape %s: %s", main_input, shape, error)
     return {}, None
+
+
+def _probe_shapes(main_input: str, config: PreTrainedConfig | None) -> list[tuple[int, ...]]:
+    """Return the shapes to try for a batch of one example."""
+
+    def size(name: str, default: int) -> int:
+        return getattr(config, name, None) or default
+
+    if main_input == "input_ids":
+        return [(1, PROBE_TOKENS)]
+    if main_input == "pixel_values":
+        return [(1, size("num_channels", PROBE_CHANNELS), *_image_size(config))]
+
+    # Audio models differ in whether they take a waveform or a spectrogram, and in the spectrogram's layout.
+    bins = size("num_mel_bins", size("feature_projection_input_dim", PROBE_MEL_BINS))
+    frames_first = (1, size("max_length", PROBE_FRAMES), bins)
+    if main_input == "input_values":
+        return [(1, PROBE_AUDIO_SAMPLES), frames_first]
+    if main_input == "input_features":
+        frames = 2 * size("max_source_positions", PROBE_FRAMES // 2)  # Whisper takes two frames for each position.
+        return [(1, bins, frames), frames_first]
+    return []
+
+
+def _image_size(config: PreTrainedConfig | None) -> tuple[int, ...]:
+    """Return the height and the width. A config gives either both or one number."""
+    size = getattr(config, "image_size", None) or PROBE_IMAGE_SIZE
+    if isinstance(size, list | tuple):
+        return tuple(size)
+    return size, size
