@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import hf_mixradix as mr
 from hf_mixradix.backbones.ngrams import fitting
+from hf_mixradix.backbones.ngrams.table import hash_table_order
 from hf_mixradix.kernels import ngrams
 from hf_mixradix.kernels.cpu import ngrams as cpu_ngrams
 
@@ -62,7 +63,7 @@ def test_weights_are_the_tf_idf_of_the_spelt_ngrams(fitted, kernels):
     assert_close(found @ found.T, expected @ expected.T)
 
 
-def test_sentences_keep_only_the_short_runs_of_scripts_without_spaces():
+def test_sentences_keep_only_the_short_ngrams_of_scripts_without_spaces():
     texts = ["the cook of a small ship bakes bread at night", "we drive the x北京 bus to กุ้ง and back a lot"]
     model, tokenizer = mr.fit_ngrams(texts, hidden_size=4)
     runs, words = (set().union(*part) for part in zip(*(spelt_ngrams(tokenizer, text) for text in texts), strict=True))
@@ -146,7 +147,7 @@ def test_gradients_are_those_of_a_matrix_product(sparse):
 
 
 @pytest.mark.parametrize("options", [{}, {"truncation": True}, {"padding": True, "truncation": True}])
-def test_the_tokenizers_short_cut_gives_the_stock_ids(fitted, options):
+def test_the_tokenizers_fast_path_gives_the_stock_ids(fitted, options):
     tokenizer, texts = pickle.loads(pickle.dumps(fitted[1])), [*TEXTS, *OTHERS, "chef " * 900]
     for text in (texts, texts[1], ""):
         assert tokenizer(text, **options) == tf.TokenizersBackend.__call__(tokenizer, text, **options)
@@ -174,7 +175,7 @@ def test_the_auto_classes_load_the_backbone_and_its_tokenizer(fitted, tmp_path):
 def test_the_commonest_ngrams_are_kept_however_the_texts_are_read(monkeypatch):
     texts = ["ab"] * 5 + list("cdefghijk")
     whole = mr.fit_ngrams(texts, max_ngrams=9)[0]
-    monkeypatch.setattr(fitting, "TEXTS_AT_ONCE", 2)
+    monkeypatch.setattr(fitting, "TEXTS_PER_CHUNK", 2)
     model, tokenizer = mr.fit_ngrams(texts, max_ngrams=9)
     assert_close(model.table.vocabulary, whole.table.vocabulary)
     assert (dense_weights(ngrams, model, tokenizer("ab", return_tensors="pt").input_ids) > 0).all()
@@ -188,14 +189,17 @@ def test_among_many_texts_an_ngram_must_be_in_two(monkeypatch):
 
 
 def test_an_overfull_bucket_loses_the_ngrams_that_an_export_would_miss():
-    vocabulary = fitting._vocabulary(torch.zeros(3, 20), 20 * torch.arange(10), torch.ones(10), 1)
-    assert vocabulary.starts.diff().max() <= ngrams.BUCKET_SIZE
+    keys = 20 * torch.arange(10)  # All in the first of 20 buckets.
+    kept, starts = hash_table_order(keys, buckets_per_key=2)
+    assert len(kept) == ngrams.BUCKET_SIZE
+    assert starts.diff().max() <= ngrams.BUCKET_SIZE
+    assert_close(keys[kept] % (len(starts) - 1), torch.repeat_interleave(starts.diff()))
 
 
 @pytest.mark.parametrize(
     ("texts", "options", "message"),
     [
-        ("chef", {}, "texts is a str"),
+        ("chef", {}, "^texts is a str, 'chef', but must be a list"),
         (iter(TEXTS), {}, "read twice"),
         (["chef", None], {}, "None at position 1"),
         ([], {}, "0 text"),

@@ -7,7 +7,7 @@ import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.backbones.ngrams import hybrid as beside
+from hf_mixradix.backbones.ngrams import hybrid
 from tests import helpers
 
 Model = mr.MixedRadixForSequenceClassification
@@ -46,9 +46,9 @@ def test_tokens_give_the_features_of_the_text_that_they_spell(kind, side):
         " ".join(f"w{rng.randrange(20)}" + "".join(rng.choices("abcde", k=n % 4)) for n in range(k)) for k in range(9)
     ]
     tokenizer = helpers.tokenizer() if kind == "WordPiece" else subword_tokenizer(kind, texts)
-    part = beside.TokenNgrams(4).eval()
+    part = hybrid.TokenNgrams(4).eval()
     torch.manual_seed(0)
-    part.load_state_dict(beside.fitted_state(tokenizer, tokenizer(texts).input_ids, [], part.width), strict=False)
+    part.load_state_dict(hybrid.fitted_state(tokenizer, tokenizer(texts).input_ids, [], part.width), strict=False)
     torch.manual_seed(0)
     alone, speller = mr.fit_ngrams(texts)
     batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
@@ -58,7 +58,7 @@ def test_tokens_give_the_features_of_the_text_that_they_spell(kind, side):
 
 def test_characters_that_are_split_into_bytes_stay_apart():
     tokenizer = subword_tokenizer("ByteLevel", ["a", *"北京大学教授กขคงจฉ"])
-    pieces = beside.token_texts(tokenizer)
+    pieces = hybrid.token_texts(tokenizer)
     assert len({"".join(pieces[token] for token in ids) for ids in tokenizer(list("北京大学教授")).input_ids}) == 6
 
 
@@ -107,7 +107,7 @@ def test_a_multi_label_model_has_wider_ones_and_keeps_their_width(backbone, tmp_
     model = Model.from_pretrained(backbone, num_labels=60, ngrams=True, problem_type="multi_label_classification")
     rows = [row | {"labels": [row["labels"]]} for row in helpers.rows(60, 120)]
     train(model, tmp_path, rows).save_model()
-    monkeypatch.setattr("hf_mixradix.backbones.ngrams.model.MOST_WIDE_LABELS", 10)
+    monkeypatch.setattr("hf_mixradix.backbones.ngrams.model.MAX_LABELS_AT_MULTI_LABEL_WIDTH", 10)
     loaded = Model.from_pretrained(tmp_path)
     assert (loaded.ngrams.width, loaded.with_new_head().ngrams.width) == (512, 256)
     assert_close(loaded(**helpers.batch()).logits, model.eval()(**helpers.batch()).logits)

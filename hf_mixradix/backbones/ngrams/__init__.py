@@ -1,1 +1,1 @@
-"""A backbone with no pretraining: the weighted sum of one vector for each of a text's n-grams."""
+"""A bag-of-n-grams backbone, which needs no pretraining: the IDF-weighted sum of a text's n-gram embeddings."""

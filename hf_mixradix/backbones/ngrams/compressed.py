@@ -1,69 +1,86 @@
-"""A table of n-grams for prediction only, whose rows are digits and whose vocabulary is held in fewer bits."""
+"""An n-gram table for prediction only, compressed by residual product quantisation."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...codes.clustering import rank_among_equals
 from ...heads.digit_sizes import checked_digit_sizes
 from ...heads.tree.digit_table import DigitRows, dealt_passes
-from ...kernels.ngrams import BUCKET_SIZE
-from .table import NgramTable
+from .table import NgramTable, hash_table_order
+
+MAX_STORED_IDF = 255
+"""The IDF is stored in one byte."""
 
 
 class CompressedNgrams(NgramTable):
-    """Its `keys` keep their low 32 bits, and its `idf` are whole numbers, since only their ratios matter.
+    """An `NgramTable` whose rows are quantised, and whose vocabulary is smaller too.
+
+    The hash table has one bucket for each n-gram, and `keys` keep only their low 32 bits. `idf` is rescaled to whole
+    numbers, which is harmless because only the ratios within a text matter.
 
     Args:
-        sizes: Those of `DigitRows`.
+        sizes: `DigitRows.sizes`.
     """
 
-    def __init__(self, characters: int, rows: int, width: int, sizes: Sequence[int]) -> None:
-        super().__init__(characters, rows, 0)
+    def __init__(self, num_characters: int, num_ngrams: int, width: int, sizes: Sequence[int]) -> None:
+        super().__init__(num_characters, num_ngrams, width=0)
         del self.weight
-        self.keys, self.starts, self.idf = self.keys.int(), self.starts[: rows + 1].clone(), self.idf.byte()
-        self.rows = DigitRows(rows, width, checked_digit_sizes(sizes, rows))
+        self.keys = self.keys.int()
+        self.starts = self.starts[: num_ngrams + 1].clone()
+        self.idf = self.idf.byte()
+        self.rows = DigitRows(num_ngrams, width, checked_digit_sizes(sizes, num_ngrams))
         self.digit_sizes = self.rows.sizes
 
     def __getattr__(self, name: str) -> Any:
-        """Give the digits as `weight`, so that an optimizer finds that there is nothing to train."""
-        return self.rows.weight if name == "weight" and "rows" in self._modules else super().__getattr__(name)
+        """Expose the quantised rows as `weight`, so that an optimizer finds that there is nothing to train."""
+        if name == "weight" and "rows" in self._modules:
+            return self.rows.weight
+        return super().__getattr__(name)
 
     @classmethod
-    def of(cls, table: NgramTable, bits: float) -> "CompressedNgrams":
-        """Return a table with `bits` a weight on average: more for common n-grams, and for long rows."""
-        weight, ids = table.weight.detach(), torch.arange(len(table.keys), device=table.keys.device)
-        while not (fits := rank_among_equals(table.keys[ids] % len(ids)) < BUCKET_SIZE).all():  # One in a million.
-            ids = ids[fits]
-        homes, order = (table.keys[ids] % len(ids)).sort(stable=True)
-        ids = ids[order]
-        idf = table.idf[ids].float()
-        # An n-gram is in exp(-idf) of the texts, but says less about each the more it is in.
-        importance = 2 * idf.log() - idf / 2 + weight.float().norm(dim=1)[ids].log()
-        rows = DigitRows.fitted(lambda some: weight[ids[some]], dealt_passes(importance, bits), weight)
-        new = cls(len(table.codes), len(ids), weight.shape[1], rows.sizes).train(table.training)
-        new.codes, new.keys, new.rows = table.codes, table.keys[ids].int(), rows
-        new.starts = F.pad(homes.bincount(minlength=len(ids)).cumsum(0), (1, 0)).int()
-        new.idf = (255 * idf / idf.max()).round().byte()
-        return new
+    def of(cls, table: NgramTable, bits: float) -> Self:
+        """Compress a table to `bits` a weight on average. Common n-grams and rows of large norm get more."""
+        weight = table.weight.detach()
+        kept, bucket_starts = hash_table_order(table.keys, buckets_per_key=1)
+        idf = table.idf[kept].float()
+        norms = weight.float().norm(dim=1)[kept]
 
-    def _sums(self, rows: Tensor, weights: Tensor) -> Tensor:
-        vectors = self.rows.read(rows.clamp_min(0))
-        return torch.bmm(weights.to(vectors.dtype).unsqueeze(1), vectors).squeeze(1)
+        # An n-gram is in exp(-idf) of the texts, but the more it is in, the less it says about each.
+        log_importance = 2 * idf.log() - idf / 2 + norms.log()
+        stages = dealt_passes(log_importance, bits)
+        rows = DigitRows.fitted(lambda indices: weight[kept[indices]], stages, weight)
 
-    def _stored(self) -> list[Any] | None:
-        rows: Any = self._modules["rows"]
+        compressed = cls(len(table.codes), len(kept), weight.shape[1], rows.sizes)
+        compressed.train(table.training)
+        compressed.codes = table.codes
+        compressed.keys = table.keys[kept].int()
+        compressed.starts = bucket_starts.int()
+        compressed.idf = (MAX_STORED_IDF * idf / idf.max()).round().byte()
+        compressed.rows = rows
+        return compressed
+
+    def _weighted_sum(self, rows: Tensor, weights: Tensor) -> Tensor:
+        embeddings = self.rows.read(rows.clamp_min(0))
+        weights = weights.to(embeddings.dtype)
+        return torch.bmm(weights.unsqueeze(1), embeddings).squeeze(1)
+
+    def _weight_tensors(self) -> list[Tensor] | None:
+        rows: Any = self._modules["rows"]  # These dicts avoid `nn.Module.__getattr__`, which is slow.
         steps = rows._parameters["steps"]
-        return [*rows._buffers.values(), steps] if steps.dtype == torch.float32 else None
+        if steps.dtype != torch.float32:
+            return None
+        return [*rows._buffers.values(), steps]
 
-    def _viewed(self) -> list[Any]:
+    def _weight_views(self) -> list[object]:
         from ...kernels.cpu.compiling import view  # Numba takes a while to import.
 
         return [self.rows.width, self.rows.viewed(), view(self.rows.scale)]
 
 
-def new_table(characters: int, rows: int, width: int, digits: Sequence[int] | None) -> NgramTable:
-    return NgramTable(characters, rows, width) if digits is None else CompressedNgrams(characters, rows, width, digits)
+def new_table(num_characters: int, num_ngrams: int, width: int, digit_sizes: Sequence[int] | None) -> NgramTable:
+    """Return an uninitialised table, which is a compressed one if `digit_sizes` is given."""
+    if digit_sizes is None:
+        return NgramTable(num_characters, num_ngrams, width)
+    return CompressedNgrams(num_characters, num_ngrams, width, digit_sizes)

@@ -1,39 +1,56 @@
-"""N-grams beside a Transformer. They are read from its own token ids, so its tokenizer stays as it is."""
+"""Hybrid features: a Transformer's features, concatenated with the n-gram features of the same text.
+
+The text's characters are recovered from the Transformer's own token ids, so its tokenizer and inputs stay as they are.
+"""
 
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from ...kernels.ngrams import PAD
 from .compressed import new_table
 from .fitting import fit_ngrams
 from .model import NgramConfig
-from .tokenizer import MAX_LENGTH
+from .tokenizer import MAX_LENGTH, RESERVED_TOKENS
 
 PRIVATE_USE = range(0xF0000, 0x10FFFE)
+"""Code points that Unicode gives no meaning."""
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+"""What a tokenizer decodes an incomplete character to."""
+
+# Chosen by hand.
+BACKBONE_DROPOUT_RATIO = 0.5
+"""The dropout on the backbone's features, relative to that on the n-grams."""
 
 
 class TokenNgrams(nn.Module):
-    """Appends a text's n-gram features to its backbone's. It takes its sizes from the state that it loads.
+    """Appends a text's n-gram features to the backbone's. `load_state_dict` resizes it to fit the state.
+
+    The keyword-only arguments are saved in the model's config. Their defaults give a module that is not yet fitted.
 
     Args:
         hidden_size: The width of the backbone's features.
-        width, dropout: Those of the n-grams. The backbone's features get half of that dropout.
-        tokens, spelt, characters, rows, digits: Its `sizes`. The defaults are those of one that knows no n-gram yet.
+        width: The width of the n-gram features.
+        dropout: The share of a text's n-grams that is left out in training.
+        tokens: The size of the backbone's vocabulary.
+        spelt: The total length of all its tokens, in characters.
+        characters: The number of distinct characters.
+        rows: The number of n-grams.
+        digits: The `digit_sizes` of a compressed table.
     """
 
     spelling: Tensor
-    """Every token's character ids, one after another."""
+    """`[spelt]`: every token's character ids, concatenated."""
     starts: Tensor
-    """`[tokens + 1]`: where each token's begin."""
+    """`[tokens + 1]`: each token's offset in `spelling`."""
     centre: Tensor
-    """The backbone's mean feature."""
+    """`[hidden_size]`: the mean of the backbone's features."""
     mix: Tensor
-    """The length of the n-grams' features, where that of the backbone's is 1."""
+    """A scalar: the norm of the n-gram features, where that of the backbone's is 1."""
 
     def __init__(
         self,
@@ -43,89 +60,141 @@ class TokenNgrams(nn.Module):
         *,
         tokens: int = 1,
         spelt: int = 1,
-        characters: int = 3,
+        characters: int = len(RESERVED_TOKENS),
         rows: int = 1,
-        digits: Any = None,
+        digits: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         NgramConfig(vocab_size=characters, num_ngrams=rows, hidden_size=width)  # It checks the table's size.
-        self.width, self.dropout = width, dropout
+        self.width = width
+        self.dropout = dropout
         self.register_buffer("spelling", torch.zeros(spelt, dtype=torch.int32))
         self.register_buffer("starts", torch.zeros(tokens + 1, dtype=torch.int32))
         self.register_buffer("centre", torch.zeros(hidden_size))
         self.register_buffer("mix", torch.ones(()))
         self.table = new_table(characters, rows, width, digits)
         nn.init.zeros_(self.table.weight)
-        self.register_load_state_dict_pre_hook(_take_sizes)
+        self.register_load_state_dict_pre_hook(_resize_to_state)
 
     @property
-    def sizes(self) -> dict[str, Any]:
-        own = {"tokens": len(self.starts) - 1, "spelt": len(self.spelling), "width": self.width}
-        digits = {"digits": self.table.digit_sizes} if self.table.digit_sizes else {}
-        return own | {"characters": len(self.table.codes), "rows": len(self.table.keys)} | digits
+    def sizes(self) -> dict[str, int | list[int]]:
+        """The constructor's arguments that rebuild a module of this shape."""
+        sizes: dict[str, int | list[int]] = {
+            "tokens": len(self.starts) - 1,
+            "spelt": len(self.spelling),
+            "width": self.width,
+            "characters": len(self.table.codes),
+            "rows": len(self.table.keys),
+        }
+        if self.table.digit_sizes:
+            sizes["digits"] = self.table.digit_sizes
+        return sizes
 
     @property
     def is_fitted(self) -> bool:
         return bool(self.starts[-1])
 
     def forward(self, features: Tensor, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-        """Return `[n, hidden + width]` features, given the backbone's and the `[n, length]` tokens that they are of."""
-        ngrams = self.table(self._characters(input_ids, attention_mask), self.dropout)
-        own = F.dropout(F.normalize(features - self.centre), self.dropout / 2, self.training)
-        return torch.cat([own, self.mix * F.normalize(ngrams)], dim=1)
+        """Return `[batch, hidden_size + width]` hybrid features.
+
+        Args:
+            features: `[batch, hidden_size]`, from the backbone.
+            input_ids: `[batch, length]`, the tokens that the backbone was given.
+        """
+        character_ids = self._characters(input_ids, attention_mask)
+        ngram_features = self.mix * F.normalize(self.table(character_ids, self.dropout))
+        backbone_features = F.normalize(features - self.centre)
+        backbone_features = F.dropout(backbone_features, BACKBONE_DROPOUT_RATIO * self.dropout, self.training)
+        return torch.cat([backbone_features, ngram_features], dim=1)
 
     def _characters(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-        """Return the `[n, characters]` ids that the tokens spell. A token that was added since fitting spells none."""
-        last = len(self.starts) - 1
-        firsts = self.starts[input_ids.clamp_max(last)].long()
-        sizes = self.starts[(input_ids + 1).clamp_max(last)] - firsts
-        sizes = sizes if attention_mask is None else sizes * attention_mask.bool()
-        ends = sizes.cumsum(1)
-        width: Any = ends.max().clamp(1, MAX_LENGTH).item()
-        torch._check(width > 0)
-        at = torch.arange(width, device=ends.device)
-        ended = ends.new_zeros(ends.shape[0], width + 1).scatter_add(1, ends.minimum(at[-1] + 1), torch.ones_like(ends))
-        token = ended.cumsum(1)[:, :-1].clamp_max(ends.shape[1] - 1)
-        places = (firsts + sizes - ends).gather(1, token) + at
-        return self.spelling[places.clamp_max(len(self.spelling) - 1)].where(at < ends[:, -1:], PAD)
+        """Concatenate the characters of `[batch, length]` tokens into `[batch, characters]` ids, padded on the right.
+
+        A token that was added to the tokenizer after fitting has no characters.
+        """
+        vocab_size = len(self.starts) - 1
+        spelling_starts = self.starts[input_ids.clamp_max(vocab_size)].long()  # [batch, length]
+        spelling_ends = self.starts[(input_ids + 1).clamp_max(vocab_size)]
+        token_lengths = spelling_ends - spelling_starts
+        if attention_mask is not None:
+            token_lengths = token_lengths * attention_mask.bool()
+        text_ends = token_lengths.cumsum(1)  # Where each token ends in its text.
+        text_starts = text_ends - token_lengths
+
+        # `int()` would fix the size in an exported graph.
+        num_characters: int = text_ends.max().clamp(1, MAX_LENGTH).item()  # type: ignore[assignment]
+        torch._check(num_characters > 0)
+        positions = torch.arange(num_characters, device=text_ends.device)
+
+        # The token at a position is found by counting the tokens that end at or before it.
+        truncated_ends = text_ends.minimum(positions[-1] + 1)
+        end_counts = text_ends.new_zeros(text_ends.shape[0], num_characters + 1)
+        end_counts = end_counts.scatter_add(1, truncated_ends, torch.ones_like(text_ends))
+        token_indices = end_counts.cumsum(1)[:, :-1].clamp_max(text_ends.shape[1] - 1)  # [batch, characters]
+
+        offsets = (spelling_starts - text_starts).gather(1, token_indices) + positions
+        character_ids = self.spelling[offsets.clamp_max(len(self.spelling) - 1)]
+        return character_ids.where(positions < text_ends[:, -1:], PAD)
 
 
-def _take_sizes(module: TokenNgrams, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Resize in place, so that an optimizer that was built earlier keeps the table."""
+def _resize_to_state(module: TokenNgrams, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+    """Give each tensor the shape that it has in `state`, in place, so that an existing optimizer keeps the table."""
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if (new := state.get(prefix + name)) is not None and new.shape != tensor.shape and name != "centre":
-            tensor.data, tensor.grad = tensor.new_zeros(new.shape), None
+        if name == "centre":  # Its size is the backbone's, so a mismatch must stay an error.
+            continue
+        loaded = state.get(prefix + name)
+        if loaded is not None and loaded.shape != tensor.shape:
+            tensor.data = tensor.new_zeros(loaded.shape)
+            tensor.grad = None
 
 
-def token_texts(tokenizer: Any) -> list[str]:
-    """Return what each token adds to a text: a special one a space, and one that starts a word its leading space."""
+def token_texts(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Return the text that each token adds. One that starts a word has a leading space; a special one is a space."""
+    # Decoders drop the space before a first token, so each token is decoded after an anchor, which is then removed.
     anchor = tokenizer("a", add_special_tokens=False)["input_ids"][:1]
     pairs = [[*anchor, token] for token in range(len(tokenizer))]
-    start, *texts = tokenizer.batch_decode([anchor, *pairs], clean_up_tokenization_spaces=False)
-    texts = [text.removeprefix(start) for text in texts]
-    # Each token that holds only part of a character's bytes becomes a character of its own.
-    texts = [
-        text.replace("\N{REPLACEMENT CHARACTER}", chr(PRIVATE_USE[token % len(PRIVATE_USE)]))
-        for token, text in enumerate(texts)
-    ]
+    anchor_text, *pair_texts = tokenizer.batch_decode([anchor, *pairs], clean_up_tokenization_spaces=False)
+
+    texts = []
+    for token, pair_text in enumerate(pair_texts):
+        # Each token that holds only some of a character's bytes becomes a character of its own.
+        own_character = chr(PRIVATE_USE[token % len(PRIVATE_USE)])
+        texts.append(pair_text.removeprefix(anchor_text).replace(REPLACEMENT, own_character))
     for token in tokenizer.all_special_ids:
-        texts[token] = " \N{REPLACEMENT CHARACTER} " if token == tokenizer.unk_token_id else " "
+        texts[token] = f" {REPLACEMENT} " if token == tokenizer.unk_token_id else " "
     return texts
 
 
 def fitted_state(
-    tokenizer: Any, rows: Iterable[list[int]], titles: Iterable[list[int]], width: int
+    tokenizer: PreTrainedTokenizerBase,
+    example_ids: Iterable[Sequence[int]],
+    label_text_ids: Iterable[Sequence[int]],
+    width: int,
 ) -> dict[str, Tensor]:
-    """Return the state, but for `centre`, of a `TokenNgrams` that knows the n-grams of rows and of label texts."""
+    """Fit an n-gram vocabulary, and return it as the state of a `TokenNgrams`, without `centre` and `mix`.
+
+    Args:
+        example_ids: The token ids of each training text.
+        label_text_ids: The token ids of each label's text.
+    """
     pieces = token_texts(tokenizer)
+    texts = _decode(example_ids, pieces)
+    label_texts = _decode(label_text_ids, pieces)
+    model, character_tokenizer = fit_ngrams(texts, label_texts=label_texts, hidden_size=width)
+
+    # The first id is the space that the tokenizer puts before every text.
+    spellings = [ids[1:] for ids in character_tokenizer(pieces)["input_ids"]]
+    spelling = list(itertools.chain.from_iterable(spellings))
+    starts = list(itertools.accumulate(map(len, spellings), initial=0))
+    return {"spelling": torch.tensor(spelling), "starts": torch.tensor(starts), **model.state_dict()}
+
+
+def _decode(sequences: Iterable[Sequence[int]], pieces: Sequence[str]) -> list[str]:
+    """Return the text of each sequence of token ids, given each token's text."""
     try:
-        texts, label_texts = (["".join([pieces[token] for token in row]) for row in part] for part in (rows, titles))
+        return ["".join([pieces[token] for token in ids]) for ids in sequences]
     except IndexError:
         raise ValueError(
             f"input_ids holds an id past the tokenizer's {len(pieces)} tokens; "
-            "set model.processing_class to the tokenizer that made the rows"
+            "set model.processing_class to the tokenizer that made the examples"
         ) from None
-    model, speller = fit_ngrams(texts, label_texts=label_texts, hidden_size=width)
-    spelt = [ids[1:] for ids in speller(pieces)["input_ids"]]  # Without the space that starts every text.
-    own = {"spelling": [*itertools.chain(*spelt)], "starts": [0, *itertools.accumulate(map(len, spelt))]}
-    return {name: torch.tensor(values) for name, values in own.items()} | model.state_dict()

@@ -1,6 +1,6 @@
 """The n-gram backbone, as a Transformers model and its config."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
@@ -10,49 +10,69 @@ from ...codes.planner import whole_number
 from ...heads.limits import check_size
 from ...kernels import ngrams
 from .compressed import new_table
-from .table import START_DEVIATION, NgramTable
+from .table import INIT_STD, NgramTable
+from .tokenizer import RESERVED_TOKENS
 
 MAX_TABLE_VALUES = 2**30
-"""4 GiB."""
-WIDE, MOST_WIDE_LABELS = 512, 2**16
-"""A text that names several labels needs a wider table. Past this many, their rows would make the search slow."""
+"""4 GiB in fp32."""
+MAX_CHARACTERS = 2**21
+"""More than Unicode has."""
+
+# Tuned on the validation examples of the tib benchmark.
+MULTI_LABEL_WIDTH = 512
+"""A text that has several labels needs wider features."""
 MULTI_LABEL_DROPOUT = 0.15
-"""Most such labels are told by a word or two, which should seldom be left out."""
+"""Most of a text's several labels hang on a word or two, which should seldom be dropped."""
+
+# Chosen by hand.
+MAX_LABELS_AT_MULTI_LABEL_WIDTH = 2**16
+"""With more labels than this, wide label rows would make the search slow."""
 
 
 class NgramConfig(PreTrainedConfig):
-    """The sizes of an `NgramModel`. `fit_ngrams` finds the first two from texts."""
+    """The sizes of an `NgramModel`. `fit_ngrams` finds `vocab_size` and `num_ngrams` from texts."""
 
     model_type = "mixradix_ngrams"
 
-    vocab_size: int = len((ngrams.PAD, ngrams.SPACE, ngrams.UNKNOWN))
-    """The tokenizer's characters."""
+    vocab_size: int = len(RESERVED_TOKENS)
+    """The number of characters that the tokenizer knows."""
     num_ngrams: int = 1
     hidden_size: int = 256
     dropout: float = 0.4
-    """The share of a text's n-grams that a training pass leaves out."""
+    """The share of a text's n-grams that is left out in training."""
     pad_token_id: int = ngrams.PAD
     digit_sizes: list[int] | None = None
-    """Set by `compress`."""
+    """The sizes of a compressed table. Set by `compress`."""
 
     def __post_init__(self, **kwargs: Any) -> None:
-        whole_number("vocab_size", self.vocab_size, 3, 2**21)
-        values = whole_number("num_ngrams", self.num_ngrams, 1) * whole_number("hidden_size", self.hidden_size, 1)
-        check_size("The n-gram table's size", values, MAX_TABLE_VALUES, "lower max_ngrams or hidden_size")
+        whole_number("vocab_size", self.vocab_size, len(RESERVED_TOKENS), MAX_CHARACTERS)
+        num_ngrams = whole_number("num_ngrams", self.num_ngrams, 1)
+        width = whole_number("hidden_size", self.hidden_size, 1)
+        check_size("The n-gram table's size", num_ngrams * width, MAX_TABLE_VALUES, "lower max_ngrams or hidden_size")
         if not isinstance(self.dropout, int | float) or not 0 <= self.dropout < 1:
             raise ValueError(f"dropout is {self.dropout!r}, but must be at least 0 and less than 1")
         super().__post_init__(**kwargs)
 
 
-def usual_options(multi_label: bool, labels: int) -> dict[str, Any]:
-    """Return the `hidden_size` and the `dropout` that suit a head."""
-    is_wide = multi_label and labels <= MOST_WIDE_LABELS
-    dropout = MULTI_LABEL_DROPOUT if multi_label else NgramConfig.dropout
-    return {"hidden_size": WIDE if is_wide else NgramConfig.hidden_size, "dropout": dropout}
+class NgramOptions(TypedDict):
+    """The fields of `NgramConfig` that are chosen, and not found from the texts."""
+
+    hidden_size: int
+    dropout: float
+
+
+def usual_options(multi_label: bool, num_labels: int) -> NgramOptions:
+    """Return the default `hidden_size` and `dropout` for a task."""
+    options = NgramOptions(hidden_size=NgramConfig.hidden_size, dropout=NgramConfig.dropout)
+    if multi_label:
+        options["dropout"] = MULTI_LABEL_DROPOUT
+        if num_labels <= MAX_LABELS_AT_MULTI_LABEL_WIDTH:
+            options["hidden_size"] = MULTI_LABEL_WIDTH
+    return options
 
 
 class NgramModel(PreTrainedModel):
-    """Gives each text the sum of its known n-grams' vectors, weighted by their rarity. Make one with `fit_ngrams`."""
+    """Encodes a text as the IDF-weighted sum of its known n-grams' embeddings. Make one with `fit_ngrams`."""
 
     config_class = NgramConfig
     config: NgramConfig
@@ -65,19 +85,23 @@ class NgramModel(PreTrainedModel):
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        if type(module) is NgramTable:
-            initialization.normal_(module.weight, std=START_DEVIATION)
+        if type(module) is NgramTable:  # Its compressed subclass has no floating-point rows.
+            initialization.normal_(module.weight, std=INIT_STD)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+    ) -> BaseModelOutputWithPooling:
         """Return `[batch, hidden]` features as `pooler_output`. They are zero for a text with no known n-gram.
 
         Args:
             input_ids: `[batch, length]`, from this model's tokenizer.
+            attention_mask: `[batch, length]`. Padding by this model's tokenizer is ignored without it too.
         """
         if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
             raise ValueError(
                 f"input_ids is {input_ids!r:.60}, but must be a [batch, length] tensor; "
                 "call the tokenizer with return_tensors='pt'"
             )
-        ids = input_ids if attention_mask is None else input_ids * attention_mask
-        return BaseModelOutputWithPooling(pooler_output=self.table(ids, self.config.dropout))
+        if attention_mask is not None:
+            input_ids = input_ids * attention_mask  # The padding id is 0.
+        return BaseModelOutputWithPooling(pooler_output=self.table(input_ids, self.config.dropout))

@@ -1,4 +1,4 @@
-"""The tokenizer, which folds case and accents and gives one id for each character."""
+"""The n-gram backbone's tokenizer, which folds case and accents and gives one id for each character."""
 
 import functools
 import unicodedata
@@ -12,44 +12,57 @@ from transformers import BatchEncoding, TokenizersBackend
 
 from ...kernels.ngrams import PAD, SPACE, UNKNOWN
 
-RESERVED = {"[PAD]": PAD, " ": SPACE, "[UNK]": UNKNOWN}
+RESERVED_TOKENS = {"[PAD]": PAD, " ": SPACE, "[UNK]": UNKNOWN}
 MAX_LENGTH = 4096
+"""The number of characters at which a text is truncated."""
 ACCENTS = r"[\x{300}-\x{36f}]"
 """Those of Latin, Greek and Cyrillic letters. Other scripts' marks, such as Thai vowels, are part of the spelling."""
 SEPARATORS = r"[\s\p{Cc},;:()\[\]\x{22}]"
+"""Characters that always separate words."""
 PUNCTUATION = r"[.?!/'\p{Pd}\p{Pi}\p{Pf}]"
-"""In sentences these part words too. In a name or a code, they are part of the spelling."""
+"""In sentences these separate words too. In a name or a code, they are part of the spelling."""
 
 
-class _Spellings(dict[int, str]):
-    """For `str.translate`: each character's ids, as code points. It asks the backend once for each."""
+class _TranslationTable(dict[int, str]):
+    """A lazily filled table for `str.translate`. It maps a character to its ids, each written as `chr(id)`."""
 
     def __init__(self, backend: Tokenizer) -> None:
         self.backend = backend
 
-    def __missing__(self, point: int) -> str:
-        ids = map(self.backend.token_to_id, self.backend.normalizer.normalize_str(chr(point)))
-        return self.setdefault(point, "".join(chr(UNKNOWN if found is None else found) for found in ids))
+    def __missing__(self, code_point: int) -> str:
+        normalized = self.backend.normalizer.normalize_str(chr(code_point))
+        ids = [self.backend.token_to_id(character) for character in normalized]
+        encoded = "".join(chr(UNKNOWN if token_id is None else token_id) for token_id in ids)
+        self[code_point] = encoded
+        return encoded
 
 
 class NgramTokenizer(TokenizersBackend):
-    """Its tokenizer.json is an ordinary one. This class only answers the usual calls faster, with the same ids."""
+    """A character tokenizer with an ordinary tokenizer.json. This class adds a fast path that gives the same ids."""
 
     model_input_names = ["input_ids"]  # noqa: RUF012
 
     @classmethod
     def of_characters(cls, characters: Iterable[str], in_sentences: bool = False) -> Self:
-        """Return a tokenizer that knows these characters, in any case and with any accents."""
-        steps = [normalizers.NFKD(), normalizers.Lowercase(), normalizers.Replace(Regex(ACCENTS), "")]
-        separators = f"{SEPARATORS}|{PUNCTUATION}" if in_sentences else SEPARATORS
-        normalizer = normalizers.Sequence([*steps, normalizers.Replace(Regex(separators), " ")])
-        known = sorted(set(normalizer.normalize_str("".join(characters))) - RESERVED.keys())
-        vocabulary = RESERVED | {character: index for index, character in enumerate(known, len(RESERVED))}
-        backend = Tokenizer(models.BPE(vocabulary, [], unk_token="[UNK]"))
-        backend.normalizer, backend.decoder = normalizer, decoders.Fuse()
-        # The leading space gives an empty text one id, and parts the texts of a pair.
+        """Return a tokenizer that knows these characters, in any case and with any accents.
+
+        Args:
+            in_sentences: Whether punctuation separates words.
+        """
+        normalizer = _normalizer(in_sentences)
+        normalized = set(normalizer.normalize_str("".join(characters)))
+        vocabulary = dict(RESERVED_TOKENS)
+        for character in sorted(normalized - RESERVED_TOKENS.keys()):
+            vocabulary[character] = len(vocabulary)
+
+        backend = Tokenizer(models.BPE(vocabulary, merges=[], unk_token="[UNK]"))
+        backend.normalizer = normalizer
+        backend.decoder = decoders.Fuse()
+        # The leading space gives an empty text one id, and separates the texts of a pair.
         backend.post_processor = processors.TemplateProcessing(
-            ["S", "$A"], ["S", "$A", "S", "$B"], [{"id": "S", "ids": [SPACE], "tokens": [" "]}]
+            single=["S", "$A"],
+            pair=["S", "$A", "S", "$B"],
+            special_tokens=[{"id": "S", "ids": [SPACE], "tokens": [" "]}],
         )
         return cls(
             tokenizer_object=backend,
@@ -61,34 +74,59 @@ class NgramTokenizer(TokenizersBackend):
         )
 
     @functools.cached_property
-    def spellings(self) -> _Spellings:
-        return _Spellings(self.backend_tokenizer)
+    def _translation_table(self) -> _TranslationTable:
+        return _TranslationTable(self.backend_tokenizer)
 
     def __call__(self, text: Any = None, *args: Any, **options: Any) -> BatchEncoding:
         texts = [text] if isinstance(text, str) else text
-        if args or not self._is_usual(texts, **options):
+        if args or not self._has_fast_path(texts, **options):
             return super().__call__(text, *args, **options)
-        spellings, limit = self.spellings, self.model_max_length if options.get("truncation") else None
-        rows = [(chr(SPACE) + unicodedata.normalize("NFKD", one).translate(spellings))[:limit] for one in texts]
-        if options.get("padding"):
-            longest = max(map(len, rows))
-            rows = [row.ljust(longest, chr(PAD)) for row in rows]
-        if options.get("return_tensors") is None:
-            ids = [list(map(ord, row)) for row in rows]
-            return BatchEncoding({"input_ids": ids[0] if isinstance(text, str) else ids})
-        points = np.frombuffer("".join(rows).encode("utf-32-le", "surrogatepass"), "<u4")
-        array = points.astype(np.int64).reshape(len(rows), -1)
-        return BatchEncoding({"input_ids": torch.from_numpy(array) if options["return_tensors"] == "pt" else array})
 
-    def _is_usual(
-        self, texts: Any, padding: Any = False, truncation: Any = False, return_tensors: Any = None, **others: Any
+        # Each text's ids are held as a string of `chr(id)`, so that lookup, truncation and padding are `str` methods.
+        table = self._translation_table
+        max_length = self.model_max_length if options.get("truncation") else None
+        encoded = [(chr(SPACE) + unicodedata.normalize("NFKD", one).translate(table))[:max_length] for one in texts]
+        if options.get("padding"):
+            longest = max(map(len, encoded))
+            encoded = [ids.ljust(longest, chr(PAD)) for ids in encoded]
+
+        tensor_type = options.get("return_tensors")
+        if tensor_type is None:
+            lists = [list(map(ord, ids)) for ids in encoded]
+            return BatchEncoding({"input_ids": lists[0] if isinstance(text, str) else lists})
+        buffer = "".join(encoded).encode("utf-32-le", "surrogatepass")
+        array = np.frombuffer(buffer, "<u4").astype(np.int64).reshape(len(encoded), -1)
+        return BatchEncoding({"input_ids": torch.from_numpy(array) if tensor_type == "pt" else array})
+
+    def _has_fast_path(
+        self,
+        texts: object,
+        padding: object = False,
+        truncation: object = False,
+        return_tensors: object = None,
+        **other_options: object,
     ) -> bool:
-        return (
-            isinstance(texts, list)
-            and set(map(type, texts)) == {str}
-            and others in ({}, {"return_attention_mask": False})
-            and {padding, truncation} <= {True, False}
-            and (return_tensors is None or (return_tensors in ("pt", "np") and (padding or len(texts) == 1)))
-            and self.padding_side == self.truncation_side == "right"
-            and self.model_input_names == ["input_ids"]
-        )
+        """Whether the fast path covers a call with these arguments."""
+        if not isinstance(texts, list) or set(map(type, texts)) != {str}:
+            return False
+        if other_options and other_options != {"return_attention_mask": False}:
+            return False
+        if not {padding, truncation} <= {True, False}:
+            return False
+        if return_tensors is not None:
+            is_rectangular = padding or len(texts) == 1
+            if return_tensors not in ("pt", "np") or not is_rectangular:
+                return False
+        return self.padding_side == self.truncation_side == "right" and self.model_input_names == ["input_ids"]
+
+
+def _normalizer(in_sentences: bool) -> normalizers.Normalizer:
+    """Return the normalizer that folds width, case and accents, and turns separators into spaces."""
+    separators = f"{SEPARATORS}|{PUNCTUATION}" if in_sentences else SEPARATORS
+    steps = [
+        normalizers.NFKD(),
+        normalizers.Lowercase(),
+        normalizers.Replace(Regex(ACCENTS), ""),
+        normalizers.Replace(Regex(separators), " "),
+    ]
+    return normalizers.Sequence(steps)
