@@ -85,6 +85,12 @@ def test_label_texts_keep_the_ngrams_that_they_alone_have():
     assert read.tolist() == [True, True, True, False]
 
 
+def test_label_texts_may_be_none():
+    without, _ = mr.fit_ngrams(TEXTS, label_texts=None, hidden_size=4)
+    empty, _ = mr.fit_ngrams(TEXTS, label_texts=[], hidden_size=4)
+    assert_close(without.table.vocabulary, empty.table.vocabulary)
+
+
 def test_the_kernel_agrees_with_the_reference_on_random_texts():
     rng = random.Random(0)
     texts = ["".join(rng.choices("abcde  ", k=rng.randrange(60))) for _ in range(200)]
@@ -200,6 +206,7 @@ def test_an_overfull_bucket_loses_the_ngrams_that_an_export_would_miss():
     ("texts", "options", "message"),
     [
         ("chef", {}, "^texts is a str, 'chef', but must be a list"),
+        (TEXTS, {"label_texts": "cook"}, "^label_texts is a str, 'cook', but must be a list"),
         (iter(TEXTS), {}, "read twice"),
         (["chef", None], {}, "None at position 1"),
         ([], {}, "0 text"),

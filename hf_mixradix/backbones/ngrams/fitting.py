@@ -51,7 +51,7 @@ def fit_ngrams(
     max_ngrams: int = MAX_NGRAMS,
     min_count: int | None = None,
     *,
-    label_texts: Iterable[str | None] | Mapping[str, str | None] = (),
+    label_texts: Iterable[str | None] | Mapping[str, str | None] | None = None,
     **options: Any,
 ) -> tuple[NgramModel, NgramTokenizer]:
     """Return an untrained backbone that knows the n-grams of `texts`, and its tokenizer.
@@ -101,8 +101,15 @@ def _check_options(max_ngrams: int, options: Mapping[str, Any]) -> None:
     NgramConfig(num_ngrams=whole_number("max_ngrams", max_ngrams, 1), **options)  # It checks its fields.
 
 
-def _label_descriptions(label_texts: Iterable[str | None] | Mapping[str, str | None]) -> list[str]:
+def _label_descriptions(label_texts: Iterable[str | None] | Mapping[str, str | None] | None) -> list[str]:
     """Return a text for each label. One that is missing or blank is replaced by the label's name, if that is known."""
+    if label_texts is None:
+        return []
+    if isinstance(label_texts, str):
+        raise ValueError(
+            f"label_texts is a str, {label_texts!r:.60}, but must be a list of texts or a mapping from label names to "
+            "texts; put a single text in a list"
+        )
     if isinstance(label_texts, Mapping):
         return [_text_or(text, str(name)) for name, text in label_texts.items()]
     return [_text_or(text, "") for text in label_texts]
