@@ -1,5 +1,7 @@
 """What a sentence-embedding model adds around its Transformer: a prompt before it, and dense layers after it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,7 +9,7 @@ from torch import Tensor, nn
 from .batches import Batch
 
 
-def with_prompt(inputs: Batch, prompt_ids: list[int], after: int, max_length: int | None) -> dict[str, Tensor]:
+def with_prompt(inputs: Batch, prompt_ids: list[int], after: int, max_length: int | None) -> dict[str, Any]:
     """Insert a prompt into each text of a batch, and return the new inputs, padded on the right.
 
     Args:
