@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..recipe.training_data import TrainingData
+from ..recipe.data import TrainingData
 from ..recipe.validation import Validation
 from ..tables.examples import Examples
 from ..tables.reading import InputTable

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..hub.staging import staged
 from ..models.saving import write_card
+from ..recipe.data import TrainingData
 from ..recipe.holdout import KEPT_TEXTS, LEAST_ROWS, text_key
-from ..recipe.training_data import TrainingData
 from ..recipe.validation import live_labels, top_accuracy
 from ..serving.predictor import RECORD_FILE
 

@@ -13,7 +13,7 @@ import click
 from .. import __version__
 from ..heads.digit_sizes import MAX_LOSS
 from ..heads.options import KINDS, option_help
-from ..recipe.training_data import DEFAULT_MODEL, NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
+from ..recipe.data import DEFAULT_MODEL, NGRAMS, USUAL_LENGTH, TrainOptions, read_training_data
 from ..tables.columns import Columns
 from ..tables.files import check_free, check_output, cleaning_up_on_sigterm
 from ..tables.formats.detect import FORMATS

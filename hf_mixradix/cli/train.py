@@ -10,12 +10,12 @@ from transformers import set_seed
 
 from ..hub.upload import upload
 from ..messages import is_first, say
+from ..recipe.checkpoints import RUN_FILE, interrupted_choice, interrupted_run_folder, new_run_folder, remove_runs
+from ..recipe.data import TrainingData, TrainOptions
 from ..recipe.first_model import fingerprint, first_model
-from ..recipe.runs import RUN_FILE, interrupted_choice, interrupted_run_folder, new_run_folder, remove_runs
 from ..recipe.stages import chosen_model, stages
 from ..recipe.tokens import mention_unknown
 from ..recipe.trainer_run import settings_for
-from ..recipe.training_data import TrainingData, TrainOptions
 from ..tables.files import replacing
 from .finishing import save, summary
 from .predictor import quiet_libraries

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..fitting.set_metrics import LARGEST_SET
 from ..messages import say
+from ..recipe.data import TrainingData
 from ..recipe.holdout import repeated_rows
 from ..recipe.trainer_run import EncodedRows
-from ..recipe.training_data import TrainingData
 from ..recipe.validation import Validation, live_labels
 from ..tables.examples import Examples
 from ..tables.label_file import LabelFile

@@ -12,7 +12,7 @@ from ..heads.options import MULTI_LABEL
 from ..messages import say
 from ..serving.inputs import prepare_tokenizer
 from ..tasks import MixedRadixConfig, MixedRadixForImageClassification, MixedRadixForSequenceClassification
-from .training_data import NGRAMS, USUAL_LENGTH, TrainingData, TrainOptions
+from .data import NGRAMS, USUAL_LENGTH, TrainingData, TrainOptions
 
 
 def first_model(options: TrainOptions, data: TrainingData) -> Any:

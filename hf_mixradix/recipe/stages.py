@@ -13,11 +13,11 @@ from ..backbones.ngrams.model import NgramModel
 from ..codes.clustering import rank_among_equals
 from ..fitting.label_texts import LabelTexts
 from ..messages import say
+from .data import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, TrainingData, TrainOptions
 from .first_model import first_model
 from .holdout import hold_out
 from .tokens import unknown_share
 from .trainer_run import EncodedRows, fit, precomputed
-from .training_data import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, TrainingData, TrainOptions
 from .validation import Validation
 
 TRIAL_ROWS, TRIAL_HELD_OUT = 6000, 1500

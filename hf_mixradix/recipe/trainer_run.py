@@ -17,8 +17,8 @@ from ..tables.examples import Examples
 from ..training.arguments import MixedRadixTrainingArguments
 from ..training.optimizer import head_learning_rate
 from ..training.trainer import MixedRadixTrainer
+from .data import TrainOptions
 from .progress import Progress
-from .training_data import TrainOptions
 
 LARGE_BACKBONE = 50_000_000
 LEAST_STEPS = 30
