@@ -1,8 +1,7 @@
 """Mixed-radix heads for Hugging Face Transformers. Importing this package registers them with the Auto classes."""
 
 import importlib
-import pathlib
-import sys
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from .codes.radix import MixedRadix as MixedRadix
     from .heads.digits.embedding import MixedRadixEmbedding as MixedRadixEmbedding
     from .heads.head import MixedRadixClassificationHead as MixedRadixClassificationHead
+    from .recipe.fit import fit as fit
     from .serving.evaluation import evaluate as evaluate
     from .serving.export import export_folder as export_folder
     from .serving.export import export_onnx as export_onnx
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Names load on first use, since the Trainer and the pipelines import `datasets`.
-_MODULES = {
+_NAMES_BY_MODULE = {
     "backbones.ngrams.fitting": ("fit_ngrams",),
     "backbones.ngrams.model": ("NgramConfig", "NgramModel"),
     "backbones.ngrams.tokenizer": ("NgramTokenizer",),
@@ -59,6 +59,7 @@ _MODULES = {
         "MixedRadixForSequenceClassification",
         "MixedRadixForTokenClassification",
     ),
+    "recipe.fit": ("fit",),
     "serving.pipelines": ("pipeline",),
     "serving.predictor": ("Predictor",),
     "serving.evaluation": ("evaluate",),
@@ -66,18 +67,18 @@ _MODULES = {
     "training.arguments": ("MixedRadixTrainingArguments",),
     "training.trainer": ("MixedRadixTrainer",),
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_HOMES)
+_MODULE_OF_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__all__ = sorted(_MODULE_OF_NAME)
 
-# The command imports the models when it needs them, so that its help does not wait for torch.
-if pathlib.Path(sys.argv[0] if sys.argv else "").stem != "hf-mixradix":
+# Importing `tasks` registers the models. Only hf_mixradix_launcher.py defers it, so that help needs no torch.
+if not os.environ.get("HF_MIXRADIX_DEFER_REGISTRATION"):
     importlib.import_module(".tasks", __name__)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return getattr(importlib.import_module(f".{_MODULE_OF_NAME[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,5 @@
 """`python -m hf_mixradix`, the form of the command that `accelerate launch -m` takes."""
 
-from .cli.main import main
+from .cli.main import run
 
-main(prog_name="hf-mixradix")
+run()

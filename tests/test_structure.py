@@ -49,6 +49,14 @@ def test_imports_form_no_circle_and_never_reach_a_higher_layer():
     assert not [(module, used) for module in graph for used in graph[module] if layer(used) > layer(module)]
 
 
+def test_only_the_command_imports_click_and_nothing_looks_at_how_python_was_started():
+    sources = {path.relative_to(ROOT): path.read_text() for path in ROOT.glob("hf_mixradix/**/*.py")}
+    with_click = [path for path, source in sources.items() if re.search(r"(import|from) click\b", source)]
+    assert [path for path in with_click if path.parts[1] not in ("cli", "tables")] == []
+    sniffing = re.compile(r"sys\.argv|os\._exit|modules\W+__main__")
+    assert [path for path, source in sources.items() if sniffing.search(source)] == []
+
+
 def test_the_trainer_is_one_class_with_at_most_five_private_overrides():
     assert MixedRadixTrainer.__bases__ == (transformers.Trainer,)
     private = {name for name in vars(MixedRadixTrainer) if name.startswith("_") and not name.endswith("__")}

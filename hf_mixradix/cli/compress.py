@@ -7,16 +7,16 @@ from ..recipe.validation import Validation
 from ..tables.examples import Examples
 from ..tables.reading import InputTable
 from .finishing import save, summary
-from .predictor import Predictor, table_for
+from .predictor import Predictor, file_name, table_for
 
 
-def compress_model(
+def compress_and_save(
     predictor: Predictor, validation: InputTable | None, max_loss: float, bits: float | None, folder: Path
 ) -> str:
     """Save the compressed model in `folder`, and return its size and what it lost."""
     model, nothing = predictor.model, Examples.of((), predictor.multi_label)
     held = Examples.read(table_for(predictor, validation)) if validation else nothing
-    data = TrainingData(nothing, held, Path(validation.name).name if validation else "")
+    data = TrainingData(nothing, held, [])
     was_calibrated, model.processing_class = model.calibration is not None, predictor.processor
     rows = Validation(model, held).precompute(model)
     if validation and not rows.known:
@@ -27,7 +27,7 @@ def compress_model(
     rows.calibrate(model)
     sizes = {"bits for a label's weight": report.label_bits, "bits for an n-gram's weight": report.ngram_bits}
     details = {name: size for name, size in sizes.items() if size}
-    save(model, folder, predictor.record, str(folder), dataset=data.origin, training=details)
+    save(model, folder, predictor.record, str(folder), dataset=file_name(validation), training=details)
     lines = [f"Saved {folder}.", str(report)]
     if validation:
         lines.append(f"It is now {summary(model, data)}")

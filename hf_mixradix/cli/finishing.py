@@ -7,7 +7,7 @@ from typing import Any
 from ..hub.staging import staged
 from ..models.saving import write_card
 from ..recipe.data import TrainingData
-from ..recipe.holdout import KEPT_TEXTS, LEAST_ROWS, text_key
+from ..recipe.holdout import KEPT_TEXTS, MIN_EXAMPLES, count_distinct
 from ..recipe.validation import live_labels, top_accuracy
 from ..serving.predictor import RECORD_FILE
 
@@ -26,12 +26,12 @@ def save(model: Any, folder: Path, record: dict[str, Any], name: str, **card: An
 
 
 def summary(model: Any, data: TrainingData) -> str:
-    if not (held := len(data.validation)):
+    if not (held := len(data.held_out)):
         return f"{_why_unmeasured(data)}, so accuracy was not measured (--validation-file would do so)."
     said = (
         f"{top_accuracy(model.results):.1%} right{' with its top label' * data.multi_label} on {held:,} held-out rows"
     )
-    counts, ids = data.validation.counts(), live_labels(model)
+    counts, ids = data.held_out.counts(), live_labels(model)
     if not data.multi_label and (unseen := sum(count for label, count in counts.items() if label not in ids)):
         said += f", of which {unseen:,} have a label that the model lacks and count as wrong"
     if unmeasured := len(ids - counts.keys()):
@@ -43,7 +43,7 @@ def summary(model: Any, data: TrainingData) -> str:
 
 
 def _why_unmeasured(data: TrainingData) -> str:
-    if len(data.train) < LEAST_ROWS:
-        return f"nothing is held out of fewer than {LEAST_ROWS} rows"
-    texts = len(set(map(text_key, data.train)))
+    if len(data.train) < MIN_EXAMPLES:
+        return f"nothing is held out of fewer than {MIN_EXAMPLES} rows"
+    texts = count_distinct(data.train)
     return f"none of their {texts:,} different texts could be held out, since each label keeps {KEPT_TEXTS}"

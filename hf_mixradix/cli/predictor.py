@@ -1,11 +1,13 @@
 """Loading a model for a command, and reading a table for it."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import transformers
 
-from ..recipe.tokens import mention_unknown
+from ..recipe.tokens import warn_of_unknown_tokens
 from ..serving.predictor import Predictor as Predictor
+from ..tables.examples import Examples
 from ..tables.reading import InputTable
 
 
@@ -15,13 +17,25 @@ def quiet_libraries() -> None:
 
 
 def table_for(predictor: Predictor, table: InputTable) -> InputTable:
-    """Return the table, to be read as the model's training rows were."""
+    """Return the table, to be read as the model's training file was."""
     if table.path.is_dir() != predictor.reads_images:
         wanted = "images, so give a folder of them" if predictor.reads_images else "texts, so give a file"
         raise ValueError(f"--input-file is {table.name}, but {predictor.name} reads {wanted}")
     return table.remembering(predictor.record.get("columns"), predictor.multi_label)
 
 
+def examples_for(predictor: Predictor, table: InputTable | None) -> Examples:
+    """Read a labelled table for the model. No table gives no examples."""
+    if table is None:
+        return Examples.of((), predictor.multi_label)
+    return Examples.read(table_for(predictor, table))
+
+
+def file_name(table: InputTable | None) -> str:
+    """Return the table's name without its folder, which is private and has no place in a model card."""
+    return "" if table is None else Path(table.name).name
+
+
 def check_texts(predictor: Predictor, texts: Sequence[str]) -> None:
     if not predictor.reads_images:
-        mention_unknown(predictor.processor, texts)
+        warn_of_unknown_tokens(predictor.processor, texts)

@@ -1,7 +1,7 @@
-"""Starting and ending quickly, when the command is the whole process.
+"""Starting and ending quickly, when the command has a process to itself.
 
 Importing torch and Transformers makes about a million objects that live to the end. Looking for garbage among them
-as they come, and taking them apart at exit, is nearly half of the time of a short run.
+as they come, and again at exit, is nearly half of the time of a short run.
 """
 
 import atexit
@@ -10,43 +10,47 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 import click
 
 
-def is_whole_process() -> bool:
-    """Whether Python was started to run the command, and not another program that calls it."""
-    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    return script.name == "hf-mixradix" or script.parts[-2:] in (
-        ("hf_mixradix", "__main__.py"),
-        ("hf-mixradix.exe", "__main__.py"),
-    )
+class OwnProcess:
+    """The `obj` of a click context whose command may change the garbage collector, since no other program runs."""
 
+    succeeded = False
 
-@dataclass
-class Process:
-    """The `obj` of a click context whose command has a process to itself."""
-
-    succeeded: bool = False
-
-    def leave(self) -> None:
+    def prepare_exit(self) -> None:
         if self.succeeded:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(0)
-        gc.unfreeze()
+            gc.freeze()
+            _silence_standard_error()
+        else:
+            gc.unfreeze()  # What a failure left half done must be collected, so that it cleans up.
+
+
+def run_in_own_process(command: click.Command, name: str) -> None:
+    """Run the command on the process's arguments, and exit."""
+    process = OwnProcess()
+    atexit.register(process.prepare_exit)  # Handlers run last to first, so those of later imports run before it.
+    try:
+        command(prog_name=name, obj=process)
+    except SystemExit as end:
+        process.succeeded = not end.code
+        raise
+
+
+def _silence_standard_error() -> None:
+    """Triton's bindings list each of their objects that was never collected as a leak, after Python has ended."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Surround the imports and the loading of a model."""
-    process = click.get_current_context().find_object(Process)
-    if process is None:
+    """Surround the imports and the loading of a model, whose objects the collector then never looks at."""
+    if click.get_current_context().find_object(OwnProcess) is None:
         yield
         return
-    atexit.register(process.leave)  # Handlers run last to first, so those of the libraries all run before it.
     gc.disable()
     try:
         yield

@@ -7,19 +7,19 @@ from typing import Any
 from ..fitting.set_metrics import LARGEST_SET
 from ..messages import say
 from ..recipe.data import TrainingData
-from ..recipe.holdout import repeated_rows
-from ..recipe.trainer_run import EncodedRows
+from ..recipe.dataset import ExampleDataset
+from ..recipe.holdout import count_repeated
 from ..recipe.validation import Validation, live_labels
 from ..tables.examples import Examples
 from ..tables.label_file import LabelFile
 from ..tables.reading import InputTable, plain_label
 from .finishing import save, summary
-from .predictor import Predictor, table_for
+from .predictor import Predictor, file_name, table_for
 
 SHOWN = 8
 
 
-def update_model(
+def update_and_save(
     predictor: Predictor,
     corrections: InputTable | None,
     validation: InputTable | None,
@@ -34,7 +34,7 @@ def update_model(
     live = live_labels(model)
     new = sorted({*counts, *(book.leaves if book else ())} - model.config.label2id.keys() - set(retired))
     _check(model, live, new, counts.keys(), retired, book)
-    if len(held) and len(rows) and 2 * (repeated := repeated_rows(held, rows)) > len(held):
+    if len(held) and len(rows) and 2 * (repeated := count_repeated(held, rows)) > len(held):
         raise ValueError(f"{repeated:,} rows of --validation-file are among the corrections; give a sample of others")
 
     was_calibrated, model.processing_class = model.calibration is not None, predictor.processor
@@ -43,14 +43,14 @@ def update_model(
         model.config.code_book = model.config.code_book.updated(
             (), book.texts, {name: book.parents.get(name) for name in book.texts}
         )
-    model.update(EncodedRows(rows, predictor.processor), add=new, remove=retired, batch_size=128)
-    data = TrainingData(rows, held, Path(validation.name).name if validation else "")
+    model.update(ExampleDataset(rows, predictor.processor), add=new, remove=retired, batch_size=128)
+    data = TrainingData(rows, held, [])
     Validation(model, held).precompute(model).calibrate(model)
 
     names, old = model.config.id2label.values(), dict(enumerate(predictor.record.get("counts", ())))
     record = predictor.record | {"counts": [old.get(index, 0) + counts[name] for index, name in enumerate(names)]}
     details = {"corrections": len(rows), "labels added": len(new), "labels retired": len(retired)}
-    save(model, folder, record, str(folder), dataset=data.origin, training=details)
+    save(model, folder, record, str(folder), dataset=file_name(validation), training=details)
     lines = [
         f"Saved {folder}.",
         *(f"{verb} {_listed(part)}." for verb, part in (("Added", new), ("Retired", retired)) if part),

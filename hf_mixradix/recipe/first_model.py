@@ -1,71 +1,103 @@
-"""The model that `train` starts from."""
+"""The model that training starts from: a backbone under a new head, or a saved model with its own."""
 
-import hashlib
-from typing import Any
+from collections.abc import Mapping
+from typing import TypedDict
 
-import torch
 from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedConfig
 
 from ..backbones.ngrams.fitting import fit_ngrams
 from ..backbones.ngrams.model import NgramModel, usual_options
 from ..heads.options import MULTI_LABEL
-from ..messages import say
+from ..messages import option_name, say
 from ..serving.inputs import prepare_tokenizer
 from ..tasks import MixedRadixConfig, MixedRadixForImageClassification, MixedRadixForSequenceClassification
-from .data import NGRAMS, USUAL_LENGTH, TrainingData, TrainOptions
+from ..tasks.base import MixedRadixModel
+from .data import TrainingData
+from .options import DEFAULT_MAX_LENGTH, NGRAMS, FitOptions
 
 
-def first_model(options: TrainOptions, data: TrainingData) -> Any:
-    """Return the model that `--model` names, with a head for the data's labels, and with its `processing_class`."""
-    head = {"kind": options.kind, "rank": options.rank, "problem_type": MULTI_LABEL if data.multi_label else None}
-    book = {"label_texts": data.label_texts, "label_parents": data.label_parents}
+class _HeadKeywords(TypedDict):
+    label_names: list[str]
+    kind: str | None
+    rank: int | None
+    problem_type: str | None
+
+
+def first_model(options: FitOptions, data: TrainingData) -> MixedRadixModel:
+    """Return the model that `options.model` names, with a head for the data's labels and its `processing_class`."""
     if options.model == NGRAMS:
-        backbone, processor = _ngrams(data)
-        model = MixedRadixForSequenceClassification.from_backbone(
-            backbone, label_names=data.label_names, **head, **book
-        )
+        model = _ngram_model(options, data)
     else:
-        model = _loaded(options, data, head, {} if data.train.are_images else book)
-        processor = (AutoImageProcessor if data.train.are_images else AutoTokenizer).from_pretrained(options.model)
-    if not data.train.are_images:
-        usual = None if isinstance(model.backbone, NgramModel) else USUAL_LENGTH
-        prepare_tokenizer(processor, model.backbone.base_model, options.max_length or usual)
-    model.processing_class = processor
+        model = _pretrained_model(str(options.model), options, data)
+        auto_class = AutoImageProcessor if data.are_images else AutoTokenizer
+        model.processing_class = auto_class.from_pretrained(options.model)
+    if not data.are_images:
+        max_length = options.max_length
+        if max_length is None and not isinstance(model.backbone, NgramModel):
+            max_length = DEFAULT_MAX_LENGTH
+        prepare_tokenizer(model.processing_class, model.backbone.base_model, max_length)
     return model
 
 
-def _ngrams(data: TrainingData) -> tuple[NgramModel, Any]:
-    titles = [data.label_texts.get(name) or name for name in data.label_names] if data.label_texts else []
-    return fit_ngrams(data.train.texts, label_texts=titles, **usual_options(data.multi_label, len(data.label_names)))
+def _head_keywords(options: FitOptions, data: TrainingData) -> _HeadKeywords:
+    problem_type = MULTI_LABEL if data.multi_label else None
+    return _HeadKeywords(label_names=data.label_names, kind=options.kind, rank=options.rank, problem_type=problem_type)
 
 
-def _loaded(options: TrainOptions, data: TrainingData, head: dict[str, Any], book: dict[str, Any]) -> Any:
+def _code_book_keywords(data: TrainingData) -> dict[str, Mapping[str, str] | None]:
+    if data.are_images:
+        return {}
+    return {"label_texts": data.label_texts, "label_parents": data.label_parents}
+
+
+def _ngram_model(options: FitOptions, data: TrainingData) -> MixedRadixModel:
+    if data.are_images:
+        raise ValueError(f"n-grams read texts, but the examples are images; leave out {option_name('model')}")
+    titles = []
+    if data.label_texts:
+        titles = [data.label_texts.get(name) or name for name in data.label_names]
+    ngram_options = usual_options(data.multi_label, len(data.label_names))
+    backbone, tokenizer = fit_ngrams(data.train.texts, label_texts=titles, **ngram_options)
+    model = MixedRadixForSequenceClassification.from_backbone(
+        backbone, **_head_keywords(options, data), **_code_book_keywords(data)
+    )
+    model.processing_class = tokenizer
+    return model
+
+
+def _pretrained_model(source: str, options: FitOptions, data: TrainingData) -> MixedRadixModel:
     """Put a new head on a backbone. A saved model keeps its own only if that is for the same labels and options."""
-    task = MixedRadixForImageClassification if data.train.are_images else MixedRadixForSequenceClassification
-    source, names = str(options.model), data.label_names
-    if PreTrainedConfig.get_config_dict(source)[0].get("model_type") != MixedRadixConfig.model_type:
-        return task.from_pretrained(source, label_names=names, **head, **book)
-    saved = task.from_pretrained(source)
-    flags = {name: value for name in ("kind", "rank", "ngrams") if (value := getattr(options, name)) is not None}
-    changed = [f"--{name}" for name in flags if flags[name] != (getattr(saved.config, name) or False)]
-    same = set(saved.config.id2label.values()) == set(names) and saved.head.plan.multi_label == data.multi_label
-    changed += ["labels"] * (not same)
-    if not changed:
+    model_class = MixedRadixForImageClassification if data.are_images else MixedRadixForSequenceClassification
+    head = _head_keywords(options, data)
+    code_book = _code_book_keywords(data)
+    config, _ = PreTrainedConfig.get_config_dict(source)
+    if config.get("model_type") != MixedRadixConfig.model_type:
+        return model_class.from_pretrained(source, **head, **code_book)
+
+    saved = model_class.from_pretrained(source)
+    differences = _head_differences(saved, options, data)
+    if not differences:
         say(f"Going on from the head of {source}, which has the same labels.")
-        return task.from_pretrained(source, **book) if any(book.values()) else saved
+        if any(code_book.values()):
+            return model_class.from_pretrained(source, **code_book)
+        return saved
     if saved.config.output_layer:
         raise ValueError(
-            f"--model {source} is a converted model, whose head cannot change its {' or '.join(changed)}; "
-            "give the model that it was converted from"
+            f"{option_name('model')} {source} is a converted model, whose head cannot change its "
+            f"{' or '.join(differences)}; give the model that it was converted from"
         )
-    say(f"Starting a new head on the backbone of {source}, which has other {' and '.join(changed)}.")
-    return saved.with_new_head(label_names=names, ngrams=False, **head, **book)
+    say(f"Starting a new head on the backbone of {source}, which has other {' and '.join(differences)}.")
+    return saved.with_new_head(ngrams=False, **head, **code_book)
 
 
-def fingerprint(model: Any) -> str:
-    """Identify a backbone by its weights and vocabulary: a folder or a Hub id can come to hold another."""
-    vocabulary: Any = getattr(model.processing_class, "get_vocab", dict)()
-    digest = hashlib.sha256(repr(sorted(vocabulary.items())).encode())
-    for weight in model.backbone.parameters():
-        digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy())
-    return digest.hexdigest()
+def _head_differences(saved: MixedRadixModel, options: FitOptions, data: TrainingData) -> list[str]:
+    """Return what a saved model's head has otherwise than is asked for."""
+    saved_values = {"kind": saved.config.kind, "rank": saved.config.rank, "ngrams": bool(saved.config.ngrams)}
+    differences = []
+    for name, saved_value in saved_values.items():
+        if getattr(options, name) not in (None, saved_value):
+            differences.append(option_name(name))
+    has_same_names = set(saved.config.id2label.values()) == set(data.label_names)
+    if not has_same_names or saved.head.plan.multi_label != data.multi_label:
+        differences.append("labels")
+    return differences

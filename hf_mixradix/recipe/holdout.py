@@ -1,99 +1,140 @@
-"""Choosing the rows that measure a model, so that they are new to it and no label misses them much."""
+"""Choosing the held-out examples, so that they are new to the model and no label is left short of training data."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..tables.examples import Examples
-from ..tables.reading import Row
 
-SHARE = 0.1
-MOST_HELD = 5000
-MOST_REPEATS = 20_000
-LEAST_ROWS = 50
+# Chosen by hand.
+HELD_OUT_SHARE = 0.1
+MAX_HELD_OUT = 5000
+MAX_REPEATS = 20_000
+MIN_EXAMPLES = 50
+"""Nothing is held out of fewer."""
 KEPT_TEXTS = 2
-"""For each label."""
+"""The distinct texts that each label keeps for training."""
+
+Ids = NDArray[np.int64]
 
 
-def text_key(row: Row) -> str:
-    """Texts that differ only in case, spacing or closing punctuation are repeats."""
-    return " ".join(row.text.casefold().split()).rstrip(".!? ")
+def normalised(text: str) -> str:
+    """Texts that differ only in case, spacing or closing punctuation count as repeats."""
+    return " ".join(text.casefold().split()).rstrip(".!? ")
 
 
-def _keys(examples: Examples) -> NDArray[np.int64]:
-    """Return a number for each row that its repeats share. It differs between processes, so it must order nothing."""
+def _image_digest(path: str) -> bytes:
+    return hashlib.sha256(Path(path).read_bytes()).digest()
 
-    def image_key(row: Row) -> bytes:
-        return hashlib.sha256(Path(row.text).read_bytes()).digest()
 
-    keys: Any = map(image_key if examples.are_images else text_key, examples)
+def _hashes(examples: Examples) -> Ids:
+    """Return `[examples]` numbers that repeats share. They differ between processes, so they must order nothing."""
+    key = _image_digest if examples.are_images else normalised
+    keys: Iterable[object] = map(key, examples.texts)
     return np.fromiter(map(hash, keys), np.int64, len(examples))
 
 
-def repeated_rows(examples: Examples, others: Examples) -> int:
-    return int(np.isin(_keys(examples), _keys(others)).sum())
+def count_distinct(examples: Examples) -> int:
+    return len(np.unique(_hashes(examples)))
+
+
+def count_repeated(examples: Examples, others: Examples) -> int:
+    """Return how many of the examples repeat a text of `others`."""
+    return int(np.isin(_hashes(examples), _hashes(others)).sum())
 
 
 def hold_out(examples: Examples, seed: int, at_random: bool = False) -> tuple[Examples, Examples]:
-    """Return the training rows, and one row for each text that was taken out of them with all its repeats.
+    """Return the training examples, and one example of each text that was taken out of them with all its repeats.
 
-    With several labels a row, most rows have a rare one, and sparing those would leave rows unlike new ones. So these
-    texts are drawn at random, as they are with `at_random`, but from the least repeated: a common one must be learnt.
+    The split is stratified by label. In multi-label data, though, most examples have a rare label, and sparing those
+    would leave a sample unlike new inputs. So there, and with `at_random`, the texts are drawn at random, but from the
+    least repeated: a common text must be learnt.
     """
-    if len(examples) < LEAST_ROWS:
+    if len(examples) < MIN_EXAMPLES:
         return examples, examples.take([])
-    text_of, row_of = _texts(examples, seed)
-    share = min(SHARE, MOST_HELD / len(row_of))
+    text_ids, representatives = _distinct_texts(examples, seed)
+    num_texts = len(representatives)
+    share = min(HELD_OUT_SHARE, MAX_HELD_OUT / num_texts)
     if at_random or examples.multi_label:
-        held = np.bincount(text_of).argsort(kind="stable")[: round(share * len(row_of))]
+        rarest_first = np.bincount(text_ids).argsort(kind="stable")
+        held_texts = rarest_first[: round(share * num_texts)]
     else:
-        chunks = examples.table["label"].dictionary_encode().chunks
-        held = _by_label(np.concatenate([chunk.indices.to_numpy() for chunk in chunks]), text_of, row_of, share)
-    # Taking rows by their indices would first join the table's pieces, in one more copy.
-    others = np.ones(len(examples), bool)
-    others[row_of[held]] = False
-    return examples.without(np.isin(text_of, held)), examples.without(others)
+        held_texts = _stratified_texts(_label_ids(examples), text_ids, representatives, share)
+    is_training = ~np.isin(text_ids, held_texts)
+    is_held_out = np.zeros(len(examples), bool)
+    is_held_out[representatives[held_texts]] = True
+    return examples.filter(is_training), examples.filter(is_held_out)
 
 
-def sample_of_repeats(train: Examples, held: int, seed: int) -> Examples:
-    """Return rows that repeat a training text: as many as would come with `held` new texts, in the file's own mix."""
-    _, firsts = np.unique(_keys(train), return_index=True)
-    repeats = np.random.default_rng(abs(seed)).permutation(np.delete(np.arange(len(train)), firsts))
-    return train.take(repeats[: min(MOST_REPEATS, held * len(repeats) // max(1, len(firsts)))])
+def sample_of_repeats(train: Examples, num_held_out: int, seed: int) -> Examples:
+    """Return examples that repeat a training text: as many as the data's own mix has for `num_held_out` new texts."""
+    _, first_occurrences = np.unique(_hashes(train), return_index=True)
+    repeats = np.delete(np.arange(len(train)), first_occurrences)
+    count = num_held_out * len(repeats) // max(1, len(first_occurrences))
+    shuffled = np.random.default_rng(seed).permutation(repeats)
+    return train.take(shuffled[: min(MAX_REPEATS, count)])
 
 
-def _texts(examples: Examples, seed: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Number the different texts at random. Return each row's text, and a random row of each text."""
-    order = np.random.default_rng(abs(seed)).permutation(len(examples))
-    _, firsts, found = np.unique(_keys(examples)[order], return_index=True, return_inverse=True)
-    text_of = np.empty_like(order)
-    text_of[order] = firsts.argsort().argsort()[found]
-    return text_of, order[np.sort(firsts)]
+def _distinct_texts(examples: Examples, seed: int) -> tuple[Ids, Ids]:
+    """Number the distinct texts in a random order.
+
+    Returns:
+        `[examples]` text ids, and for each text the index of a random one of its examples, `[texts]`.
+    """
+    shuffled = np.random.default_rng(seed).permutation(len(examples))
+    _, first_positions, hash_ranks = np.unique(_hashes(examples)[shuffled], return_index=True, return_inverse=True)
+    # Number them by first appearance in the shuffle, which unlike their hashes is the same in every process.
+    appearance_ranks = first_positions.argsort().argsort()
+    text_ids = np.empty_like(shuffled)
+    text_ids[shuffled] = appearance_ranks[hash_ranks]
+    return text_ids, shuffled[np.sort(first_positions)]
 
 
-def _by_label(labels: NDArray[Any], text_of: NDArray[Any], row_of: NDArray[Any], share: float) -> NDArray[Any]:
-    """Return the texts to hold. Each label gives up its own share, and its rarest: new texts are like those.
+def _label_ids(examples: Examples) -> Ids:
+    """Return `[examples]` ids of single labels, numbered by first appearance."""
+    chunks = examples.table["label"].dictionary_encode().chunks
+    return np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+
+
+def _stratified_texts(label_ids: Ids, text_ids: Ids, representatives: Ids, share: float) -> Ids:
+    """Return the texts to hold out. Each label gives up `share` of its texts, and its rarest: new texts are like those.
 
     Args:
-        labels, text_of: `[rows]` ids.
-        row_of: `[texts]`, the row that stands for each.
+        label_ids, text_ids: `[examples]`.
+        representatives: `[texts]`, the example that stands for each.
     """
-    count = labels.max() + 1
-    pair_texts, pair_labels = np.divmod(np.unique(text_of * count + labels), count)
-    texts = np.bincount(pair_labels)
-    spare = np.minimum(np.ceil(SHARE * texts), texts - KEPT_TEXTS)
-    owners = labels[row_of]
-    owned = np.bincount(owners, minlength=count)
-    wanted = np.diff(np.floor(0.5 + share * np.cumsum(owned * (spare > 0))), prepend=0)
-    ranked = np.lexsort((np.bincount(text_of), owners))
-    ranks = np.arange(len(ranked)) - (np.cumsum(owned) - owned)[owners[ranked]]
+    num_labels = label_ids.max() + 1
+    # The distinct (text, label) pairs, sorted by text. A text may come with several labels.
+    pair_texts, pair_labels = np.divmod(np.unique(text_ids * num_labels + label_ids), num_labels)
+    texts_per_label = np.bincount(pair_labels)
+    spare = np.minimum(np.ceil(HELD_OUT_SHARE * texts_per_label), texts_per_label - KEPT_TEXTS)
+
     held = []
-    for text in ranked[ranks < wanted[owners[ranked]]]:
-        its = pair_labels[slice(*pair_texts.searchsorted([text, text + 1]))]
-        if (spare[its] > 0).all():
-            spare[its] -= 1
+    for text in _candidates(label_ids[representatives], np.bincount(text_ids), spare > 0, share):
+        start, end = pair_texts.searchsorted([text, text + 1])
+        its_labels = pair_labels[start:end]
+        if (spare[its_labels] > 0).all():
+            spare[its_labels] -= 1
             held.append(text)
     return np.array(held, np.int64)
+
+
+def _candidates(text_labels: Ids, frequencies: Ids, can_spare: NDArray[np.bool_], share: float) -> Ids:
+    """Return the rarest `share` of each label's texts.
+
+    Args:
+        text_labels, frequencies: `[texts]`, each text's label and its number of examples.
+        can_spare: `[labels]`.
+    """
+    sizes = np.bincount(text_labels, minlength=len(can_spare))
+    # Rounding the running total lets labels that are too small for a whole text take turns.
+    running_total = np.floor(0.5 + share * np.cumsum(np.where(can_spare, sizes, 0)))
+    quotas = np.diff(running_total, prepend=0)
+    ordered = np.lexsort((frequencies, text_labels))
+    ordered_labels = text_labels[ordered]
+    label_starts = np.cumsum(sizes) - sizes
+    ranks_in_label = np.arange(len(ordered)) - label_starts[ordered_labels]
+    return ordered[ranks_in_label < quotas[ordered_labels]]

@@ -12,7 +12,8 @@ from ..fitting.sampling import DatasetEncoder
 from ..serving.evaluation import evaluate
 from ..serving.predictor import ROWS_AT_ONCE, Predictor
 from ..tables.examples import Examples
-from .trainer_run import EncodedRows, precomputed
+from .dataset import ExampleDataset
+from .trainer_run import precomputed
 
 BATCH_SIZE = 128
 LEAST_ERRORS, SEEN_ERRORS = 50, 0.25
@@ -49,7 +50,7 @@ class Validation:
     def __init__(self, model: Any, examples: Examples) -> None:
         live = live_labels(model)
         self.examples = examples
-        self._rows: Any = EncodedRows(examples, model.processing_class, live)
+        self._rows: Any = ExampleDataset(examples, model.processing_class, live)
         self._is_known = np.array([examples.multi_label or label in live for label in examples.labels], bool)
 
     @property
@@ -88,6 +89,6 @@ class Validation:
         """Calibrate a model, and give it its results. A row whose label it lacks counts as wrong."""
         if self._is_known.any():
             others = Subset(self._rows, np.flatnonzero(~self._is_known).tolist())
-            more = EncodedRows(repeats, model.processing_class) if repeats else None
+            more = ExampleDataset(repeats, model.processing_class) if repeats else None
             model.calibrate(self.known, others=others, repeats=more, batch_size=BATCH_SIZE)
         model.results = {name: value for name, value in self.metrics(model).items() if isinstance(value, float)}

@@ -1,10 +1,9 @@
 import csv
+import gc
 import json
 import shutil
 import signal
-import sys
 import threading
-from pathlib import Path
 
 import onnxruntime
 import pytest
@@ -15,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from hf_mixradix import MixedRadixTrainer
+from hf_mixradix import MixedRadixTrainer, messages
 from hf_mixradix.cli.main import main
 from hf_mixradix.cli.predictor import Predictor
 from tests.helpers import bert_config, run_python, save_backbone, text_of, tokenizer
@@ -55,17 +54,43 @@ def best_labels(model, *args, **options):
     return [next((found["label"] for found in json.loads(line)["predictions"]), None) for line in lines]
 
 
-def test_help_and_plan_load_no_torch():
-    script = Path(sys.executable).with_name("hf-mixradix")
-    for args, expected in (
-        (["--help"], "predict"),
-        (["plan", "360"], "3 x 3 x 3 x 4 x 4"),
-        (["plan", 10**12], "No tree"),
-    ):
-        result = run_python("-X", "importtime", script, *args)
-        assert expected in result.stdout
-        assert " torch" not in result.stderr
-    command("plan", 1, code=2)
+@pytest.mark.parametrize(
+    ("args", "code", "expected"),
+    [
+        (["--help"], 0, "Usage: hf-mixradix"),
+        (["train", "--help"], 0, "--ngrams / --no-ngrams"),
+        (["plan", "360"], 0, "3 x 3 x 3 x 4 x 4"),
+        (["plan", 10**12], 0, "No tree"),
+        (["plan", 1], 2, "x>=2"),
+        (["train", "--output-dir", "out", "--model", "ngrams", "--no-ngrams"], 2, "leave out --no-ngrams"),
+        (["train", "--output-dir", "out", "--epochs", "nan"], 2, "--epochs is nan"),
+    ],
+)
+def test_help_plan_and_usage_errors_load_no_torch(args, code, expected):
+    result = run_python("-X", "importtime", "-m", "hf_mixradix_launcher", *args, check=False)
+    assert result.returncode == code
+    assert expected in result.stdout + result.stderr
+    assert " torch" not in result.stderr
+
+
+def test_importing_registers_the_models_whatever_the_program_is_called(tmp_path):
+    script = tmp_path / "hf-mixradix"
+    script.write_text("import hf_mixradix, transformers; transformers.AutoConfig.for_model('mixradix_ngrams')")
+    run_python(script)
+
+
+def test_the_launcher_defers_registration_for_its_own_import_only():
+    check = "atexit.register(lambda: print(launcher.DEFER_REGISTRATION in os.environ))"
+    code = f"import atexit, os, hf_mixradix_launcher as launcher; {check}; launcher.main()"
+    assert run_python("-c", code, "--version").stdout.splitlines()[-1] == "False"
+
+
+def test_a_command_within_another_program_leaves_its_collector_and_logging_alone(folder):
+    frozen = gc.get_freeze_count()
+    command("predict", folder / "out", "--input-file", folder / "jobs.csv")
+    assert gc.get_freeze_count() == frozen
+    assert (messages.logger.handlers, messages.logger.level, messages.logger.propagate) == ([], 0, True)
+    assert messages.option_name("batch_size") == "batch_size"
 
 
 def test_predict_keeps_order_rows_and_label_text(folder, tmp_path):

@@ -6,15 +6,15 @@ import pytest
 import transformers as tf
 
 from hf_mixradix import MixedRadixForSequenceClassification, Predictor, evaluate
-from hf_mixradix.recipe import stages as recipe
+from hf_mixradix.recipe import stages, trial
 from tests.cli.test_commands import best_labels, command, write
 from tests.helpers import save_backbone, text_of
 
 
 @pytest.fixture
 def backbone(tmp_path, monkeypatch):
-    monkeypatch.setattr(recipe, "DEFAULT_MODEL", save_backbone(tmp_path / "backbone"))
-    monkeypatch.setattr(recipe, "LEAST_TO_COMPARE", 10)
+    monkeypatch.setattr(trial, "DEFAULT_MODEL", save_backbone(tmp_path / "backbone"))
+    monkeypatch.setattr(stages, "MIN_HELD_OUT_TO_COMPARE", 10)
     return tmp_path / "backbone"
 
 

@@ -17,7 +17,7 @@ def read(tmp_path, monkeypatch):
     """Run `train` up to where it would load a model, and return the data or the message."""
     found = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hf_mixradix.cli.train.train_model", lambda _, data: found.append(data))
+    monkeypatch.setattr("hf_mixradix.cli.train.train_and_save", lambda files, *_: found.append(files.data))
     monkeypatch.setattr(examples, "BLOCK_ROWS", 2)
 
     def run(*flags, **files):
@@ -51,7 +51,7 @@ def test_cells_hold_any_number_of_labels(read, write, flags):
     cells = (write(tags).replace('"', '""') for tags in TAGS)
     table = "text,labels\n" + "".join(f'{index},"{cell}"\n' for index, cell in enumerate(cells))
     data = read(*flags, train=table, validation=table)
-    assert tags_of(data) == list(data.validation.labels) == TAGS
+    assert tags_of(data) == list(data.held_out.labels) == TAGS
     assert data.label_names == ["007", "1.10", "a, b", "it's"]
 
 

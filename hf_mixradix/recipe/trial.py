@@ -1,0 +1,100 @@
+"""Choosing between n-grams and the default backbone when the user names no model, from a short trial of both."""
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoTokenizer, set_seed
+
+from ..codes.clustering import rank_among_equals
+from ..messages import say, worded
+from ..tables.examples import Examples
+from .data import TrainingData
+from .first_model import first_model
+from .holdout import hold_out
+from .options import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, FitOptions
+from .stages import train_candidates
+from .tokens import unknown_share
+
+# Chosen by hand.
+TRIAL_EXAMPLES = 6000
+TRIAL_LABELS = 50
+"""The trial has at least this many labels, where the data has them."""
+MAX_TRIAL_HELD_OUT = 1500
+MIN_TRIAL_HELD_OUT = 300
+FAR_BEHIND = 0.05
+SMALL_GAIN = 0.01
+"""A frozen backbone that trails n-grams by the first, and adds less than the second to them, is not worth its time."""
+UNREADABLE_SHARE = 0.2
+"""With no examples for a trial, the share of unknown tokens that rules the backbone out."""
+
+
+def choose_model(options: FitOptions, data: TrainingData) -> str:
+    """Return the `model` for a run that names none."""
+    if data.are_images:
+        return DEFAULT_IMAGE_MODEL
+    if options.ngrams is not None or options.freeze_backbone:
+        return DEFAULT_MODEL
+    if len(data.train) == 0 or len(data.held_out) == 0:
+        return _choose_by_vocabulary(data)
+    return _choose_by_trial(options, _trial_data(data, options.seed))
+
+
+def _choose_by_vocabulary(data: TrainingData) -> str:
+    texts = data.train.texts if len(data.train) else list((data.label_texts or {}).values())
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    return NGRAMS if unknown_share(tokenizer, texts) > UNREADABLE_SHARE else DEFAULT_MODEL
+
+
+def _choose_by_trial(options: FitOptions, data: TrainingData) -> str:
+    size = f"{len(data.train):,} {worded('examples', 'rows')}"
+    say(f"Trying n-grams and {DEFAULT_MODEL} on {size}. {worded('Naming a model', '--model')} skips this.")
+    defaults = replace(options, epochs=None, batch_size=None, learning_rate=None, rank=None)
+    set_seed(options.seed)
+    (ngrams,) = _accuracies(replace(defaults, model=NGRAMS), data)
+    frozen, hybrid = _accuracies(replace(defaults, model=DEFAULT_MODEL, freeze_backbone=True, ngrams=True), data)
+    is_backbone_useless = frozen < ngrams - FAR_BEHIND and hybrid < ngrams + SMALL_GAIN
+    choice = NGRAMS if is_backbone_useless else DEFAULT_MODEL
+    say(f"N-grams got {ngrams:.0%} right, the frozen backbone {frozen:.0%}, and both {hybrid:.0%}. Training {choice}.")
+    return choice
+
+
+def _accuracies(options: FitOptions, data: TrainingData) -> list[float]:
+    """Return the held-out accuracy of the plain model, and of the hybrid one if there is one."""
+    plain, hybrid, held_out = train_candidates(first_model(options, data), options, data)
+    return [held_out.accuracy(model) for model in (plain, hybrid) if model is not None]
+
+
+def _trial_data(data: TrainingData, seed: int) -> TrainingData:
+    """Return a sample of the data, without label texts."""
+    random = np.random.default_rng(seed)
+    order = random.permutation(len(data.train))
+    if not data.multi_label:
+        order = _grouped_by_label(data.train, order)
+    train = data.train.take(np.sort(order[:TRIAL_EXAMPLES]))
+    sampled_labels = train.counts().keys()
+
+    held_out = data.held_out
+    if not data.multi_label:
+        held_out = held_out.filter(np.array([label in sampled_labels for label in held_out.labels]))
+    if len(held_out) < min(len(data.held_out), MIN_TRIAL_HELD_OUT):
+        train, held_out = hold_out(train, seed, at_random=True)
+    held_out = held_out.take(random.permutation(len(held_out))[:MAX_TRIAL_HELD_OUT])
+
+    names = sorted({*sampled_labels, *data.label_names[:2]})  # A head needs two labels.
+    return TrainingData(train, held_out, names)
+
+
+def _grouped_by_label(examples: Examples, order: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Sort shuffled indices label by label, so that the first ones are whole labels': n-grams gain most from many each.
+
+    A checksum of its name gives each label its place, and a label with very many examples keeps only some.
+    """
+    checksums = [zlib.crc32(str(label).encode()) for label in examples.labels]
+    distinct, label_ids = np.unique(checksums, return_inverse=True)
+    label_ids = label_ids[order]
+    quota = TRIAL_EXAMPLES // min(TRIAL_LABELS, len(distinct))
+    within_quota = rank_among_equals(torch.from_numpy(label_ids)).numpy() < quota
+    return order[within_quota][label_ids[within_quota].argsort(kind="stable")]
