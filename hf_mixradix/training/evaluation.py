@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from transformers import EvalPrediction, Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
+from ..backbones.batches import Batch
 from ..fitting.metrics import LARGEST_SET, Rankings, accuracy_counts, accuracy_metrics, matching_axes
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.scorer import TopK
+from ..tasks.base import MixedRadixModel
 from ..tasks.language_checks import routes_to_experts
 from .arguments import option
 from .callbacks import core_model
@@ -27,8 +29,6 @@ DENSE_SCORES = 2**24
 ASSUMED_POSITIONS = 256
 """The length of a sequence, when estimating the scores of a model that labels each position."""
 
-Batch = dict[str, Any]
-"""A model's keyword arguments."""
 Predictions = Tensor | tuple[Tensor, Tensor]
 """Logits, or the top-k labels and their log-probabilities."""
 
@@ -54,8 +54,12 @@ class Evaluation:
         self._batches: list[_MultiLabelBatch] = []
 
     @property
+    def _model(self) -> MixedRadixModel:
+        return core_model(cast(nn.Module, self.trainer.model))
+
+    @property
     def _head(self) -> MixedRadixClassificationHead:
-        return core_model(self.trainer.model).head
+        return self._model.head
 
     @property
     def _top_k(self) -> int:
@@ -80,7 +84,7 @@ class Evaluation:
     def _logits_are_small(self, dataset: object) -> bool:
         if not isinstance(dataset, Sized):
             return False
-        positions = ASSUMED_POSITIONS if core_model(self.trainer.model).is_per_position else 1
+        positions = ASSUMED_POSITIONS if self._model.is_per_position else 1
         num_labels = self._head.num_labels
         return num_labels <= DENSE_LABELS and len(dataset) * positions * num_labels <= DENSE_SCORES
 
@@ -109,7 +113,7 @@ class Evaluation:
 
         # The stock loss is a mean of batch means, and counts the examples that pad the processes' last batch. The
         # exact one replaces it, unless the loss has terms that the head knows nothing of.
-        model = core_model(self.trainer.model)
+        model = self._model
         has_other_terms = self._has_own_loss or (model.can_generate() and routes_to_experts(model))
         loss_name = f"{prefix}_loss"
         if loss_name in own and not has_other_terms:
@@ -126,7 +130,7 @@ class Evaluation:
         return _multi_label_metrics(self._head, whole, self._top_k)
 
     def step(
-        self, model: nn.Module, inputs: Batch, loss_only: bool
+        self, model: nn.Module, inputs: dict[str, Any], loss_only: bool
     ) -> tuple[Tensor | None, Predictions | None, Tensor | None]:
         """Return one batch's loss, predictions and labels, and collect what the metrics need."""
         inputs = send_to_device(inputs, self.trainer.args.device)
@@ -140,7 +144,7 @@ class Evaluation:
         if not returns_logits and not self._has_own_loss:
             inputs = {**inputs, "top_k": ranked}
 
-        loss, output = self._forward(model, inputs)
+        loss, output = self._run_model(model, inputs)
         if output.logits is None:
             best = TopK(output.top_log_probs, output.top_labels)
         else:
@@ -156,7 +160,7 @@ class Evaluation:
             return loss, output.logits, labels
         return loss, (best.labels[..., :k], best.log_probs[..., :k]), labels
 
-    def _forward(self, model: nn.Module, inputs: Batch) -> tuple[Tensor | None, Any]:
+    def _run_model(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor | None, Any]:
         """Return the batch's mean loss, if it has labels, and the output of whichever task's model this is."""
         trainer = self.trainer
         count = self._items_in_batch(inputs)
@@ -176,7 +180,7 @@ class Evaluation:
         return count
 
     def _collect_single_label(self, inputs: Batch, labels: Tensor, best: TopK, losses: Tensor | None) -> None:
-        model = core_model(self.trainer.model)
+        model = self._model
         targets = inputs["shift_labels"] if "shift_labels" in inputs else model.targets(labels)
         labels = checked_labels(targets, best.labels.shape[:-1], model.head.plan.shape)
         sample_weights = model.target_weights(inputs.get("sample_weights"), labels.shape)
@@ -187,7 +191,7 @@ class Evaluation:
         self._totals = total if self._totals is None else self._totals + total
 
     def _collect_multi_label(self, inputs: Batch, labels: Tensor, best: TopK, losses: Tensor | None) -> None:
-        model = core_model(self.trainer.model)
+        model = self._model
         accelerator = self.trainer.accelerator
         labels = model.checked_labels(labels, best.labels.shape[:1])
         labels = accelerator.pad_across_processes(labels, 1, IGNORED)
