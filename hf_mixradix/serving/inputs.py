@@ -1,5 +1,6 @@
-"""Turning raw texts or images into batches."""
+"""Turning raw texts or images into batches of model inputs."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -7,72 +8,111 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
+from transformers import BaseImageProcessor, FeatureExtractionMixin, PreTrainedTokenizerBase
 
+from ..backbones.batches import Batch
 from ..backbones.inspection import max_length
 from ..backbones.ngrams.tokenizer import NgramTokenizer
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Pillow is needed only for images.
     from PIL.Image import Image
 
-RawInput: TypeAlias = "str | os.PathLike[str] | Image"
-LONGEST = 4096
+# Chosen by hand.
+DEFAULT_MAX_LENGTH = 4096
 """Tokens, for a model that states no limit."""
-TOKENS_AT_ONCE = 4096
-CHARACTERS_AT_ONCE = 2**16
-IMAGES_AT_ONCE = 32
-Batches = Iterator[tuple[NDArray[np.intp], Any]]
-"""Each batch, after its rows' positions among the inputs."""
+TOKENS_PER_BATCH = 4096
+CHARACTERS_PER_BATCH = 2**16
+"""For an n-gram model, which has one id for each character."""
+IMAGES_PER_BATCH = 32
+MAX_PADDING = 0.25
+"""A batch ends before a text that would have more than this share of padding..."""
+MIN_FILL = 1 / 16
+"""...unless it holds less than this share of its tokens, which would be too few to be efficient."""
+
+RawInput: TypeAlias = "str | os.PathLike[str] | Image"
+"""A text; or an image, or its path."""
+Processor: TypeAlias = PreTrainedTokenizerBase | BaseImageProcessor | FeatureExtractionMixin
+IndexedBatches: TypeAlias = Iterator[tuple[NDArray[np.intp], Batch]]
+"""Batches, each after the indices of its examples among the inputs."""
 
 
-def prepare_tokenizer(tokenizer: Any, backbone: nn.Module, longest: int | None = None) -> None:
-    """Give the tokenizer a padding token, and no more length than the backbone has positions for."""
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    limits = [limit for limit in (longest, max_length(backbone)) if limit and limit > 0]
-    tokenizer.model_max_length = min(tokenizer.model_max_length, *(limits or [LONGEST]))
+def prepare_tokenizer(tokenizer: PreTrainedTokenizerBase, backbone: nn.Module, longest: int | None = None) -> None:
+    """Give the tokenizer a padding token, and no more length than `longest` or than the backbone has positions for."""
+    if not tokenizer.pad_token:
+        tokenizer.pad_token = tokenizer.eos_token
+    limits = [limit for limit in (longest, max_length(backbone)) if limit is not None and limit > 0]
+    tokenizer.model_max_length = min(tokenizer.model_max_length, min(limits, default=DEFAULT_MAX_LENGTH))
 
 
-def text_batches(tokenizer: Any, texts: Sequence[str]) -> Batches:
+def prepared_copy(tokenizer: PreTrainedTokenizerBase, backbone: nn.Module) -> PreTrainedTokenizerBase:
+    """Return a prepared tokenizer that shares nothing with the caller's.
+
+    A shallow copy would not do: each call leaves its truncation and padding set on the backend, which saves them.
+    """
+    own = copy.deepcopy(tokenizer)
+    prepare_tokenizer(own, backbone)
+    return own
+
+
+def text_batches(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> IndexedBatches:
     """Yield batches of texts of similar length, the longest first, so that little of any is padding."""
+    options: dict[str, Any] = {"padding": True, "truncation": True, "return_tensors": "pt"}
     if isinstance(tokenizer, NgramTokenizer):
-        lengths, most, side = np.array(list(map(len, texts))), CHARACTERS_AT_ONCE, {}
+        lengths = np.array(list(map(len, texts)))
+        budget = CHARACTERS_PER_BATCH
     else:
-        lengths = np.array(list(map(len, tokenizer(texts, truncation=True)["input_ids"])))
-        most, side = TOKENS_AT_ONCE, {"padding_side": "right"}
-    order = np.argsort(-lengths, kind="stable")
-    while len(order):
-        longest = lengths[order[0]]
-        # A batch ends where over a quarter of a row would be padding, unless it is still too small to be efficient.
-        count = np.clip(np.count_nonzero(4 * lengths[order] >= 3 * longest), most // 16 // longest, most // longest)
-        at, order = np.split(order, [max(1, int(count))])
-        part = [texts[index] for index in at.tolist()]
-        yield at, tokenizer(part, padding=True, truncation=True, return_tensors="pt", **side)
+        lengths = np.array(list(map(len, tokenizer(list(texts), truncation=True)["input_ids"])))
+        budget = TOKENS_PER_BATCH
+        options["padding_side"] = "right"
+    remaining = np.argsort(-lengths, kind="stable")
+    while len(remaining):
+        indices, remaining = np.split(remaining, [_batch_size(lengths[remaining], budget)])
+        yield indices, tokenizer([texts[index] for index in indices.tolist()], **options)
 
 
-def opened_images(images: Sequence[Any]) -> list[Any]:
+def _batch_size(lengths: NDArray[np.int64], budget: int) -> int:
+    """Return how many texts the next batch takes, given their descending lengths and its limit of padded tokens."""
+    longest = lengths[0]
+    similar = np.count_nonzero(lengths >= (1 - MAX_PADDING) * longest)
+    size = np.clip(similar, int(MIN_FILL * budget) // longest, budget // longest)
+    return max(1, int(size))
+
+
+def image_batches(processor: BaseImageProcessor, images: Sequence[RawInput]) -> IndexedBatches:
+    for start in range(0, len(images), IMAGES_PER_BATCH):
+        opened = opened_images(images[start : start + IMAGES_PER_BATCH])
+        yield start + np.arange(len(opened)), processor(opened, return_tensors="pt")
+
+
+def opened_images(images: Sequence[object]) -> list["Image"]:
     """Return upright RGB images, for paths or for anything else that a `datasets.Image` column takes."""
-    from datasets import Image
+    import datasets
 
-    feature = Image()
-    # An absolute path cannot be taken for a URL.
-    given = (os.path.abspath(image) if isinstance(image, str | os.PathLike) else image for image in images)
-    return [_as_seen(feature.decode_example(feature.encode_example(image))) for image in given]
+    feature = datasets.Image()
+    opened = []
+    for image in images:
+        # An absolute path cannot be taken for a URL.
+        source = os.path.abspath(image) if isinstance(image, str | os.PathLike) else image
+        opened.append(_to_rgb(feature.decode_example(feature.encode_example(source))))
+    return opened
 
 
-def _as_seen(image: Any) -> Any:
-    """Return an RGB image as a viewer shows it. `convert` alone clips deep values, and ignores transparency."""
-    from PIL import Image
+def _to_rgb(image: "Image") -> "Image":
+    """Return an image as a viewer shows it. `convert` alone clips values past 8 bits, and ignores transparency."""
+    import PIL.Image
 
     if image.mode == "F" or image.mode.startswith("I"):
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        usual = (1, 255, 65535) if image.mode == "F" else (255, 65535) if image.mode == "I" else (65535,)
-        white = next((value for value in usual if values.max() <= value), values.max())
-        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+        image = PIL.Image.fromarray(_to_8_bits(np.asarray(image, np.float32), image.mode))
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        background = PIL.Image.new("RGBA", image.size, "white")
+        image = PIL.Image.alpha_composite(background, image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def image_batches(processor: Any, images: Sequence[Any]) -> Batches:
-    for start in range(0, len(images), IMAGES_AT_ONCE):
-        part = opened_images(images[start : start + IMAGES_AT_ONCE])
-        yield start + np.arange(len(part)), processor(part, return_tensors="pt")
+def _to_8_bits(values: NDArray[np.float32], mode: str) -> NDArray[np.uint8]:
+    """Rescale a float or 16- or 32-bit grey image, taking for white the lowest usual maximum that holds its values."""
+    usual_maxima = {"F": (1, 255, 65535), "I": (255, 65535)}.get(mode, (65535,))
+    values = np.nan_to_num(values)
+    brightest = values.max()
+    white = next((maximum for maximum in usual_maxima if brightest <= maximum), brightest)
+    return (values.clip(0) * (255 / white)).round().astype(np.uint8)

@@ -1,6 +1,5 @@
-"""A classifier with its tokenizer or image processor, which takes raw inputs."""
+"""A classifier together with its tokenizer or image processor, so that it takes raw texts or images."""
 
-import contextlib
 import itertools
 import json
 import math
@@ -8,94 +7,100 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypeAlias, TypedDict, cast, overload
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedTokenizerBase
 
-from ..backbones.ngrams.model import NgramModel
 from ..codes.planner import whole_number
-from ..heads.torch_utils import evaluating
+from ..fitting.metrics import top_labels
+from ..heads.head import MixedRadixClassificationHead
 from ..hub.files import find_file
 from ..models.saving import source_processor
 from ..tasks import MODEL_CLASSES, MixedRadixConfig
-from .inputs import image_batches, prepare_tokenizer, text_batches
+from ..tasks.base import MixedRadixModel
+from .encoding import encode, encode_ngrams, is_plain_ngram_model
+from .inputs import Processor, RawInput, image_batches, prepared_copy, text_batches
 
 RECORD_FILE = "training_data.json"
-"""What the `train` command saw: the columns' names, each label's number of rows, and the held-out accuracy."""
+"""What the `train` command saw: the columns' names, each label's number of examples, and the held-out accuracy."""
+HUB_ID = r"\w[^/]*/[^/]+"
+
+# Chosen by hand.
 ROWS_AT_ONCE = 2048
-_NOTHING = contextlib.nullcontext()
+"""The inputs in a block, whose features are held in memory together."""
+
+Decision: TypeAlias = str | list[str] | None
+"""A label or its ancestor; a multi-label model's labels; or None, where the precision would not hold."""
+Decide: TypeAlias = Callable[[Tensor], list[Decision]]
 
 
-def load_model(source: str | os.PathLike[str]) -> Any:
-    """Return a saved model, as the class that it was saved from."""
-    source = os.fspath(source)
-    if not Path(source).exists() and not re.fullmatch(r"\w[^/]*/[^/]+", source):
-        raise ValueError(f"there is no folder {source}; give a saved model's folder, or a Hub id such as user/model")
-    config = AutoConfig.from_pretrained(source)
-    if not isinstance(config, MixedRadixConfig):
-        raise ValueError(f"{source} is not a mixed-radix model; make one with `hf-mixradix train` or `convert`")
-    tasks = getattr(config, "auto_map", {})
-    saved = (cls for cls in MODEL_CLASSES if cls.auto_model.__name__ in tasks)
-    return next(saved, MODEL_CLASSES[0]).from_pretrained(source)
+class Prediction(TypedDict):
+    label: str
+    label_text: NotRequired[str]
+    score: float
+
+
+class Answer(TypedDict):
+    decision: NotRequired[Decision]
+    predictions: list[Prediction]
 
 
 class Shortlists(NamedTuple):
     labels: NDArray[np.int64]
-    """`[rows, k]` ids, best first. They end in -1 where there are fewer, as for an input that the model cannot read."""
+    """`[n, k]` ids, best first. They end in -1 where there are fewer, as for an input that the model cannot read."""
     scores: NDArray[np.float64]
     """Their probabilities."""
 
 
+def load_model(source: str | os.PathLike[str]) -> MixedRadixModel:
+    """Return a saved model, as the class that it was saved from."""
+    source = os.fspath(source)
+    if not Path(source).exists() and not re.fullmatch(HUB_ID, source):
+        raise ValueError(f"there is no folder {source}; give a saved model's folder, or a Hub id such as user/model")
+    config = AutoConfig.from_pretrained(source)
+    if not isinstance(config, MixedRadixConfig):
+        raise ValueError(f"{source} is not a mixed-radix model; make one with `hf-mixradix train` or `convert`")
+    auto_classes = getattr(config, "auto_map", {})
+    matching = (model_class for model_class in MODEL_CLASSES if model_class.auto_model.__name__ in auto_classes)
+    return next(matching, MODEL_CLASSES[0]).from_pretrained(source)
+
+
 class Predictor:
-    """Gives shortlists and decisions for texts, or for images.
+    """Gives the best labels, and decisions, for texts or for images.
+
+    It keeps nothing that depends on the weights or the labels, so it follows changes to its model.
 
     Args:
         model: A classifier of whole texts or images; or its folder or Hub id, which is loaded onto the accelerator if
-            there is one.
-        processor: Its tokenizer or image processor. The default is the one that it was trained or saved with.
+            there is one. One in training mode predicts as in evaluation mode.
+        processor: Its tokenizer, which is copied, or its image processor. The default is the one that it was trained
+            or saved with.
     """
 
-    def __init__(self, model: Any, processor: Any = None) -> None:
-        is_own = isinstance(model, str | os.PathLike)
-        if is_own:
-            model = load_model(model).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        self.model, self.processor = model, source_processor(model) if processor is None else processor
-        self.name, self.reads_images = model.name_or_path or "the model", model.modality == "image"
-        if self.processor is None or model.is_per_position or model.can_generate() or model.modality == "audio":
+    def __init__(self, model: MixedRadixModel | str | os.PathLike[str], processor: Processor | None = None) -> None:
+        if isinstance(model, str | os.PathLike):
+            model = _load_on_accelerator(model)
+        self.model = model
+        self.name: str = model.name_or_path or "the model"
+        self.reads_images = model.modality == "image"
+        self.multi_label: bool = model.head.plan.multi_label
+        if processor is None:
+            processor = source_processor(model)
+        if processor is None or model.is_per_position or model.can_generate() or model.modality == "audio":
             raise ValueError(
                 f"{self.name} must be a classifier of whole texts or images, with its tokenizer or processor "
                 "saved beside it or given as processor="
             )
-        if not self.reads_images:
-            prepare_tokenizer(self.processor, model.backbone.base_model)
-        path = model.name_or_path and find_file(model.name_or_path, RECORD_FILE, **model.source_options)
-        self.record: dict[str, Any] = json.loads(path.read_bytes()) if path else {}
-        self.multi_label: bool = model.head.plan.multi_label
-        is_plain = type(model.backbone) is NgramModel and not (model.config.dense_layers or model.config.ngrams)
-        self._parts = (
-            model._modules
-            if is_own and is_plain and type(model) in MODEL_CLASSES and model.device.type == "cpu"
-            else None
-        )
-        """For n-grams alone. The layers around the table and the head would take longer over one text than those do."""
-        self._decider: tuple[Any, Any] = None, None
-
-    def decider(self, precision: float, back_off: bool) -> Callable[[Tensor], list[Any]]:
-        """Return the model's. Checking its thresholds takes longer than a prediction, so it waits for a change."""
-        tensors = itertools.chain(self.model.head.parameters(), self.model.head.buffers(), self.model.parameters())
-        key = (
-            precision,
-            back_off,
-            self.model.config.calibration,
-            [(id(t), t.is_inference() or t._version) for t in tensors],
-        )
-        if key != self._decider[0] or self.model.training:
-            self._decider = key, self.model.decider(precision, back_off)
-        return self._decider[1]
+        if isinstance(processor, PreTrainedTokenizerBase):
+            processor = prepared_copy(processor, model.backbone.base_model)
+        self.processor: Any = processor
+        """A tokenizer, or if the model `reads_images`, an image processor."""
+        self.record = _training_record(model)
+        self._encode = encode_ngrams if is_plain_ngram_model(model) else encode
 
     @property
     def texts(self) -> Mapping[str, str]:
@@ -104,10 +109,27 @@ class Predictor:
 
     def described(self, label: int) -> dict[str, str]:
         """Return a label's name, and its text if the model has label texts."""
-        name, texts = self.model.config.labels_by_id[label], self.texts
+        name = self.model.config.labels_by_id[label]
+        texts = self.texts
         return {"label": name, "label_text": texts.get(name, "")} if texts else {"label": name}
 
-    def predict(self, inputs: Any, top_k: int = 5, precision: float | None = None, back_off: bool = False) -> Any:
+    def decider(self, precision: float, back_off: bool) -> Decide:
+        """Return a function from `[n, hidden]` features to decisions, for the model as it is now."""
+        return self.model.decider(precision, back_off)
+
+    @overload
+    def predict(  # type: ignore[overload-overlap]  # A string is an iterable of strings too.
+        self, inputs: RawInput, top_k: int = 5, precision: float | None = None, back_off: bool = False
+    ) -> Answer: ...
+
+    @overload
+    def predict(
+        self, inputs: Iterable[RawInput], top_k: int = 5, precision: float | None = None, back_off: bool = False
+    ) -> list[Answer]: ...
+
+    def predict(
+        self, inputs: Any, top_k: int = 5, precision: float | None = None, back_off: bool = False
+    ) -> Answer | list[Answer]:
         """Return `{"predictions": [{"label": ..., "score": ...}, ...]}` for one text, or a list of those for a list.
 
         Args:
@@ -123,55 +145,89 @@ class Predictor:
             raise ValueError(f"inputs is a {type(inputs).__name__}, but must be a list, or one column of it")
         return [answer for block in self.blocks(inputs) for answer in self._answers(block, top_k, decide)]
 
-    def _answers(self, inputs: Sequence[Any], top_k: int, decide: Any) -> list[dict[str, Any]]:
-        features, config, answers = self.features(inputs), self.model.config, []
-        names, texts = own.names if (own := config.names) else config.labels_by_id, config.code_book.texts
-        log_probs, labels, read = self._best(features, top_k)
-        # Python's own floats, since each call to NumPy would cost one text more than all of this does.
-        for ids, scores, is_read in zip(labels.tolist(), log_probs.tolist(), read.tolist(), strict=True):
-            pairs = zip(ids, map(math.exp, scores), strict=True) if is_read else ()
-            if texts:  # As `described` gives them, without a call for each label.
-                named = [(names[label], p) for label, p in pairs if p > 0]
-                found = [{"label": name, "label_text": texts.get(name, ""), "score": p} for name, p in named]
-            else:
-                found = [{"label": names[label], "score": p} for label, p in pairs if p > 0]
-            answers.append({"predictions": found})
-        return (
-            [{"decision": one} | row for one, row in zip(decide(features), answers, strict=True)] if decide else answers
-        )
-
-    def blocks(self, inputs: Iterable[Any]) -> Iterator[list[Any]]:
-        pending = iter(inputs)
-        while block := list(itertools.islice(pending, ROWS_AT_ONCE)):
-            if not self.reads_images and (others := [one for one in block if not isinstance(one, str)]):
-                raise ValueError(f"inputs holds {others[0]!r:.60}, but this model reads strings; give '' for none")
+    def blocks(self, inputs: Iterable[RawInput]) -> Iterator[list[RawInput]]:
+        """Yield the inputs in lists that are small enough for `features`."""
+        remaining = iter(inputs)
+        while block := list(itertools.islice(remaining, ROWS_AT_ONCE)):
+            if not self.reads_images:
+                _check_strings(block)
             yield block
 
-    def features(self, inputs: Sequence[Any]) -> Tensor:
-        """Return `[rows, hidden]` features. They are zero for an empty input, and for a text with no known n-gram."""
+    def features(self, inputs: Sequence[RawInput]) -> Tensor:
+        """Return `[n, hidden]` features. They are zero for a blank input, and for a text with no known n-gram."""
+        with torch.set_grad_enabled(False):
+            if len(inputs) == 1 and not self.reads_images and not _is_blank(inputs[0]):  # It needs no sorting.
+                return self._encode(self.model, self.processor(inputs[0], truncation=True, return_tensors="pt"))
+            return self._features_in_batches(inputs)
+
+    def _features_in_batches(self, inputs: Sequence[RawInput]) -> Tensor:
         model = self.model
-        with torch.set_grad_enabled(False), evaluating(model) if model.training else _NOTHING:
-            if len(inputs) == 1 and not self.reads_images and inputs[0].strip():
-                return self._encoded(self.processor(inputs[0], truncation=True, return_tensors="pt"))
-            filled = np.flatnonzero([not isinstance(one, str) or one.strip() != "" for one in inputs])
-            features = torch.zeros(len(inputs), model.head.hidden_size, device=model.device)
-            batches = image_batches if self.reads_images else text_batches
-            for at, batch in batches(self.processor, [inputs[i] for i in filled.tolist()]) if len(filled) else ():
-                features[filled[at]] = self._encoded(batch)
+        features = torch.zeros(len(inputs), model.head.hidden_size, device=model.device)
+        readable = np.flatnonzero([not _is_blank(one) for one in inputs])
+        if len(readable):
+            batches: Any = image_batches if self.reads_images else text_batches
+            for indices, batch in batches(self.processor, [inputs[index] for index in readable.tolist()]):
+                features[readable[indices]] = self._encode(model, batch)
         return features
 
-    def _encoded(self, batch: Mapping[str, Tensor]) -> Tensor:
-        if self._parts:
-            return self._parts["backbone"]._modules["table"].forward(batch["input_ids"], 0.0).float()
-        return self.model.encode(self.model.backbone_inputs(batch))[0].float()
-
-    def _best(self, features: Tensor, top_k: int) -> tuple[Tensor, Tensor, Any]:
-        """Return `[rows, k]` log-probabilities and ids, and `[rows]` flags for the rows that have any features."""
-        head = self._parts["classifier"] if self._parts else self.model.head
-        log_probs, labels = head.topk(features, min(whole_number("top_k", top_k, 1), head.num_labels))
-        return log_probs, labels, np.logical_or.reduce(features.numpy(force=True), 1)
-
     def shortlists(self, features: Tensor, top_k: int) -> Shortlists:
-        log_probs, labels, read = self._best(features, top_k)
-        scores = np.exp(log_probs.numpy(force=True), dtype=np.float64) * read[:, None]
-        return Shortlists(np.where(scores > 0, labels.numpy(force=True), -1), scores)
+        """Return the best labels for `[n, hidden]` features, as arrays."""
+        labels, scores = top_labels(self.model.head, features, whole_number("top_k", top_k, 1))
+        return Shortlists(labels.numpy(), scores.numpy())
+
+    def _answers(self, inputs: Sequence[RawInput], top_k: int, decide: Decide | None) -> list[Answer]:
+        features = self.features(inputs)
+        shortlists = self._named_shortlists(features, top_k)
+        if decide is None:
+            return [{"predictions": predictions} for predictions in shortlists]
+        pairs = zip(decide(features), shortlists, strict=True)
+        return [{"decision": decision, "predictions": predictions} for decision, predictions in pairs]
+
+    def _named_shortlists(self, features: Tensor, top_k: int) -> list[list[Prediction]]:
+        """Do `shortlists` and `described` in plain Python. For one text, that is quicker than any call on an array."""
+        model = self.model
+        # Where nothing wraps the head, this finds it a microsecond sooner than `model.head`.
+        head = model._modules.get("classifier")
+        if type(head) is not MixedRadixClassificationHead:
+            head = model.head
+        log_probs, labels = head.topk(features, min(whole_number("top_k", top_k, 1), head.num_labels))
+        has_features = np.logical_or.reduce(features.numpy(force=True), 1)
+
+        config = model.config
+        label_names = config.names
+        names = label_names.names if label_names else config.labels_by_id
+        texts = config.code_book.texts
+        shortlists: list[list[Prediction]] = []
+        for ids, logs, is_readable in zip(labels.tolist(), log_probs.tolist(), has_features.tolist(), strict=True):
+            scored = zip(ids, map(math.exp, logs), strict=True)
+            if not is_readable:
+                shortlists.append([])
+            elif texts:
+                named = [(names[label], p) for label, p in scored if p > 0]
+                shortlists.append([{"label": name, "label_text": texts.get(name, ""), "score": p} for name, p in named])
+            else:
+                shortlists.append([{"label": names[label], "score": p} for label, p in scored if p > 0])
+        return shortlists
+
+
+def _load_on_accelerator(source: str | os.PathLike[str]) -> MixedRadixModel:
+    model: torch.nn.Module = load_model(source)
+    return cast(MixedRadixModel, model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"))
+
+
+def _training_record(model: MixedRadixModel) -> dict[str, Any]:
+    """Return the `RECORD_FILE` that was saved beside the model, or an empty one."""
+    if not model.name_or_path:
+        return {}
+    path = find_file(model.name_or_path, RECORD_FILE, **model.source_options)
+    return json.loads(path.read_bytes()) if path else {}
+
+
+def _is_blank(one: RawInput) -> bool:
+    return isinstance(one, str) and not one.strip()
+
+
+def _check_strings(inputs: Iterable[object]) -> None:
+    for one in inputs:
+        if not isinstance(one, str):
+            raise ValueError(f"inputs holds {one!r:.60}, but this model reads strings; give '' for none")

@@ -26,7 +26,7 @@ MULTI_LABEL = {"problem_type": "multi_label_classification"}
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     monkeypatch.setattr(predictor, "ROWS_AT_ONCE", 40)
-    monkeypatch.setattr(inputs, "TOKENS_AT_ONCE", 100)
+    monkeypatch.setattr(inputs, "TOKENS_PER_BATCH", 100)
 
 
 def started(**options):
