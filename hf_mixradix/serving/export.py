@@ -1,18 +1,20 @@
-"""Exporting a backbone and its top-k search as one graph, with dynamic batch and length."""
+"""Exporting a backbone and its top-k search as one graph, with dynamic batch size and length."""
 
 import copy
 import importlib.util
 import inspect
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+from torch.export import ExportedProgram
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.torch_utils import evaluating
@@ -20,106 +22,40 @@ from ..heads.tree.grouping import with_grouped_tables
 from ..hub.staging import holds_weights, staged
 from ..models.saving import source_processor
 from ..tasks.base import MixedRadixModel
-from .inputs import prepare_tokenizer
+from .inputs import Processor, prepared_copy
 
 OUTPUT_NAMES = ("top_log_probs", "top_labels")
 FIXED_SIZE_INPUTS = ("pixel_values", "input_features", "features")
+"""Only the batch size of these is dynamic. Any other input has a dynamic length too."""
+EXAMPLE_TEXT = "an example of some words"
+EXAMPLE_IMAGE_SHAPE = (224, 224, 3)
+
+Exportable: TypeAlias = MixedRadixModel | MixedRadixClassificationHead
+Inputs: TypeAlias = Mapping[str, Tensor]
+Ranker: TypeAlias = Callable[[Any, Inputs, int], tuple[Tensor, Tensor]]
+"""What a graph computes: from a model, its inputs and k, to `[batch, k]` log-probabilities and labels."""
 
 
-def _top_k_module(model: Any, names: Iterable[str], k: int, to_decide: bool) -> nn.Module:
-    extra = {"use_cache": False} if "use_cache" in getattr(model, "input_names", ()) else {}
-
-    def forward(**inputs: Tensor) -> tuple[Tensor, Tensor]:
-        if to_decide:  # A fixed beam misses some of the probability, so its scores would pass thresholds too easily.
-            features = model.encode(inputs)[0]
-            log_probs, labels = model.head.topk(features, k, exact=model.head.plan.has_rows)
-            return log_probs.masked_fill(features.abs().amax(1, keepdim=True) == 0, -torch.inf), labels
-        output = model(**inputs, **extra, top_k=k)
-        return output.top_log_probs, output.top_labels
-
-    # The exporter matches dynamic shapes to named parameters, and cannot see into `**inputs`.
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    module = nn.Module()
-    module.model, module.forward = model, forward
-    return module.eval()
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    if tensor.dtype not in (torch.bfloat16, torch.float16):
-        return tensor
-    return nn.Parameter(tensor.float(), tensor.requires_grad) if isinstance(tensor, nn.Parameter) else tensor.float()
-
-
-def _export(
-    model: nn.Module, example: Mapping[str, Tensor], top_k: int, widen: bool, to_decide: bool = False
-) -> torch.export.ExportedProgram:
-    if model.training:
-        raise ValueError("the model is in training mode, and its dropout would be exported; call model.eval() first")
-    # The exporter would fix a dimension of size 1.
-    inputs = {name: torch.cat([tensor, tensor]) for name, tensor in example.items() if name != "labels"}
-    free = torch.export.Dim.AUTO
-    shapes = {name: {0: free} if name in FIXED_SIZE_INPUTS else {0: free, 1: free} for name in inputs}
-    with torch.no_grad():
-        model = model if to_decide else with_grouped_tables(model, top_k)
-        if widen:  # In a copy: `float()` would change the weights that are shared with the caller's model.
-            model = copy.deepcopy(model, {id(t): _widened(t) for t in (*model.parameters(), *model.buffers())})
-            inputs = {name: _widened(tensor) for name, tensor in inputs.items()}
-        return torch.export.export(_top_k_module(model, inputs, top_k, to_decide), (), inputs, dynamic_shapes=shapes)
-
-
-def export_program(
-    model: MixedRadixModel | MixedRadixClassificationHead, example: Mapping[str, Tensor], top_k: int = 5
-) -> torch.export.ExportedProgram:
+def export_program(model: Exportable, example: Inputs, top_k: int = 5) -> ExportedProgram:
     """Return a program that takes `example`'s keywords and gives `(top_log_probs, top_labels)`.
 
     Args:
         model: A model, or a bare head, whose one input is `features`.
-        example: A batch of inputs. Its batch size, and a text's or a waveform's length, stay free.
+        example: A batch of inputs. Its batch size, and a text's or a waveform's length, stay dynamic.
     """
-    return _export(model, example, top_k, widen=False)
+    return _trace(_for_search(model, top_k), example, top_k, _rank_by_search)
 
 
-def export_onnx(
-    model: MixedRadixModel | MixedRadixClassificationHead,
-    path: str | os.PathLike[str],
-    example: Mapping[str, Tensor],
-    top_k: int = 5,
-) -> None:
+def export_onnx(model: Exportable, path: str | os.PathLike[str], example: Inputs, top_k: int = 5) -> None:
     """Write `export_program`'s graph as ONNX. Weights past 2 GB go into a second file, `path` + ".data".
 
     A bf16 or fp16 model is written in fp32, inputs included: ONNX Runtime's CPU kernels lack those types.
     """
-    _write_onnx(model, path, example, top_k)
-
-
-def _write_onnx(
-    model: nn.Module, path: Any, example: Mapping[str, Tensor], top_k: int, to_decide: bool = False
-) -> None:
-    if importlib.util.find_spec("onnxscript") is None:
-        raise ImportError("ONNX export needs an extra: in the hf_mixradix source folder, run pip install '.[onnx]'")
-    program = torch.onnx.export(
-        _export(model, example, top_k, True, to_decide), output_names=OUTPUT_NAMES, verbose=False
-    )
-    assert program is not None
-    program.save(path)
-
-
-def example_inputs(model: MixedRadixModel, processor: Any) -> dict[str, Tensor]:
-    if processor is None:
-        raise ValueError(
-            f"{model.name_or_path or 'the model'} has no tokenizer or processor; save one beside it, or give "
-            "export_folder one as processor="
-        )
-    if model.modality == "audio":
-        rate = processor.sampling_rate
-        return model.backbone_inputs(processor(np.ones(rate), sampling_rate=rate, return_tensors="pt"))
-    blank = "an example of some words" if model.modality == "text" else np.zeros((224, 224, 3), np.uint8)
-    return model.backbone_inputs(processor(blank, return_tensors="pt"))
+    _write_onnx(_for_search(model, top_k), path, example, top_k, _rank_by_search)
 
 
 def export_folder(
-    model: MixedRadixModel, folder: str | os.PathLike[str], processor: Any = None, top_k: int = 5
+    model: MixedRadixModel, folder: str | os.PathLike[str], processor: Processor | None = None, top_k: int = 5
 ) -> None:
     """Write all that a server needs: model.onnx, the tokenizer or processor, labels.json and thresholds.json.
 
@@ -129,32 +65,145 @@ def export_folder(
     """
     if holds_weights(Path(folder)):
         raise ValueError(f"{folder} holds a saved model, whose tokenizer would be replaced; choose another folder")
-    processor, calibration = source_processor(model) if processor is None else processor, model.calibration
-    example, config = example_inputs(model, processor), model.config
-    top_k = min(max(top_k, calibration.top_k if calibration else 1), model.head.num_labels)
-    labels = {
-        "names": config.names and list(config.names.names),
+    if processor is None:
+        processor = source_processor(model)
+    if isinstance(processor, PreTrainedTokenizerBase):
+        processor = prepared_copy(processor, model.backbone.base_model)
+    example = example_inputs(model, processor)
+    calibration = model.calibration
+    if calibration is not None:
+        top_k = max(top_k, calibration.top_k)
+    top_k = min(max(top_k, 1), model.head.num_labels)
+
+    with staged(Path(folder)) as staging, evaluating(model):
+        if calibration is None:
+            export_onnx(model, staging / "model.onnx", example, top_k)
+        else:
+            _write_onnx(model, staging / "model.onnx", example, top_k, _rank_for_decisions)
+        processor.save_pretrained(staging)
+        if isinstance(processor, TokenizersBackend):
+            _standalone_tokenizer(processor).save(str(staging / "tokenizer.json"))
+        (staging / "labels.json").write_text(json.dumps(_labels_json(model)))
+        (staging / "thresholds.json").write_text(json.dumps(_thresholds_json(model), indent=1))
+
+
+def example_inputs(model: MixedRadixModel, processor: Any) -> dict[str, Tensor]:
+    """Return a batch of one made-up input, from the tokenizer or processor of the model's modality."""
+    if processor is None:
+        raise ValueError(
+            f"{model.name_or_path or 'the model'} has no tokenizer or processor; save one beside it, or give "
+            "export_folder one as processor="
+        )
+    if model.modality == "audio":
+        one_second = np.ones(processor.sampling_rate)
+        batch = processor(one_second, sampling_rate=processor.sampling_rate, return_tensors="pt")
+    elif model.modality == "text":
+        batch = processor(EXAMPLE_TEXT, return_tensors="pt")
+    else:
+        batch = processor(np.zeros(EXAMPLE_IMAGE_SHAPE, np.uint8), return_tensors="pt")
+    return model.backbone_inputs(batch)
+
+
+def _labels_json(model: MixedRadixModel) -> dict[str, object]:
+    config = model.config
+    return {
+        "names": config.label_names,
         "texts": dict(config.label_texts or {}),
         "parents": dict(config.label_parents or {}),
     }
-    thresholds: dict[str, Any] = {"multi_label": model.head.plan.multi_label, "levels": []}
-    if calibration:
-        thresholds |= {name: getattr(calibration, name) for name in ("rows", "confidence", "top_k")}
-        thresholds["levels"] = [level._asdict() for level in calibration.levels]
-    with staged(Path(folder)) as staging, evaluating(model):
-        _write_onnx(model, staging / "model.onnx", example, top_k, to_decide=calibration is not None)
-        processor.save_pretrained(staging)
-        if hasattr(processor, "backend_tokenizer"):
-            _standalone(processor, model).save(str(staging / "tokenizer.json"))
-        (staging / "labels.json").write_text(json.dumps(labels))
-        (staging / "thresholds.json").write_text(json.dumps(thresholds, indent=1))
 
 
-def _standalone(tokenizer: Any, model: MixedRadixModel) -> Tokenizer:
-    """Return a tokenizer that needs no settings from Transformers, which sets them anew for each call."""
-    prepare_tokenizer(tokenizer, model.backbone.base_model)
+def _thresholds_json(model: MixedRadixModel) -> dict[str, object]:
+    calibration = model.calibration
+    multi_label = model.head.plan.multi_label
+    if calibration is None:
+        return {"multi_label": multi_label, "levels": []}
+    return {
+        "multi_label": multi_label,
+        "levels": [level._asdict() for level in calibration.levels],
+        "rows": calibration.rows,
+        "confidence": calibration.confidence,
+        "top_k": calibration.top_k,
+    }
+
+
+def _standalone_tokenizer(tokenizer: TokenizersBackend) -> Tokenizer:
+    """Return a backend that holds the settings which Transformers would otherwise pass to it on each call."""
     saved = json.loads(tokenizer.backend_tokenizer.to_str())
-    backend = Tokenizer.from_str(json.dumps(saved | {"added_tokens": []} if tokenizer.split_special_tokens else saved))
+    if tokenizer.split_special_tokens:  # The file has no such setting, so it must not know those tokens.
+        saved["added_tokens"] = []
+    backend = Tokenizer.from_str(json.dumps(saved))
     backend.enable_truncation(tokenizer.model_max_length, direction=tokenizer.truncation_side)
     backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
     return backend
+
+
+def _rank_by_search(model: Exportable, inputs: Inputs, k: int) -> tuple[Tensor, Tensor]:
+    options = {"use_cache": False} if "use_cache" in getattr(model, "input_names", ()) else {}
+    output = model(**inputs, **options, top_k=k)
+    return output.top_log_probs, output.top_labels
+
+
+def _rank_for_decisions(model: MixedRadixModel, inputs: Inputs, k: int) -> tuple[Tensor, Tensor]:
+    """A tree scores every label: a fixed beam misses some probability, so it would pass thresholds too easily."""
+    features, _ = model.encode(inputs)
+    log_probs, labels = model.head.topk(features, k, exact=model.head.plan.has_rows)
+    has_no_features = features.abs().amax(1, keepdim=True) == 0
+    return log_probs.masked_fill(has_no_features, -torch.inf), labels
+
+
+def _for_search(model: Exportable, top_k: int) -> nn.Module:
+    """Return a copy that shares the model's weights, with its tables laid out for a graph's fixed beam."""
+    if model.training:
+        raise ValueError("the model is in training mode, and its dropout would be exported; call model.eval() first")
+    with torch.no_grad():
+        return with_grouped_tables(model, top_k)
+
+
+def _write_onnx(model: nn.Module, path: str | os.PathLike[str], example: Inputs, top_k: int, rank: Ranker) -> None:
+    if importlib.util.find_spec("onnxscript") is None:
+        raise ImportError("ONNX export needs an extra: in the hf_mixradix source folder, run pip install '.[onnx]'")
+    fp32_example = {name: _to_fp32(tensor) for name, tensor in example.items() if name != "labels"}
+    program = _trace(_fp32_copy(model), fp32_example, top_k, rank)
+    onnx_program = torch.onnx.export(program, output_names=OUTPUT_NAMES, verbose=False)
+    assert onnx_program is not None
+    onnx_program.save(path)
+
+
+@torch.no_grad()
+def _fp32_copy(model: nn.Module) -> nn.Module:
+    """Return a copy that shares what needs no conversion. `float()` would change the caller's weights too."""
+    converted = {id(tensor): _to_fp32(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    return copy.deepcopy(model, converted)
+
+
+def _to_fp32(tensor: Tensor) -> Tensor:
+    if tensor.dtype not in (torch.bfloat16, torch.float16):
+        return tensor
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(tensor.float(), tensor.requires_grad)
+    return tensor.float()
+
+
+@torch.no_grad()
+def _trace(model: nn.Module, example: Inputs, top_k: int, rank: Ranker) -> ExportedProgram:
+    # The batch is doubled, since the exporter would fix a dimension of size 1.
+    inputs = {name: torch.cat([tensor, tensor]) for name, tensor in example.items() if name != "labels"}
+    dynamic = torch.export.Dim.AUTO
+    shapes = {name: {0: dynamic} if name in FIXED_SIZE_INPUTS else {0: dynamic, 1: dynamic} for name in inputs}
+    return torch.export.export(_graph_module(model, inputs, top_k, rank), (), inputs, dynamic_shapes=shapes)
+
+
+def _graph_module(model: nn.Module, input_names: Iterable[str], top_k: int, rank: Ranker) -> nn.Module:
+    """Return a module that holds the model's weights, and whose `forward` takes exactly these inputs."""
+
+    def forward(**inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return rank(model, inputs, top_k)
+
+    # The exporter matches dynamic shapes to named parameters, and cannot see into `**inputs`.
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in input_names]
+    forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    module = nn.Module()
+    module.model = model
+    module.forward = forward
+    return module.eval()
