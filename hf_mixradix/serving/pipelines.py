@@ -1,148 +1,204 @@
-"""The stock pipelines, on the top-k path: the same arguments and output, without a score for every label."""
+"""The stock pipelines on the top-k path: the same arguments and output, without a score for every label."""
 
 import copy
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.pipelines import PIPELINE_REGISTRY, get_task
 from transformers.pipelines.token_classification import AggregationStrategy
 from transformers.utils import ModelOutput
 
-from ..heads.options import MULTI_LABEL
+from ..backbones.batches import Batch
+from ..backbones.ngrams.model import NgramModel
 from ..models.config import MixedRadixConfig
+from ..tasks.base import MixedRadixModel
 
 EXCLUDED = -1e20
 """A label with a lower log-probability was removed or masked."""
 
+Options: TypeAlias = dict[str, Any]
+StageOptions: TypeAlias = tuple[Options, Options, Options]
+"""The keywords of a pipeline's `preprocess`, `_forward` and `postprocess`."""
+Outputs: TypeAlias = Mapping[str, Tensor]
+ScoredLabel: TypeAlias = dict[str, str | float | None]
 
-def _is_ours(model: Any) -> bool:
-    return isinstance(model.config, MixedRadixConfig)  # Also under an adapter.
+
+def _is_mixed_radix(model: nn.Module) -> bool:
+    return isinstance(model.config, MixedRadixConfig)  # Unlike the model's class, this holds under an adapter too.
 
 
-def _mask_option(model: Any, mask: Any) -> dict[str, Tensor]:
+def _only(options: Options, *names: str) -> Options:
+    return {name: options[name] for name in names if name in options}
+
+
+def _mask_option(model: MixedRadixModel, mask: object) -> dict[str, Tensor]:
     """Return a model's `mask` keyword, given a boolean for each label or the names of those that are allowed."""
     if mask is None:
         return {}
-    if not _is_ours(model):
+    if not _is_mixed_radix(model):
         raise ValueError("mask needs a mixed-radix model; convert this one with from_flat")
-    count, listed = model.config.num_labels, mask.tolist() if hasattr(mask, "tolist") else mask
-    kinds = set(map(type, listed)) if isinstance(listed, list | tuple | set) else set()
-    if kinds == {str}:
-        allowed = torch.zeros(count, dtype=torch.bool).index_fill_(0, torch.tensor(model.label_ids([*listed])), True)
-    elif kinds == {bool} and len(listed) == count:
-        allowed = torch.tensor(listed)
+    num_labels = model.config.num_labels
+    given = mask.tolist() if hasattr(mask, "tolist") else mask
+    entries = list(given) if isinstance(given, list | tuple | set) else []
+    entry_types = set(map(type, entries))
+    if entry_types == {str}:
+        allowed = torch.zeros(num_labels, dtype=torch.bool)
+        allowed[model.label_ids(entries)] = True
+    elif entry_types == {bool} and len(entries) == num_labels:
+        allowed = torch.tensor(entries)
     else:
-        raise ValueError(f"mask is {mask!r:.60}, but must be some label names, or a boolean for each of the {count}")
+        raise ValueError(
+            f"mask is {mask!r:.60}, but must be some label names, or a boolean for each of the {num_labels}"
+        )
     allowed[model.removed_ids] = False
     if not allowed.any():
         raise ValueError("mask allows no label that the model still has")
     return {"mask": allowed.to(model.device)}
 
 
-class _Ranked(transformers.Pipeline):
-    """What the pipelines that rank labels for a whole input share."""
+class _WholeInputPipeline(transformers.Pipeline):
+    """What the pipelines that rank labels for a whole text, image or recording share."""
 
     default_k: int
-    model: Any
+    model: MixedRadixModel
 
-    def _sanitize_parameters(self, *args: Any, mask: Any = None, **kwargs: Any) -> Any:
-        before, during, after = super()._sanitize_parameters(*args, **kwargs)  # type: ignore[safe-super]
-        during |= {name: after[name] for name in ("top_k", "function_to_apply") if name in after}
-        return before, during | _mask_option(self.model, mask), after
+    def _sanitize_parameters(self, *args: Any, mask: object = None, **kwargs: Any) -> StageOptions:
+        preprocess, forward, postprocess = super()._sanitize_parameters(*args, **kwargs)  # type: ignore[safe-super]
+        forward |= _only(postprocess, "top_k", "function_to_apply")
+        return preprocess, forward | _mask_option(self.model, mask), postprocess
 
-    def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
-        k, function = options.get("top_k", self.default_k), options.get("function_to_apply")
-        mask = {"mask": options["mask"]} if "mask" in options else {}
-        multi_label = self.model.config.problem_type == MULTI_LABEL
-        plain = getattr(function, "value", function) in (None, "sigmoid" if multi_label else "softmax")
-        if _is_ours(self.model) and not plain and self.model.head.adopted and not multi_label:
-            # These functions tell the original's raw logits from log-probabilities.
-            features, _ = self.model.encode(self.model.backbone_inputs(model_inputs))
-            logits = self.model.head.tree.rows(features.to(self.model.head.tree.dtype))
-            return ModelOutput(logits=logits.masked_fill(~mask["mask"], -torch.inf) if mask else logits)
-        if not (_is_ours(self.model) and plain and 0 < (k or 0) < self.model.config.num_labels):
-            return super()._forward({**model_inputs, **mask})  # type: ignore[safe-super]
-        output = self.model(**model_inputs, **mask, top_k=k)
-        return {"top_labels": output.top_labels, "top_log_probs": output.top_log_probs}
+    def _forward(self, model_inputs: Batch, **options: Any) -> Outputs:  # type: ignore[override]
+        if not _is_mixed_radix(self.model):
+            return super()._forward(model_inputs)  # type: ignore[safe-super,arg-type]
+        if not isinstance(self.model.backbone, NgramModel):
+            return self._scores(model_inputs, options)
+        # A text with no known n-gram has zero features, whose scores say nothing about it.
+        features, _ = self.model.encode(self.model.backbone_inputs(model_inputs))
+        return {**self._scores({"features": features}, options), "has_features": features.any(1)}
 
-    def postprocess(self, model_outputs: Any, **options: Any) -> Any:
+    def _scores(self, inputs: Batch, options: Options) -> Outputs:
+        """Return the top-k labels if those are enough for the answer, and otherwise every label's logit."""
+        model = self.model
+        mask = _only(options, "mask")
+        k = options.get("top_k", self.default_k)
+        multi_label = model.head.plan.multi_label
+        function = options.get("function_to_apply")
+        function_name = getattr(function, "value", function)  # The text pipeline has an enum, and the others strings.
+        wants_probabilities = function_name in (None, "sigmoid" if multi_label else "softmax")
+
+        if wants_probabilities and k is not None and 0 < k < model.config.num_labels:
+            output = model(**inputs, **mask, top_k=k)
+            return {"top_labels": output.top_labels, "top_log_probs": output.top_log_probs}
+        if not wants_probabilities and model.head.adopted and not multi_label:
+            return self._original_logits(inputs, mask.get("mask"))
+        return super()._forward({**inputs, **mask})  # type: ignore[safe-super]
+
+    def _original_logits(self, inputs: Batch, mask: Tensor | None) -> Outputs:
+        """Return a converted model's raw logits. Any function but softmax can tell them from log-probabilities."""
+        tree = self.model.head.tree
+        features, _ = self.model.encode(self.model.backbone_inputs(inputs))
+        logits = tree.rows(features.to(tree.dtype))
+        if mask is not None:
+            logits = logits.masked_fill(~mask, -torch.inf)
+        return ModelOutput(logits=logits)
+
+    def postprocess(self, model_outputs: Outputs, **options: Any) -> Any:
+        # Without `top_k`, the stock text pipeline answers with one label, and not with a list.
+        wants_one_label = self.default_k == 1 and options.get("_legacy", True)
+        if "has_features" in model_outputs and not model_outputs["has_features"][0]:
+            return {"label": None, "score": 0.0} if wants_one_label else []
         if "top_labels" not in model_outputs:
-            found = super().postprocess(model_outputs, **options)  # type: ignore[safe-super]
-            out = {
-                self.model.config.id2label[i] for i in (model_outputs["logits"][0] < EXCLUDED).nonzero()[:, 0].tolist()
-            }
-            return [entry for entry in found if entry["label"] not in out] if isinstance(found, list) else found
-        labels, log_probs = (model_outputs[name][0].tolist() for name in ("top_labels", "top_log_probs"))
-        pairs, names = zip(labels, log_probs, strict=True), self.model.config.labels_by_id
-        ranked = [{"label": names[label], "score": math.exp(p)} for label, p in pairs if not p < EXCLUDED]
-        return ranked[0] if self.default_k == 1 and options.get("_legacy", True) else ranked
+            return self._postprocess_logits(model_outputs, options)
+        names = self.model.config.labels_by_id
+        pairs = zip(model_outputs["top_labels"][0].tolist(), model_outputs["top_log_probs"][0].tolist(), strict=True)
+        ranked = [
+            {"label": names[label], "score": math.exp(log_prob)} for label, log_prob in pairs if not log_prob < EXCLUDED
+        ]
+        return ranked[0] if wants_one_label else ranked
+
+    def _postprocess_logits(self, model_outputs: Outputs, options: Options) -> ScoredLabel | list[ScoredLabel]:
+        """Return the stock answer, less the labels that were removed or masked."""
+        answer = super().postprocess(model_outputs, **options)  # type: ignore[safe-super,arg-type]
+        if not isinstance(answer, list):
+            return answer
+        excluded_ids = (model_outputs["logits"][0] < EXCLUDED).nonzero()[:, 0].tolist()
+        excluded = {self.model.config.id2label[label] for label in excluded_ids}
+        return [entry for entry in answer if entry["label"] not in excluded]
 
 
-class TextPipeline(_Ranked, transformers.TextClassificationPipeline):  # type: ignore[misc]
+class TextPipeline(_WholeInputPipeline, transformers.TextClassificationPipeline):  # type: ignore[misc]
     default_k = 1
 
 
-class ImagePipeline(_Ranked, transformers.ImageClassificationPipeline):  # type: ignore[misc]
+class ImagePipeline(_WholeInputPipeline, transformers.ImageClassificationPipeline):  # type: ignore[misc]
     default_k = 5
 
 
-class AudioPipeline(_Ranked, transformers.AudioClassificationPipeline):  # type: ignore[misc]
+class AudioPipeline(_WholeInputPipeline, transformers.AudioClassificationPipeline):  # type: ignore[misc]
     default_k = 5
 
 
-class _Best(NamedTuple):
-    """A token's best label, which answers the questions that the stock aggregation asks of its scores."""
+class _TopLabel(NamedTuple):
+    """Stands in for a token's `[labels]` scores, of which the stock aggregation reads only the highest."""
 
     label: int
-    score: Any
+    score: np.float32
 
     def argmax(self) -> int:
         return self.label
 
-    def max(self) -> Any:
-        return self[self.label]
+    def max(self) -> np.float32:
+        return self.score
 
-    def __getitem__(self, label: Any) -> Any:
+    def __getitem__(self, label: object) -> np.float32:  # type: ignore[override]
         return self.score
 
 
 class TokenPipeline(transformers.TokenClassificationPipeline):
-    model: Any
+    """Runs the stock methods on shallow copies of itself, in which the steps that need every score are replaced."""
 
-    def _sanitize_parameters(self, *args: Any, mask: Any = None, **kwargs: Any) -> Any:
-        before, during, after = super()._sanitize_parameters(*args, **kwargs)
-        during |= {name: after[name] for name in after.keys() & {"aggregation_strategy"}}
-        return before, during | _mask_option(self.model, mask), after
+    model: MixedRadixModel
 
-    def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
-        mask = {"mask": options["mask"]} if "mask" in options else {}
-        averages = options.get("aggregation_strategy") == AggregationStrategy.AVERAGE  # That needs every score.
-        if not _is_ours(self.model):
+    def _sanitize_parameters(self, *args: Any, mask: object = None, **kwargs: Any) -> StageOptions:
+        preprocess, forward, postprocess = super()._sanitize_parameters(*args, **kwargs)
+        forward |= _only(postprocess, "aggregation_strategy")
+        return preprocess, forward | _mask_option(self.model, mask), postprocess
+
+    def _forward(self, model_inputs: Batch, **options: Any) -> Outputs:  # type: ignore[override]
+        if not _is_mixed_radix(self.model):
             return super()._forward(model_inputs)
-        found: dict[str, Tensor] = {}
+        masked_model = functools.partial(self.model, **_only(options, "mask"))
+        extra_outputs: dict[str, Tensor] = {}
 
-        def best_only(**inputs: Any) -> dict[str, Tensor]:
-            output = self.model(**inputs, **mask, top_k=1)
-            found["top_labels"] = output.top_labels
+        def top_label_only(**inputs: Any) -> Outputs:
+            output = masked_model(**inputs, top_k=1)
+            extra_outputs["top_labels"] = output.top_labels  # The stock method passes on nothing but the logits.
             return {"logits": output.top_log_probs}
 
-        stand_in = copy.copy(self)
-        stand_in.model = functools.partial(self.model, **mask) if averages else best_only
-        return super(TokenPipeline, stand_in)._forward(model_inputs) | found
+        needs_every_score = options.get("aggregation_strategy") == AggregationStrategy.AVERAGE
+        stand_in: Any = copy.copy(self)
+        stand_in.model = masked_model if needs_every_score else top_label_only
+        outputs = super(TokenPipeline, stand_in)._forward(model_inputs)
+        return outputs | extra_outputs
 
-    def postprocess(self, all_outputs: Any, **options: Any) -> Any:  # type: ignore[override]
+    def postprocess(self, all_outputs: list[Outputs], **options: Any) -> list[Options]:  # type: ignore[override]
         if "top_labels" not in all_outputs[0]:
             return super().postprocess(all_outputs, **options)
         chunks = iter(all_outputs)
 
-        def gather(sentence: Any, input_ids: Any, scores: Any, *args: Any, **kwargs: Any) -> Any:
+        # The stock method calls this once for each chunk of a long text, in order, with a softmax over one score.
+        def gather(sentence: str, input_ids: object, scores: object, *args: Any, **kwargs: Any) -> list[Options]:
             chunk = next(chunks)
-            best = map(_Best, chunk["top_labels"][0, :, 0].tolist(), torch.exp(chunk["logits"][0, :, 0]).numpy())
-            return self.gather_pre_entities(sentence, input_ids, list(best), *args, **kwargs)  # type: ignore[arg-type]
+            labels = chunk["top_labels"][0, :, 0].tolist()
+            probabilities = chunk["logits"][0, :, 0].exp().numpy()
+            tokens = list(map(_TopLabel, labels, probabilities))
+            return self.gather_pre_entities(sentence, input_ids, tokens, *args, **kwargs)  # type: ignore[arg-type]
 
         stand_in: Any = copy.copy(self)
         stand_in.gather_pre_entities = gather
@@ -157,10 +213,18 @@ PIPELINES = {
 }
 
 
-def pipeline(task: Any = None, model: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Return `transformers.pipeline(task, model, ...)`, which predicts through `top_k` if the model is mixed-radix."""
-    if task is None and model is not None:
-        task = get_task(model, kwargs.get("token")) if isinstance(model, str) else getattr(model, "task", None)
+def pipeline(
+    task: str | None = None, model: str | transformers.PreTrainedModel | None = None, *args: Any, **kwargs: Any
+) -> transformers.Pipeline:
+    """Return `transformers.pipeline(task, model, ...)`, which predicts through `top_k` if the model is mixed-radix.
+
+    A text with no known n-gram gets an empty list; or without `top_k`, `{"label": None, "score": 0.0}`.
+    """
+    if task is None and isinstance(model, str):
+        task = get_task(model, kwargs.get("token"))
+    elif task is None:
+        task = getattr(model, "task", None)
     if task is not None:
-        kwargs.setdefault("pipeline_class", PIPELINES.get(PIPELINE_REGISTRY.check_task(task)[0]))
-    return transformers.pipeline(task, model, *args, **kwargs)
+        canonical_task, *_ = PIPELINE_REGISTRY.check_task(task)
+        kwargs.setdefault("pipeline_class", PIPELINES.get(canonical_task))
+    return transformers.pipeline(task, model, *args, **kwargs)  # type: ignore[arg-type]
