@@ -1,4 +1,4 @@
-"""Starting a tree's weights from labelled features, in memory that does not grow with the examples."""
+"""Initialising a tree's weights from labelled features, in memory that does not grow with the examples."""
 
 import math
 from collections.abc import Callable
@@ -10,15 +10,34 @@ from torch import Tensor
 from ..kernels.reference import BLOCK
 from .options import MAX_DENSE_LABELS
 
+# Chosen by hand.
 STATISTICS_SAMPLE = 65_536
+"""The most examples that a mean or a covariance is estimated from."""
 SHRINKAGE = 0.1
+"""The least that the within-class covariance is shrunk towards the identity, relative to its mean eigenvalue."""
 PRIOR_WEIGHT = 0.5
 """A label's bias starts at this share of its log frequency."""
+UNSEEN_COUNT = 0.1
+"""The frequency that a label with no example is given."""
+MIN_ROW_NORM = 0.6
+NATS_PER_ROW_NORM = 9
+"""A label row's initial norm is the log of the label count over this, but at least `MIN_ROW_NORM`."""
+FEW_LABELS_PROJECTION_NORM = 5.0
+MANY_LABELS_PROJECTION_NORM = 1.5
+
+KNUTH_MULTIPLIER = 2_654_435_761
+"""For a multiplicative hash of 32 bits."""
+
+
+def strided_sample(features: Tensor) -> Tensor:
+    """Return at most `STATISTICS_SAMPLE` evenly spaced examples of `[n, hidden]` features, in fp32."""
+    stride = math.ceil(len(features) / STATISTICS_SAMPLE)
+    return features[::stride].float()
 
 
 def mean_feature(features: Tensor) -> Tensor:
-    """Return the fp32 mean of `[n, hidden]` features."""
-    return features[:: -(-len(features) // STATISTICS_SAMPLE)].float().mean(0)
+    """Return the fp32 mean of `[n, hidden]` features, estimated from a sample if they are many."""
+    return strided_sample(features).mean(0)
 
 
 def class_sums(
@@ -29,52 +48,73 @@ def class_sums(
     width: int,
     device: torch.device,
 ) -> Tensor:
-    """Return the `[count, width]` sum of each label's transformed features."""
+    """Return the `[count, width]` sum of each label's transformed features.
+
+    Args:
+        features, labels: `[n, hidden]` and `[n]`, which go to `device` a chunk at a time.
+        transform: From fp32 `[m, hidden]` to `[m, width]`.
+    """
     sums = torch.zeros(count, width, device=device)
-    step = max(1, BLOCK // features.shape[1])
-    for block, ids in zip(features.split(step), labels.split(step), strict=True):
-        sums.index_add_(0, ids.to(device), transform(block.to(device, torch.float32)).float())
+    chunk_size = max(1, BLOCK // features.shape[1])
+    for chunk, ids in zip(features.split(chunk_size), labels.split(chunk_size), strict=True):
+        transformed = transform(chunk.to(device, torch.float32))
+        sums.index_add_(0, ids.to(device), transformed.float())
     return sums
 
 
 def whitening(centred: Tensor, shrinkage: float) -> Tensor:
-    """Return the symmetric matrix that evens out the spread of `[n, width]` rows; less so with more `shrinkage`."""
-    spread, directions = torch.linalg.eigh((centred.T @ centred).cpu().double())
-    spread = spread.clamp_min(0) / spread.mean().clamp_min(1e-30) + shrinkage
-    return ((directions * spread.rsqrt()) @ directions.T).to(centred)
+    """Return the symmetric (ZCA) whitening matrix of `[n, width]` vectors, up to a scale.
+
+    Args:
+        shrinkage: Added to the covariance's eigenvalues, after those are scaled to a mean of 1.
+    """
+    eigenvalues, eigenvectors = torch.linalg.eigh((centred.T @ centred).cpu().double())
+    eigenvalues = eigenvalues.clamp_min(0) / eigenvalues.mean().clamp_min(1e-30) + shrinkage
+    matrix = (eigenvectors * eigenvalues.rsqrt()) @ eigenvectors.T
+    return matrix.to(centred)
 
 
 def discriminant(features: Tensor, labels: Tensor, centre: Tensor, width: int) -> Tensor:
-    """Return a `[width, hidden]` projection that evens out the spread within labels, and keeps the spread between."""
-    # Whole labels are sampled, since the spread within one needs several of its examples.
-    scattered = labels * 2_654_435_761 % 2**32
-    chosen = scattered.argsort(stable=True)[:STATISTICS_SAMPLE]
-    sample = features[chosen].to(centre) - centre
-    _, members, sizes = labels[chosen].to(centre.device).unique(return_inverse=True, return_counts=True)
-    means = sample.new_zeros(len(sizes), sample.shape[1]).index_add_(0, members, sample) / sizes[:, None]
-    residuals = sample - means[members]
+    """Return a `[width, hidden]` projection by linear discriminant analysis.
 
-    hidden, freedom = sample.shape[1], max(1, len(sample) - len(sizes))
-    projection = whitening(residuals, SHRINKAGE + hidden / freedom)
-    if width < hidden:
-        means = F.normalize(means @ projection, dim=1)
-        projection = torch.linalg.eigh((means.T @ means).cpu().double())[1][:, -width:].T.to(sample) @ projection
-    return projection
+    It whitens the within-class covariance, and keeps the directions in which the class means differ most.
+    """
+    # Whole classes are sampled, in the order of a hash, since the variance within one needs several of its examples.
+    hashes = labels * KNUTH_MULTIPLIER % 2**32
+    chosen = hashes.argsort(stable=True)[:STATISTICS_SAMPLE]
+    sample = features[chosen].to(centre) - centre
+    _, classes, class_sizes = labels[chosen].to(centre.device).unique(return_inverse=True, return_counts=True)
+    num_classes = len(class_sizes)
+    hidden_size = sample.shape[1]
+    class_means = sample.new_zeros(num_classes, hidden_size).index_add_(0, classes, sample) / class_sizes[:, None]
+
+    residuals = sample - class_means[classes]
+    degrees_of_freedom = max(1, len(sample) - num_classes)
+    whiten = whitening(residuals, SHRINKAGE + hidden_size / degrees_of_freedom)
+    if width >= hidden_size:
+        return whiten
+    directions = F.normalize(class_means @ whiten, dim=1)
+    _, eigenvectors = torch.linalg.eigh((directions.T @ directions).cpu().double())
+    principal_axes = eigenvectors[:, -width:].T.to(sample)
+    return principal_axes @ whiten
 
 
 def row_length(num_labels: int) -> float:
-    """Return how long label rows start. The more rivals a label has, the larger the logit it needs to stand out."""
-    return max(0.6, math.log(num_labels) / 9)
+    """Return the label rows' initial norm. Among more labels, one needs a larger logit to stand out."""
+    return max(MIN_ROW_NORM, math.log(num_labels) / NATS_PER_ROW_NORM)
 
 
 def projection_size(num_labels: int) -> float:
-    """Return how long the projection's rows start.
+    """Return the initial norm of the projection's rows.
 
     Normalising cancels this, so it only sets how slowly the projection learns. Few labels overfit it sooner.
     """
-    return 5.0 if num_labels <= MAX_DENSE_LABELS else 1.5
+    if num_labels <= MAX_DENSE_LABELS:
+        return FEW_LABELS_PROJECTION_NORM
+    return MANY_LABELS_PROJECTION_NORM
 
 
 def prior(counts: Tensor) -> Tensor:
-    """Return the `[labels]` starting biases."""
-    return PRIOR_WEIGHT * (counts.clamp_min(0.1) / counts[counts > 0].float().mean()).log()
+    """Return the `[labels]` initial biases, from how many examples each label has."""
+    mean_count = counts[counts > 0].float().mean()
+    return PRIOR_WEIGHT * (counts.clamp_min(UNSEEN_COUNT) / mean_count).log()

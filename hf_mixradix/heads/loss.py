@@ -1,13 +1,12 @@
-"""A head's loss, whatever its kind: ignored labels, weights, smoothing and the reduction."""
+"""What the losses of all kinds of head share: ignored labels, weights, smoothing and the reduction."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .label_sets import checked_sets
-from .labels import IGNORED, checked_labels, counted_rows, neighbours
+from .labels import IGNORED, checked_labels, labelled_examples, neighbours
 from .scorer import Scorer, Targets
 from .torch_utils import without_autocast
 from .tree.objective import text_loss
@@ -18,111 +17,128 @@ REDUCTIONS = ("mean", "sum", "none")
 
 @dataclass
 class Loss:
-    """The loss's settings, none of which is saved with the weights."""
+    """A head's loss and its settings, none of which is saved with the weights."""
 
     smoothing: float = 0.0
     class_weights: Tensor | None = None
     axis_weights: Tensor | None = None
 
     def __call__(
-        self, scorer: Scorer, features: Tensor, shape: torch.Size, labels: Any, reduction: str, **optional: Any
+        self,
+        scorer: Scorer,
+        features: Tensor,
+        shape: torch.Size,
+        labels: object,
+        reduction: str,
+        *,
+        sample_weights: Tensor | None = None,
+        log_probs: Tensor | None = None,
+        total: Tensor | float | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return a `HeadOutput`'s three losses, for `[n, hidden]` features whose examples had this `shape`.
+        """Return a `HeadOutput`'s `loss`, `axis_losses` and `label_losses`.
 
         Args:
-            **optional: The last three arguments of `_reduced`, each of which may be None.
+            features: `[n, hidden]`.
+            shape: The examples' shape before they were flattened to `n`.
+            labels: As for the head's `forward`.
+            sample_weights: Factors of the examples' losses, in that shape.
+            log_probs: `[..., labels]`, if the caller has computed them already.
+            total: The divisor of the mean. The default is the sum of the examples' class weights.
         """
-        device = features.device
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(map(repr, REDUCTIONS))}")
-        # A host's labels are checked before they move.
-        if scorer.plan.multi_label:
-            if self.smoothing:
-                raise ValueError(f"label smoothing is {self.smoothing}, but must be 0 for a multi-label head")
-            labels = checked_sets(labels, shape, scorer.plan.num_labels)
-        else:
-            labels = checked_labels(labels, shape, scorer.plan.shape)
-        given = {name: _on_device(value, device) for name, value in optional.items() if value is not None}
-        if (weights := given.get("sample_weights")) is not None and weights.shape != shape:
-            raise ValueError(
-                f"sample_weights has shape {tuple(weights.shape)}, but needs one weight for each label: {tuple(shape)}"
-            )
-        self.class_weights, self.axis_weights = (
-            None if each is None else each.to(device) for each in (self.class_weights, self.axis_weights)
-        )
+        device = features.device
+        # Labels are checked before they move, since only on a CPU can an error name the wrong id.
+        ids = _to_device(self._checked_labels(scorer, labels, shape), device)
+        if sample_weights is not None:
+            sample_weights = _checked_sample_weights(sample_weights, shape, device)
+        if self.axis_weights is not None:
+            self.axis_weights = self.axis_weights.to(device)
+
         with without_autocast(features):
-            return self._reduced(scorer, features, _on_device(labels, device), reduction, **given)
+            if scorer.plan.multi_label:
+                losses, weights = self._multi_label_losses(scorer, features, ids)
+            else:
+                losses, weights = self._single_label_losses(scorer, features, ids, log_probs)
+            unreduced_shape = (*shape, losses.shape[1])
+            label_losses = losses.detach()
+            if self.class_weights is not None:
+                label_losses = label_losses / _safe_divisor(weights)[:, None]
+            if sample_weights is not None:
+                losses = losses * sample_weights.to(losses).reshape(-1, 1)
+
+            axis_losses = losses.view(unreduced_shape) if reduction == "none" else losses.sum(0)
+            if reduction == "mean":
+                divisor = weights.sum() if total is None else _to_device(total, device).reshape(())
+                axis_losses = axis_losses / _safe_divisor(divisor)
+            weighted = axis_losses if self.axis_weights is None else axis_losses * self.axis_weights
+            return weighted.sum(-1), axis_losses, label_losses.view(unreduced_shape)
 
     def of_texts(
-        self, tree: Tree, features: Tensor, labels: Tensor, texts: tuple[Tensor, Tensor], factors: Any, total: Any
+        self,
+        tree: Tree,
+        features: Tensor,
+        labels: Tensor,
+        texts: tuple[Tensor, Tensor],
+        sample_weights: Tensor | None,
+        total: Tensor | float | None,
     ) -> Tensor:
-        """Return the mean loss of matching examples with their labels' texts. The arguments are `head.forward`'s."""
-        labels = labels.to(features.device).reshape(len(features), -1)
+        """Return the mean contrastive loss between examples and their labels' texts.
+
+        Args:
+            labels: Checked ids or sets, for the `[n, hidden]` features.
+            texts: `[m]` label ids, and the `[m, hidden]` features of their texts.
+            sample_weights, total: As for calling the loss.
+        """
+        device = features.device
+        labels = labels.to(device).reshape(len(features), -1)
         weights = self.example_weights(labels)
         if total is None:
             total = len(labels) if tree.plan.multi_label else weights.sum()
-        weights = weights if factors is None else weights * _on_device(factors, features.device).reshape(-1, 1)
+        if sample_weights is not None:
+            weights = weights * _to_device(sample_weights, device).reshape(-1, 1)
+        text_labels, text_features = texts
         with without_autocast(features):
-            loss = text_loss(tree.queries(features), labels, weights, texts[0], tree.queries(texts[1]))
-        return loss / _nonzero(_on_device(total, features.device).reshape(()))
+            loss = text_loss(tree.queries(features), labels, weights, text_labels, tree.queries(text_features))
+        return loss / _safe_divisor(_to_device(total, device).reshape(()))
 
     def example_weights(self, labels: Tensor) -> Tensor:
-        """Return the weight of each label id in the loss: 0 where it is ignored."""
+        """Return the weight of each label id in the loss: its class weight, or 0 where it is ignored."""
         weights = (labels != IGNORED).float()
         if self.class_weights is None:
             return weights
         self.class_weights = self.class_weights.to(labels.device)
         return weights * self.class_weights[labels.clamp_min(0)]
 
-    def _reduced(
-        self,
-        scorer: Scorer,
-        features: Tensor,
-        labels: Tensor,
-        reduction: str,
-        sample_weights: Tensor | None = None,
-        log_probs: Tensor | None = None,
-        total: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if scorer.plan.multi_label:  # Every example counts once, even one that has no label.
-            shape, labels = (*labels.shape[:-1], len(scorer.plan.radices)), labels.reshape(-1, labels.shape[-1])
-            weights, targets = (
-                features.new_ones(len(labels)).float(),
-                Targets(labels, self.example_weights(labels), 0, None),
-            )
-            losses = scorer.losses(features, targets, None).flip(1)
-        else:
-            shape = (*labels.shape, len(scorer.plan.radices))
-            labels = labels.flatten()
-            weights = self.example_weights(labels)
-            known = None if log_probs is None else log_probs.view(-1, log_probs.shape[-1])
-            targets = Targets(labels, weights, self.smoothing, self.class_weights)
-            losses = self._of_counted(scorer, features, targets, known)
-        each = losses.detach() if self.class_weights is None else losses.detach() / _nonzero(weights)[:, None]
-        if sample_weights is not None:
-            losses = losses * sample_weights.to(losses).reshape(-1, 1)
-        axes = losses.view(shape) if reduction == "none" else losses.sum(0)
-        if reduction == "mean":
-            axes = axes / _nonzero(weights.sum() if total is None else total.reshape(()))
-        return (axes if self.axis_weights is None else axes * self.axis_weights).sum(-1), axes, each.view(shape)
+    def _checked_labels(self, scorer: Scorer, labels: object, shape: torch.Size) -> Tensor:
+        if not scorer.plan.multi_label:
+            return checked_labels(labels, shape, scorer.plan.shape)
+        if self.smoothing:
+            raise ValueError(f"label smoothing is {self.smoothing}, but must be 0 for a multi-label head")
+        return checked_sets(labels, shape, scorer.plan.num_labels)
 
-    def _of_counted(self, scorer: Scorer, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
-        """Return the `[n, axes]` weighted losses, which are 0 where a label is ignored."""
-        labels, weights, rows = targets.labels, targets.weights, counted_rows(targets.labels)
-        if rows is None and len(labels):
-            ignored, own = (labels == IGNORED).unsqueeze(1), targets._replace(labels=labels.clamp_min(0))
-            return _smoothed(scorer, features.masked_fill(ignored, 0), own, known).masked_fill(ignored, 0)
-        losses = features.new_zeros(len(labels), len(scorer.plan.radices), dtype=torch.float32)
-        if rows is None or not len(rows):
-            # One example of weight zero gives every parameter its zero gradient.
-            nothing = Targets(labels.new_zeros(1), weights.new_zeros(1), 0.0, None)
-            return losses + _smoothed(scorer, features[:0].sum(0, keepdim=True), nothing, None)
-        own = targets._replace(labels=labels[rows], weights=weights[rows])
-        losses[rows] = _smoothed(scorer, features[rows], own, None if known is None else known[rows])
-        return losses
+    def _multi_label_losses(self, scorer: Scorer, features: Tensor, sets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the `[n, axes]` weighted losses, and what each of the `n` examples adds to the mean's divisor."""
+        sets = sets.reshape(-1, sets.shape[-1])
+        targets = Targets(sets, self.example_weights(sets), 0.0, None)
+        losses = scorer.losses(features, targets, None).flip(1)  # Axes are in the reverse order of levels.
+        # Every example counts once, even one that has no label.
+        return losses, features.new_ones(len(sets), dtype=torch.float32)
+
+    def _single_label_losses(
+        self, scorer: Scorer, features: Tensor, labels: Tensor, log_probs: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the same as `_multi_label_losses`, for one label an example."""
+        labels = labels.flatten()
+        weights = self.example_weights(labels)
+        if log_probs is not None:
+            log_probs = log_probs.view(-1, log_probs.shape[-1])
+        targets = Targets(labels, weights, self.smoothing, self.class_weights)
+        return _losses_unless_ignored(scorer, features, targets, log_probs), weights
 
 
-def checked_weights(name: str, weights: Any, count: int, each: str) -> Tensor | None:
+def checked_weights(name: str, weights: object, count: int, each: str) -> Tensor | None:
+    """Return `[count]` class or axis weights on the CPU. `each` says in an error what has a weight."""
     if weights is None:
         return None
     tensor = torch.as_tensor(weights, dtype=torch.float32, device="cpu").detach()
@@ -131,22 +147,62 @@ def checked_weights(name: str, weights: Any, count: int, each: str) -> Tensor | 
     return tensor
 
 
-def _smoothed(scorer: Scorer, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
-    """Return `[n, axes]` losses, with a share of each moved to the neighbouring labels."""
-    losses, plan = scorer.losses(features, targets, known), scorer.plan
-    if share := plan.options.neighbour_smoothing:
-        near = neighbours(targets.labels, plan.shape, plan.orders)
-        repeated, weights = (part.repeat_interleave(near.shape[1], dim=0) for part in (features, targets.weights))
-        near_losses = scorer.losses(repeated, targets._replace(labels=near.flatten(), weights=weights), None)
-        losses = torch.lerp(losses, near_losses.view(*near.shape, -1).mean(1), share)
-    return losses.flip(1)
+def _checked_sample_weights(sample_weights: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
+    weights = _to_device(sample_weights, device)
+    if weights.shape != shape:
+        raise ValueError(
+            f"sample_weights has shape {tuple(weights.shape)}, but needs one weight for each label: {tuple(shape)}"
+        )
+    return weights
 
 
-def _nonzero(divisor: Tensor) -> Tensor:
+def _losses_unless_ignored(scorer: Scorer, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
+    """Return the `[n, axes]` weighted losses, which are 0 where a label is ignored."""
+    labels = targets.labels
+    labelled = labelled_examples(labels)
+    if labelled is None and len(labels):
+        # Score every example, and mask the ignored ones, whose features may be NaN.
+        ignored = (labels == IGNORED).unsqueeze(1)
+        targets = targets._replace(labels=labels.clamp_min(0))
+        losses = _smoothed_losses(scorer, features.masked_fill(ignored, 0), targets, log_probs)
+        return losses.masked_fill(ignored, 0)
+
+    losses = features.new_zeros(len(labels), len(scorer.plan.radices), dtype=torch.float32)
+    if labelled is None or not len(labelled):
+        # One example of weight zero gives every parameter its zero gradient.
+        dummy_features = features[:0].sum(0, keepdim=True)
+        dummy_targets = Targets(labels.new_zeros(1), targets.weights.new_zeros(1), 0.0, None)
+        return losses + _smoothed_losses(scorer, dummy_features, dummy_targets, None)
+
+    targets = targets._replace(labels=labels[labelled], weights=targets.weights[labelled])
+    features = features[labelled]
+    if log_probs is not None:
+        log_probs = log_probs[labelled]
+    losses[labelled] = _smoothed_losses(scorer, features, targets, log_probs)
+    return losses
+
+
+def _smoothed_losses(scorer: Scorer, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
+    """Return `[n, axes]` losses, with the share `neighbour_smoothing` of each target moved to the adjacent labels."""
+    plan = scorer.plan
+    losses = scorer.losses(features, targets, log_probs)
+    share = plan.options.neighbour_smoothing
+    if share:
+        adjacent = neighbours(targets.labels, plan.shape, plan.orders)  # [n, neighbours]
+        repeated_features = features.repeat_interleave(adjacent.shape[1], dim=0)
+        repeated_weights = targets.weights.repeat_interleave(adjacent.shape[1], dim=0)
+        adjacent_targets = targets._replace(labels=adjacent.flatten(), weights=repeated_weights)
+        adjacent_losses = scorer.losses(repeated_features, adjacent_targets, None)
+        losses = torch.lerp(losses, adjacent_losses.view(*adjacent.shape, -1).mean(1), share)
+    return losses.flip(1)  # Axes are in the reverse order of levels.
+
+
+def _safe_divisor(divisor: Tensor) -> Tensor:
+    """Replace 0 by 1, so that a loss over no examples is 0 and not NaN."""
     return divisor.where(divisor > 0, 1)
 
 
-def _on_device(value: Any, device: torch.device) -> Tensor:
+def _to_device(value: Tensor | float, device: torch.device) -> Tensor:
     """Return a tensor, an array or a number on a device, without waiting for a GPU."""
     if isinstance(value, int | float):
         return torch.full((), value, dtype=torch.float32, device=device)

@@ -1,9 +1,14 @@
-"""Rows that are written as digits of radix 256: one more form of a table, for prediction only."""
+"""Rows that are compressed by residual product quantisation, for prediction only.
+
+A row is cut into *subspaces* of 16 columns. Each *stage* gives each subspace one digit of radix 256, which names a
+*centroid* of that stage's codebook. The row is the sum of its stages' centroids, times its own scale. Rows differ in
+how many stages they have.
+"""
 
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -12,76 +17,116 @@ from torch import Tensor, nn
 from ...kernels.bounds import PART, RADIX, RUN, Digits
 from ...kernels.devices import is_transformed
 from ...kernels.reference import BLOCK
-from ..digit_sizes import MAX_PASSES
+from ..digit_sizes import MAX_STAGES
 from .table import Table
 
-PASSES_PER_BIT = PART // 8
+# Chosen by hand.
 ERROR_LEFT = 0.54
-"""The share of the squared error that one more pass leaves."""
-MORE_PASSES = 4
-"""A row gets at most this many more than the mean, since each pass has centres of its own to be saved."""
+"""The share of the squared error that one more stage leaves."""
+MAX_EXTRA_STAGES = 4
+"""A row gets at most this many more than the mean, since each stage has a codebook to be saved."""
+BISECTION_STEPS = 16
+CPU_CHUNK_WEIGHTS = BLOCK // 16
+GPU_CHUNK_WEIGHTS = BLOCK * 16
+"""How many weights `forward` decodes at once."""
+
+STAGES_PER_BIT = PART // 8
+"""A stage takes one byte for each subspace."""
 
 
 def dealt_passes(importance: Tensor, bits: float) -> Tensor:
-    """Return each row's passes, given the log of what its error costs, so that a weight gets `bits` on average."""
-    wanted, ideal = PASSES_PER_BIT * bits, importance.float().cpu() / -math.log(ERROR_LEFT)
-    ideal, low, high = (ideal - ideal.median()).nan_to_num(0).clamp(-MAX_PASSES, MAX_PASSES), 0.0, 3.0 * MAX_PASSES
+    """Return each row's number of stages, by reverse water-filling, so that a weight gets `bits` on average.
 
-    def passes(level: float) -> Tensor:
-        return (ideal + level - MAX_PASSES).round().clamp(1, min(MAX_PASSES, int(wanted) + MORE_PASSES))
+    Args:
+        importance: `[rows]`: the log of what each row's squared error costs.
+    """
+    mean_stages = STAGES_PER_BIT * bits
+    max_stages = min(MAX_STAGES, int(mean_stages) + MAX_EXTRA_STAGES)
+    # How many more stages than the median row each row needs, for its error to cost the same.
+    extra = importance.float().cpu() / -math.log(ERROR_LEFT)
+    extra = (extra - extra.median()).nan_to_num(0).clamp(-MAX_STAGES, MAX_STAGES)
 
-    for _ in range(16):
+    def stages_at(offset: float) -> Tensor:
+        return (extra + offset - MAX_STAGES).round().clamp(1, max_stages)
+
+    # At the lowest offset every row has one stage, and at the highest every row has the most.
+    low = 0.0
+    high = 3.0 * MAX_STAGES
+    for _ in range(BISECTION_STEPS):
         middle = (low + high) / 2
-        low, high = (low, middle) if passes(middle).mean() > wanted else (middle, high)
-    return passes(low).long()
+        if stages_at(middle).mean() > mean_stages:
+            high = middle
+        else:
+            low = middle
+    return stages_at(low).long()
 
 
 class DigitRows(nn.Module):
-    """Holds `Digits`, whose digits are `weight`, and a bfloat16 scale for each row.
+    """Holds quantised rows. The tensors' names are part of the saved format.
 
     Args:
-        sizes: The most passes that a row has, and the passes of all rows together.
+        sizes: The most stages that a row has, and the stages of all rows together.
     """
 
-    weight: Any
+    weight: Tensor
+    """uint8 `[total stages, subspaces]`: the digits, with each row's stages together."""
     starts: Tensor
     offsets: Tensor
+    """Row `r`'s first stage in `weight` is `starts[r // RUN] + offsets[r]`."""
     centres: Tensor
+    """int8 `[max stages, subspaces, 256, 16]`: the codebooks, whose `[max stages, subspaces]` factors are `steps`."""
     scale: Tensor
-    sketched_together = 256
-    """For `Watch`, whose sketch of each row would be larger than the row."""
+    """bfloat16 `[rows, 1]`."""
 
     def __init__(self, rows: int, width: int, sizes: Sequence[int]) -> None:
-        nn.Module.__init__(self)
-        self.width, (most, total), parts = width, sizes, -(-width // PART)
-        self.register_buffer("weight", torch.zeros(total, parts, dtype=torch.uint8))
+        nn.Module.__init__(self)  # Not `Table`'s, which a `DigitTable` would reach through `super()`.
+        self.width = width
+        max_stages, total_stages = sizes
+        num_subspaces = math.ceil(width / PART)
+        self.register_buffer("weight", torch.zeros(total_stages, num_subspaces, dtype=torch.uint8))
         self.register_buffer("starts", torch.arange(0, rows + 1, RUN, dtype=torch.int32))
         self.register_buffer("offsets", (torch.arange(rows + 1) % RUN).byte())
-        self.register_buffer("centres", torch.zeros(most, parts, RADIX, PART, dtype=torch.int8))
+        self.register_buffer("centres", torch.zeros(max_stages, num_subspaces, RADIX, PART, dtype=torch.int8))
         self.register_buffer("scale", torch.zeros(rows, 1, dtype=torch.bfloat16))
         # Transformers finds a model's device and dtype from its parameters, and n-grams have no others.
-        self.steps = nn.Parameter(torch.zeros(most, parts), requires_grad=False)
+        self.steps = nn.Parameter(torch.zeros(max_stages, num_subspaces), requires_grad=False)
 
     @classmethod
-    def fitted(cls, read: Callable[[Tensor], Tensor], passes: Tensor, like: Tensor) -> Self:
-        """Write as digits the rows that `read` gives for some ids, with the width, dtype and device of `like`."""
+    def fitted(cls, read: Callable[[Tensor], Tensor], stages: Tensor, like: Tensor) -> Self:
+        """Quantise some rows.
+
+        Args:
+            read: Returns the `[m, width]` rows for `[m]` ids.
+            stages: `[rows]`: how many each row gets.
+            like: A matrix with the rows' width, dtype and device.
+        """
         from ...kernels.cpu.digit_fitting import fit_digits  # Numba takes a while to import.
 
-        digits, scales = fit_digits(lambda ids: read(ids.to(like.device)).float().cpu(), like.shape[1], passes)
-        table = cls(len(passes), like.shape[1], (len(digits.centres), len(digits.digits)))
-        table.weight, table.starts, table.offsets, table.centres, steps = digits
-        table.steps.data, table.scale = steps.to(like.dtype), scales.bfloat16()
+        def read_on_cpu(ids: Tensor) -> Tensor:
+            return read(ids.to(like.device)).float().cpu()
+
+        width = like.shape[1]
+        (digits, starts, offsets, centroids, steps), scales = fit_digits(read_on_cpu, width, stages)
+        table = cls(len(stages), width, (len(centroids), len(digits)))
+        table.weight = digits
+        table.starts = starts
+        table.offsets = offsets
+        table.centres = centroids
+        table.steps.data = steps.to(like.dtype)
+        table.scale = scales.bfloat16()
         return table.to(like.device)
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        """Keep the numbers of each row in bfloat16 under `to(dtype)`, which every model's constructor calls."""
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keep each row's scale and bias in bfloat16 under `to(dtype)`, which every model's constructor calls."""
         super()._apply(fn, recurse)
-        for name in self._buffers.keys() & {"scale", "bias"}:
-            setattr(self, name, getattr(self, name).bfloat16())
+        for name in ("scale", "bias"):
+            if name in self._buffers:
+                setattr(self, name, getattr(self, name).bfloat16())
         return self
 
     @property
     def sizes(self) -> list[int]:
+        """As the constructor takes them."""
         return [len(self.centres), len(self.weight)]
 
     @property
@@ -89,40 +134,67 @@ class DigitRows(nn.Module):
         return Digits(self.weight, self.starts, self.offsets, self.centres, self.steps)
 
     def read(self, ids: slice | Tensor | None) -> Tensor:
-        """Return the weights of some rows, or of all."""
-        if not isinstance(ids, Tensor):
-            span = (ids or slice(None)).indices(len(self.scale))
-            ids = torch.arange(*span, dtype=torch.long, device=self.scale.device)  # Older exporters would give floats.
+        """Return the `[..., width]` decoded weights of some rows, or of all."""
+        if ids is None:
+            ids = slice(None)
+        if isinstance(ids, slice):
+            start, stop, step = ids.indices(len(self.scale))
+            # Without the dtype, older exporters would give floats.
+            ids = torch.arange(start, stop, step, dtype=torch.long, device=self.scale.device)
         scales = self.scale[ids].to(self.steps.dtype)
-        if ids.is_cpu and not (torch.compiler.is_compiling() or is_transformed()):
-            from ...kernels.cpu.tables import read_digits
+        if not ids.is_cpu or torch.compiler.is_compiling() or is_transformed():
+            return self._decode_in_torch(ids, scales)
 
-            rows = read_digits(self.viewed(), ids.flatten(), scales.flatten(), self.width)
-            return rows.view(*ids.shape, self.width).to(scales.dtype)
+        from ...kernels.cpu.tables import read_digits
+
+        rows = read_digits(self.viewed(), ids.flatten(), scales.flatten(), self.width)
+        return rows.view(*ids.shape, self.width).to(scales.dtype)
+
+    def _decode_in_torch(self, ids: Tensor, scales: Tensor) -> Tensor:
         ids = ids.long().where(ids >= 0, ids + len(self.scale))
-        at, ends = (self.starts[rows // RUN].long() + self.offsets[rows].long() for rows in (ids, ids + 1))
-        shifts, total = RADIX * torch.arange(self.weight.shape[1], device=ids.device), scales.new_zeros(())
-        for turn in range(len(self.centres)):
-            digits = F.embedding((at + turn).clamp_max(len(self.weight) - 1), self.weight).long() + shifts
-            centres = (self.centres[turn].to(scales.dtype) * self.steps[turn, :, None, None]).flatten(0, 1)
-            total = total + F.embedding(digits, centres).flatten(-2) * (at + turn < ends).unsqueeze(-1)
-        return total[..., : self.width] * scales
+        firsts = self._first_stages(ids)
+        ends = self._first_stages(ids + 1)
+        total_stages, num_subspaces = self.weight.shape
+        # A stage's codebooks are read as one table of `subspaces * 256` centroids.
+        codebook_starts = RADIX * torch.arange(num_subspaces, device=ids.device)
+        rows = scales.new_zeros(())
+        for stage in range(len(self.centres)):
+            positions = firsts + stage
+            digits = F.embedding(positions.clamp_max(total_stages - 1), self.weight).long()
+            codebooks = self.centres[stage].to(scales.dtype) * self.steps[stage, :, None, None]
+            centroids = F.embedding(digits + codebook_starts, codebooks.flatten(0, 1)).flatten(-2)
+            has_stage = (positions < ends).unsqueeze(-1)
+            rows = rows + centroids * has_stage
+        return rows[..., : self.width] * scales
 
-    def viewed(self) -> Any:
-        """Return the digits as the CPU's kernels read them. Checking them takes longer than reading a few rows."""
+    def _first_stages(self, ids: Tensor) -> Tensor:
+        return self.starts[ids // RUN].long() + self.offsets[ids].long()
+
+    def viewed(self) -> Digits:
+        """Return NumPy views for the CPU's kernels. They are cached, since checking them costs more than a few rows."""
         from ...kernels.cpu.tables import viewed
 
-        stamps = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in self.digits]
-        if (known := _views.get(self)) is None or known[0] != stamps:
-            known = _views[self] = stamps, viewed(self.digits)
-        return known[1]
+        stamps = [_stamp(tensor) for tensor in self.digits]
+        cached = _cached_views.get(self)
+        if cached is None or cached[0] != stamps:
+            cached = (stamps, viewed(self.digits))
+            _cached_views[self] = cached
+        return cached[1]
 
 
-_views: weakref.WeakKeyDictionary[DigitRows, tuple[list[Any], Any]] = weakref.WeakKeyDictionary()
+Stamp = tuple[int, int]
+# The cache is outside the module, so that a copy or a pickle of the module has no views.
+_cached_views: weakref.WeakKeyDictionary[DigitRows, tuple[list[Stamp], Digits]] = weakref.WeakKeyDictionary()
 
 
-class DigitTable(DigitRows, Table):
-    """A table whose logit for a row is a sum of one logit for each of its digits."""
+def _stamp(tensor: Tensor) -> Stamp:
+    """Return a tensor's address and its version counter, which an inference tensor lacks."""
+    version = 0 if tensor.is_inference() else tensor._version
+    return tensor.data_ptr(), version
+
+
+class DigitTable(DigitRows, Table):  # type: ignore[misc]  # Its `weight` is a buffer.
+    """A `Table` of quantised rows. A row's logit is a sum of one logit for each of its digits."""
 
     def __init__(self, rows: int, width: int, sizes: Sequence[int]) -> None:
         super().__init__(rows, width, sizes)
@@ -139,8 +211,14 @@ class DigitTable(DigitRows, Table):
     def forward(self, queries: Tensor, ids: slice | None = None) -> Tensor:
         if torch.compiler.is_compiling():
             return super().forward(queries, ids)
-        # In pieces, so that the rows are never all written out, and are still in the cache when they are multiplied.
-        rows = range(len(self.bias))[ids or slice(None)]
-        step = max(1, (BLOCK // 16 if queries.is_cpu else BLOCK * 16) // self.width)
-        pieces = (rows[first : first + step] for first in range(0, len(rows), step))
-        return torch.cat([Table.forward(self, queries, slice(one.start, one.stop, one.step)) for one in pieces], 1)
+        rows = range(len(self.bias))
+        if ids is not None:
+            rows = rows[ids]
+        # In chunks, so that the rows are never all decoded, and are still in the cache when they are multiplied.
+        chunk_weights = CPU_CHUNK_WEIGHTS if queries.is_cpu else GPU_CHUNK_WEIGHTS
+        chunk_size = max(1, chunk_weights // self.width)
+        logits = []
+        for first in range(0, len(rows), chunk_size):
+            chunk = rows[first : first + chunk_size]
+            logits.append(super().forward(queries, slice(chunk.start, chunk.stop, chunk.step)))
+        return torch.cat(logits, dim=1)

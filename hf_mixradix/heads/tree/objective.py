@@ -1,4 +1,4 @@
-"""A tree's losses, for one label or several: over every label, or over candidates and a sample for the rest."""
+"""A tree's losses, for one label or several: a full softmax, or one over hard negatives and sampled negatives."""
 
 import math
 from collections.abc import Sequence
@@ -15,113 +15,170 @@ from .index import Candidates
 from .odds import Odds
 from .table import Table
 
-ROUTING_WEIGHT = 0.3
-BINARY_WEIGHT = 0.1
+# Tuned on the validation examples of the benchmarks' `tib` data set.
 TEXT_WEIGHT = 1.0
+"""The weight of the contrastive loss between examples and their labels' texts."""
+
+# Chosen by hand.
+ROUTING_WEIGHT = 0.3
+"""The weight of each routing level's loss."""
+BINARY_WEIGHT = 0.1
+"""The weight of the binary cross-entropy in the multi-label loss."""
 TEXT_SHARPNESS = 12.0
-"""The logit of a text whose query points the same way as the example's."""
+"""The inverse temperature of the contrastive loss: the logit of a text whose cosine with the example is 1."""
 TRAINING_BEAM = 16
-"""The true prefix, and its hard negatives."""
+"""The prefixes that each level keeps in training: the true one, and its hard negatives."""
 SAMPLED_CAP = 4.0
 """A sampled logit counts as at most this many standard deviations above the sample's mean."""
 
 
 def candidate_logits(rows: Table, queries: Tensor, labels: Tensor, negatives: range) -> tuple[Tensor, Tensor]:
-    """Return the logits of each query's `[n, m]` own labels, and of the `negatives` that are not among them."""
+    """Score each query's candidates, and a sample that stands for all other labels.
+
+    Args:
+        queries: `[n, width]`.
+        labels: `[n, m]` candidates, padded with -1.
+        negatives: The sampled labels, which are evenly spaced from 0. Their rows get no gradient.
+
+    Returns:
+        The candidates' `[n, m]` logits, and the sample's `[n, len(negatives)]`. A sampled label that was removed, or
+        that is one of the query's candidates, gets `NO_LABEL`.
+    """
     sampled = slice(None, None, negatives.step)
     bias = rows.bias[sampled].detach().to(queries.dtype)
     live = bias.float() > NO_LABEL / 2
-    sample, live = linear(queries, rows.read(sampled).detach(), bias.where(live, 0)).float(), live.float()
-    # One lucky label must not stand for hundreds.
-    size, values, shares = sample.shape[1], sample.detach(), live / live.sum().clamp_min(1)
-    mean = (values * shares).sum(1, keepdim=True)
-    cap = mean + SAMPLED_CAP * torch.linalg.vector_norm((values - mean) * shares.sqrt(), dim=1, keepdim=True)
-    # Candidates that are in the sample mark their own columns, and all others mark a spare one.
-    places = labels.clamp_min(0) // negatives.step
-    columns = places.where(places * negatives.step == labels, size).long()
-    marks = F.pad((1 - live) * NO_LABEL, (0, 1)).expand(queries.shape[0], -1).scatter(1, columns, NO_LABEL)
-    return rows.score(queries, labels), sample.clamp_max(cap) + marks[:, :size]
+    sampled_logits = linear(queries, rows.read(sampled).detach(), bias.where(live, 0)).float()
+    cap = _outlier_cap(sampled_logits.detach(), live)
+    exclusions = _sample_exclusions(labels, live, negatives.step)
+    logits = rows.score(queries, labels)
+    return logits, sampled_logits.clamp_max(cap) + exclusions
+
+
+def _outlier_cap(logits: Tensor, live: Tensor) -> Tensor:
+    """Return the `[n, 1]` cap of `[n, sampled]` logits. One lucky label must not stand for hundreds."""
+    weights = live.float()
+    weights = weights / weights.sum().clamp_min(1)
+    mean = (logits * weights).sum(1, keepdim=True)
+    deviation = torch.linalg.vector_norm((logits - mean) * weights.sqrt(), dim=1, keepdim=True)
+    return mean + SAMPLED_CAP * deviation
+
+
+def _sample_exclusions(candidates: Tensor, live: Tensor, step: int) -> Tensor:
+    """Return an additive `[n, sampled]` mask for the sampled labels that are not `live`, or are `[n, m]` candidates."""
+    num_sampled = live.shape[0]
+    # A candidate that is in the sample masks its own column, and any other masks a spare last one.
+    columns = candidates.clamp_min(0) // step
+    columns = columns.where(columns * step == candidates, num_sampled).long()
+    removed = F.pad((1 - live.float()) * NO_LABEL, (0, 1))
+    mask = removed.expand(candidates.shape[0], -1).scatter(1, columns, NO_LABEL)
+    return mask[:, :num_sampled]
 
 
 def candidate_log_probs(rows: Table, queries: Tensor, found: Candidates, negatives: range) -> Tensor:
-    """Return estimates of the log-probabilities of `found.labels`, with `negatives` standing for all other labels."""
-    logits, others = candidate_logits(rows, queries, found.labels, negatives)
-    return torch.cat([logits, others + math.log(negatives.stop / len(negatives))], 1).log_softmax(1)[
-        :, : logits.shape[1]
-    ]
+    """Estimate the log-probabilities of `found.labels` by a sampled softmax, with `negatives` for all other labels."""
+    logits, sampled_logits = candidate_logits(rows, queries, found.labels, negatives)
+    labels_per_sample = negatives.stop / len(negatives)
+    log_probs = torch.cat([logits, sampled_logits + math.log(labels_per_sample)], dim=1).log_softmax(1)
+    return log_probs[:, : logits.shape[1]]
 
 
 def level_losses(
     routing: Sequence[Tensor], log_probs: Tensor, labels: Tensor | slice, columns: Sequence[Tensor], targets: Targets
 ) -> Tensor:
-    """Return `[n, levels]` losses: on each level, a softmax over what was scored.
+    """Return `[n, levels]` losses: on each level, the cross-entropy among what was scored.
 
     Args:
         routing: The `[n, m]` logits of each level above the labels.
-        log_probs: Those of `labels`.
-        columns: For each level, `[n]`: which of them is right.
+        log_probs: `[n, m]`, of the `labels` that were scored.
+        columns: For each level, `[n]`: which column is right.
     """
-    weights = ROUTING_WEIGHT * targets.weights
-    above = [weights * F.cross_entropy(*pair, reduction="none") for pair in zip(routing, columns, strict=False)]
-    return torch.stack([*above, cross_entropy(log_probs, columns[-1], targets, labels)], dim=1)
+    routing_weights = ROUTING_WEIGHT * targets.weights
+    losses = []
+    for logits, right_columns in zip(routing, columns, strict=False):
+        losses.append(routing_weights * F.cross_entropy(logits, right_columns, reduction="none"))
+    losses.append(cross_entropy(log_probs, columns[-1], targets, labels))
+    return torch.stack(losses, dim=1)
 
 
 def exact_losses(log_probs: Tensor, layout: Layout, targets: Targets) -> Tensor:
-    """Split the loss of `[n, labels]` log-probabilities by the chain rule: one term for each level's digit."""
-    masses = [log_probs.new_zeros(len(log_probs), 1)]
+    """Split the cross-entropy of `[n, labels]` log-probabilities by the chain rule, into `[n, levels]` terms."""
+    # The weighted log-probability of each prefix on the way to the true label, from the root down.
+    prefix_log_probs = [log_probs.new_zeros(len(log_probs), 1)]
     for level, prefixes in enumerate(layout.prefixes(targets.labels)[:-1]):
         below = layout.labels_below(level, prefixes)
-        scores = log_probs.gather(1, below.clamp_min(0)).masked_fill(below < 0, NO_LABEL)
-        masses.append(scores.logsumexp(1, keepdim=True) * targets.weights[:, None])
-    masses.append(-cross_entropy(log_probs, targets.labels, targets, slice(None))[:, None])
-    return -torch.cat(masses, dim=1).diff(dim=1)
+        below_log_probs = log_probs.gather(1, below.clamp_min(0)).masked_fill(below < 0, NO_LABEL)
+        prefix_log_probs.append(below_log_probs.logsumexp(1, keepdim=True) * targets.weights[:, None])
+    label_losses = cross_entropy(log_probs, targets.labels, targets, slice(None))
+    prefix_log_probs.append(-label_losses[:, None])
+    return -torch.cat(prefix_log_probs, dim=1).diff(dim=1)
 
 
-def set_losses(odds: Odds, own: Tensor, weights: Tensor, *rivals: tuple[Tensor, float]) -> Tensor:
+def set_losses(odds: Odds, positives: Tensor, weights: Tensor, *negatives: tuple[Tensor, float]) -> Tensor:
     """Return the `[n]` losses of examples with any number of labels.
 
-    Each label is ranked against the wrong ones alone (a decoupled softmax), so an example's labels do not compete.
-    A binary term makes the `odds` probabilities, and learns from examples that have no label.
+    Each positive is ranked against the negatives alone (a decoupled softmax), so an example's labels do not compete.
+    A binary cross-entropy makes the `odds` probabilities, and learns from examples that have no label.
 
     Args:
-        own: The `[n, most]` logits of the right labels, and `NO_LABEL` for padding.
+        positives: The `[n, max labels]` logits of the right labels, and `NO_LABEL` for padding.
         weights: Theirs, and 0 for padding.
-        rivals: `[n, m]` logits of wrong labels, with how many labels each stands for.
+        negatives: `[n, m]` logits of wrong labels, each with how many labels one logit stands for.
     """
-    wrong = torch.stack([logits.logsumexp(1) + math.log(count) for logits, count in rivals]).logsumexp(0)
-    total = torch.logaddexp(wrong, own.logsumexp(1))
-    binary = (weights * F.softplus(-odds(own - total[:, None], total))).sum(1)
-    for logits, count in rivals:
-        binary = binary + count * F.softplus(odds((logits - total[:, None]).clamp_min(NO_LABEL), total)).sum(1)
-    return binary if odds.plain else (weights * F.softplus(wrong[:, None] - own)).sum(1) + BINARY_WEIGHT * binary
+    negative_mass = torch.stack([logits.logsumexp(1) + math.log(count) for logits, count in negatives]).logsumexp(0)
+    normalisers = torch.logaddexp(negative_mass, positives.logsumexp(1))
+
+    positive_odds = odds(positives - normalisers[:, None], normalisers)
+    binary = (weights * F.softplus(-positive_odds)).sum(1)
+    for logits, count in negatives:
+        log_probs = (logits - normalisers[:, None]).clamp_min(NO_LABEL)
+        binary = binary + count * F.softplus(odds(log_probs, normalisers)).sum(1)
+    if odds.plain:
+        return binary
+    ranking = (weights * F.softplus(negative_mass[:, None] - positives)).sum(1)
+    return ranking + BINARY_WEIGHT * binary
 
 
-def text_loss(queries: Tensor, labels: Tensor, weights: Tensor, ids: Tensor, texts: Tensor) -> Tensor:
-    """Return the summed loss of ranking each example's own labels' texts above the batch's other texts.
+def text_loss(queries: Tensor, labels: Tensor, weights: Tensor, text_labels: Tensor, texts: Tensor) -> Tensor:
+    """Return the summed contrastive loss, which ranks an example's own labels' texts above the batch's other texts.
 
     Args:
-        labels, weights: `[n, most]`.
-        ids, texts: `[m]` labels, and the `[m, width]` queries of their texts.
+        queries: `[n, width]`, of the examples.
+        labels, weights: `[n, max labels]`.
+        text_labels, texts: `[m]` labels, which may repeat, and the `[m, width]` queries of their texts.
     """
-    logits, ordered = linear(queries * (TEXT_SHARPNESS / SCALE**2), texts).float(), ids.long().sort().values
-    # A label marks its place among the ordered ids, or a spare one.
-    places, ends = (torch.searchsorted(ordered, labels.contiguous(), right=right) for right in (False, True))
-    places, columns = places.where(places < ends, len(ids)), torch.searchsorted(ordered, ids.contiguous())
-    own, marks = (
-        logits.new_zeros(len(ids) + 1, len(labels)).scatter_add_(0, places.T, values.T)[columns].T
-        for values in (weights.float(), torch.full_like(weights, NO_LABEL, dtype=torch.float32))
-    )
-    losses = F.softplus((logits + marks).logsumexp(1, keepdim=True) - logits)
-    return TEXT_WEIGHT * (own * losses).sum() * weights.sum() / own.sum().clamp_min(1e-9)
+    logits = linear(queries * (TEXT_SHARPNESS / SCALE**2), texts).float()  # [n, m]
+
+    # Examples and texts are joined by their labels' ranks among the texts' labels. A label with no text has a spare.
+    num_texts = len(text_labels)
+    sorted_labels = text_labels.long().sort().values
+    text_ranks = torch.searchsorted(sorted_labels, text_labels.contiguous())
+    ranks = torch.searchsorted(sorted_labels, labels.contiguous())
+    has_text = ranks < torch.searchsorted(sorted_labels, labels.contiguous(), right=True)
+    ranks = ranks.where(has_text, num_texts)
+
+    def for_each_text(values: Tensor) -> Tensor:
+        """Move the `[n, max labels]` values of labels to the `[n, m]` places of their texts, with 0 elsewhere."""
+        by_rank = logits.new_zeros(num_texts + 1, len(labels)).scatter_add_(0, ranks.T, values.T)
+        return by_rank[text_ranks].T
+
+    positive_weights = for_each_text(weights.float())
+    without_positives = for_each_text(torch.full_like(weights, NO_LABEL, dtype=torch.float32))
+    negative_mass = (logits + without_positives).logsumexp(1, keepdim=True)
+    losses = F.softplus(negative_mass - logits)
+    # It is scaled as if every label had exactly one text in the batch.
+    return TEXT_WEIGHT * (positive_weights * losses).sum() * weights.sum() / positive_weights.sum().clamp_min(1e-9)
 
 
-def without_own(found: Tensor, labels: Tensor, digits: Tensor, radix: int) -> Tensor:
-    """Return `[n, beam * radix]` candidates with -1 in place of each example's `[n, most]` own labels.
+def without_own(candidates: Tensor, labels: Tensor, digits: Tensor, radix: int) -> Tensor:
+    """Return the hard negatives: `[n, beam * radix]` candidates, with -1 in place of each example's own labels.
 
     Args:
-        digits: Their last digits, which say where in a group they would be.
+        labels: `[n, max labels]`.
+        digits: Their last digits. A label can only be at that place within a group of `radix` siblings.
     """
-    columns = digits.unsqueeze(2) + torch.arange(0, found.shape[1], radix, device=found.device)
-    there = found.gather(1, columns.flatten(1))
-    marks = there.masked_fill((there.view_as(columns) == labels.unsqueeze(2)).flatten(1), -1)
-    return found.scatter_reduce(1, columns.flatten(1), marks, "amin")
+    group_starts = torch.arange(0, candidates.shape[1], radix, device=candidates.device)
+    columns = digits.unsqueeze(2) + group_starts  # [n, max labels, beam]
+    found = candidates.gather(1, columns.flatten(1))
+    is_own = found.view_as(columns) == labels.unsqueeze(2)
+    # Two labels may look at one column, so the lower value must win.
+    return candidates.scatter_reduce(1, columns.flatten(1), found.masked_fill(is_own.flatten(1), -1), "amin")

@@ -7,66 +7,90 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.reference import NO_LABEL
-from ..initialise import STATISTICS_SAMPLE, mean_feature, whitening
+from ..initialise import mean_feature, strided_sample, whitening
 from .table import Table
 
-BATCH = 256
+# For distillation. Chosen by hand.
+BATCH_SIZE = 256
 EPOCHS = 2
-LEAST_STEPS = 100
-RATE = 1.0
+MIN_STEPS = 100
+LEARNING_RATE = 1.0
+"""Before it is divided by the square root of the width."""
 SHRINKAGE = 0.05
-START_SHARPNESS = 3.0
+"""Of the whitening of the inputs."""
 TARGET_RANGE = 2.0
-"""In nats, from the best of an input's labels to the last. Soft targets teach the rare prefixes too."""
+"""The teacher's temperature is set so that an example's best and last labels differ by this many nats on average. Soft
+targets teach the rare prefixes too."""
+START_SHARPNESS = 3.0
+"""The student's logits start at this many times the teacher's scale."""
 
 
 def start_routing(routing: Sequence[Table], rows: Table, prefixes: Sequence[Tensor], unit: bool) -> None:
-    """Set each prefix's weights to the mean of the label rows below it. One whose labels are all retired is too.
+    """Set each prefix's row and bias to the mean of its labels'. A prefix whose labels were all removed is masked.
 
     Args:
         prefixes: For each level, the `[labels]` prefix of each label.
-        unit: Scale the means to length 1, for normalised features.
+        unit: Scale the mean rows to length 1, for normalised features.
     """
     live = rows.bias.float() > NO_LABEL / 2
-    for level, above in zip(routing, prefixes, strict=False):
-        sizes, lives = (torch.bincount(part, minlength=len(level.weight)) for part in (above, above[live]))
-        means = torch.zeros_like(level.weight).index_add_(0, above, rows.weight) / sizes.clamp_min(1)[:, None]
-        level.weight.copy_(F.normalize(means, dim=1) if unit else means)
-        biases = torch.zeros_like(level.bias).index_add_(0, above[live], rows.bias[live]) / lives.clamp_min(1)
-        level.bias.copy_(biases.float().masked_fill((lives == 0) & (sizes > 0), NO_LABEL))
+    for table, label_prefixes in zip(routing, prefixes, strict=False):
+        num_prefixes = len(table.weight)
+        counts = torch.bincount(label_prefixes, minlength=num_prefixes)
+        row_sums = torch.zeros_like(table.weight).index_add_(0, label_prefixes, rows.weight)
+        mean_rows = row_sums / counts.clamp_min(1)[:, None]
+        table.weight.copy_(F.normalize(mean_rows, dim=1) if unit else mean_rows)
+
+        live_counts = torch.bincount(label_prefixes[live], minlength=num_prefixes)
+        bias_sums = torch.zeros_like(table.bias).index_add_(0, label_prefixes[live], rows.bias[live])
+        mean_biases = bias_sums / live_counts.clamp_min(1)
+        all_removed = (live_counts == 0) & (counts > 0)
+        table.bias.copy_(mean_biases.float().masked_fill(all_removed, NO_LABEL))
 
 
-def distil_routing(level: Table, queries: Tensor, targets: Tensor, log_probs: Tensor) -> None:
-    """Teach a routing level how much probability lies below each of its prefixes.
+def distil_routing(table: Table, queries: Tensor, targets: Tensor, log_probs: Tensor) -> None:
+    """Distil the label rows into a routing level, which learns how much probability lies below each of its prefixes.
 
     Args:
         queries: `[n, width]` inputs to the level.
-        targets: `[n, k]` prefixes of each input's likeliest labels.
+        targets: The `[n, k]` prefixes of each example's likeliest labels.
         log_probs: `[n, k]`, of those labels, best first.
     """
-    # Only the labels' order matters, so the teacher's scores and the level's are brought to one scale.
-    scale = TARGET_RANGE / (log_probs[:, 0] - log_probs[:, -1]).mean().clamp_min(1e-6)
-    probabilities = (scale * log_probs).softmax(1)
-    scale *= START_SHARPNESS
-    # Whitened inputs make one rate suit features and rows of any scale.
+    # Only the labels' order matters, so the teacher's logits and the student's are brought to one scale.
+    mean_range = (log_probs[:, 0] - log_probs[:, -1]).mean()
+    teacher_scale = TARGET_RANGE / mean_range.clamp_min(1e-6)
+    soft_targets = (teacher_scale * log_probs).softmax(1)
+    student_scale = teacher_scale * START_SHARPNESS
+
+    # Whitened inputs make one learning rate suit features and rows of any scale.
     centre = mean_feature(queries)
-    sample = queries[:: -(-len(queries) // STATISTICS_SAMPLE)].float() - centre
-    forward = whitening(sample, SHRINKAGE)
-    forward /= (sample @ forward).square().sum(1).mean().sqrt().clamp_min(1e-6)
-    inputs = (queries.float() - centre) @ forward
-    weight = (scale * level.weight.float() @ torch.linalg.inv(forward)).requires_grad_()
-    bias = (scale * (level.bias.float() + level.weight.float() @ centre)).requires_grad_()
-    steps = max(LEAST_STEPS, EPOCHS * len(queries) // BATCH)
-    optimizer = torch.optim.Adam([weight, bias], lr=RATE / queries.shape[1] ** 0.5, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    sample = strided_sample(queries) - centre
+    whiten = whitening(sample, SHRINKAGE)
+    rms_norm = (sample @ whiten).square().sum(1).mean().sqrt()
+    whiten /= rms_norm.clamp_min(1e-6)
+    inputs = (queries.float() - centre) @ whiten
+
+    weight = student_scale * table.weight.float() @ torch.linalg.inv(whiten)
+    bias = student_scale * (table.bias.float() + table.weight.float() @ centre)
+    _train_softmax(weight, bias, inputs, targets, soft_targets)
+    unwhitened = weight @ whiten
+    table.weight.copy_(unwhitened)
+    table.bias.copy_(bias - unwhitened @ centre)
+
+
+@torch.enable_grad()
+def _train_softmax(weight: Tensor, bias: Tensor, inputs: Tensor, targets: Tensor, target_probs: Tensor) -> None:
+    """Train a linear softmax in place, on `[n, width]` inputs with `[n, k]` classes and their probabilities."""
+    num_examples, width = inputs.shape
+    steps = max(MIN_STEPS, EPOCHS * num_examples // BATCH_SIZE)
+    parameters = [weight.requires_grad_(), bias.requires_grad_()]
+    optimizer = torch.optim.Adam(parameters, lr=LEARNING_RATE / width**0.5, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=steps)
     generator = torch.Generator().manual_seed(0)
-    with torch.enable_grad():
-        for _ in range(steps):
-            batch = torch.randint(len(queries), (BATCH,), generator=generator).to(queries.device)
-            log_probs = F.linear(inputs[batch], weight, bias).log_softmax(1)
-            optimizer.zero_grad()
-            (-log_probs.gather(1, targets[batch]) * probabilities[batch]).sum(1).mean().backward()
-            optimizer.step()
-            schedule.step()
-    level.weight.copy_(weight @ forward)
-    level.bias.copy_(bias - weight @ forward @ centre)
+    for _ in range(steps):
+        batch = torch.randint(num_examples, (BATCH_SIZE,), generator=generator).to(inputs.device)
+        log_probs = F.linear(inputs[batch], weight, bias).log_softmax(1)
+        loss = (-log_probs.gather(1, targets[batch]) * target_probs[batch]).sum(1).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
