@@ -14,8 +14,8 @@ from hf_mixradix.heads.options import HeadOptions, plan_head
 from hf_mixradix.heads.tree import objective, weights
 from tests.helpers import blobs, gradients, random_head
 
-COUNT = 3001
-MULTI = {"problem_type": "multi_label_classification"}
+NUM_LABELS = 3001
+MULTI_LABEL = {"problem_type": "multi_label_classification"}
 
 
 @pytest.fixture
@@ -23,46 +23,68 @@ def dense(monkeypatch):
     monkeypatch.setattr(weights, "trains_densely", lambda *_: True)
 
 
-def test_only_a_gpu_with_few_enough_weights_scores_every_label():
-    cases = [(100_000, "meta"), (100_000, "cpu"), (1_000_000, "meta")]
-    found = [weights.trains_densely(plan_head(768, count, HeadOptions()), torch.device(name)) for count, name in cases]
-    assert found == [True, False, False]
+@pytest.mark.parametrize(
+    ("num_labels", "device", "expected"), [(100_000, "meta", True), (100_000, "cpu", False), (1_000_000, "meta", False)]
+)
+def test_only_a_gpu_with_few_enough_weights_scores_every_label(num_labels, device, expected):
+    plan = plan_head(768, num_labels, HeadOptions())
+    assert weights.trains_densely(plan, torch.device(device)) == expected
 
 
 @pytest.mark.parametrize("radices", [None, [8, 7, 60]])
 def test_the_loss_is_a_softmax_over_each_whole_level(radices, dense):
-    head, features, labels = random_head(COUNT, radices=radices), torch.randn(5, 16), torch.randint(COUNT, (5,))
+    head = random_head(NUM_LABELS, radices=radices)
+    features = torch.randn(5, 16)
+    labels = torch.randint(NUM_LABELS, (5,))
     tree = head.tree
-    levels = zip(tree.tables, tree.layout.prefixes(labels), strict=True)
-    *routing, last = (F.cross_entropy(tree.queries(features) @ t.weight.T + t.bias, own) for t, own in levels)
-    loss, expected = head(features, labels).loss, last + objective.ROUTING_WEIGHT * sum(routing)
+    level_losses = []
+    for table, prefixes in zip(tree.tables, tree.layout.prefixes(labels), strict=True):
+        logits = tree.queries(features) @ table.weight.T + table.bias
+        level_losses.append(F.cross_entropy(logits, prefixes))
+    expected = level_losses[-1] + objective.ROUTING_WEIGHT * sum(level_losses[:-1])
+    loss = head(features, labels).loss
     assert_close((loss, gradients(head, loss)), (expected, gradients(head, expected)), atol=1e-4, rtol=1e-4)
 
 
 def test_sets_get_the_loss_of_a_beam_that_holds_every_label(monkeypatch):
     monkeypatch.setattr(objective, "TRAINING_BEAM", 1000)
-    head, features = Head(16, COUNT, radices=[8, 8, 47], **MULTI), torch.randn(3, 16)
-    head.place_labels(*blobs(COUNT))
+    head = Head(16, NUM_LABELS, radices=[8, 8, 47], **MULTI_LABEL)
+    features = torch.randn(3, 16)
+    head.place_labels(*blobs(NUM_LABELS))
     sets = [[0, 7, 3000], [], [1, 2]]
     expected = head(features, sets).axis_losses
     monkeypatch.setattr(weights, "trains_densely", lambda *_: True)
     assert_close(head(features, sets).axis_losses, expected, atol=1e-3, rtol=1e-3)
 
 
+def loss_and_saved_shapes(head, features, labels):
+    """Return the loss, and the shapes of the tensors that autograd saved for its gradient."""
+    shapes = []
+
+    def record(tensor):
+        shapes.append(tensor.shape)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        return head(features, labels).loss, shapes
+
+
 def test_a_large_batch_keeps_no_scores_for_its_gradient(dense, monkeypatch):
-    head, features, labels, results = random_head(COUNT), torch.randn(40, 16), torch.randint(COUNT, (40,)), []
+    head = random_head(NUM_LABELS)
+    features = torch.randn(40, 16)
+    labels = torch.randint(NUM_LABELS, (40,))
+    results = []
     for block, keeps in ((weights.BLOCK, True), (1, False)):
         monkeypatch.setattr(weights, "BLOCK", block)
-        kept = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x, kept=kept: kept.append(x.shape) or x, lambda x: x):
-            loss = head(features, labels).loss
-        assert any(COUNT in shape for shape in kept) == keeps
+        loss, shapes = loss_and_saved_shapes(head, features, labels)
+        assert any(NUM_LABELS in shape for shape in shapes) == keeps
         results.append((loss, gradients(head, loss)))
     assert_close(*results)
 
 
 def test_the_routing_learns_with_the_rows(dense):
-    head, (features, labels) = random_head(COUNT), (part[:64] for part in blobs(COUNT))
+    head = random_head(NUM_LABELS)
+    features, labels = (part[:64] for part in blobs(NUM_LABELS))
     with torch.no_grad():
         head.tree.routing[0].weight.zero_()
     optimizer = RowAdamW(head, lr=0.02)
@@ -74,18 +96,23 @@ def test_the_routing_learns_with_the_rows(dense):
 
 
 class Launches(TorchDispatchMode):
+    """Counts the operations that would each launch a kernel on a GPU."""
+
     count = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.count += not operation.is_view
+        if not operation.is_view:
+            self.count += 1
         return operation(*args, **kwargs or {})
 
 
-def test_it_launches_far_fewer_operations_than_choosing_does(monkeypatch):
-    placed, counts = random_head(COUNT), []
+def test_it_launches_far_fewer_operations_than_a_sampled_softmax_does(monkeypatch):
+    placed = random_head(NUM_LABELS)
+    counts = []
     for limit in (weights.DENSE_WEIGHTS, 0):
         monkeypatch.setattr(weights, "DENSE_WEIGHTS", limit)
-        head, features = copy.deepcopy(placed).to("meta"), torch.empty(4, 16, device="meta")
+        head = copy.deepcopy(placed).to("meta")
+        features = torch.empty(4, 16, device="meta")
         with Launches() as launches:
             head(features, features.new_empty(4, dtype=torch.long)).loss.backward()
         counts.append(launches.count)

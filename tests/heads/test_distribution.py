@@ -1,3 +1,5 @@
+"""`head.distribution`, against enumerating every label."""
+
 import pytest
 import torch
 from torch.distributions import Categorical, Distribution, kl_divergence
@@ -14,7 +16,7 @@ ALL_MASK = torch.arange(70).view(2, 35) % 4 > 0
 
 def expected_log_probs(head, features, case):
     scores = reference_log_probs(head, features)
-    if case == "warm":
+    if case == "temperature":
         return (scores / 2).log_softmax(1)
     if case == "mask":
         return scores.masked_fill(~ALL_MASK, -torch.inf).log_softmax(1)
@@ -27,7 +29,7 @@ def expected_log_probs(head, features, case):
 
 OPTIONS = {
     "plain": {},
-    "warm": {"temperature": 2.0},
+    "temperature": {"temperature": 2.0},
     "mask": {"mask": ALL_MASK},
     "components": {"mask": [X_MASK, lambda chosen: Y_MASK[chosen[..., 0]]]},
 }
@@ -36,8 +38,10 @@ CASES = [(kind, case) for kind in KINDS for case in OPTIONS if (kind, case) != (
 
 @pytest.mark.parametrize(("kind", "case"), CASES)
 def test_everything_agrees_with_enumeration(kind, case):
-    head, features = random_head(None, kind=kind, label_shape=SHAPE), torch.randn(2, 16)
-    distribution, expected = head.distribution(features, **OPTIONS[case]), expected_log_probs(head, features, case)
+    head = random_head(None, kind=kind, label_shape=SHAPE)
+    features = torch.randn(2, 16)
+    distribution = head.distribution(features, **OPTIONS[case])
+    expected = expected_log_probs(head, features, case)
     assert isinstance(distribution, Distribution)
     assert_close(distribution.log_prob(torch.arange(35)[:, None]).T, expected, atol=1e-4, rtol=1e-4)
     assert_close(distribution.logits, expected, atol=1e-4, rtol=1e-4)
@@ -68,25 +72,28 @@ def test_everything_agrees_with_enumeration(kind, case):
 
 @pytest.mark.parametrize("quantity", ["entropy", "kl"])
 def test_estimates_have_the_right_gradient(quantity):
-    head, other, features = (
-        random_head(36, label_order="linear"),
-        random_head(36, label_order="linear"),
-        torch.randn(1, 16),
-    )
+    head = random_head(36, label_order="linear")
+    other = random_head(36, label_order="linear")
+    features = torch.randn(1, 16)
     with torch.no_grad():
         head.scorer.moves.mul_(3)
 
     def gradient(features, num_samples):
-        own = head.distribution(features)
-        value = own.entropy(num_samples) if quantity == "entropy" else own.kl(other.distribution(features), num_samples)
+        distribution = head.distribution(features)
+        if quantity == "entropy":
+            value = distribution.entropy(num_samples)
+        else:
+            value = distribution.kl(other.distribution(features), num_samples)
         return torch.cat([grad.flatten() for grad in gradients(head, value.mean())])
 
-    exact, estimate = gradient(features, None), gradient(features.expand(10_000, -1), 4)
+    exact = gradient(features, None)
+    estimate = gradient(features.expand(10_000, -1), 4)
     assert (estimate - exact).norm() < 0.05 * exact.norm()
 
 
 def test_a_trillion_actions_with_masks():
-    head, features = Head(16, label_shape=(1000,) * 4), torch.randn(3, 16)
+    head = Head(16, label_shape=(1000,) * 4)
+    features = torch.randn(3, 16)
     mask = [None, lambda chosen: torch.arange(1000) >= chosen[..., :1], None, torch.arange(1000) == 7]
     distribution = head.distribution(features, mask=mask, temperature=0.5)
     actions = distribution.sample((20,))
@@ -128,18 +135,23 @@ def test_bad_values():
 def test_nothing_is_read_back_from_the_device(kind, case):
     # Tensors on the meta device have no values, so any operation that would wait for a GPU's raises an error.
     head = Head(16, kind=kind, label_shape=SHAPE, label_order="linear", neighbour_smoothing=0.1).to("meta")
-    features, gate = torch.empty(2, 16, device="meta"), Y_MASK.to("meta")
-    options = {"mask": [X_MASK, lambda chosen: gate[chosen[..., 0]]]} if case == "components" else OPTIONS[case]
+    features = torch.empty(2, 16, device="meta")
+    options = OPTIONS[case]
+    if case == "components":
+        y_mask = Y_MASK.to("meta")
+        options = {"mask": [X_MASK, lambda chosen: y_mask[chosen[..., 0]]]}
     policy = head.distribution(features, **options)
     assert policy.log_prob(policy.sample((3,))).shape == (3, 2)
-    (policy.log_prob(policy.sample()).sum() + policy.entropy().sum() + head(features, policy.mode).loss).backward()
+    loss = policy.log_prob(policy.sample()).sum() + policy.entropy().sum() + head(features, policy.mode).loss
+    loss.backward()
     assert head.scorer.weight.grad.is_meta
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("kind", ["chained", "independent"])
 def test_a_distribution_that_was_kept_over_a_step_is_refused(kind, fused):
-    head, features = Head(8, 360, kind=kind, label_order="circular"), torch.randn(4, 8)
+    head = Head(8, 360, kind=kind, label_order="circular")
+    features = torch.randn(4, 8)
     old = head.distribution(features)
     actions = old.sample()
     old.log_prob(actions).sum().backward()
@@ -148,3 +160,19 @@ def test_a_distribution_that_was_kept_over_a_step_is_refused(kind, fused):
     for use in (old.sample, old.entropy, lambda: old.log_prob(actions), lambda: old.probs, lambda: new.kl(old)):
         with pytest.raises(ValueError, match="weights have changed"):
             use()
+
+
+def test_a_subclass_of_parameter_keeps_the_kernels_and_the_check_for_edits():
+    class Subclass(torch.nn.Parameter):
+        pass
+
+    head = Head(8, 360, label_order="circular")
+    features = torch.randn(4, 8)
+    for parameter in head.parameters():
+        parameter.__class__ = Subclass
+    assert head.scorer.compiled(head.scorer, features) is not None
+    distribution = head.distribution(features)
+    with torch.no_grad():
+        head.scorer.weight.add_(1)
+    with pytest.raises(ValueError, match="weights have changed"):
+        distribution.sample()

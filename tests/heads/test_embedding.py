@@ -1,3 +1,5 @@
+"""The embedding with a row for each digit."""
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -6,8 +8,10 @@ from hf_mixradix import MixedRadix, MixedRadixEmbedding
 
 
 def test_a_label_is_the_sum_of_its_digits_rows():
-    embedding, labels = MixedRadixEmbedding(360, 8), torch.arange(360).view(4, 90)
+    embedding = MixedRadixEmbedding(360, 8)
+    labels = torch.arange(360).view(4, 90)
     assert embedding.weight.shape == (17, 8)
+    # The rows are stored from the most significant axis down, and `radices` has the least significant first.
     tables = embedding.weight.split(embedding.radices[::-1])[::-1]
     digits = MixedRadix(embedding.radices).to_digits(labels)
     assert_close(embedding(labels), sum(table[digits[..., axis]] for axis, table in enumerate(tables)))

@@ -1,4 +1,4 @@
-"""The chain over ordered labels."""
+"""The rotary chain over ordered labels."""
 
 import dataclasses
 
@@ -24,7 +24,7 @@ def plain_chain(*args, **options):
 
 
 @pytest.mark.parametrize("radices", [(2, 2, 2, 3, 3, 5), (18, 20)])
-def test_an_untrained_head_reads_every_direction_from_the_longest_wave(radices):
+def test_an_untrained_head_reads_every_direction_from_the_lowest_frequency(radices):
     head = Head(2, 360, label_order="circular", radices=radices)
     head.scorer.projection.data.zero_()[[0, 16]] = torch.eye(2)
     angles = (torch.arange(360) - 179.5).deg2rad()
@@ -32,11 +32,11 @@ def test_an_untrained_head_reads_every_direction_from_the_longest_wave(radices):
     assert torch.equal(found, torch.arange(360))
 
 
-@pytest.mark.parametrize(("wave", "cycles"), [(2, 3), (8, 10), (15, 32)])
-def test_a_faint_wave_starts_as_that_wave_over_the_labels(wave, cycles):
-    """The digits' means over their labels add up to it, whatever its length."""
+@pytest.mark.parametrize(("slot", "cycles"), [(2, 3), (8, 10), (15, 32)])
+def test_a_small_coefficient_starts_as_its_sinusoid_over_the_labels(slot, cycles):
+    """The digits' means over their labels add up to the sinusoid, whatever its frequency."""
     head = Head(1, 360, label_order="circular", radices=(3, 4, 5, 6))
-    head.scorer.projection.data.zero_()[wave] = 1
+    head.scorer.projection.data.zero_()[slot] = 1
     log_probs = head.log_probs(torch.tensor([[0.01]]))[0]
     expected = (cycles * (torch.arange(360) - 179.5).deg2rad()).cos()
     assert torch.corrcoef(torch.stack([log_probs, expected]))[0, 1] > 0.9999
@@ -55,12 +55,14 @@ def test_it_learns_directions_sooner_than_a_plain_chain():
 
     angles = torch.arange(360).deg2rad()
     features = nn.Linear(2, 16)(4 * torch.stack([angles.cos(), angles.sin()], dim=1)).detach()
-    rotary, plain = (accuracy(make(16, 360, label_order="circular")) for make in (Head, plain_chain))
+    rotary = accuracy(Head(16, 360, label_order="circular"))
+    plain = accuracy(plain_chain(16, 360, label_order="circular"))
     assert rotary > plain + 0.15
 
 
 def test_a_head_takes_the_form_of_the_weights_that_it_loads():
-    head, features = Head(16, 30, label_order="linear"), torch.randn(4, 16)
+    head = Head(16, 30, label_order="linear")
+    features = torch.randn(4, 16)
     for source in (plain_chain(16, 30, label_order="linear"), Head(16, 30, label_order="linear")):
         head.topk(features)
         head.load_state_dict(source.state_dict())
@@ -87,7 +89,8 @@ def test_any_size_starts_finite(options):
 
 
 def test_exported_and_compiled_graphs_agree_with_the_kernel(tmp_path):
-    head, features = Head(16, 77, label_order="linear", radices=(9, 9)).eval(), torch.randn(5, 16)
+    head = Head(16, 77, label_order="linear", radices=(9, 9)).eval()
+    features = torch.randn(5, 16)
     export_onnx(head, tmp_path / "head.onnx", {"features": features[:1]}, top_k=3)
     arrays = onnxruntime.InferenceSession(tmp_path / "head.onnx").run(None, {"features": features.numpy()})
     compiled = torch.compile(lambda x: head.topk(x, 3), fullgraph=True, backend="eager")
