@@ -176,3 +176,14 @@ def test_a_subclass_of_parameter_keeps_the_kernels_and_the_check_for_edits():
         head.scorer.weight.add_(1)
     with pytest.raises(ValueError, match="weights have changed"):
         distribution.sample()
+
+
+def test_component_masks_compile_to_one_graph():
+    head = random_head(None, kind="chained", label_shape=SHAPE)
+    features = torch.randn(2, 16)
+
+    def log_probs(features):
+        return head.distribution(features, **OPTIONS["components"]).log_prob(torch.arange(35)[:, None])
+
+    compiled = torch.compile(log_probs, fullgraph=True, backend="eager")
+    assert_close(compiled(features), log_probs(features))

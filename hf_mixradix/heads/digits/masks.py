@@ -1,5 +1,6 @@
 """The `StepScorer`s that give a distribution its mask and its temperature."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, cast
@@ -37,7 +38,7 @@ def apply_mask(log_probs: Tensor, mask: Tensor, shape: tuple[int, ...], what: st
 
 
 def _one_step_per_component(shape: Sequence[int]) -> GridLayout:
-    counts = torch.tensor(shape).cumprod(0).tolist()
+    counts = [math.prod(shape[: component + 1]) for component in range(len(shape))]
     return GridLayout(shape, [(size,) for size in shape], counts, gray=False)
 
 
