@@ -15,7 +15,7 @@ from .compiling import view
 from .exact import Scores
 from .four_bits import new_tiles, pack, rounded
 from .kmeans import k_means, nearest
-from .screen import OUTLIER_TERMS, Copy, new_work
+from .rescoring import OUTLIER_TERMS, Copy, new_work
 from .search import search
 from .simd import LANES
 

@@ -1,6 +1,6 @@
 """The search on a CPU, as one compiled function.
 
-`_widen` or `_scan` chooses groups, as `bounds` explains, and `cpu_screen` scores their labels.
+`_widen` or `_scan` chooses groups, as `bounds` explains, and `rescoring` scores their labels.
 """
 
 import math
@@ -12,7 +12,7 @@ from ..bounds import DEVIATIONS, LIFT, MOST_WANTED
 from .compiling import Array, called, inlined, lean
 from .exact import FOUND, GAVE_UP, finish, project
 from .four_bits import multiply_tile
-from .screen import (
+from .rescoring import (
     BEST,
     BUDGET,
     ENDING,
