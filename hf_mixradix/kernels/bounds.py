@@ -1,13 +1,14 @@
-"""Summaries of groups of label rows, from which a search can tell that a group is not worth scoring.
+"""Summaries of groups of label rows, by which a search skips groups; and the types that the searches share.
 
-A group's *direction* is that of its mean row. A label that scores well points along the query, and it also points
-along its group's direction, so the direction scores well too. A search therefore scores a few groups, and then every
-other group whose direction scores about as well as it would if one of its labels beat those found. An easy query
-stops early, and one that suits no label ends up scoring most groups.
+A group's *direction* is its normalised mean row. A label that scores well points along the query, and it also points
+along its group's direction, so the direction scores well too. The adaptive search therefore scores a few groups, takes
+a *threshold* from the best `k` logits so far, and then scores every other group whose direction scores about as well as
+it would if one of its labels beat that threshold. An easy query stops early, and one that suits no label ends up
+scoring most groups. A label's *cosine* is that of its row with its group's direction.
 
 The summaries come from the rows alone, and go by each group's worst-fitting label. A poor grouping therefore makes
-the search slower, and not less accurate. A query that wants most groups shows that the summaries say little about it,
-so it gets them all.
+the search slower, and not less accurate. A query that needs most groups shows that the summaries say little about it,
+so it gets a full scan.
 """
 
 from collections.abc import Callable
@@ -19,37 +20,50 @@ from torch import Tensor
 
 from .reference import BLOCK, NO_LABEL
 
+# Chosen by hand. A standard deviation here is that of the query's product with a random unit vector.
 LIFT = 12.0
-"""The bar is raised by this many deviations over `k`, but at most halfway to the best logit: a confident answer's
-runners-up are improbable, and costly to tell apart."""
+"""The threshold is `LIFT / k` standard deviations above the k-th best logit, but at most halfway to the best: a
+confident answer's runners-up are improbable, and costly to tell apart."""
 DEVIATIONS = 2.25
-"""How far a direction may fall short of its expected score, in standard deviations of a random direction's score."""
+"""How many standard deviations a direction may fall short of its expected score before its group is skipped."""
 MOST_WANTED = 0.5
-"""A query that wants more than this share of the groups gets them all."""
+"""A query that needs more than this share of the groups gets a full scan."""
 LEAST_K = 5
 """A search for fewer labels runs as one for this many, so that its best label is the same."""
 EARLY_STOP_MARGINS = (0.0, 0.05, 0.2, 0.35, 0.5, 0.75, 1.1, 1.6)
-"""Where it was measured to lose next to nothing, a CPU raises the bar by such a share of its lead over what a label
-could score by chance. A query that suits no label has no such lead, so it is searched as widely as ever."""
-LEAST_FIT = 0.15
-"""A label's *fit* is its row's cosine with its group's direction. Below this, the direction says nothing about it."""
-MOVED_FIT = 0.8
-"""A label with under this share of the median fit moves to the group that suits it best, which placement had filled."""
-MOVING_WORK, MOST_MOVING_WORK = 2**20, 2**40
-"""The products that finding those groups may take, for each label and in all."""
-LEAST_MOVED = 0.01
-"""If that is too little for this share of the labels, none moves: most groups would gain nothing, and some a tile."""
-STRAY_FIT = 0.4
-"""A label that still has under this share of the median fit is always scored, so that its group need not be."""
-SHORT_ROW = 0.25
-"""A row shorter than this share of a typical one can win only by its bias, so its fit does not count."""
+"""The margins from which each model's is picked, on held-out examples. The CPU's adaptive search raises its threshold
+by this share of the threshold's lead over the best logit that chance would give. A query that suits no label has no
+such lead, so it is searched as widely as ever."""
+MIN_COSINE = 0.15
+"""Below this, a group's direction says nothing about a label."""
+REASSIGN_COSINE_RATIO = 0.8
+"""A label with under this share of the median cosine moves to its nearest group, which placement may have filled."""
+REASSIGN_PRODUCTS_PER_LABEL = 2**20
+REASSIGN_PRODUCTS_IN_ALL = 2**40
+"""The multiplications that finding those groups may take."""
+MIN_REASSIGNED_SHARE = 0.01
+"""If those cover under this share of the labels, none moves: most groups would gain nothing, and some more padding."""
+REASSIGN_BATCH = 2**15
+STRAY_COSINE_RATIO = 0.4
+"""A label that still has under this share of the median cosine is always scored, so that its group need not be."""
+SHORT_ROW_RATIO = 0.25
+"""A row with under this share of the mean norm can win only by its bias, so its cosine is ignored."""
+SAMPLED_ROWS = 4096
 
+# The saved format of a compressed table.
+RADIX = 256
+"""The centroids of one stage in one subspace."""
+PART = 16
+"""The columns of one subspace."""
+RUN = 16
+"""The rows that share one entry of `Digits.starts`."""
 
 Nearest = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
+"""The signature of `cpu.kmeans.nearest`."""
 
 
 class Rows(Protocol):
-    """A table of label rows."""
+    """A table with a row and a bias for each label."""
 
     @property
     def bias(self) -> Tensor: ...
@@ -57,43 +71,45 @@ class Rows(Protocol):
     def read(self, ids: Tensor | slice) -> Tensor: ...
 
 
-RADIX, PART = 256, 16
-RUN = 16
-"""The rows that share one entry of `Digits.starts`."""
-
-
 class Digits(NamedTuple):
-    """Rows that are written as digits, as `digit_fitting` explains."""
+    """Rows compressed by residual product quantisation, as `cpu.digit_fitting` explains."""
 
     digits: Tensor
-    """uint8 `[all rows' passes, parts]`."""
+    """uint8 `[all rows' stages, subspaces]`: the index of a centroid."""
     starts: Tensor
+    """`[rows // 16 + 1]`."""
     offsets: Tensor
-    """`[rows // 16 + 1]`, and uint8 `[rows + 1]`: row r's first pass is `starts[r // 16] + offsets[r]`."""
+    """uint8 `[rows + 1]`. Row r's first stage is at `starts[r // 16] + offsets[r]` in `digits`."""
     centres: Tensor
+    """int8 `[stages, subspaces, 256, 16]`: the centroids."""
     steps: Tensor
-    """int8 `[passes, parts, 256, 16]`, and their `[passes, parts]` factors."""
+    """`[stages, subspaces]`: the centroids' scales."""
 
 
 class Weights(NamedTuple):
-    """A tree's own tensors, from which a kernel computes exact logits. One that the tree lacks has no rows."""
+    """A tree's own tensors, from which a kernel computes exact logits. One that the tree lacks has length 0."""
 
     centre: Tensor
+    """`[hidden]`: the mean of the features."""
     projection: Tensor
+    """`[width, hidden]`."""
     rows: Any
-    """A matrix; on a CPU it may also be `Digits`."""
+    """`[labels, width]`; on a CPU it may also be `Digits`."""
     scales: Tensor
+    """`[labels, 1]`, for quantised or compressed rows."""
     bias: Tensor
+    """`[labels]`."""
 
 
 class Found(NamedTuple):
     """What a kernel's `search` returns."""
 
     log_probs: Tensor
-    labels: Tensor
     """`[n, k]`, best first."""
+    labels: Tensor
+    """`[n, k]`."""
     normalisers: Tensor
-    """`[n]`: a logit less its log-probability."""
+    """`[n]`: the logsumexp of the logits."""
     unfinished: Tensor | None = None
     """The examples, if any, that need exact scoring: those that are not finite, or for which it is cheaper."""
     saw_edit: bool = False
@@ -101,22 +117,48 @@ class Found(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """One row for each group. Rows are taken less their mean, and queries less a typical query."""
+    """One entry for each group. The mean row is subtracted from rows, and a typical query from queries.
+
+    A label's *offset* is its logit for the typical query.
+    """
 
     directions: Tensor
     """`[groups, width]` unit vectors."""
     slopes: Tensor
     """What the direction must score for each unit that one of the rows scores; `NO_LABEL` if it is always scored."""
     ceilings: Tensor
-    """The highest offset. A label's offset is its logit for the typical query."""
+    """The highest offset."""
     lengths: Tensor
-    """The rows' mean along the direction. With the next two, it estimates an unscored group's probability."""
+    """The rows' mean projection on the direction. With the next two, it estimates a skipped group's probability."""
     masses: Tensor
     """The logsumexp of the offsets."""
     variances: Tensor
     """The mean squared distance of the rows from their mean."""
-    hasty_slopes: Tensor
-    """Steeper slopes, for a search that was measured."""
+    early_stop_slopes: Tensor
+    """Steeper slopes, for a search with an early-stop margin."""
+
+
+class MemberTerms(NamedTuple):
+    """The terms of a `Summary` for each of `[members]` labels or groups, before `aggregate` reduces them."""
+
+    slopes: Tensor
+    ceilings: Tensor
+    lengths: Tensor
+    masses: Tensor
+    variances: Tensor
+    early_stop_slopes: Tensor
+
+    def select(self, mask: Tensor) -> "MemberTerms":
+        return MemberTerms(*(term[mask] for term in self))
+
+
+class _LabelStats(NamedTuple):
+    """Each is `[labels]`. A retired label has the group -1, and NaN for the rest."""
+
+    groups: Tensor
+    norms: Tensor
+    cosines: Tensor
+    offsets: Tensor
 
 
 def summarise(
@@ -126,77 +168,141 @@ def summarise(
 
     Args:
         groups: `[groups, size]` labels, padded with -1. Labels that fit theirs badly are given others.
-        nearest: That of `kmeans`. Without it no group grows.
+        nearest: Finds a better group for such a label. Without it no group grows.
     """
     live = rows.bias.float() > NO_LABEL / 2
-    directions, homes, (lengths, fits, offsets) = _measured(rows, groups, live, mean_row, typical_query)
-    counts = lengths > SHORT_ROW * (typical_length := lengths.nanmean())
-    median = float(fits[counts].median()) if counts.any() else 0.0
-    most = min(MOVING_WORK * len(homes), MOST_MOVING_WORK) // directions.numel()
-    if nearest and most > LEAST_MOVED * len(homes) and len(moved := (counts & (fits < MOVED_FIT * median)).nonzero()):
-        moved = moved.squeeze(1)
-        for part in moved[fits[moved].argsort()[:most]].split(2**15):
-            weights = rows.read(part).float().sub_(mean_row)
-            best = nearest(weights, directions, 1)[1].squeeze(1)
-            new = (weights * directions[best]).sum(1) / lengths[part]
-            homes[part], fits[part] = best.where(new > fits[part], homes[part]), new.maximum(fits[part])
-    strays = counts & (fits < STRAY_FIT * median)
-    homes[strays] = len(directions) + torch.arange(int(strays.sum()), device=homes.device) // groups.shape[1]
-    used, own = homes[live].unique(return_inverse=True)
-    homes[live], fits = own, fits.masked_fill(strays, 0)
-    directions = directions[used.clamp_max(len(directions) - 1)].mul_((used < len(directions)).unsqueeze(1))
-    # A label that fits worse than most often has a second sense, which its group's direction knows nothing of.
-    safe, hasty = (
-        (each / lengths).masked_fill(fits < LEAST_FIT, NO_LABEL).where(counts, 1 / typical_length.clamp_min(1e-6))
-        for each in (fits * (fits / max(median, LEAST_FIT)).clamp_max(1), fits)
-    )
-    alone = (safe, offsets, fits * lengths, offsets, (1 - fits.square()) * lengths.square(), hasty)
-    return homes, combined(directions, own, *(term[live] for term in alone))
+    directions, stats = _measure(rows, groups, live, mean_row, typical_query)
+    is_long = stats.norms > SHORT_ROW_RATIO * stats.norms.nanmean()
+    median_cosine = float(stats.cosines[is_long].median()) if is_long.any() else 0.0
+    if nearest is not None:
+        fits_badly = is_long & (stats.cosines < REASSIGN_COSINE_RATIO * median_cosine)
+        _reassign(stats, fits_badly, rows, directions, mean_row, nearest)
+
+    # Strays go to new groups that have no direction, and are therefore always scored.
+    is_stray = is_long & (stats.cosines < STRAY_COSINE_RATIO * median_cosine)
+    stray_ranks = torch.arange(int(is_stray.sum()), device=stats.groups.device)
+    stats.groups[is_stray] = len(directions) + stray_ranks // groups.shape[1]
+    stats.cosines.masked_fill_(is_stray, 0)
+
+    # Renumber the groups, leaving out the empty ones.
+    used, live_groups = stats.groups[live].unique(return_inverse=True)
+    stats.groups[live] = live_groups
+    has_direction = used < len(directions)
+    directions = directions[used.clamp_max(len(directions) - 1)].mul_(has_direction.unsqueeze(1))
+
+    terms = _label_terms(stats, is_long, median_cosine)
+    return stats.groups, aggregate(directions, live_groups, terms.select(live))
 
 
-def combined(directions: Tensor, homes: Tensor, *terms: Tensor) -> Summary:
-    """Return the summary of some groups, from the `[members]` group of each member and its terms in a `Summary`."""
-
-    def each(values: Tensor, how: str) -> Tensor:
-        return values.new_zeros(len(directions)).scatter_reduce_(0, homes, values, how, include_self=False)
-
-    slopes, ceilings, lengths, masses, variances, hasty_slopes = terms
-    highest, mean_lengths = each(masses, "amax"), each(lengths, "mean")
-    masses = highest + each((masses - highest[homes]).exp(), "sum").log()
-    variances = each(variances + (lengths - mean_lengths[homes]).square(), "mean")
-    slopes, hasty_slopes = each(slopes, "amin"), each(hasty_slopes, "amin")
-    return Summary(directions, slopes, each(ceilings, "amax"), mean_lengths, masses, variances, hasty_slopes)
-
-
-def members(homes: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
-    """Return `[tiles, size]` members in the order of their homes, padded with -1, and the `[count + 1]` first tiles."""
-    homes, ids = homes.sort(stable=True)
-    homes, ids = homes[homes >= 0], ids[homes >= 0]
-    starts = F.pad((-(-torch.bincount(homes, minlength=count) // size)).cumsum(0), (1, 0))
-    places = starts[homes] * size + torch.arange(len(ids), device=ids.device) - torch.searchsorted(homes, homes)
-    return ids.new_full((int(starts[-1]) * size,), -1).index_copy_(0, places, ids).view(-1, size).int(), starts
-
-
-def _measured(
+def _measure(
     rows: Rows, groups: Tensor, live: Tensor, mean_row: Tensor, typical_query: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the groups' directions, each label's group, and the `[3, labels]` lengths, fits and offsets."""
-    homes, terms = torch.full_like(live, -1, dtype=torch.long), mean_row.new_full((3, len(live)), torch.nan)
-    directions = mean_row.new_empty(len(groups), len(mean_row))
-    step = max(16, (BLOCK // 16 if groups.is_cpu else BLOCK * 4) // (groups.shape[1] * len(mean_row)))
-    for first in range(0, len(groups), step):
-        labels = groups[first : first + step].long()
-        real = (labels >= 0) & live[labels]
-        weights = rows.read(labels.clamp_min(0)).float().sub_(mean_row).mul_(real.unsqueeze(2))
-        directions[first : first + step] = own = F.normalize(weights.sum(1))
-        lengths = weights.norm(dim=2)
-        fits = torch.bmm(weights, own.unsqueeze(2)).squeeze(2) / lengths.clamp_min(1e-30)
-        homes[labels[real]] = first + real.nonzero()[:, 0]
-        terms[:, labels[real]] = torch.stack([lengths, fits, weights @ typical_query])[:, real]
-    terms[2] += mean_row @ typical_query + rows.bias
-    return directions, homes, terms
+) -> tuple[Tensor, _LabelStats]:
+    """Return the `[groups, width]` directions, and how each label lies in its group."""
+    width = len(mean_row)
+    directions = mean_row.new_empty(len(groups), width)
+    label_groups = torch.full_like(live, -1, dtype=torch.long)
+    measures = mean_row.new_full((3, len(live)), torch.nan)
+    weights_per_chunk = BLOCK // 16 if groups.is_cpu else BLOCK * 4
+    chunk_size = max(16, weights_per_chunk // (groups.shape[1] * width))
+    for first in range(0, len(groups), chunk_size):
+        labels = groups[first : first + chunk_size].long()  # [chunk, size]
+        is_real = (labels >= 0) & live[labels]
+        centred = rows.read(labels.clamp_min(0)).float().sub_(mean_row).mul_(is_real.unsqueeze(2))
+        chunk_directions = F.normalize(centred.sum(1))
+        norms = centred.norm(dim=2)
+        cosines = torch.bmm(centred, chunk_directions.unsqueeze(2)).squeeze(2) / norms.clamp_min(1e-30)
+        directions[first : first + chunk_size] = chunk_directions
+        label_groups[labels[is_real]] = first + is_real.nonzero()[:, 0]
+        measures[:, labels[is_real]] = torch.stack([norms, cosines, centred @ typical_query])[:, is_real]
+    norms, cosines, offsets = measures[0], measures[1], measures[2]
+    offsets += mean_row @ typical_query + rows.bias
+    return directions, _LabelStats(label_groups, norms, cosines, offsets)
+
+
+def _reassign(
+    stats: _LabelStats, fits_badly: Tensor, rows: Rows, directions: Tensor, mean_row: Tensor, nearest: Nearest
+) -> None:
+    """Move the labels in the mask `fits_badly` to their nearest groups, worst first, and update `stats` in place."""
+    label_count = len(stats.groups)
+    budget = min(REASSIGN_PRODUCTS_PER_LABEL * label_count, REASSIGN_PRODUCTS_IN_ALL)
+    affordable = budget // directions.numel()
+    if affordable <= MIN_REASSIGNED_SHARE * label_count or not fits_badly.any():
+        return
+    candidates = fits_badly.nonzero().squeeze(1)
+    worst_first = candidates[stats.cosines[candidates].argsort()[:affordable]]
+    for labels in worst_first.split(REASSIGN_BATCH):
+        centred = rows.read(labels).float().sub_(mean_row)
+        new_groups = nearest(centred, directions, 1)[1].squeeze(1)
+        new_cosines = (centred * directions[new_groups]).sum(1) / stats.norms[labels]
+        old_cosines = stats.cosines[labels]
+        stats.groups[labels] = new_groups.where(new_cosines > old_cosines, stats.groups[labels])
+        stats.cosines[labels] = new_cosines.maximum(old_cosines)
+
+
+def _label_terms(stats: _LabelStats, is_long: Tensor, median_cosine: float) -> MemberTerms:
+    """Return what each label contributes to its group's summary."""
+    norms, cosines = stats.norms, stats.cosines
+    short_row_slope = 1 / norms.nanmean().clamp_min(1e-6)
+
+    def slopes(trusted_cosines: Tensor) -> Tensor:
+        long_row_slopes = (trusted_cosines / norms).masked_fill(cosines < MIN_COSINE, NO_LABEL)
+        return long_row_slopes.where(is_long, short_row_slope)
+
+    # A label that fits worse than most often has a second sense, which its group's direction knows nothing of.
+    discounts = (cosines / max(median_cosine, MIN_COSINE)).clamp_max(1)
+    return MemberTerms(
+        slopes=slopes(cosines * discounts),
+        ceilings=stats.offsets,
+        lengths=cosines * norms,
+        masses=stats.offsets,
+        variances=(1 - cosines.square()) * norms.square(),
+        early_stop_slopes=slopes(cosines),
+    )
+
+
+def aggregate(directions: Tensor, member_groups: Tensor, terms: MemberTerms) -> Summary:
+    """Return the summary of groups, given their `[groups, width]` directions and the `[members]` group of each."""
+
+    def per_group(values: Tensor, reduction: str) -> Tensor:
+        result = values.new_zeros(len(directions))
+        return result.scatter_reduce_(0, member_groups, values, reduction, include_self=False)
+
+    highest_masses = per_group(terms.masses, "amax")
+    relative_masses = (terms.masses - highest_masses[member_groups]).exp()
+    mean_lengths = per_group(terms.lengths, "mean")
+    squared_distances = terms.variances + (terms.lengths - mean_lengths[member_groups]).square()
+    return Summary(
+        directions=directions,
+        slopes=per_group(terms.slopes, "amin"),
+        ceilings=per_group(terms.ceilings, "amax"),
+        lengths=mean_lengths,
+        masses=highest_masses + per_group(relative_masses, "sum").log(),
+        variances=per_group(squared_distances, "mean"),
+        early_stop_slopes=per_group(terms.early_stop_slopes, "amin"),
+    )
+
+
+def members(member_groups: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
+    """Lay out the members of `count` groups in tiles of `size`, so that each group starts a new tile.
+
+    Args:
+        member_groups: `[members]`. Those with the group -1 are left out.
+
+    Returns:
+        The int32 `[tiles, size]` members, padded with -1; and the `[count + 1]` first tile of each group, and the end.
+    """
+    groups, ids = member_groups.sort(stable=True)
+    has_group = groups >= 0
+    groups, ids = groups[has_group], ids[has_group]
+    tiles_per_group = (torch.bincount(groups, minlength=count) + size - 1) // size
+    first_tiles = F.pad(tiles_per_group.cumsum(0), (1, 0))
+    ranks_in_group = torch.arange(len(ids), device=ids.device) - torch.searchsorted(groups, groups)
+    slots = first_tiles[groups] * size + ranks_in_group
+    tiles = ids.new_full((int(first_tiles[-1]) * size,), -1).index_copy_(0, slots, ids)
+    return tiles.view(-1, size).int(), first_tiles
 
 
 def sample_of(rows: Rows) -> Tensor:
     """Return a few thousand evenly spaced rows, in fp32."""
-    return rows.read(slice(None, None, len(rows.bias) // 4096 + 1)).float()
+    stride = len(rows.bias) // SAMPLED_ROWS + 1
+    return rows.read(slice(None, None, stride)).float()

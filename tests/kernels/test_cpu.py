@@ -13,33 +13,40 @@ from hf_mixradix.kernels.cpu import prefilter
 from tests.helpers import clustered, random_head, run_python
 
 COUNT = 5003
-PRODUCTS = """
+INT4_PRODUCTS_SCRIPT = """
 import numba, numpy as np, torch
-from hf_mixradix.kernels.cpu import four_bits, simd
+from hf_mixradix.kernels.cpu import four_bits, int4_products, simd
 from tests.helpers import random_head
 
 @numba.njit
-def multiply(codes, queries, out):
-    simd.store(out, 0, simd.products(codes, 1, queries, (1,))[0])
+def multiply(tiles, queries, out):
+    simd.store(out, 0, int4_products.tile_products(tiles, 1, queries, (1,))[0])
 
-rows, queries = torch.randint(-7, 8, (32, 96)).float(), torch.randint(-127, 128, (2, 96), dtype=torch.int8)
-rows[16], rows[17], queries[1, :40], queries[1, 40:80], out = 7, -7, 127, -127, np.empty(16, np.float32)
-four_bits.pack(rows, codes := four_bits.new_tiles(2, 96))
-multiply(codes, queries.numpy(), out)
+rows = torch.randint(-7, 8, (32, 96)).float()
+queries = torch.randint(-127, 128, (2, 96), dtype=torch.int8)
+# The extremes would show an overflow.
+rows[16], rows[17] = 7, -7
+queries[1, :40], queries[1, 40:80] = 127, -127
+tiles = four_bits.empty_tiles(2, 96)
+four_bits.pack(rows, tiles)
+out = np.empty(16, np.float32)
+multiply(tiles, queries.numpy(), out)
 assert out.tolist() == ((rows[16:] + 8) @ queries[1].float()).tolist()
 
-head, features = random_head(5003, 40), torch.randn(9, 40)
+head = random_head(5003, 40)
+features = torch.randn(9, 40)
 assert torch.equal(head.topk(features, 3).labels, head.log_probs(features).topk(3).indices)
 """
 
 
 def assert_finds_the_best(head, features, k=4):
-    scanned, widened = head.scorer.topk(features, k, scan=True), head.topk(features, k)
+    full_scan = head.scorer.topk(features, k, scan=True)
+    adaptive = head.topk(features, k)
     exact = head.float().log_probs(features)
     best = exact.topk(k).values
-    assert_close(exact.gather(1, scanned.labels), best, atol=1e-4, rtol=1e-4)
-    assert (exact.gather(1, widened.labels) > best[:, -1:] - 1e-4).float().mean() > 0.995
-    for found in (scanned, widened):
+    assert_close(exact.gather(1, full_scan.labels), best, atol=1e-4, rtol=1e-4)
+    assert (exact.gather(1, adaptive.labels) > best[:, -1:] - 1e-4).float().mean() > 0.995
+    for found in (full_scan, adaptive):
         assert not found.exact
         assert_close(found.log_probs.exp(), best.exp(), atol=0.03, rtol=0)
 
@@ -69,11 +76,14 @@ def test_stored_types(dtype, quantized):
 
 
 def test_what_is_not_finite_gives_what_exact_scoring_does():
-    head, features = random_head(COUNT), torch.randn(4, 16)
-    features[1, 3], features[2, 0] = torch.nan, torch.inf
+    head = random_head(COUNT)
+    features = torch.randn(4, 16)
+    features[1, 3] = torch.nan
+    features[2, 0] = torch.inf
     head.scorer.rows.bias.data[10:] = -torch.inf
     for k in (3, 12):
-        found, exact = head.topk(features, k), head.topk(features, k, exact=True)
+        found = head.topk(features, k)
+        exact = head.topk(features, k, exact=True)
         assert_close(found.log_probs, exact.log_probs, equal_nan=True, atol=0.05, rtol=0)
         assert 0 <= found.labels.min() <= found.labels.max() < COUNT
     head.scorer.rows.weight.data[7] = torch.nan
@@ -81,7 +91,8 @@ def test_what_is_not_finite_gives_what_exact_scoring_does():
 
 
 def test_huge_feature_columns_neither_hide_a_label_nor_force_exact_scoring(monkeypatch):
-    head, features = Head(40, COUNT, normalize=False), torch.randn(200, 40) + 0.3
+    head = Head(40, COUNT, normalize=False)
+    features = torch.randn(200, 40) + 0.3
     features[:, [3, 17]] = 100 + 40 * features[:, [3, 17]]
     head.scorer.rows.weight.data.normal_(0, 0.3)[:, [3, 17]] *= 0.03
     head.scorer.centre.copy_(features.mean(0))
@@ -90,12 +101,14 @@ def test_huge_feature_columns_neither_hide_a_label_nor_force_exact_scoring(monke
     assert_finds_the_best(head, features)
 
 
-def test_a_few_long_rows_keep_their_regions_open(monkeypatch):
+def test_a_region_with_a_long_row_is_not_skipped(monkeypatch):
     monkeypatch.setattr(prefilter, "FLAT_GROUPS", 64)
-    head, features = Head(48, 8000), clustered(8000, 48)
+    head = Head(48, 8000)
+    features = clustered(8000, 48)
     head.place_labels(features, torch.arange(8000))
     head.scorer.rows.weight.data[::500] *= 5
-    found, exact = (head.topk(features[:100], 5, exact=exact).log_probs.exp() for exact in (False, True))
+    found = head.topk(features[:100], 5).log_probs.exp()
+    exact = head.topk(features[:100], 5, exact=True).log_probs.exp()
     assert (found - exact).abs().max() < 0.1
 
 
@@ -105,34 +118,40 @@ def test_rows_that_all_tie():
     head.write_status(True, 0)
     found = head.topk(torch.randn(3, 16), 5)
     assert_close(found.log_probs.exp(), torch.full((3, 5), 1 / COUNT), atol=0, rtol=0.01)
-    assert all(len(set(row)) == 5 for row in found.labels.tolist())
+    assert all(len(set(labels)) == 5 for labels in found.labels.tolist())
 
 
 def test_threads_change_no_result():
-    head, features, results, before = random_head(COUNT), torch.randn(301, 16), [], torch.get_num_threads()
+    head = random_head(COUNT)
+    features = torch.randn(301, 16)
+    threads_before = torch.get_num_threads()
+    results = []
     for threads in (1, 3):
         torch.set_num_threads(threads)
         results.append(head.topk(features, 3))
-    torch.set_num_threads(before)
+    torch.set_num_threads(threads_before)
     assert_close(*results, atol=0, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_process_and_a_loaders_worker_can_search():
-    head, features = random_head(COUNT), torch.randn(300, 16)
-    expected, context = head.topk(features, 3).labels.tolist(), multiprocessing.get_context("fork")
+    head = random_head(COUNT)
+    features = torch.randn(300, 16)
+    expected = head.topk(features, 3).labels.tolist()
+    context = multiprocessing.get_context("fork")
     results = context.Queue()
     child = context.Process(target=lambda: results.put(head.topk(features, 3).labels.tolist()), daemon=True)
     child.start()
     assert results.get(timeout=60) == expected
     options = {"num_workers": 1, "multiprocessing_context": context, "timeout": 60}
-    loader = DataLoader(features, 300, collate_fn=lambda rows: head.topk(torch.stack(rows), 3).labels, **options)
+    loader = DataLoader(features, 300, collate_fn=lambda batch: head.topk(torch.stack(batch), 3).labels, **options)
     assert next(iter(loader)).tolist() == expected
 
 
 def test_a_table_damaged_unseen_is_never_read_out_of_bounds():
     head = random_head(COUNT, beam_width=4)
-    head.settle_beam(features := torch.randn(20, 16))
+    features = torch.randn(20, 16)
+    head.settle_beam(features)
     tables = [head.scorer.layout.table(level).numpy() for level in range(2)]
     assert not head.topk(features, 3).exact
     tables[0][:, ::3] = tables[1][:, ::2] = 2**30
@@ -146,13 +165,14 @@ def test_other_instructions_and_no_place_for_a_cache(features):
         pytest.skip("needs AVX2")
     # With only a notebook's place for its cache, Numba finds none, as in a read-only installation.
     nowhere = {} if features else {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}
-    run_python("-c", PRODUCTS, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, **nowhere})
+    run_python("-c", INT4_PRODUCTS_SCRIPT, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, **nowhere})
 
 
 @pytest.mark.parametrize("count", [77, 999])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_small_head_is_scored_exactly(count, dtype):
-    head, features = random_head(count, 37).to(dtype), torch.randn(35, 37).to(dtype)
+    head = random_head(count, 37).to(dtype)
+    features = torch.randn(35, 37).to(dtype)
     features[3, 5] = torch.nan
     found = [head.topk(features, k) for k in (1, 6, count)]
     assert_close(tuple(head.topk(features[8], 6)), tuple(part[8] for part in found[1]), atol=0, rtol=0)
@@ -168,13 +188,16 @@ def test_a_small_head_is_scored_exactly(count, dtype):
     ("count", "options"), [(300, {}), (COUNT, {}), (COUNT, {"scan": True}), (COUNT, {"exact": True})]
 )
 def test_a_mask_leaves_the_best_allowed_labels(count, options, share):
-    head, features = Head(64, count), clustered(count, 64)
+    head = Head(64, count)
+    features = clustered(count, 64)
     head.place_labels(features, torch.arange(count))
-    features, masks = features[:300], torch.rand(300, count) < share
+    features = features[:300]
+    masks = torch.rand(300, count) < share
     masks[:, [5, 200]] = True
     for mask in (masks, masks[0]):
         exact = head.log_probs(features).masked_fill(~mask, -torch.inf).log_softmax(1)
-        found, best = head.tree.best(features, 4, mask=mask, **options), exact.topk(4).values
+        best = exact.topk(4).values
+        found = head.tree.best(features, 4, mask=mask, **options)
         assert torch.isclose(exact.gather(1, found.labels), best, atol=1e-4).float().mean() > 0.995
         assert (found.log_probs.exp() - best.exp()).abs().mean() < 0.005
         assert torch.equal(found.log_probs.isinf(), best.isinf())

@@ -1,7 +1,8 @@
-"""Scoring every label of a small head on a CPU, as one compiled function; and the parts that a search shares."""
+"""Scoring every label of a small head on a CPU, as one compiled function; and the steps that `search` shares."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -13,181 +14,299 @@ from ..bounds import Found, Weights
 from ..reference import NO_LABEL, SCALE, SHORTEST
 from .compiling import Array, aligned, called, dot, in_threads, inlined, lean, number, view
 from .heap import offer, sort
+from .search_data import EDITED, SearchIndex, WeightArrays, Workspace
 from .simd import LANES, exp, load, total
-from .tables import either, row_dot, viewed
+from .tables import DigitArrays, by_table_type, row_dot, viewed
 
+# Chosen by hand.
+BATCH_SIZE = 16
+"""The examples that share each read of the rows."""
 PRODUCTS_PER_MICROSECOND = 50_000
-FOUND, GAVE_UP, EDITED = range(3)
-"""How an example ended: with its labels, as too costly or not finite, or at a row that differs from its copy."""
-_NO_MASK, _FIRST_ROW = np.empty((1, 0), np.uint8), np.zeros(1, np.int64)
-_LOWEST = float(np.finfo(float32).min)
+"""Roughly how fast one thread multiplies."""
+
+_NO_MASK = np.empty((1, 0), np.uint8)
+_FIRST_MASK = np.zeros(1, np.int64)
+_LOWEST_FLOAT = float(np.finfo(float32).min)
+
+
+class ExactWorkspace(NamedTuple):
+    """One thread's memory for scoring every label for a batch of examples."""
+
+    centred: Array
+    """`[batch, hidden]`."""
+    queries: Array
+    """`[batch, width]`."""
+    logits: Array
+    """`[batch, labels]`, padded to whole vectors."""
+    scratch_lanes: Array
+    top_logits: Array
+    top_labels: Array
+    """One heap, `[1, k]`."""
 
 
 class Scores:
-    """A tree's exact top labels, from its live weights. A subclass runs another kernel with the same arguments."""
+    """A tree's exact top labels, from its own weights. A subclass runs another kernel with the same arguments."""
 
-    examples_at_once = 16
+    def __init__(self, weights: Weights) -> None:
+        self.weights = WeightArrays(*map(viewed, weights))
+        self.width = len(weights.projection) if len(weights.projection) else len(weights.centre)
+        self.kernel = _score_all
+        self.index: SearchIndex | None = None
+        self.batch_size = BATCH_SIZE
+        self._entry_point: Callable[..., None] | None = None
+        self._idle_workspaces: list[tuple[tuple[int, int, bool], ExactWorkspace | Workspace]] = []
 
-    def __init__(self, live: Weights) -> None:
-        self.live, self.kernel = Weights(*map(viewed, live)), _score_all
-        self.width = len(live.projection) or len(live.centre)
-        self.copy: Any = None
-        self._compiled: Any = None
-        self._spare: list[tuple[object, Any]] = []
-
-    def search(self, features: Tensor, k: int, scan: bool, mask: Tensor | None = None, haste: float = 0.0) -> Found:
+    def search(
+        self, features: Tensor, k: int, full_scan: bool, mask: Tensor | None = None, early_stop_margin: float = 0.0
+    ) -> Found:
         """Return the best `k` labels for `[n, hidden]` features.
 
         Args:
-            scan: Pass over no group.
+            full_scan: Skip no group.
             mask: `[n or 1, labels]`, true where a label is allowed.
-            haste: One of `bounds.EARLY_STOP_MARGINS`.
+            early_stop_margin: One of `bounds.EARLY_STOP_MARGINS`.
         """
-        inputs = (features if features.dtype is torch.float32 else features.float()).contiguous().numpy(force=True)
-        n, masks = len(inputs), _NO_MASK if mask is None else view(mask.view(torch.uint8))
-        if inputs.shape[1:] != self.live.centre.shape:
-            raise ValueError(f"features has the shape {inputs.shape}, but must be [n, {len(self.live.centre)}]")
-        rows = _FIRST_ROW if n == 1 else np.zeros(n, np.int64) if len(masks) == 1 else np.arange(n)
-        log_probs, labels, normalisers = np.empty((n, k), float32), np.empty((n, k), np.int64), np.empty(n, float32)
-        parts = inputs, rows, log_probs, labels, normalisers, (endings := np.zeros(n, np.uint8))
+        # One example takes only microseconds, so this avoids every call that it can.
+        if features.dtype is not torch.float32:
+            features = features.float()
+        inputs = features.contiguous().numpy(force=True)
+        if inputs.shape[1:] != self.weights.centre.shape:
+            raise ValueError(f"features has the shape {inputs.shape}, but must be [n, {len(self.weights.centre)}]")
+        n = len(inputs)
+
+        masks = _NO_MASK if mask is None else view(mask.view(torch.uint8))
         if n == 1:
-            self.run(*parts, masks, haste, scan)
+            mask_ids = _FIRST_MASK
+        elif len(masks) == 1:
+            mask_ids = np.zeros(n, np.int64)
         else:
-            in_threads(self.run, parts, masks, haste, scan, microseconds=n * self.microseconds(scan))
-        found = torch.from_numpy(log_probs), torch.from_numpy(labels), torch.from_numpy(normalisers)
-        if not any(endings.data):
-            return Found(*found)
-        return Found(*found, torch.from_numpy(endings.nonzero()[0]), EDITED in endings)
+            mask_ids = np.arange(n)
 
-    def run(self, *given: Any) -> None:
-        """Call the kernel, with working memory that no other thread has. One example takes only microseconds."""
-        n, k = given[3].shape
-        if not n and self._compiled:
+        log_probs = np.empty((n, k), float32)
+        labels = np.empty((n, k), np.int64)
+        normalisers = np.empty(n, float32)
+        statuses = np.zeros(n, np.uint8)
+        if n == 1:
+            self.run(inputs, mask_ids, log_probs, labels, normalisers, statuses, masks, early_stop_margin, full_scan)
+        else:
+            parts = inputs, mask_ids, log_probs, labels, normalisers, statuses
+            microseconds = n * self.microseconds(full_scan)
+            in_threads(self.run, parts, masks, early_stop_margin, full_scan, microseconds=microseconds)
+
+        results = torch.from_numpy(log_probs), torch.from_numpy(labels), torch.from_numpy(normalisers)
+        if not any(statuses.data):
+            return Found(*results)
+        return Found(*results, unfinished=torch.from_numpy(statuses.nonzero()[0]), saw_edit=EDITED in statuses)
+
+    def run(
+        self,
+        features: Array,
+        mask_ids: Array,
+        log_probs: Array,
+        labels: Array,
+        normalisers: Array,
+        statuses: Array,
+        masks: Array,
+        early_stop_margin: float,
+        full_scan: bool,
+    ) -> None:
+        """Call the kernel, with a workspace that no other thread has.
+
+        Args:
+            features: float32 `[n, hidden]`.
+            mask_ids: `[n]`: each example's index in `masks`.
+            log_probs: `[n, k]`. The kernel writes this, `[n, k]` `labels`, and `[n]` `normalisers` and `statuses`.
+            masks: uint8 `[masks, labels]`; or `[1, 0]` if every label is allowed.
+        """
+        n, k = labels.shape
+        if not n and self._entry_point is not None:
             return
-        wanted = max(1, min(n, self.examples_at_once)), k, given[-1]
-        try:
-            shape, work = self._spare.pop()
+        settings = max(1, min(n, self.batch_size)), k, full_scan
+        try:  # Another thread could take the last one between a check and the pop.
+            old_settings, work = self._idle_workspaces.pop()
         except IndexError:
-            shape = None
-        if shape != wanted:
-            work = self.new_work(*wanted)
-        if self._compiled is None:  # The types never change, so they need not be found on each call.
-            self._compiled = self.kernel.compile(tuple(map(numba.typeof, (*given, work, self.live, self.copy))))
-        self._compiled(*given, work, self.live, self.copy)
-        self._spare.append((wanted, work))
+            old_settings = None
+        if old_settings != settings:
+            work = self.new_workspace(*settings)
 
-    def new_work(self, size: int, k: int, scan: bool) -> Any:
-        """Return the memory that the kernel needs for `size` examples at once."""
-        count, width = len(self.live.bias), self.width
-        inputs = aligned(size, len(self.live.centre)), aligned(size, width)
-        return *inputs, aligned(size, count + -count % LANES), aligned(LANES), aligned(1, k), np.empty((1, k), np.int64)
+        arguments = (
+            features,
+            mask_ids,
+            log_probs,
+            labels,
+            normalisers,
+            statuses,
+            masks,
+            early_stop_margin,
+            full_scan,
+            work,
+            self.weights,
+            self.index,
+        )
+        if self._entry_point is None:  # The types never change, so Numba need not find them on each call.
+            self._entry_point = self.kernel.compile(tuple(map(numba.typeof, arguments)))
+        self._entry_point(*arguments)
+        self._idle_workspaces.append((settings, work))
 
-    def microseconds(self, scan: bool) -> float:
+    def new_workspace(self, batch: int, k: int, full_scan: bool) -> ExactWorkspace | Workspace:
+        """Return the memory that the kernel needs for `batch` examples at once."""
+        label_count = len(self.weights.bias)
+        padding = -label_count % LANES
+        return ExactWorkspace(
+            centred=aligned(batch, len(self.weights.centre)),
+            queries=aligned(batch, self.width),
+            logits=aligned(batch, label_count + padding),
+            scratch_lanes=aligned(LANES),
+            top_logits=aligned(1, k),
+            top_labels=np.empty((1, k), np.int64),
+        )
+
+    def microseconds(self, full_scan: bool) -> float:
         """Return roughly how long an example takes."""
-        return float(len(self.live.bias) * self.width + np.size(self.live.projection)) / PRODUCTS_PER_MICROSECOND
+        products = len(self.weights.bias) * self.width + self.weights.projection.size
+        return products / PRODUCTS_PER_MICROSECOND
 
 
 @called
-def multiply(matrix: Array, vectors: Array, count: int, out: Array) -> None:
-    """Write the products of the first `count` vectors with a matrix's rows. Each is the same in any batch."""
-    last = len(matrix) - 1
+def _multiply_dense(matrix: Array, vectors: Array, count: int, out: Array) -> None:
+    """Write `vectors[:count] @ matrix.T` to `out`.
+
+    Four rows (a to d) and two vectors (u and v) are multiplied at a time. At the edges the last row or vector is
+    repeated, so that every product takes the same instructions, and is the same in any batch.
+    """
+    last_row = len(matrix) - 1
     for a in range(0, len(matrix), 4):
-        b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
-        for e in range(0, count, 2):
-            f = min(e + 1, count - 1)
-            ae = be = ce = de = af = bf = cf = df = float32(0)
+        b = min(a + 1, last_row)
+        c = min(a + 2, last_row)
+        d = min(a + 3, last_row)
+        for u in range(0, count, 2):
+            v = min(u + 1, count - 1)
+            sum_au = sum_bu = sum_cu = sum_du = float32(0)
+            sum_av = sum_bv = sum_cv = sum_dv = float32(0)
             for column in range(matrix.shape[1]):
-                w, x = number(matrix[a, column]), number(matrix[b, column])
-                y, z = number(matrix[c, column]), number(matrix[d, column])
-                u, v = vectors[e, column], vectors[f, column]
-                ae, be, ce, de = ae + w * u, be + x * u, ce + y * u, de + z * u
-                af, bf, cf, df = af + w * v, bf + x * v, cf + y * v, df + z * v
-            out[f, a], out[f, b], out[f, c], out[f, d] = af, bf, cf, df
-            out[e, a], out[e, b], out[e, c], out[e, d] = ae, be, ce, de
+                weight_a = number(matrix[a, column])
+                weight_b = number(matrix[b, column])
+                weight_c = number(matrix[c, column])
+                weight_d = number(matrix[d, column])
+                value_u = vectors[u, column]
+                value_v = vectors[v, column]
+                sum_au += weight_a * value_u
+                sum_bu += weight_b * value_u
+                sum_cu += weight_c * value_u
+                sum_du += weight_d * value_u
+                sum_av += weight_a * value_v
+                sum_bv += weight_b * value_v
+                sum_cv += weight_c * value_v
+                sum_dv += weight_d * value_v
+            out[v, a], out[v, b], out[v, c], out[v, d] = sum_av, sum_bv, sum_cv, sum_dv
+            out[u, a], out[u, b], out[u, c], out[u, d] = sum_au, sum_bu, sum_cu, sum_du
 
 
 @called
-def _multiply_digits(table: Any, vectors: Array, count: int, out: Array) -> None:
+def _multiply_digits(table: DigitArrays, vectors: Array, count: int, out: Array) -> None:
     for row in range(len(table.offsets) - 1):
-        for e in range(count):
-            out[e, row] = row_dot(table, row, vectors, e)
+        for vector in range(count):
+            out[vector, row] = row_dot(table, row, vectors, vector)
 
 
-multiply_rows = either(multiply, _multiply_digits)
+_multiply_rows = by_table_type(_multiply_dense, _multiply_digits)
 
 
 @called
-def project(features: Array, live: Any, centred: Array, queries: Array) -> None:
-    """Do `reference.project`, or copy the features if there is no projection."""
-    for e in range(len(features)):
+def project(features: Array, weights: WeightArrays, centred: Array, queries: Array) -> None:
+    """Write `reference.project` of the features to `queries`, or a copy if there is no projection."""
+    has_projection = len(weights.projection) > 0
+    for example in range(len(features)):
         for column in range(features.shape[1]):
-            if len(live.projection):
-                centred[e, column] = features[e, column] - number(live.centre[column])
+            if has_projection:
+                centred[example, column] = features[example, column] - number(weights.centre[column])
             else:
-                queries[e, column] = features[e, column]
-    multiply(live.projection, centred, len(features), queries)
-    for e in range(len(features) if len(live.projection) else 0):
-        factor = float32(SCALE / max(math.sqrt(dot(queries, e, queries, e)), SHORTEST))
+                queries[example, column] = features[example, column]
+    if not has_projection:
+        return
+    _multiply_dense(weights.projection, centred, len(features), queries)
+    for example in range(len(features)):
+        norm = math.sqrt(dot(queries, example, queries, example))
+        factor = float32(SCALE / max(norm, SHORTEST))
         for column in range(queries.shape[1]):
-            queries[e, column] *= factor
+            queries[example, column] *= factor
 
 
 @inlined
-def logit(product: float32, live: Any, label: int) -> float32:
-    return product * (number(live.scales[label, 0]) if len(live.scales) else float32(1)) + number(live.bias[label])
+def logit(product: float32, weights: WeightArrays, label: int) -> float32:
+    """Return a label's logit, given the product of its stored row with a query."""
+    scale = number(weights.scales[label, 0]) if len(weights.scales) else float32(1)
+    return product * scale + number(weights.bias[label])
 
 
 @called
-def finish(scores: Array, ids: Array, row: int, normaliser: float32, log_probs: Array, labels: Array) -> None:
-    """Write a heap's best entries as one example's results. If it is not full, other labels follow with -inf."""
-    sort(scores, ids, row)
-    spare = 0
-    for place in range(len(labels)):
-        log_probs[place], labels[place] = scores[row, place] - normaliser, ids[row, place]
-        if labels[place] < 0:
-            other = 0
-            while other < place:
-                other, spare = (0, spare + 1) if labels[other] == spare else (other + 1, spare)
-            log_probs[place], labels[place] = normaliser if math.isnan(normaliser) else -np.inf, spare
+def write_results(
+    top_logits: Array, top_labels: Array, heap: int, normaliser: float32, log_probs: Array, labels: Array
+) -> None:
+    """Sort one heap into an example's `[k]` results. If it is not full, other labels follow with -inf."""
+    sort(top_logits, top_labels, heap)
+    filler = 0
+    for rank in range(len(labels)):
+        log_probs[rank] = top_logits[heap, rank] - normaliser
+        labels[rank] = top_labels[heap, rank]
+        if labels[rank] >= 0:
+            continue
+        # Find the lowest label that is not among the results yet.
+        earlier = 0
+        while earlier < rank:
+            if labels[earlier] == filler:
+                filler += 1
+                earlier = 0
+            else:
+                earlier += 1
+        log_probs[rank] = normaliser if math.isnan(normaliser) else -np.inf
+        labels[rank] = filler
 
 
 @lean
 def _score_all(
     features: Array,
-    rows: Array,
+    mask_ids: Array,
     log_probs: Array,
     labels: Array,
     normalisers: Array,
-    endings: Array,
+    statuses: Array,
     masks: Array,
-    haste: float,
-    scan: bool,
-    work: Any,
-    live: Any,
-    copy: None,
+    early_stop_margin: float,
+    full_scan: bool,
+    work: ExactWorkspace,
+    weights: WeightArrays,
+    index: None,
 ) -> None:
-    centred, queries, logits, lanes, scores, ids = work
-    count, k, size = len(live.bias), labels.shape[1], len(queries)
-    for start in range(0, len(features), size):
-        n = min(size, len(features) - start)
-        project(features[start : start + n], live, centred, queries)
-        multiply_rows(live.rows, queries, n, logits)
-        for e in range(n):
-            own = logits[e]
-            for label in range(count):
-                own[label] = logit(own[label], live, label)
+    """Write each example's exact top k and normaliser. `Scores.run` describes the arguments."""
+    label_count = len(weights.bias)
+    k = labels.shape[1]
+    batch_size = len(work.queries)
+    for start in range(0, len(features), batch_size):
+        n = min(batch_size, len(features) - start)
+        project(features[start : start + n], weights, work.centred, work.queries)
+        _multiply_rows(weights.rows, work.queries, n, work.logits)
+        for example in range(n):
+            output = start + example
+            logits = work.logits[example]
+            for label in range(label_count):
+                logits[label] = logit(logits[label], weights, label)
             for label in range(masks.shape[1]):
-                own[label] = own[label] if masks[rows[start + e], label] else -np.inf
-            for label in range(count, len(own)):
-                own[label] = -np.inf
-            for place in range(k):
-                scores[0, place], ids[0, place] = _LOWEST, -1
-            best, mass = float32(NO_LABEL), 0.0
-            for first in range(0, count, LANES):
-                offer(scores, ids, 0, load(own, first), first, lanes)
-            for place in range(k):
-                best = max(best, scores[0, place])
-            for first in range(0, count, LANES):
-                mass += total(exp(load(own, first) - best))
-            normalisers[start + e] = best + math.log(mass)
-            finish(scores, ids, 0, normalisers[start + e], log_probs[start + e], labels[start + e])
+                logits[label] = logits[label] if masks[mask_ids[output], label] else -np.inf
+            for label in range(label_count, len(logits)):
+                logits[label] = -np.inf
+
+            for rank in range(k):
+                work.top_logits[0, rank] = _LOWEST_FLOAT
+                work.top_labels[0, rank] = -1
+            for first in range(0, label_count, LANES):
+                offer(work.top_logits, work.top_labels, 0, load(logits, first), first, work.scratch_lanes)
+
+            best = float32(NO_LABEL)
+            for rank in range(k):
+                best = max(best, work.top_logits[0, rank])
+            mass = 0.0
+            for first in range(0, label_count, LANES):
+                mass += total(exp(load(logits, first) - best))
+            normalisers[output] = best + math.log(mass)
+            write_results(work.top_logits, work.top_labels, 0, normalisers[output], log_probs[output], labels[output])

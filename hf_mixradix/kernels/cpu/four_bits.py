@@ -1,7 +1,10 @@
-"""Rows in four bits and queries in eight, whose products a processor finds quickly and roughly."""
+"""Symmetric quantisation of rows to four bits and of queries to eight, for fast approximate dot products.
+
+A *tile* is 16 quantised rows, interleaved so that one vector operation serves them all. With `product` from
+`tile_products`, `row @ query` is about `(product + correction) * row_scale * query_scale`.
+"""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,54 +13,78 @@ from numpy import float32
 from torch import Tensor
 
 from .compiling import Array, aligned, called, inlined
-from .simd import LANES, STEP, products, store
+from .int4_products import COLUMNS_PER_LOOP, tile_products
+from .simd import LANES, store
+
+INT4_MAX = 7
+INT8_MAX = 127
+ZERO_POINT = 8
+"""Added to each four-bit weight, since the processor multiplies unsigned bytes with signed ones."""
+COLUMNS_PER_PACKED_WORD = 8
+"""The four-bit weights in 32 bits."""
+_SMALLEST_SCALE = 1e-30
 
 
-def new_tiles(count: int, width: int) -> Array:
-    """Return room for `count` tiles of 16 rows."""
-    return aligned(count, -(-width // STEP) * STEP // 8, LANES, 4, dtype=np.uint8)
+def empty_tiles(count: int, width: int) -> Array:
+    """Return room for `count` tiles, in the layout of `tile_products`."""
+    padding = -width % COLUMNS_PER_LOOP
+    return aligned(count, (width + padding) // COLUMNS_PER_PACKED_WORD, LANES, 4, dtype=np.uint8)
 
 
-def rounded(rows: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-    """Return `[..., width]` rows as whole numbers from -7 to 7, and the step of each, in `dtype`."""
-    steps = (rows.abs().amax(-1) / 7).to(dtype)
-    return (rows / steps.clamp_min(1e-30).unsqueeze(-1)).round_(), steps
+def quantise_rows(rows: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """Return `[..., width]` rows rounded to integers from -7 to 7, still as floats, and `[...]` scales in `dtype`."""
+    scales = (rows.abs().amax(-1) / INT4_MAX).to(dtype)
+    quantised = (rows / scales.clamp_min(_SMALLEST_SCALE).unsqueeze(-1)).round_()
+    return quantised, scales
 
 
-def pack(whole: Tensor, tiles: Array) -> None:
-    """Write `[16 * tiles, width]` whole numbers in the layout of `simd.products`, each raised by 8."""
-    nibbles = F.pad(whole.to(torch.int8) + 8, (0, -whole.shape[1] % STEP)).view(torch.int32)
-    words = nibbles[:, ::2] | nibbles[:, 1::2] << 4
-    torch.from_numpy(tiles).view(torch.int32).squeeze(3).copy_(words.unflatten(0, (-1, LANES)).mT)
+def pack(quantised: Tensor, tiles: Array) -> None:
+    """Write `[16 * len(tiles), width]` quantised rows to `tiles`."""
+    padding = -quantised.shape[1] % COLUMNS_PER_LOOP
+    unsigned = F.pad(quantised.to(torch.int8) + ZERO_POINT, (0, padding))
+    words = unsigned.view(torch.int32)  # Four columns each.
+    packed = words[:, ::2] | words[:, 1::2] << 4  # Eight columns each.
+    interleaved = packed.unflatten(0, (-1, LANES)).mT  # [tiles, width / 8, 16]
+    torch.from_numpy(tiles).view(torch.int32).squeeze(3).copy_(interleaved)
 
 
 @inlined
-def round_query(values: Array, query: Array) -> tuple[float32, float32, float32]:
-    """Write `[width]` values as the int8 `query`. Return its step, the sum that undoes the rows' 8, and its length."""
-    bits, squares, whole = np.int32(0), float32(0), np.int32(0)
-    for column in range(len(values)):
+def quantise_query(query: Array, out: Array) -> tuple[float32, float32, float32]:
+    """Write a `[width]` query to the int8 `[padded width]` array `out`.
+
+    Returns:
+        Its scale; the correction that removes the rows' zero point from a product; and its norm.
+    """
+    largest_bits = np.int32(0)
+    squared_norm = float32(0)
+    for column in range(len(query)):
         # Floats of one sign are ordered as their bits are, and a maximum of integers vectorises.
-        bits = max(bits, float32(abs(values[column])).view(np.int32))
-        squares += values[column] * values[column]
-    step = max(np.int32(bits).view(float32), float32(1e-30)) / float32(127)
-    factor = float32(1) / step
-    for column in range(len(values)):
-        query[column] = np.int8(np.rint(values[column] * factor))
-        whole = np.int32(whole + query[column])
-    for column in range(len(values), len(query)):
-        query[column] = 0
-    return step, float32(-8 * whole), float32(math.sqrt(squares))
+        largest_bits = max(largest_bits, float32(abs(query[column])).view(np.int32))
+        squared_norm += query[column] * query[column]
+    largest = np.int32(largest_bits).view(float32)
+    scale = max(largest, float32(_SMALLEST_SCALE)) / float32(INT8_MAX)
+
+    inverse_scale = float32(1) / scale
+    quantised_sum = np.int32(0)
+    for column in range(len(query)):
+        out[column] = np.int8(np.rint(query[column] * inverse_scale))
+        quantised_sum = np.int32(quantised_sum + out[column])
+    for column in range(len(query), len(out)):
+        out[column] = 0
+    return scale, float32(-ZERO_POINT * quantised_sum), float32(math.sqrt(squared_norm))
 
 
 @called
-def multiply_tile(codes: Array, tile: int, queries: Array, examples: Any, out: Array) -> None:
-    """Write a tile's products with some examples' queries to the rows of `[examples, 16]` `out`."""
-    fours = len(examples) // 4 * 4
-    for i in range(0, fours, 4):
-        found = products(codes, tile, queries, (examples[i], examples[i + 1], examples[i + 2], examples[i + 3]))
-        store(out, i * LANES, found[0])
-        store(out, (i + 1) * LANES, found[1])
-        store(out, (i + 2) * LANES, found[2])
-        store(out, (i + 3) * LANES, found[3])
-    for i in range(fours, len(examples)):
-        store(out, i * LANES, products(codes, tile, queries, (examples[i],))[0])
+def multiply_tile(tiles: Array, tile: int, queries: Array, examples: Array, out: Array) -> None:
+    """Write the products of `tiles[tile]` with `queries[examples]` to `[len(examples), 16]` `out`."""
+    # Four queries at a time share the work of unpacking the tile.
+    in_fours = len(examples) // 4 * 4
+    for i in range(0, in_fours, 4):
+        four_examples = (examples[i], examples[i + 1], examples[i + 2], examples[i + 3])
+        products = tile_products(tiles, tile, queries, four_examples)
+        store(out, i * LANES, products[0])
+        store(out, (i + 1) * LANES, products[1])
+        store(out, (i + 2) * LANES, products[2])
+        store(out, (i + 3) * LANES, products[3])
+    for i in range(in_fours, len(examples)):
+        store(out, i * LANES, tile_products(tiles, tile, queries, (examples[i],))[0])

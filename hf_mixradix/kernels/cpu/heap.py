@@ -1,43 +1,51 @@
-"""Keeping the best few of many scores, in Numba. A heap's least score comes first."""
+"""Min-heaps that keep the top k of many scores, in Numba.
 
-from typing import Any
+A heap is one row of `[heaps, k]` `scores`, with the same row of `ids`. Its lowest score is in column 0.
+"""
 
 from numpy import float32
 
 from .compiling import Array, inlined
-from .simd import above, first_bit, store
+from .simd import Vector, above, first_bit, store
 
 
 @inlined
-def sift(scores: Array, ids: Array, row: int, size: int, score: float32, new: int) -> None:
-    """Replace the least entry of the heap in the first `size` columns of a row."""
-    place = 0
-    while 2 * place + 1 < size:
-        left = 2 * place + 1
-        child = left + (scores[row, min(left + 1, size - 1)] < scores[row, left])
+def sift(scores: Array, ids: Array, row: int, size: int, score: float32, new_id: int) -> None:
+    """Replace the lowest entry of the heap in the first `size` columns of a row, and sift the new one down."""
+    position = 0
+    while 2 * position + 1 < size:
+        left = 2 * position + 1
+        right = min(left + 1, size - 1)
+        child = left + int(scores[row, right] < scores[row, left])  # A branch here could not be predicted.
         if scores[row, child] >= score:
             break
-        scores[row, place], ids[row, place] = scores[row, child], ids[row, child]
-        place = child
-    scores[row, place], ids[row, place] = score, new
+        scores[row, position], ids[row, position] = scores[row, child], ids[row, child]
+        position = child
+    scores[row, position], ids[row, position] = score, new_id
 
 
 @inlined
-def offer(scores: Array, ids: Array, row: int, vector: Any, first: int, lanes: Array) -> None:
-    """Add those of a vector's scores that beat the heap's least. Their ids count from `first`; `lanes` is scratch."""
-    bits = above(vector, scores[row, 0])
-    if bits:
-        store(lanes, 0, vector)
-    while bits:
-        lane = first_bit(bits)
-        sift(scores, ids, row, scores.shape[1], lanes[lane], first + lane)
-        bits &= (bits - 1) & above(vector, scores[row, 0])
+def offer(scores: Array, ids: Array, row: int, vector: Vector, first_id: int, scratch: Array) -> None:
+    """Push those of a vector's 16 scores that beat the heap's lowest.
+
+    Args:
+        first_id: The id of the vector's first lane. The others follow in order.
+        scratch: float32 `[16]`.
+    """
+    better_lanes = above(vector, scores[row, 0])
+    if better_lanes:
+        store(scratch, 0, vector)
+    while better_lanes:
+        lane = first_bit(better_lanes)
+        sift(scores, ids, row, scores.shape[1], scratch[lane], first_id + lane)
+        # Drop this lane, and any that no longer beat the heap's lowest.
+        better_lanes &= (better_lanes - 1) & above(vector, scores[row, 0])
 
 
 @inlined
 def sort(scores: Array, ids: Array, row: int) -> None:
-    """Turn a heap into a list, best first."""
+    """Heapsort a row in place, best first."""
     for size in range(scores.shape[1] - 1, 0, -1):
-        score, last = scores[row, size], ids[row, size]
+        last_score, last_id = scores[row, size], ids[row, size]
         scores[row, size], ids[row, size] = scores[row, 0], ids[row, 0]
-        sift(scores, ids, row, size, score, last)
+        sift(scores, ids, row, size, last_score, last_id)

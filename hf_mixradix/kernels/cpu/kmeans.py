@@ -1,4 +1,6 @@
-"""K-means by cosine, with a limit on each cluster's size. It uses no global random state."""
+"""Spherical k-means, with a limit on each cluster's size. It uses no global random state."""
+
+import math
 
 import numpy as np
 import torch
@@ -8,106 +10,176 @@ from torch import Tensor
 
 from ..reference import BLOCK, NO_LABEL
 from .compiling import Array, compiled, in_threads, view
-from .four_bits import multiply_tile, new_tiles, pack, round_query, rounded
+from .four_bits import COLUMNS_PER_PACKED_WORD, empty_tiles, multiply_tile, pack, quantise_query, quantise_rows
 from .heap import offer
-from .simd import LANES, load, only
+from .simd import LANES, keep_lanes, load
 
-ROUNDS = 8
-POINTS_PER_CENTRE = 64
-"""Centres are fitted on this many vectors each, so the rounds cost the same at any count of vectors."""
+# Chosen by hand.
+ITERATIONS = 8
+SAMPLES_PER_CENTROID = 64
+"""Centroids are fitted on this many vectors each, so the iterations cost the same at any count of vectors."""
 CHOICES = 8
-MANY_CENTRES = 256
-"""From here on a CPU compares vectors with centres in a few bits."""
-FREE_ROOM = 4
-"""A cluster that is free to follow the vectors' own topics may be this many times as large as the mean."""
-SMALL = 0.5
-"""A free cluster with under this share of the mean size gives its centre to a vector that fits its own badly."""
+"""The nearest centroids that a vector tries in one round of `assign_with_room`."""
+STALLED_SHARE = 0.9
+"""A round of `assign_with_room` that leaves more than this share of its vectors unassigned has stalled."""
+MIN_CENTROIDS_TO_QUANTISE = 256
+"""From here on a CPU compares int8 vectors with four-bit centroids."""
+MAX_SIZE_RATIO = 4
+"""With no capacity, a cluster may be this many times as large as the mean, so that it can follow a topic."""
+RESEED_SIZE_RATIO = 0.5
+"""With no capacity, a cluster under this share of the mean size is reseeded at a vector far from its own centroid."""
+VECTORS_PER_BATCH = 64
+"""These share each read of a tile of centroids."""
+PACKED_BYTES_PER_MICROSECOND = 300_000
+"""Roughly how fast one thread multiplies four-bit centroids with a vector."""
+
+_EMPTY_CLUSTER_WEIGHT = 1e-6
+"""The weight of the old centroid in the new one, so that an empty cluster keeps its centroid."""
 
 
 def k_means(vectors: Tensor, count: int, capacity: int | None = None) -> Tensor:
-    """Return one of `count` clusters for each of `[n, width]` vectors.
+    """Return the `[n]` cluster, out of `count`, of each of `[n, width]` vectors.
 
     Args:
-        capacity: The most vectors in a cluster. With it the clusters are made even, and without it they are free.
+        capacity: The most vectors in a cluster. With it the clusters are balanced.
     """
-    n, device = len(vectors), vectors.device
+    n = len(vectors)
     if n <= count:
-        return torch.arange(n, device=device)
-    shuffled = torch.randperm(n, generator=torch.Generator().manual_seed(n)).to(device)
-    sample = F.normalize(vectors[shuffled[: count * POINTS_PER_CENTRE]].float())
-    centres, share = sample[:count], -(-len(sample) // count)
-    for turn in range(ROUNDS):
-        if capacity:
-            homes = assign_with_room(sample, centres, torch.full((count,), share))
-        else:
-            fits, homes = (part[:, 0] for part in nearest(sample, centres, 1))
-        centres = F.normalize((1e-6 * centres).index_add_(0, homes, sample))
-        if not capacity and 0 < turn < ROUNDS - 2:
-            small = torch.bincount(homes, minlength=count) < SMALL * share
-            centres[small] = sample[fits.argsort()[: int(small.sum())]]
-    return assign_with_room(vectors, centres, torch.full((count,), min(n, capacity or FREE_ROOM * n // count + 1)))
+        return torch.arange(n, device=vectors.device)
+    order = torch.randperm(n, generator=torch.Generator().manual_seed(n)).to(vectors.device)
+    sample = F.normalize(vectors[order[: count * SAMPLES_PER_CENTROID]].float())
+    if capacity:
+        centroids = _balanced_centroids(sample, count)
+    else:
+        centroids = _unbalanced_centroids(sample, count)
+        capacity = MAX_SIZE_RATIO * n // count + 1
+    return assign_with_room(vectors, centroids, torch.full((count,), min(n, capacity)))
 
 
-def assign_with_room(vectors: Tensor, centres: Tensor, room: Tensor) -> Tensor:
-    """Give each vector its most similar centre that has room left; the more similar vector wins a contest.
+def _balanced_centroids(sample: Tensor, count: int) -> Tensor:
+    """Return `[count, width]` centroids for clusters of equal size, given shuffled unit vectors."""
+    centroids = sample[:count]
+    room = torch.full((count,), math.ceil(len(sample) / count))
+    for _ in range(ITERATIONS):
+        clusters = assign_with_room(sample, centroids, room)
+        centroids = _updated_centroids(centroids, sample, clusters)
+    return centroids
+
+
+def _unbalanced_centroids(sample: Tensor, count: int) -> Tensor:
+    """Return `[count, width]` centroids for clusters of any size, given shuffled unit vectors."""
+    centroids = sample[:count]
+    mean_size = math.ceil(len(sample) / count)
+    for iteration in range(ITERATIONS):
+        similarities, choices = nearest(sample, centroids, 1)
+        clusters = choices[:, 0]
+        centroids = _updated_centroids(centroids, sample, clusters)
+        if 0 < iteration < ITERATIONS - 2:
+            is_small = torch.bincount(clusters, minlength=count) < RESEED_SIZE_RATIO * mean_size
+            farthest = similarities[:, 0].argsort()[: int(is_small.sum())]
+            centroids[is_small] = sample[farthest]
+    return centroids
+
+
+def _updated_centroids(centroids: Tensor, sample: Tensor, clusters: Tensor) -> Tensor:
+    sums = (_EMPTY_CLUSTER_WEIGHT * centroids).index_add_(0, clusters, sample)
+    return F.normalize(sums)
+
+
+def assign_with_room(vectors: Tensor, centroids: Tensor, room: Tensor) -> Tensor:
+    """Return the `[n]` most similar centroid that has room left. Where vectors compete, the more similar wins.
 
     Args:
         vectors: `[n, width]`.
-        centres: `[k, width]`.
+        centroids: `[k, width]`.
         room: `[k]`, with a sum of at least n.
     """
-    left, homes, waiting = room.numpy(force=True).copy(), np.full(len(vectors), -1), np.arange(len(vectors))
-    while before := len(waiting):
-        free = left.nonzero()[0]
-        some = vectors if before == len(vectors) else vectors[waiting]
-        fits, choices = (part.numpy(force=True) for part in nearest(some, centres[free], min(CHOICES, len(free))))
-        _seat(np.argsort(-fits, axis=None), waiting, free[choices], left, homes)
-        waiting = waiting[homes[waiting] < 0]
-        if len(waiting) > 0.9 * before:
-            # Near-identical vectors all want the same few centres, and would take quadratic time to seat.
-            homes[waiting] = np.searchsorted(left.cumsum(), np.arange(len(waiting)), side="right")
+    room_left = room.numpy(force=True).copy()
+    clusters = np.full(len(vectors), -1)
+    unassigned = np.arange(len(vectors))
+    while len(unassigned):
+        count_before = len(unassigned)
+        with_room = room_left.nonzero()[0]
+        pending = vectors if count_before == len(vectors) else vectors[unassigned]
+        similarities, choices = nearest(pending, centroids[with_room], min(CHOICES, len(with_room)))
+        best_first = np.argsort(-similarities.numpy(force=True), axis=None)
+        _assign_greedily(best_first, unassigned, with_room[choices.numpy(force=True)], room_left, clusters)
+        unassigned = unassigned[clusters[unassigned] < 0]
+        if len(unassigned) > STALLED_SHARE * count_before:
+            # Near-identical vectors all want the same few centroids, and would take quadratic time. Fill up in order.
+            clusters[unassigned] = np.searchsorted(room_left.cumsum(), np.arange(len(unassigned)), side="right")
             break
-    return torch.from_numpy(homes).to(vectors.device)
-
-
-def nearest(vectors: Tensor, centres: Tensor, choices: int) -> tuple[Tensor, Tensor]:
-    """Return the `[n, choices]` highest products of each vector's direction with centres, and those centres."""
-    pieces = vectors.detach().split(max(1, BLOCK // max(centres.shape)))
-    if not vectors.is_cpu or len(centres) < MANY_CENTRES:
-        products = (F.normalize(piece.float()) @ centres.T for piece in pieces)
-        best = [part.max(1, keepdim=True) if choices == 1 else part.topk(choices) for part in products]
-        return torch.cat([part.values for part in best]), torch.cat([part.indices for part in best])
-    whole, steps = rounded(F.pad(centres.detach(), (0, 0, 0, -len(centres) % LANES)))
-    pack(whole, codes := new_tiles(len(whole) // LANES, whole.shape[1]))
-    fits, found = torch.full((len(vectors), choices), NO_LABEL), torch.zeros(len(vectors), choices, dtype=torch.long)
-    for piece in zip(*(tensor.split(BLOCK // whole.shape[1]) for tensor in (vectors, fits, found)), strict=True):
-        parts, work = (view(piece[0].float()), *map(view, piece[1:])), len(piece[0]) * codes.size / 300_000
-        in_threads(_nearest, parts, codes, steps.numpy(), len(centres), microseconds=work)
-    return fits, found
+    return torch.from_numpy(clusters).to(vectors.device)
 
 
 @compiled
-def _nearest(vectors: Array, fits: Array, found: Array, codes: Array, steps: Array, count: int) -> None:
-    size = 64
-    queries, terms = np.empty((size, 8 * codes.shape[1]), np.int8), np.empty((size, 2), float32)
-    examples, wholes, lanes = np.empty(size, np.int64), np.empty((size, LANES), float32), np.empty(LANES, float32)
-    for start in range(0, len(vectors), size):
-        n = min(size, len(vectors) - start)
-        for e in range(n):
-            step, zero, length = round_query(vectors[start + e], queries[e])
-            examples[e], terms[e, 0], terms[e, 1] = e, zero, step / max(length, float32(1e-12))
-        for tile in range(len(codes)):
-            multiply_tile(codes, tile, queries, examples[:n], wholes)
-            own, real = load(steps, tile * LANES), (1 << min(LANES, count - tile * LANES)) - 1
-            for e in range(n):
-                scores = (load(wholes, e * LANES) + terms[e, 0]) * own * terms[e, 1]
-                offer(fits, found, start + e, only(scores, real), tile * LANES, lanes)
+def _assign_greedily(order: Array, vector_ids: Array, choices: Array, room: Array, clusters: Array) -> None:
+    """Update `clusters` and `room`, trying the flat entries of `[len(vector_ids), choices]` `choices` in `order`."""
+    for entry in order:
+        position, rank = divmod(entry, choices.shape[1])
+        vector = vector_ids[position]
+        cluster = choices[position, rank]
+        if clusters[vector] < 0 and room[cluster] > 0:
+            clusters[vector] = cluster
+            room[cluster] -= 1
+
+
+def nearest(vectors: Tensor, centroids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return the `[n, k]` highest products of each normalised vector with centroids, and those centroids' indices.
+
+    The `k` are in no particular order. With many centroids on a CPU the products are approximate.
+    """
+    if vectors.is_cpu and len(centroids) >= MIN_CENTROIDS_TO_QUANTISE:
+        return _nearest_quantised(vectors, centroids, k)
+    similarities = []
+    indices = []
+    for chunk in vectors.detach().split(max(1, BLOCK // max(centroids.shape))):
+        products = F.normalize(chunk.float()) @ centroids.T
+        best = products.max(1, keepdim=True) if k == 1 else products.topk(k)
+        similarities.append(best.values)
+        indices.append(best.indices)
+    return torch.cat(similarities), torch.cat(indices)
+
+
+def _nearest_quantised(vectors: Tensor, centroids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    count, width = centroids.shape
+    padded = F.pad(centroids.detach(), (0, 0, 0, -count % LANES))
+    quantised, scales = quantise_rows(padded)
+    tiles = empty_tiles(len(padded) // LANES, width)
+    pack(quantised, tiles)
+
+    similarities = torch.full((len(vectors), k), NO_LABEL)
+    indices = torch.zeros(len(vectors), k, dtype=torch.long)
+    chunk_size = BLOCK // width
+    for start in range(0, len(vectors), chunk_size):
+        chunk = slice(start, start + chunk_size)
+        parts = view(vectors[chunk].float()), view(similarities[chunk]), view(indices[chunk])
+        microseconds = len(parts[0]) * tiles.size / PACKED_BYTES_PER_MICROSECOND
+        in_threads(_nearest_kernel, parts, tiles, scales.numpy(), count, microseconds=microseconds)
+    return similarities, indices
 
 
 @compiled
-def _seat(order: Array, vectors: Array, choices: Array, room: Array, homes: Array) -> None:
-    for pair in order:
-        row, column = divmod(pair, choices.shape[1])
-        if homes[vectors[row]] < 0 and room[choices[row, column]] > 0:
-            homes[vectors[row]] = choices[row, column]
-            room[choices[row, column]] -= 1
+def _nearest_kernel(
+    vectors: Array, similarities: Array, indices: Array, tiles: Array, scales: Array, centroid_count: int
+) -> None:
+    """Push every centroid onto each vector's heap, which is its row of `similarities` and `indices`."""
+    queries = np.empty((VECTORS_PER_BATCH, COLUMNS_PER_PACKED_WORD * tiles.shape[1]), np.int8)
+    query_terms = np.empty((VECTORS_PER_BATCH, 2), float32)  # Each query's correction, and its scale over its norm.
+    batch = np.empty(VECTORS_PER_BATCH, np.int64)
+    products = np.empty((VECTORS_PER_BATCH, LANES), float32)
+    scratch = np.empty(LANES, float32)
+    for start in range(0, len(vectors), VECTORS_PER_BATCH):
+        n = min(VECTORS_PER_BATCH, len(vectors) - start)
+        for i in range(n):
+            scale, correction, norm = quantise_query(vectors[start + i], queries[i])
+            batch[i] = i
+            query_terms[i, 0] = correction
+            query_terms[i, 1] = scale / max(norm, float32(1e-12))
+        for tile in range(len(tiles)):
+            multiply_tile(tiles, tile, queries, batch[:n], products)
+            centroid_scales = load(scales, tile * LANES)
+            unpadded_lanes = (1 << min(LANES, centroid_count - tile * LANES)) - 1
+            for i in range(n):
+                scores = (load(products, i * LANES) + query_terms[i, 0]) * centroid_scales * query_terms[i, 1]
+                offer(similarities, indices, start + i, keep_lanes(scores, unpadded_lanes), tile * LANES, scratch)

@@ -1,36 +1,58 @@
-"""Making what `cpu_search` reads: a four-bit copy of the rows, below an index of their groups."""
+"""Building the index that `search` reads: a four-bit copy of the rows, below their groups and regions of groups."""
 
 import ctypes
 import math
 import sys
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..bounds import LEAST_FIT, LEAST_K, STRAY_FIT, Rows, Summary, Weights, combined, members, sample_of, summarise
+from ..bounds import (
+    LEAST_K,
+    MIN_COSINE,
+    STRAY_COSINE_RATIO,
+    MemberTerms,
+    Rows,
+    Summary,
+    Weights,
+    aggregate,
+    members,
+    sample_of,
+    summarise,
+)
 from ..reference import BLOCK, NO_LABEL
-from .compiling import view
-from .exact import Scores
-from .four_bits import new_tiles, pack, rounded
+from .compiling import Array, view
+from .exact import ExactWorkspace, Scores
+from .four_bits import empty_tiles, pack, quantise_rows
 from .kmeans import k_means, nearest
-from .rescoring import OUTLIER_TERMS, Copy, new_work
 from .search import search
+from .search_data import FIRST_OUTLIER, SearchIndex, Workspace, new_workspace
 from .simd import LANES
 
-OUTLIER = 10.0
-MOST_OUTLIERS = 8
+# Chosen by hand.
+OUTLIER_RATIO = 10.0
+MAX_OUTLIERS = 8
 """A language model's features have a few huge columns, whose rounding would swamp the rest. Those that are this many
-times the median in the typical query are kept in fp32. The summaries leave them out, so every group is then scored."""
-EXAMPLES_AT_ONCE = 64
-"""These share each read of the projection, of the index's top, and of a scanned tile."""
+times the median in the typical query are kept in fp32. The summaries leave them out, so every search is a full scan."""
+MAX_BATCH_SIZE = 64
+"""These examples share each read of the projection, of the root tiles, and of a tile in a full scan."""
+MAX_ROOT_PRODUCTS = 2**17
+"""A batch is smaller if it would hold more vectors of products with the root tiles than this."""
 FLAT_GROUPS = 2**10
+"""More groups than this are clustered into *regions*, which are skipped as groups are."""
 GROUPS_PER_REGION = 24
-"""More groups than the first are gathered into *regions* of about this many, which are passed over as groups are."""
-LENIENCE = 1.5
-"""A region goes by its groups' typical labels, since their worst would keep nearly every region open. But a label that
-is this many times worse, such as one with a long row, still counts."""
+REGION_SLOPE_RATIO = 1.5
+"""A region goes by its groups' typical labels, since with their worst hardly any region could be skipped. But a label
+that is this many times worse, such as one with a long row, still counts."""
+PROBE_RELATIVE_TOLERANCE = 1e-3
+PROBE_ABSOLUTE_TOLERANCE = 1e-5
+"""How far a label's logit for the probe may move before its row counts as edited."""
+MICROSECONDS_PER_EXAMPLE = 10
+SCANNED_LABELS_PER_MICROSECOND = 1000
+SEARCHED_LABELS_PER_MICROSECOND = 20_000
+"""Roughly how long an example takes: a fixed time, and more for each label in a full scan or an adaptive search."""
 
 
 class Prefilter(Scores):
@@ -38,117 +60,224 @@ class Prefilter(Scores):
 
     Args:
         groups: `[groups, size]` labels, padded with -1.
-        live: The tensors that exact logits are computed from.
+        typical_query: `[width]`. It is subtracted from each query before that is quantised.
+        weights: The tensors that exact logits are computed from.
     """
 
-    def __init__(self, rows: Rows, groups: Tensor, typical_query: Tensor, live: Weights) -> None:
-        super().__init__(live)
-        mean_row = sample_of(rows).mean(0)
-        # Plain rows are usually all scanned, and even groups then waste the least room.
-        homes, summary = summarise(rows, groups, mean_row, typical_query, nearest if len(live.projection) else None)
-        if len(summary.slopes) and all(term.isfinite().all() for term in summary) and not rows.bias.isnan().any():
-            # Digits cannot be trained, so nothing writes to them behind a tensor's back.
-            checked = isinstance(live.rows, Tensor)
-            self.kernel, self.copy = search, _copy(rows, homes, summary, mean_row, typical_query, checked)
-            self.examples_at_once = max(1, min(EXAMPLES_AT_ONCE, 2**17 // self.copy.top))
-        else:  # Such weights cannot be rounded, so every label is scored.
-            self.examples_at_once = 1
-        del homes, summary
+    def __init__(self, rows: Rows, groups: Tensor, typical_query: Tensor, weights: Weights) -> None:
+        super().__init__(weights)
+        self.index = _build_index(rows, groups, typical_query, weights)
+        if self.index is None:  # Every label is then scored exactly.
+            self.batch_size = 1
+        else:
+            self.kernel = search
+            self.batch_size = max(1, min(MAX_BATCH_SIZE, MAX_ROOT_PRODUCTS // self.index.root_tiles))
         _return_freed_memory()
 
-    def new_work(self, size: int, k: int, scan: bool) -> Any:
-        if self.copy is None:
-            return super().new_work(size, k, scan)
-        return new_work(size, k if scan else max(k, LEAST_K), self.live, self.copy)
+    def new_workspace(self, batch: int, k: int, full_scan: bool) -> ExactWorkspace | Workspace:
+        if self.index is None:
+            return super().new_workspace(batch, k, full_scan)
+        heap_size = k if full_scan else max(k, LEAST_K)
+        return new_workspace(batch, heap_size, self.weights, self.index)
 
-    def microseconds(self, scan: bool) -> float:
-        return 10 + len(self.live.bias) / (1000 if scan else 20_000)
+    def microseconds(self, full_scan: bool) -> float:
+        speed = SCANNED_LABELS_PER_MICROSECOND if full_scan else SEARCHED_LABELS_PER_MICROSECOND
+        return MICROSECONDS_PER_EXAMPLE + len(self.weights.bias) / speed
 
 
 def _return_freed_memory() -> None:
-    """Glibc would keep what building has freed, which can be as much again as the copy."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))
+    """Glibc would keep what building has freed, which can be as much again as the index."""
+    if sys.platform == "linux":
+        malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        if malloc_trim is not None:
+            malloc_trim(ctypes.c_size_t(0))
 
 
-def _copy(rows: Rows, homes: Tensor, groups: Summary, mean_row: Tensor, typical_query: Tensor, checked: bool) -> Copy:
-    summary, nodes, labels, spans, top = _index(groups, homes)
-    width, sizes = len(mean_row), typical_query.abs()
-    outliers = sizes.topk(min(MOST_OUTLIERS, width)).indices
-    outliers = outliers[sizes[outliers] > OUTLIER * sizes.median()]
-    ordinary = torch.ones(width).index_fill_(0, outliers, 0)
+class _Tiling(NamedTuple):
+    """Which tile each node and each label is in."""
+
+    summary: Summary
+    """That of the nodes: the groups, and then any regions."""
+    nodes: Tensor
+    """`[node tiles, 16]`, padded with -1."""
+    labels: Tensor
+    """`[label tiles, 16]`, padded with -1."""
+    child_spans: Tensor
+    """`[nodes, 2]`: the start and the end of the tiles below each node."""
+    root_tiles: int
+
+
+class _Vectors(NamedTuple):
+    """The `[width]` vectors that the rows are quantised against."""
+
+    typical_query: Tensor
+    mean_row: Tensor
+    probe: Tensor
+    """The probe, less the typical query."""
+
+
+def _build_index(rows: Rows, groups: Tensor, typical_query: Tensor, weights: Weights) -> SearchIndex | None:
+    """Return the index, or None if the weights cannot be quantised: some are not finite, or no label is live."""
+    mean_row = sample_of(rows).mean(0)
+    # Rows with no projection usually get a full scan, for which even groups waste the least room.
+    find_nearest = nearest if len(weights.projection) else None
+    label_groups, summary = summarise(rows, groups, mean_row, typical_query, find_nearest)
+    is_finite = all(term.isfinite().all() for term in summary) and not rows.bias.isnan().any()
+    if not len(summary.slopes) or not is_finite:
+        return None
+
+    width = len(mean_row)
+    tiling = _arrange_tiles(summary, label_groups)
+    tiles = empty_tiles(len(tiling.nodes) + len(tiling.labels), width)
+    node_tiles, label_tiles = tiles[: len(tiling.nodes)], tiles[len(tiling.nodes) :]
+    outliers = _outlier_columns(typical_query)
+    quantised_columns = torch.ones(width).index_fill_(0, outliers, 0)
     probe = torch.randn(width, generator=torch.Generator().manual_seed(0))
 
-    codes = new_tiles(len(nodes) + len(labels), width)
-    directions, steps = rounded(summary.directions.mul_(ordinary))
-    pack(directions.to(torch.int8)[nodes.flatten()], codes[: len(nodes)])
-    directions *= steps[:, None]
-    runs = (1 / slopes.clamp_min(1e-9) for slopes in (summary.slopes, summary.hasty_slopes))
-    ceilings = summary.ceilings.where(summary.slopes > 0, -NO_LABEL)
-    bounds = torch.stack([steps, *runs, ceilings, summary.lengths, summary.masses, summary.variances], 1)
-    bounds = torch.cat([bounds, bounds.new_tensor([[0, 0, 0, NO_LABEL, 0, NO_LABEL, 0]])])  # For the node -1.
+    directions, direction_scales = quantise_rows(tiling.summary.directions.mul_(quantised_columns))
+    pack(directions.to(torch.int8)[tiling.nodes.flatten()], node_tiles)
+    directions *= direction_scales[:, None]  # Residuals are taken from the directions as the search will see them.
 
-    terms = torch.empty(len(labels), OUTLIER_TERMS + len(outliers), LANES)
-    checks = torch.empty(len(labels) * checked, LANES, 2)
-    step = max(1, BLOCK // 16 // LANES // width)
-    for first in range(0, len(labels), step):
-        own = labels[first : first + step].long()
-        weights, shared = rows.read(own.clamp_min(0)).float(), directions[homes[own[:, 0]]].unsqueeze(1)
-        offsets = weights @ typical_query + rows.bias[own]
-        probed, exact = weights @ probe + offsets, weights.sub_(mean_row)[..., outliers].unbind(2)
-        along = torch.bmm(weights.index_fill_(2, outliers, 0), shared.mT).bfloat16()
-        if checked:
-            checks[first : first + step] = torch.stack([probed, 1e-3 * (probed.abs() + weights.norm(dim=2)) + 1e-5], 2)
-        # What a row shares with its group is known already, so the bits go to the rest.
-        whole, steps = rounded(weights.addcmul_(along.float(), shared, value=-1), torch.bfloat16)
-        pack(whole.flatten(0, 1), codes[len(nodes) + first :][: len(own)])
-        halves = torch.cat([steps, along.squeeze(2)], 1).view(torch.float32)
-        terms[first : first + step] = torch.stack([offsets.masked_fill(own < 0, 2 * NO_LABEL), halves, *exact], 1)
+    # Compressed rows cannot be trained, so nothing edits them unnoticed.
+    with_probe = isinstance(weights.rows, Tensor)
+    vectors = _Vectors(typical_query, mean_row, probe)
+    label_terms, probe_logits = _quantise_labels(
+        rows, tiling.labels, label_groups, directions, vectors, outliers, with_probe, out=label_tiles
+    )
 
-    return Copy(
-        codes,
-        view(bounds[nodes].mT),
-        view(F.pad(spans, (0, 0, 0, 1))[nodes]),
-        view(labels),
-        view(terms),
-        view(checks),
-        view(torch.stack([typical_query, mean_row, probe + typical_query, ordinary])),
-        view(outliers),
-        top,
-        groups=len(groups.slopes),
-        offset=float(groups.ceilings.median()),
-        chance=math.sqrt(2 * math.log(len(homes)) * (groups.lengths.square() + groups.variances).median()),
+    # The largest of n standard normal numbers is about sqrt(2 log n).
+    typical_squared_norm = (summary.lengths.square() + summary.variances).median()
+    chance_lead = math.sqrt(2 * math.log(len(label_groups)) * typical_squared_norm)
+    padded_spans = F.pad(tiling.child_spans, (0, 0, 0, 1))  # The node -1 has no children.
+    return SearchIndex(
+        tiles=tiles,
+        node_terms=view(_node_terms(tiling.summary, direction_scales)[tiling.nodes].mT),
+        child_spans=view(padded_spans[tiling.nodes]),
+        labels=view(tiling.labels),
+        label_terms=view(label_terms),
+        probe_logits=view(probe_logits),
+        vectors=view(torch.stack([typical_query, mean_row, probe + typical_query, quantised_columns])),
+        outlier_columns=view(outliers),
+        root_tiles=tiling.root_tiles,
+        group_count=len(summary.slopes),
+        median_offset=float(summary.ceilings.median()),
+        chance_lead=chance_lead,
     )
 
 
-def _index(groups: Summary, homes: Tensor) -> tuple[Summary, Tensor, Tensor, Tensor, int]:
-    """Arrange groups as the *nodes* of an index, given the `[labels]` group of each label.
-
-    Returns:
-        The summary of the groups and then of any regions; those nodes, and the labels, each as `[tiles, 16]` padded
-        with -1; the `[nodes, 2]` span of tiles below each node; and how many tiles have no region above them.
-    """
-    count = len(groups.slopes)
-    summary, parents = _with_regions(groups) if count > FLAT_GROUPS else (groups, torch.zeros(count, dtype=torch.long))
-    nodes, firsts = members(parents, 1 + len(parents) - count, LANES)
-    places = parents[:count].argsort(stable=True).argsort()  # A scan then reads the labels' tiles in order.
-    labels, starts = members(places[homes].where(homes >= 0, -1), count, LANES)
-    spans = torch.cat([(starts + len(nodes)).unfold(0, 2, 1)[places], firsts.unfold(0, 2, 1)[1:]])
-    return summary, nodes.long(), labels, spans.int(), int(firsts[1])
+def _outlier_columns(typical_query: Tensor) -> Tensor:
+    magnitudes = typical_query.abs()
+    largest = magnitudes.topk(min(MAX_OUTLIERS, len(magnitudes))).indices
+    return largest[magnitudes[largest] > OUTLIER_RATIO * magnitudes.median()]
 
 
-def _with_regions(groups: Summary) -> tuple[Summary, Tensor]:
-    """Return the summary of groups and regions, and the region above each, counted from 1; 0 for none."""
-    homes = k_means(groups.directions, len(groups.slopes) // GROUPS_PER_REGION)
-    directions = F.normalize(
-        torch.zeros(int(homes.max()) + 1, groups.directions.shape[1]).index_add_(0, homes, groups.directions)
+def _node_terms(summary: Summary, direction_scales: Tensor) -> Tensor:
+    """Return `[nodes + 1, 7]` terms, in the order of `search_data`. The last are for the node -1, which is padding."""
+    always_visited = -NO_LABEL
+    columns = [
+        direction_scales,
+        1 / summary.slopes.clamp_min(1e-9),
+        1 / summary.early_stop_slopes.clamp_min(1e-9),
+        summary.ceilings.where(summary.slopes > 0, always_visited),
+        summary.lengths,
+        summary.masses,
+        summary.variances,
+    ]
+    terms = torch.stack(columns, 1)
+    never_visited = terms.new_tensor([[0, 0, 0, NO_LABEL, 0, NO_LABEL, 0]])
+    return torch.cat([terms, never_visited])
+
+
+def _quantise_labels(
+    rows: Rows,
+    labels: Tensor,
+    label_groups: Tensor,
+    directions: Tensor,
+    vectors: _Vectors,
+    outliers: Tensor,
+    with_probe: bool,
+    out: Array,
+) -> tuple[Tensor, Tensor]:
+    """Write the residuals of `[tiles, 16]` labels to `out`. Return the index's `label_terms` and `probe_logits`."""
+    terms = torch.empty(len(labels), FIRST_OUTLIER + len(outliers), LANES)
+    probe_logits = torch.empty(len(labels) if with_probe else 0, LANES, 2)
+    chunk_size = max(1, BLOCK // 16 // LANES // directions.shape[1])
+    for first in range(0, len(labels), chunk_size):
+        chunk = slice(first, first + chunk_size)
+        ids = labels[chunk].long()
+        weights = rows.read(ids.clamp_min(0)).float()  # [chunk, 16, width]
+        offsets = weights @ vectors.typical_query + rows.bias[ids]
+        probed = weights @ vectors.probe + offsets
+
+        weights.sub_(vectors.mean_row)
+        outlier_weights = weights[..., outliers].unbind(2)
+        weights.index_fill_(2, outliers, 0)
+        if with_probe:
+            tolerances = PROBE_RELATIVE_TOLERANCE * (probed.abs() + weights.norm(dim=2)) + PROBE_ABSOLUTE_TOLERANCE
+            probe_logits[chunk] = torch.stack([probed, tolerances], 2)
+
+        # What a row shares with its group is known already, so the four bits go to the residual.
+        tile_directions = directions[label_groups[ids[:, 0]]].unsqueeze(1)  # [chunk, 1, width]
+        projections = torch.bmm(weights, tile_directions.mT).bfloat16()  # [chunk, 16, 1]
+        residuals = weights.addcmul_(projections.float(), tile_directions, value=-1)
+        quantised, scales = quantise_rows(residuals, torch.bfloat16)
+        pack(quantised.flatten(0, 1), out[chunk])
+
+        offsets = offsets.masked_fill(ids < 0, 2 * NO_LABEL)
+        bfloat16_terms = torch.cat([scales, projections.squeeze(2)], 1).view(torch.float32)
+        terms[chunk] = torch.stack([offsets, bfloat16_terms, *outlier_weights], 1)
+    return terms, probe_logits
+
+
+def _arrange_tiles(groups: Summary, label_groups: Tensor) -> _Tiling:
+    """Lay out the nodes and the labels so that each node's children fill consecutive tiles."""
+    group_count = len(groups.slopes)
+    if group_count > FLAT_GROUPS:
+        summary, parents = _add_regions(groups)
+    else:
+        summary = groups
+        parents = torch.zeros(group_count, dtype=torch.long)
+    region_count = len(parents) - group_count
+    nodes, node_starts = members(parents, 1 + region_count, LANES)
+
+    # The labels' tiles follow the order of their groups among the nodes, so a full scan reads memory in order.
+    group_ranks = parents[:group_count].argsort(stable=True).argsort()
+    label_ranks = group_ranks[label_groups].where(label_groups >= 0, -1)
+    labels, label_starts = members(label_ranks, group_count, LANES)
+
+    group_spans = (label_starts + len(nodes)).unfold(0, 2, 1)[group_ranks]
+    region_spans = node_starts.unfold(0, 2, 1)[1:]
+    child_spans = torch.cat([group_spans, region_spans]).int()
+    return _Tiling(summary, nodes.long(), labels, child_spans, root_tiles=int(node_starts[1]))
+
+
+def _add_regions(groups: Summary) -> tuple[Summary, Tensor]:
+    """Return the summary of the groups and then their regions, and each one's region, counted from 1; 0 for none."""
+    group_count, width = groups.directions.shape
+    clusters = k_means(groups.directions, group_count // GROUPS_PER_REGION)
+    sums = torch.zeros(int(clusters.max()) + 1, width).index_add_(0, clusters, groups.directions)
+    directions = F.normalize(sums)
+    cosines = (groups.directions * directions[clusters]).sum(1)
+
+    # A group that is always scored, or that lies far from its cluster's direction, stays at the root.
+    min_cosine = max(MIN_COSINE, STRAY_COSINE_RATIO * float(cosines.median()))
+    in_region = (groups.slopes > 0) & (cosines > min_cosine)
+    used, group_regions = clusters[in_region].unique(return_inverse=True)
+
+    squared_norms = (groups.lengths.square() + groups.variances).clamp_min(1e-12)
+    lengths = cosines * groups.lengths
+    slopes = torch.minimum(lengths / squared_norms, REGION_SLOPE_RATIO * cosines * groups.early_stop_slopes)
+    terms = MemberTerms(
+        slopes=slopes,
+        ceilings=groups.ceilings,
+        lengths=lengths,
+        masses=groups.masses,
+        variances=squared_norms - lengths.square(),
+        early_stop_slopes=slopes,
     )
-    fits = (groups.directions * directions[homes]).sum(1)
-    inside = (groups.slopes > 0) & (fits > max(LEAST_FIT, STRAY_FIT * float(fits.median())))
-    used, homes = homes[inside].unique(return_inverse=True)
-    squares, lengths = (groups.lengths.square() + groups.variances).clamp_min(1e-12), fits * groups.lengths
-    slopes = torch.minimum(lengths / squares, LENIENCE * fits * groups.hasty_slopes)
-    terms = slopes, groups.ceilings, lengths, groups.masses, squares - lengths.square(), slopes
-    regions = combined(directions[used], homes, *(term[inside] for term in terms))
-    parents = F.pad(torch.zeros_like(inside, dtype=torch.long).masked_scatter(inside, homes + 1), (0, len(used)))
-    return Summary(*map(torch.cat, zip(groups, regions, strict=True))), parents
+    regions = aggregate(directions[used], group_regions, terms.select(in_region))
+
+    group_parents = torch.zeros(group_count, dtype=torch.long).masked_scatter(in_region, group_regions + 1)
+    parents = F.pad(group_parents, (0, len(used)))
+    summary = Summary(*(torch.cat(pair) for pair in zip(groups, regions, strict=True)))
+    return summary, parents

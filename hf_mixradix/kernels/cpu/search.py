@@ -1,188 +1,278 @@
-"""The search on a CPU, as one compiled function.
+"""A tree's top-k search on a CPU, as one compiled function.
 
-`_widen` or `_scan` chooses groups, as `bounds` explains, and `rescoring` scores their labels.
+The adaptive search chooses groups as `bounds` explains, and the full scan takes them all. Either way `rescoring` scores
+their labels. `search_data` describes the arrays.
 """
 
 import math
-from typing import Any
 
 from numpy import float32
 
 from ..bounds import DEVIATIONS, LIFT, MOST_WANTED
-from .compiling import Array, called, inlined, lean
-from .exact import FOUND, GAVE_UP, finish, project
+from .compiling import CACHE_LINE, Array, called, inlined, lean
+from .exact import project, write_results
 from .four_bits import multiply_tile
-from .rescoring import (
-    BEST,
+from .int4_products import tile_products
+from .rescoring import add_to_normaliser, rescore, score_exactly, score_tile, start_example
+from .search_data import (
+    ALLOWED_SHARE,
+    BEST_LOWER_BOUND,
     BUDGET,
-    ENDING,
-    MASS,
-    NONE,
-    OUTLIER_TERMS,
-    PEAK,
-    SCALE,
-    SHARE,
-    SHIFT,
-    SPREAD,
-    ZERO,
-    add_mass,
-    begin,
-    rescore,
-    score_exactly,
-    screen,
+    CEILING,
+    DIRECTION_SCALE,
+    DIRECTION_SCORE,
+    FIRST_OUTLIER,
+    FOUND,
+    GAVE_UP,
+    INVERSE_EARLY_STOP_SLOPE,
+    INVERSE_SLOPE,
+    LOG_MASS,
+    LOGIT_SHIFT,
+    MEAN_LENGTH,
+    NO_SCORE,
+    NODE_BOUND,
+    NODE_LOG_MASS,
+    NODE_VALUES,
+    QUERY_CORRECTION,
+    QUERY_SCALE,
+    RUNNING_MAX,
+    RUNNING_SUM,
+    SCORE_STD,
+    STATUS,
+    VARIANCE,
+    SearchIndex,
+    WeightArrays,
+    Workspace,
 )
-from .simd import LANES, above, count_bits, exp, first_bit, load, only, prefetch, products, store, total
+from .simd import LANES, Vector, above, count_bits, exp, first_bit, keep_lanes, load, prefetch, store, total
 
-FIRST_LANES = 8
-CAREFUL_ROUNDS = 3
-"""The first rounds of widening take about this many of the most promising nodes, which raises the bar for the rest."""
+# Chosen by hand.
+BEST_FIRST_ROUNDS = 3
+BEST_FIRST_NODES = 8
+"""The adaptive search's first rounds visit about this many of the likeliest nodes, which raises the threshold."""
 MANY_GROUPS = 512
-"""Beyond this many, scattered reads are slow, and a query gets every group at half of `MOST_WANTED`."""
-FEW_ALLOWED = 32
+"""Beyond this many, scattered reads are slow, and a query gets a full scan at half of `MOST_WANTED`."""
+SPARSE_MASK_RATIO = 32
 """A mask that allows under one label in this many has them scored exactly, one by one."""
-
-_STEP, _RUN, _HASTY_RUN, _CEILING, _MEAN, _MASSES, _VARIANCE = range(7)
 
 
 @inlined
-def _open(whole: Any, tile: int, state: Array, haste: float, bounds: Array, nodes: Array, place: int) -> None:
-    """Write a tile of nodes: each direction's score, the highest bar at which it is wanted, and its log-probability."""
-    at, spread = tile * bounds.shape[1] * LANES, state[SPREAD]
-    scores = (whole + state[ZERO]) * load(bounds, at) * state[SCALE]
-    limits = max(scores + float32(DEVIATIONS) * spread, 0) * load(bounds, at + (_HASTY_RUN if haste else _RUN) * LANES)
-    masses = load(bounds, at + _MASSES * LANES) + load(bounds, at + _VARIANCE * LANES) * (spread * spread / 2)
-    store(nodes, 3 * place * LANES, scores)
-    store(nodes, (3 * place + 1) * LANES, limits + load(bounds, at + _CEILING * LANES))
-    store(nodes, (3 * place + 2) * LANES, scores * load(bounds, at + _MEAN * LANES) + masses)
+def _node_index(position: int, value: int) -> int:
+    """Return the flat index of `work.nodes[position, value]`."""
+    return (NODE_VALUES * position + value) * LANES
+
+
+@inlined
+def _score_nodes(
+    products: Vector, tile: int, state: Array, early_stop_margin: float, terms: Array, nodes: Array, position: int
+) -> None:
+    """Write `nodes[position]` for a tile of nodes, given their directions' products with the int8 query."""
+    at = tile * terms.shape[1] * LANES
+    std = state[SCORE_STD]
+    scores = (products + state[QUERY_CORRECTION]) * load(terms, at + DIRECTION_SCALE * LANES) * state[QUERY_SCALE]
+    slope_term = INVERSE_EARLY_STOP_SLOPE if early_stop_margin else INVERSE_SLOPE
+    best_row_scores = max(scores + float32(DEVIATIONS) * std, 0) * load(terms, at + slope_term * LANES)
+    # The logits in a group are taken to be normal, and the mean of their exp is then exp(mean + variance / 2).
+    log_masses = load(terms, at + LOG_MASS * LANES) + load(terms, at + VARIANCE * LANES) * (std * std / 2)
+    store(nodes, _node_index(position, DIRECTION_SCORE), scores)
+    store(nodes, _node_index(position, NODE_BOUND), best_row_scores + load(terms, at + CEILING * LANES))
+    store(nodes, _node_index(position, NODE_LOG_MASS), scores * load(terms, at + MEAN_LENGTH * LANES) + log_masses)
 
 
 @called
-def _choose(nodes: Array, opened: int, bar: float32, careful: bool, chosen: Array, lanes: Array) -> int:
-    """List the nodes that may hold a label above `bar`, or if `careful` the most promising; return how many."""
-    least, count = NONE, 0
-    if careful:
-        highest = only(load(nodes, 0), 0)
-        for place in range(opened):
-            wanted = above(load(nodes, (3 * place + 1) * LANES), bar)
-            highest = max(highest, only(load(nodes, (3 * place + 2) * LANES), wanted))
-        store(lanes, 0, highest)
+def _choose_nodes(
+    nodes: Array, scored_tiles: int, threshold: float, best_first: bool, chosen: Array, scratch: Array
+) -> int:
+    """List in `chosen` the nodes that may hold a label above the threshold, and return how many.
+
+    With `best_first`, list only the likeliest few of them.
+    """
+    cutoff = NO_SCORE
+    if best_first:
+        # In place of a sort, take each lane's likeliest node, and cut off below the best few of those 16.
+        lane_maxima = keep_lanes(load(nodes, 0), 0)  # `NO_SCORE` in every lane.
+        for position in range(scored_tiles):
+            needed = above(load(nodes, _node_index(position, NODE_BOUND)), threshold)
+            log_masses = load(nodes, _node_index(position, NODE_LOG_MASS))
+            lane_maxima = max(lane_maxima, keep_lanes(log_masses, needed))
+        store(scratch, 0, lane_maxima)
         for lane in range(LANES):
-            if count_bits(above(highest, lanes[0, lane])) >= FIRST_LANES:
-                least = max(least, lanes[0, lane])
-    for place in range(opened):
-        bits = above(load(nodes, (3 * place + 1) * LANES), bar) & above(load(nodes, (3 * place + 2) * LANES), least)
-        while bits:
-            chosen[count], count, bits = place * LANES + first_bit(bits), count + 1, bits & (bits - 1)
+            if count_bits(above(lane_maxima, scratch[0, lane])) >= BEST_FIRST_NODES:
+                cutoff = max(cutoff, scratch[0, lane])
+
+    count = 0
+    for position in range(scored_tiles):
+        needed = above(load(nodes, _node_index(position, NODE_BOUND)), threshold)
+        likely = above(load(nodes, _node_index(position, NODE_LOG_MASS)), cutoff)
+        lane_mask = needed & likely
+        while lane_mask:
+            chosen[count] = position * LANES + first_bit(lane_mask)
+            count += 1
+            lane_mask &= lane_mask - 1
     return count
 
 
 @called
-def _widen(e: int, mask: Array, haste: float, work: Any, live: Any, copy: Any) -> bool:
-    """Score as many groups as an example needs, or return False if it wants too many of them."""
-    nodes, tiles, chosen, wholes = work.nodes, work.tiles, work.chosen, work.wholes
-    state, k, first_labels = work.state[e], work.scores.shape[1], len(copy.bounds)
-    opened, scored, rounds, size = copy.top, 0, CAREFUL_ROUNDS + k // LANES, copy.codes.strides[0]
-    for tile in range(opened):
-        tiles[tile] = tile
-        _open(load(wholes, (tile * wholes.shape[1] + e) * LANES), tile, state, haste, copy.bounds, nodes, tile)
+def _adaptive_search(
+    example: int, mask: Array, early_stop_margin: float, work: Workspace, weights: WeightArrays, index: SearchIndex
+) -> bool:
+    """Score as many groups as an example needs. Return False if it needs so many that a full scan is better."""
+    nodes = work.nodes
+    node_tiles = work.node_tiles
+    chosen = work.chosen_nodes
+    spans = index.child_spans
+    state = work.state[example]
+    k = work.top_logits.shape[1]
+    first_label_tile = len(index.node_terms)
+    tile_bytes = index.tiles.strides[0]
+
+    for tile in range(index.root_tiles):
+        node_tiles[tile] = tile
+        products = load(work.products, (tile * work.products.shape[1] + example) * LANES)
+        _score_nodes(products, tile, state, early_stop_margin, index.node_terms, nodes, tile)
+    scored_tiles = index.root_tiles
+    visited_groups = 0
+    best_first_rounds = BEST_FIRST_ROUNDS + k // LANES
+
     while True:
-        floor = work.floors[e, 0]
-        bar = floor + min((state[PEAK] - floor) / 2, float32(LIFT) / k * state[SPREAD])
-        bar += float32(haste * max(0, bar - copy.offset - copy.chance * state[SPREAD]))
-        count, rounds = _choose(nodes, opened, bar, rounds > 0, chosen, work.lanes), rounds - 1
+        kth_bound = work.lower_bounds[example, 0]
+        threshold = kth_bound + min((state[BEST_LOWER_BOUND] - kth_bound) / 2, float32(LIFT) / k * state[SCORE_STD])
+        lead_over_chance = max(0, threshold - index.median_offset - index.chance_lead * state[SCORE_STD])
+        threshold += float32(early_stop_margin * lead_over_chance)
+        count = _choose_nodes(nodes, scored_tiles, threshold, best_first_rounds > 0, chosen, work.scratch_lanes)
+        best_first_rounds -= 1
         if not count:
             break
+
         for i in range(count):
-            scored += copy.spans[tiles[chosen[i] // LANES], chosen[i] % LANES, 0] >= first_labels
-        if scored > min(MOST_WANTED * copy.groups, max(MOST_WANTED / 2 * copy.groups, MANY_GROUPS)):
+            first_child = spans[node_tiles[chosen[i] // LANES], chosen[i] % LANES, 0]
+            if first_child >= first_label_tile:
+                visited_groups += 1
+        max_groups = min(MOST_WANTED * index.group_count, max(MOST_WANTED / 2 * index.group_count, MANY_GROUPS))
+        if visited_groups > max_groups:
             return False
+
         for i in range(count):
-            (place, lane), following = divmod(chosen[i], LANES), chosen[min(i + 1, count - 1)]
-            first, last = copy.spans[tiles[place], lane, 0], copy.spans[tiles[place], lane, 1]
-            nodes[place, 1, lane] = nodes[place, 2, lane] = NONE
-            for tile in range(first, last):
-                ahead = tile + 1 if tile + 1 < last else copy.spans[tiles[following // LANES], following % LANES, 0]
-                for byte in range(0, size, 64):
-                    prefetch(copy.codes, ahead * size + byte)
-                for term in range(OUTLIER_TERMS):
-                    prefetch(copy.terms, ((ahead - first_labels) * copy.terms.shape[1] + term) * LANES)
-                whole = products(copy.codes, tile, work.rounded, (e,))[0]
-                if tile < first_labels:
-                    _open(whole, tile, state, haste, copy.bounds, nodes, opened)
-                    tiles[opened], opened = tile, opened + 1
+            position, lane = divmod(chosen[i], LANES)
+            next_node = chosen[min(i + 1, count - 1)]
+            first_child = spans[node_tiles[position], lane, 0]
+            children_end = spans[node_tiles[position], lane, 1]
+            # A node that has been visited is not chosen again, and its estimate stays out of the normaliser.
+            nodes[position, NODE_BOUND, lane] = NO_SCORE
+            nodes[position, NODE_LOG_MASS, lane] = NO_SCORE
+            for tile in range(first_child, children_end):
+                next_tile = tile + 1
+                if next_tile >= children_end:
+                    next_tile = spans[node_tiles[next_node // LANES], next_node % LANES, 0]
+                for byte in range(0, tile_bytes, CACHE_LINE):
+                    prefetch(index.tiles, next_tile * tile_bytes + byte)
+                next_terms = (next_tile - first_label_tile) * index.label_terms.shape[1]
+                for term in range(FIRST_OUTLIER):
+                    prefetch(index.label_terms, (next_terms + term) * LANES)
+
+                products = tile_products(index.tiles, tile, work.int8_queries, (example,))[0]
+                if tile < first_label_tile:  # The groups of a region.
+                    _score_nodes(products, tile, state, early_stop_margin, index.node_terms, nodes, scored_tiles)
+                    node_tiles[scored_tiles] = tile
+                    scored_tiles += 1
                 else:
-                    screen(whole, tile - first_labels, nodes[place, 0, lane], e, mask, work, live, copy)
-    rest = exp(load(nodes, 2 * LANES) - state[PEAK])
-    for place in range(1, opened):
-        rest = rest + exp(load(nodes, (3 * place + 2) * LANES) - state[PEAK])
-    add_mass(state[PEAK] + math.log(total(rest) * state[SHARE]), state)
+                    direction_score = nodes[position, DIRECTION_SCORE, lane]
+                    score_tile(products, tile - first_label_tile, direction_score, example, mask, work, weights, index)
+
+    # The nodes that were skipped add their estimates to the normaliser.
+    best = state[BEST_LOWER_BOUND]
+    skipped_mass = exp(load(nodes, _node_index(0, NODE_LOG_MASS)) - best)
+    for position in range(1, scored_tiles):
+        skipped_mass = skipped_mass + exp(load(nodes, _node_index(position, NODE_LOG_MASS)) - best)
+    add_to_normaliser(best + math.log(total(skipped_mass) * state[ALLOWED_SHARE]), state)
     return True
 
 
 @called
-def _scan(examples: Array, masks: Array, rows: Array, work: Any, live: Any, copy: Any) -> None:
+def _full_scan(
+    examples: Array, masks: Array, mask_ids: Array, work: Workspace, weights: WeightArrays, index: SearchIndex
+) -> None:
     """Score every group for some examples, which share each read of a tile."""
-    first_labels, wholes = len(copy.bounds), work.wholes
-    for above_tile in range(first_labels):
-        multiply_tile(copy.codes, above_tile, work.rounded, examples, wholes[0])
+    first_label_tile = len(index.node_terms)
+    spans = index.child_spans
+    for node_tile in range(first_label_tile):
+        multiply_tile(index.tiles, node_tile, work.int8_queries, examples, work.products[0])
         for lane in range(LANES):
-            for tile in range(max(copy.spans[above_tile, lane, 0], first_labels), copy.spans[above_tile, lane, 1]):
-                multiply_tile(copy.codes, tile, work.rounded, examples, wholes[1])
-                for i, e in enumerate(examples):
-                    factor = copy.bounds[above_tile, _STEP, lane] * work.state[e, SCALE]
-                    direction = (wholes[0, i, lane] + work.state[e, ZERO]) * factor
-                    screen(
-                        load(wholes[1], i * LANES), tile - first_labels, direction, e, masks[rows[e]], work, live, copy
-                    )
+            # For a region, whose children are nodes, this range is empty.
+            for tile in range(max(spans[node_tile, lane, 0], first_label_tile), spans[node_tile, lane, 1]):
+                multiply_tile(index.tiles, tile, work.int8_queries, examples, work.products[1])
+                for i, example in enumerate(examples):
+                    scale = index.node_terms[node_tile, DIRECTION_SCALE, lane] * work.state[example, QUERY_SCALE]
+                    direction_score = (work.products[0, i, lane] + work.state[example, QUERY_CORRECTION]) * scale
+                    products = load(work.products[1], i * LANES)
+                    mask = masks[mask_ids[example]]
+                    score_tile(products, tile - first_label_tile, direction_score, example, mask, work, weights, index)
 
 
 @lean
 def search(
     features: Array,
-    rows: Array,
+    mask_ids: Array,
     log_probs: Array,
     labels: Array,
     normalisers: Array,
-    endings: Array,
+    statuses: Array,
     masks: Array,
-    haste: float,
-    scan: bool,
-    work: Any,
-    live: Any,
-    copy: Any,
+    early_stop_margin: float,
+    full_scan: bool,
+    work: Workspace,
+    weights: WeightArrays,
+    index: SearchIndex,
 ) -> None:
-    """Write the results of a `Found`, and how each example ended."""
-    count, examples, (size, k) = len(live.bias), work.examples, work.scores.shape
-    scan = scan or len(copy.outliers) > 0
-    for start in range(0, len(features), size):
-        n, scanned = min(size, len(features) - start), 0
-        project(features[start : start + n], live, work.centred, work.queries)
-        for e in range(n):
-            examples[e], work.counts[e, ENDING] = e, FOUND
-            begin(e, work, copy, count)
-        for tile in range(0 if scan else copy.top):
-            multiply_tile(copy.codes, tile, work.rounded, examples[:n], work.wholes[tile])
-        for e in range(n):
-            mask, allowed = masks[rows[start + e]], count - masks.shape[1]
+    """Write each example's top k, normaliser and status. `exact.Scores.run` describes the arguments."""
+    label_count = len(weights.bias)
+    examples = work.examples
+    batch_size, k = work.top_logits.shape
+    if len(index.outlier_columns):  # The summaries leave those columns out.
+        full_scan = True
+
+    for start in range(0, len(features), batch_size):
+        n = min(batch_size, len(features) - start)
+        project(features[start : start + n], weights, work.centred, work.queries)
+        for example in range(n):
+            examples[example] = example
+            work.counters[example, STATUS] = FOUND
+            start_example(example, work, index, label_count)
+        if not full_scan:
+            for tile in range(index.root_tiles):
+                multiply_tile(index.tiles, tile, work.int8_queries, examples[:n], work.products[tile])
+
+        # Search for each example by itself, or list it in `examples` for a full scan.
+        scan_count = 0
+        for example in range(n):
+            mask = masks[mask_ids[start + example]]
+            allowed = label_count - len(mask)  # All if the mask is empty, and otherwise 0 so far.
             for label in range(len(mask)):
-                allowed += mask[label] != 0
-            work.state[e, SHARE] = allowed / count
-            if work.counts[e, BUDGET] < 0:
+                allowed += int(mask[label] != 0)
+            work.state[example, ALLOWED_SHARE] = allowed / label_count
+            if work.counters[example, BUDGET] < 0:
                 continue
-            if allowed <= max(k, count // FEW_ALLOWED):
-                for label in range(count):
+            if allowed <= max(k, label_count // SPARSE_MASK_RATIO):
+                for label in range(label_count):
                     if not len(mask) or mask[label]:
-                        score_exactly(label, e, work, live)
-            elif scan or not _widen(e, mask, haste, work, live, copy):
-                begin(e, work, copy, count)
-                examples[scanned], scanned = e, scanned + 1
-        if scanned:
-            _scan(examples[:scanned], masks, rows[start:], work, live, copy)
-        for e in range(n):
-            rescore(e, work, live, copy)
-            state, row = work.state[e], start + e
-            add_mass(work.floors[e, 0] + math.log(total(load(work.masses, e * LANES))), state)
-            normaliser = state[BEST] + math.log(state[MASS])
-            finish(work.scores, work.ids, e, normaliser, log_probs[row], labels[row])
-            normalisers[row], failed = normaliser + state[SHIFT], work.counts[e, BUDGET] < 0 or math.isnan(normaliser)
-            endings[row] = work.counts[e, ENDING] or (GAVE_UP if failed else FOUND)
+                        score_exactly(label, example, work, weights)
+            elif full_scan or not _adaptive_search(example, mask, early_stop_margin, work, weights, index):
+                start_example(example, work, index, label_count)
+                examples[scan_count] = example
+                scan_count += 1
+        if scan_count:
+            _full_scan(examples[:scan_count], masks, mask_ids[start:], work, weights, index)
+
+        for example in range(n):
+            rescore(example, work, weights, index)
+            state = work.state[example]
+            rejected_mass = total(load(work.rejected_mass, example * LANES))
+            add_to_normaliser(work.lower_bounds[example, 0] + math.log(rejected_mass), state)
+            normaliser = state[RUNNING_MAX] + math.log(state[RUNNING_SUM])
+            output = start + example
+            write_results(work.top_logits, work.top_labels, example, normaliser, log_probs[output], labels[output])
+            normalisers[output] = normaliser + state[LOGIT_SHIFT]
+            status = work.counters[example, STATUS]
+            if status == FOUND and (work.counters[example, BUDGET] < 0 or math.isnan(normaliser)):
+                status = GAVE_UP
+            statuses[output] = status

@@ -1,6 +1,10 @@
-"""Reading a table's rows where they lie on a CPU, whether they are a matrix or `Digits`."""
+"""Reading a table's rows in place on a CPU, whether it is a dense matrix or compressed as `Digits`.
 
-from typing import Any
+A compressed row is cut into subspaces of 16 columns. Each is the sum of one centroid from each of the row's stages.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -10,114 +14,148 @@ from numpy import float32
 from torch import Tensor
 
 from ..bounds import PART, RADIX, RUN, Digits
-from .compiling import Array, compiled, dot, in_threads, inlined, number, view
-from .simd import load, load_bytes, prefetch, store, total
+from .compiling import CACHE_LINE, Array, Kernel, compiled, dot, in_threads, inlined, number, view
+from .simd import Vector, load, load_int8, prefetch, store, total
 
+# Chosen by hand.
 WEIGHTS_PER_MICROSECOND = 5000
-_GLUE: Any = {"forceinline": True, "_nrt": False}
+"""Roughly how fast one thread decodes rows."""
+
+_DISPATCH_OPTIONS: Any = {"forceinline": True, "_nrt": False}  # Numba's annotation leaves out `_nrt`.
 
 
-def viewed(rows: Tensor | Digits) -> Any:
-    """Return the `view` of a tensor, or of each tensor of some digits."""
+class DigitArrays(NamedTuple):
+    """The `view` of each tensor of `Digits`, in the same order."""
+
+    digits: Array
+    starts: Array
+    offsets: Array
+    centroids: Array
+    centroid_scales: Array
+
+
+def viewed(rows: Tensor | Digits) -> Array | DigitArrays:
+    """Return a table as the kernels read it. The memory is shared."""
     if not isinstance(rows, Digits):
         return view(rows)
-    firsts = view(rows.starts).astype(np.int64).repeat(RUN)[: len(rows.offsets)] + view(rows.offsets)
-    passes = np.diff(firsts)
-    # The kernels would read outside the tensors.
-    if firsts[0] or firsts[-1] > len(rows.digits) or not 1 <= passes.min() <= passes.max() <= len(rows.centres):
+    digits, starts, offsets, centroids, centroid_scales = rows
+    table = DigitArrays(view(digits), view(starts), view(offsets), view(centroids), view(centroid_scales.float()))
+    _check_stages(table)
+    return table
+
+
+def _check_stages(table: DigitArrays) -> None:
+    """Refuse a table that would make the kernels read outside its arrays."""
+    first_stages = table.starts.astype(np.int64).repeat(RUN)[: len(table.offsets)] + table.offsets
+    stage_counts = np.diff(first_stages)
+    within_digits = first_stages[0] == 0 and first_stages[-1] <= len(table.digits)
+    if not (within_digits and 1 <= stage_counts.min() <= stage_counts.max() <= len(table.centroids)):
         raise ValueError("the starts of a compressed table are damaged; load the model again, or compress it anew")
-    return Digits(*map(view, rows._replace(steps=rows.steps.float())))
 
 
-def either(of_matrix: Any, of_digits: Any) -> Any:
-    """Return a part of a kernel that is one of two, by the type of its first argument."""
+def by_table_type(for_dense: Kernel, for_digits: Kernel) -> Kernel:
+    """Return a helper that compiles to one of two, by whether its first argument is an array or `DigitArrays`."""
 
-    def chosen(rows: Any, *others: Any) -> Any:
+    def helper(table: object, *args: Any) -> None:
         raise TypeError("only a kernel can call this")
 
-    @overload(chosen, strict=False, jit_options=_GLUE)
-    def _(rows: Any, *others: Any) -> Any:
-        function = of_matrix if isinstance(rows, numba.types.Array) else of_digits
-        return lambda rows, *others: function(rows, *others)
+    @overload(helper, strict=False, jit_options=_DISPATCH_OPTIONS)
+    def select_implementation(table: object, *args: Any) -> Callable[..., object]:
+        function = for_dense if isinstance(table, numba.types.Array) else for_digits
+        return lambda table, *args: function(table, *args)
 
-    return chosen
+    return helper
 
 
-@inlined
-def _passes(table: Any, row: int) -> tuple[int, int]:
-    """Return a row's first pass, and how many it has."""
-    this, following = np.uintp(row), np.uintp(row + 1)
-    first = table.starts[this // np.uintp(RUN)] + table.offsets[this]
-    return first, table.starts[following // np.uintp(RUN)] + table.offsets[following] - first
+# The indices below are unsigned, since Numba would check a signed one for counting from the end.
 
 
 @inlined
-def _part(table: Any, at: int, turn: int, part: int) -> Any:
-    """Return the 16 weights that a digit stands for."""
-    own = np.uintp(part)  # A signed index would be checked for counting from the end.
-    centre = (turn * table.digits.shape[1] + part) * RADIX + table.digits[np.uintp(at), own]
-    return load_bytes(table.centres, centre * PART) * table.steps[np.uintp(turn), own]
+def _stages_of(table: DigitArrays, row: int) -> tuple[int, int]:
+    """Return where a row's stages start in `table.digits`, and how many it has."""
+    this_row = np.uintp(row)
+    next_row = np.uintp(row + 1)
+    start = table.starts[this_row // np.uintp(RUN)] + table.offsets[this_row]
+    end = table.starts[next_row // np.uintp(RUN)] + table.offsets[next_row]
+    return start, end - start
 
 
 @inlined
-def _last_weight(table: Any, at: int, turn: int, column: int) -> float32:
-    """Return a weight of a last part that is not whole."""
-    part, place = divmod(column, PART)
-    return float32(table.centres[turn, part, table.digits[at, part], place]) * table.steps[turn, part]
+def _decode_subspace(table: DigitArrays, start: int, stage: int, subspace: int) -> Vector:
+    """Return one stage's 16 weights in one subspace, for the row whose stages begin at `start`."""
+    digit = table.digits[np.uintp(start + stage), np.uintp(subspace)]
+    codebook = stage * table.digits.shape[1] + subspace
+    centroid = load_int8(table.centroids, (codebook * RADIX + digit) * PART)
+    return centroid * table.centroid_scales[np.uintp(stage), np.uintp(subspace)]
 
 
 @inlined
-def _dot_digits(table: Any, row: int, vectors: Array, vector: int) -> float32:
-    (first, passes), width, result = _passes(table, row), vectors.shape[1], float32(0)
-    sums = load_bytes(table.centres, 0) * float32(0)
-    for part in range(width // PART):
-        weights = _part(table, first, 0, part)
-        for turn in range(1, passes):
-            weights = weights + _part(table, first + turn, turn, part)
-        sums = sums + weights * load(vectors, vector * width + part * PART)
+def _decode_column(table: DigitArrays, start: int, stage: int, column: int) -> float32:
+    """Like `_decode_subspace`, for a single weight. It serves a last subspace of under 16 columns."""
+    subspace, position = divmod(column, PART)
+    digit = table.digits[start + stage, subspace]
+    return float32(table.centroids[stage, subspace, digit, position]) * table.centroid_scales[stage, subspace]
+
+
+@inlined
+def _dot_digits(table: DigitArrays, row: int, vectors: Array, vector: int) -> float32:
+    start, stages = _stages_of(table, row)
+    width = vectors.shape[1]
+    sums = load_int8(table.centroids, 0) * float32(0)  # A vector of zeros.
+    for subspace in range(width // PART):
+        weights = _decode_subspace(table, start, 0, subspace)
+        for stage in range(1, stages):
+            weights = weights + _decode_subspace(table, start, stage, subspace)
+        sums = sums + weights * load(vectors, vector * width + subspace * PART)
+    remainder = float32(0)
     for column in range(width - width % PART, width):
-        for turn in range(passes):
-            result += _last_weight(table, first + turn, turn, column) * vectors[vector, column]
-    return result + total(sums)
+        for stage in range(stages):
+            remainder += _decode_column(table, start, stage, column) * vectors[vector, column]
+    return remainder + total(sums)
 
 
 @inlined
-def _add_digits(table: Any, row: int, factor: float32, sums: Array, vector: int) -> None:
-    (first, passes), width = _passes(table, row), sums.shape[1]
-    for turn in range(passes):
-        for part in range(width // PART):
-            at = vector * width + part * PART
-            store(sums, at, load(sums, at) + _part(table, first + turn, turn, part) * factor)
+def _add_digits(table: DigitArrays, row: int, factor: float32, sums: Array, vector: int) -> None:
+    start, stages = _stages_of(table, row)
+    width = sums.shape[1]
+    for stage in range(stages):
+        for subspace in range(width // PART):
+            at = vector * width + subspace * PART
+            store(sums, at, load(sums, at) + _decode_subspace(table, start, stage, subspace) * factor)
         for column in range(width - width % PART, width):
-            sums[vector, column] += _last_weight(table, first + turn, turn, column) * factor
+            sums[vector, column] += _decode_column(table, start, stage, column) * factor
 
 
 @inlined
-def _add_plain(matrix: Array, row: int, factor: float32, sums: Array, vector: int) -> None:
+def _add_dense(matrix: Array, row: int, factor: float32, sums: Array, vector: int) -> None:
     for column in range(matrix.shape[1]):
         sums[vector, column] += factor * number(matrix[row, column])
 
 
 @inlined
-def _prefetch_digits(table: Any, row: int) -> None:
-    first, passes = _passes(table, row)
-    for byte in range(first * table.digits.shape[1], (first + passes) * table.digits.shape[1], 64):
+def _prefetch_digits(table: DigitArrays, row: int) -> None:
+    start, stages = _stages_of(table, row)
+    subspaces = table.digits.shape[1]
+    for byte in range(start * subspaces, (start + stages) * subspaces, CACHE_LINE):
         prefetch(table.digits, byte)
 
 
 @inlined
-def _prefetch_plain(matrix: Array, row: int) -> None:
-    for column in range(0, matrix.shape[1], 64 // matrix.itemsize):
+def _prefetch_dense(matrix: Array, row: int) -> None:
+    for column in range(0, matrix.shape[1], CACHE_LINE // matrix.itemsize):
         prefetch(matrix, row * matrix.shape[1] + column)
 
 
-row_dot = either(dot, _dot_digits)
-add_row = either(_add_plain, _add_digits)
-prefetch_row = either(_prefetch_plain, _prefetch_digits)
+row_dot = by_table_type(dot, _dot_digits)
+"""`row_dot(table, row, vectors, vector)` returns `table[row] @ vectors[vector]`."""
+add_row = by_table_type(_add_dense, _add_digits)
+"""`add_row(table, row, factor, sums, vector)` does `sums[vector] += factor * table[row]`."""
+prefetch_row = by_table_type(_prefetch_dense, _prefetch_digits)
+"""`prefetch_row(table, row)` starts to bring a row into the cache."""
 
 
-def read_digits(table: Any, ids: Tensor, scales: Tensor, width: int) -> Tensor:
-    """Return the fp32 `[n, width]` rows of `[n]` ids, given `viewed` digits and those rows' `[n]` scales."""
+def read_digits(table: DigitArrays, ids: Tensor, scales: Tensor, width: int) -> Tensor:
+    """Return the decoded fp32 `[n, width]` rows of `[n]` ids, each multiplied by its entry of `[n]` `scales`."""
     rows = torch.empty(len(ids), width)
     parts = view(ids.long()), view(scales.float()), view(rows)
     in_threads(_read_digits, parts, table, microseconds=rows.numel() / WEIGHTS_PER_MICROSECOND)
@@ -125,7 +163,10 @@ def read_digits(table: Any, ids: Tensor, scales: Tensor, width: int) -> Tensor:
 
 
 @compiled
-def _read_digits(ids: Array, scales: Array, rows: Array, table: Any) -> None:
-    for place, row in enumerate(ids):
-        rows[place] = 0
-        _add_digits(table, row + (row < 0) * (len(table.offsets) - 1), scales[place], rows, place)
+def _read_digits(ids: Array, scales: Array, out: Array, table: DigitArrays) -> None:
+    row_count = len(table.offsets) - 1
+    for position, row in enumerate(ids):
+        if row < 0:
+            row += row_count
+        out[position] = 0
+        _add_digits(table, row, scales[position], out, position)
