@@ -9,15 +9,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from .. import reference
 from ..bounds import LEAST_K, Found, Rows, Weights, members, sample_of, summarise
-from .blocks import NO_LABEL, key_ids, key_scores, labels_of, logsumexp, row_logits, sort_keys
 from .groups import ROWS_AT_ONCE, score_directions, score_groups, set_bar
+from .queries import _prepare, _project
+from .topk import _finish
 
-SCALE, SHORTEST = map(tl.constexpr, (reference.SCALE, reference.SHORTEST))
 SPARE_GROUPS = 2
 """Scored again beyond the `k` needed, since 16 bits may reorder near ties."""
 MOST_TILES = 2048
@@ -114,88 +113,3 @@ class GroupSearch:
 
 def _tuning(examples: int, rows: Tensor) -> dict[str, int]:
     return {"DEPTH": 32 if rows.dtype == torch.float32 else 64, "num_warps": 8 if examples > 64 else 4, "num_stages": 3}
-
-
-@triton.jit(do_not_specialize=["n"])
-def _project(
-    features: tl.tensor,
-    centre: tl.tensor,
-    projection: tl.tensor,
-    raw: tl.tensor,
-    n: int,
-    HIDDEN: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    examples = (tl.program_id(0) * 16 + tl.arange(0, 16)).to(tl.int64)[:, None]
-    outputs, sums = tl.program_id(1) * 16 + tl.arange(0, 16)[None, :], tl.zeros([16, 16], tl.float32)
-    for first in range(0, HIDDEN, 128):
-        columns = first + tl.arange(0, 128)
-        inside = columns < HIDDEN
-        left = tl.load(features + examples * HIDDEN + columns[None, :], (examples < n) & inside[None, :], 0)
-        left = left.to(tl.float32) - tl.load(centre + columns, inside, 0).to(tl.float32)[None, :]
-        right = tl.load(projection + outputs * HIDDEN + columns[:, None], (outputs < WIDTH) & inside[:, None], 0)
-        sums = tl.dot(left, right.to(tl.float32), sums, input_precision="tf32x3")
-    tl.store(raw + examples * WIDTH + outputs, sums, (examples < n) & (outputs < WIDTH))
-
-
-@triton.jit
-def _prepare(
-    raw: tl.tensor,
-    mean_row: tl.tensor,
-    queries: tl.tensor,
-    halves: tl.tensor,
-    state: tl.tensor,
-    NORMALISE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Write a query in fp32 and in 16 bits. Its `state` is its spread, its logit for the mean row, a bar and a best."""
-    example, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    places, inside = example * WIDTH + columns, columns < WIDTH
-    query = tl.load(raw + places, inside, 0).to(tl.float32)
-    if NORMALISE:
-        query *= SCALE / tl.maximum(tl.sqrt(tl.sum(query * query)), SHORTEST)
-    tl.store(queries + places, query, inside)
-    tl.store(halves + places, query, inside)
-    if mean_row is not None:
-        tl.store(state + 4 * example, tl.sqrt(tl.sum(query * query) / WIDTH))
-        tl.store(state + 4 * example + 1, tl.sum(query * tl.load(mean_row + columns, inside, 0)))
-
-
-@triton.jit(do_not_specialize=["k"])
-def _finish(
-    queries: tl.tensor,
-    maxima: tl.tensor,
-    tile_maxima: tl.tensor,
-    tile_totals: tl.tensor,
-    tiles: int,
-    log_probs: tl.tensor,
-    found: tl.tensor,
-    normalisers: tl.tensor,
-    k: int,
-    rows: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    groups: tl.tensor,
-    count: int,
-    num_labels: int,
-    WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-    TILES: tl.constexpr,
-    PER_TILE: tl.constexpr,
-    KEPT: tl.constexpr,
-) -> None:
-    """Narrow an example's best tiles to their best groups, and those to their best labels."""
-    example, every = tl.program_id(0), tl.arange(0, TILES)
-    inside = every < tiles
-    total = logsumexp(tl.load(tile_totals + example * tiles + every, inside, NO_LABEL), 0)
-    keys = sort_keys(tl.load(tile_maxima + example * tiles + every, inside, 0), tl.where(inside, every, -1))
-    chosen = labels_of(None, key_ids(tl.topk(keys, KEPT)), tiles, count, PER_TILE)
-    keys = sort_keys(tl.load(maxima + example * tiles * PER_TILE + chosen, chosen >= 0, 0), chosen)
-    labels = labels_of(groups, key_ids(tl.topk(keys, KEPT)), count, num_labels, SIZE)
-    logits = row_logits(queries + example * WIDTH, rows, scales, bias, labels, WIDTH)
-    keys, places = tl.topk(sort_keys(logits, labels), KEPT), tl.arange(0, KEPT)
-    normaliser = tl.maximum(total, logsumexp(logits, 0), propagate_nan=tl.PropagateNan.ALL)
-    tl.store(normalisers + example, normaliser)
-    tl.store(log_probs + example * k + places, key_scores(keys) - normaliser, places < k)
-    tl.store(found + example * k + places, tl.maximum(key_ids(keys), 0), places < k)
