@@ -1,1 +1,1 @@
-"""The arithmetic of a tree, on plain tensors: in torch (the reference), in Numba for CPUs and in Triton for GPUs."""
+"""The heads' arithmetic on plain tensors: in torch (the reference), in Numba (`cpu`) and in Triton (`gpu`)."""

@@ -1,4 +1,7 @@
-"""Plain torch, which runs on every device and exports. The compiled kernels are tested against it."""
+"""Reference kernels in plain torch. They run on every device and export; the compiled ones are tested against them.
+
+In shapes, `n` counts examples and `m` the rows of the weight table that were chosen for each.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -7,161 +10,251 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-NO_LABEL = -1e30
-"""The logit of a digit with no label below it. It is finite so that a softmax over nothing else is not NaN."""
-BLOCK = 2**22
-"""Scores held at once where a job can be done in pieces."""
+# Saved weights depend on this.
 SCALE = 20.0
-"""The length of a normalised query."""
+"""The L2 norm of a normalised query."""
+
+# Numerical limits.
+NO_LABEL = -1e30
+"""The logit of a masked or missing label. It is finite so that a softmax over nothing else is not NaN."""
 SHORTEST = 1e-5
+"""The lower bound on a norm that is divided by, or whose log is taken."""
+TINY = 1e-38
+"""The lower bound on a sum of squared gradients that is divided by."""
+
+# Chosen by hand.
+BLOCK = 2**22
+"""How many values to hold at once when work can be chunked. Callers scale it down for CPU caches and up for GPUs."""
 RARE_ROW_FLOOR = 0.02
-"""A row counts as used in at least this share of the steps, which bounds how far one use moves it."""
+"""A row's second moment is raised by this share of a typical row's, which bounds the step of a rarely used row."""
+MIN_CHUNK_EXAMPLES = 16
+MAX_CHUNK_EXAMPLES = 512
+CHUNK_LABELS_PER_RESULT = 128
+"""`exact_topk` aims for chunks of this many labels for each of the `k`, so that merging the chunks is cheap."""
 
 
 def project(features: Tensor, centre: Tensor, projection: Tensor, linear: Callable[..., Tensor] = F.linear) -> Tensor:
-    """Return the `[n, width]` queries for `[n, hidden]` features: centred, projected and scaled to one length."""
+    """Return the `[n, width]` queries of `[n, hidden]` features: centred, projected and scaled to the norm `SCALE`."""
     projected = linear(features - centre, projection)
-    return projected / (torch.linalg.vector_norm(projected, dim=-1, keepdim=True).clamp_min(SHORTEST) / SCALE)
+    norms = torch.linalg.vector_norm(projected, dim=-1, keepdim=True).clamp_min(SHORTEST)
+    return projected / (norms / SCALE)
 
 
 def joined(pieces: Iterable[Sequence[Tensor]]) -> tuple[Tensor, ...]:
-    """Concatenate each of the results of the pieces of a batch."""
-    return tuple(map(torch.cat, zip(*pieces, strict=True)))
+    """Concatenate the results of the chunks of a batch: `[(a1, b1), (a2, b2)]` gives `(cat(a1, a2), cat(b1, b2))`."""
+    return tuple(torch.cat(results) for results in zip(*pieces, strict=True))
 
 
 def exact_topk(
     logits: Callable[..., Tensor], count: int, queries: Tensor, k: int, mask: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    """Return the `[n, k]` best log-probabilities and labels, and the `[n]` normalisers, a few scores at a time.
+    """Score all `count` labels in chunks of bounded size, and keep the best `k`.
 
     Args:
-        logits: Takes queries, and optionally a slice of the `count` labels, and returns their fp32 logits.
-        mask: `[n, labels]`. A label that is not allowed gets the logit `NO_LABEL`.
+        logits: Takes queries, and optionally a slice of the labels, and returns their fp32 logits.
+        queries: `[n, width]`.
+        mask: `[n, count]` booleans. A label that is not allowed gets the logit `NO_LABEL`.
+
+    Returns:
+        The `[n, k]` log-probabilities and labels, best first, and the `[n]` normalisers (the logits' logsumexp).
     """
-    block = BLOCK // 4 if queries.is_cpu else BLOCK * 16
-    if torch.compiler.is_compiling() or len(queries) * count <= block:
-        every = logits(queries) if mask is None else logits(queries).where(mask, NO_LABEL)
-        log_probs, found = every.log_softmax(1).topk(k)
-        return log_probs, found, every.gather(1, found[:, :1]).squeeze(1) - log_probs[:, 0]
-    # Slices much wider than k keep the merging cheap.
-    examples = max(16, min(512, block // min(count, 128 * k)))
-    if len(queries) > examples:
-        parts = (slice(first, first + examples) for first in range(0, len(queries), examples))
-        return joined(
-            exact_topk(logits, count, queries[part], k, mask if mask is None else mask[part]) for part in parts
-        )
-    step = max(k, block // max(16, len(queries)))
-    scores, labels, totals = [], [], []
-    for first in range(0, count, step):
-        part = logits(queries, slice(first, first + step))
-        part = part if mask is None else part.where(mask[:, first : first + step], NO_LABEL)
-        best = part.topk(min(k, part.shape[1]))
-        scores.append(best.values)
-        labels.append(best.indices + first)
-        highest = best.values[:, :1].clamp_min(NO_LABEL)
-        totals.append(highest + part.sub_(highest).exp_().sum(1, keepdim=True).log())
-    best = torch.cat(scores, dim=1).topk(k)
-    total = torch.cat(totals, dim=1).logsumexp(1, keepdim=True)
-    return best.values - total, torch.cat(labels, dim=1).gather(1, best.indices), total.squeeze(1)
+    max_scores = BLOCK // 4 if queries.is_cpu else BLOCK * 16
+    if torch.compiler.is_compiling() or len(queries) * count <= max_scores:
+        return _topk_at_once(logits(queries), k, mask)
+
+    chunk_examples = max_scores // min(count, CHUNK_LABELS_PER_RESULT * k)
+    chunk_examples = max(MIN_CHUNK_EXAMPLES, min(MAX_CHUNK_EXAMPLES, chunk_examples))
+    if len(queries) <= chunk_examples:
+        chunk_labels = max(k, max_scores // max(MIN_CHUNK_EXAMPLES, len(queries)))
+        return _topk_by_label_chunks(logits, count, queries, k, mask, chunk_labels)
+
+    results = []
+    for start in range(0, len(queries), chunk_examples):
+        chunk = slice(start, start + chunk_examples)
+        chunk_mask = None if mask is None else mask[chunk]
+        results.append(exact_topk(logits, count, queries[chunk], k, chunk_mask))
+    return joined(results)
+
+
+def _topk_at_once(logits: Tensor, k: int, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    if mask is not None:
+        logits = logits.where(mask, NO_LABEL)
+    log_probs, labels = logits.log_softmax(1).topk(k)
+    best_logits = logits.gather(1, labels[:, :1]).squeeze(1)
+    return log_probs, labels, best_logits - log_probs[:, 0]
+
+
+def _topk_by_label_chunks(
+    logits: Callable[..., Tensor], count: int, queries: Tensor, k: int, mask: Tensor | None, chunk_labels: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    top_logits = []
+    top_labels = []
+    logsumexps = []
+    for start in range(0, count, chunk_labels):
+        chunk = slice(start, start + chunk_labels)
+        scores = logits(queries, chunk)
+        if mask is not None:
+            scores = scores.where(mask[:, chunk], NO_LABEL)
+        best = scores.topk(min(k, scores.shape[1]))
+        top_logits.append(best.values)
+        top_labels.append(best.indices + start)
+        # A logsumexp in place, which reuses the maximum that `topk` found.
+        maximum = best.values[:, :1].clamp_min(NO_LABEL)
+        logsumexps.append(maximum + scores.sub_(maximum).exp_().sum(1, keepdim=True).log())
+
+    best = torch.cat(top_logits, dim=1).topk(k)
+    labels = torch.cat(top_labels, dim=1).gather(1, best.indices)
+    normalisers = torch.cat(logsumexps, dim=1).logsumexp(1, keepdim=True)
+    return best.values - normalisers, labels, normalisers.squeeze(1)
+
+
+def largest(values: Tensor, k: int) -> Tensor:
+    """Return the `[n, k]` columns of the largest of `[n, m]` values, unsorted."""
+    return values.topk(k, sorted=False).indices
 
 
 def chosen_logits(queries: Tensor, weight: Tensor, bias: Tensor, ids: Tensor) -> Tensor:
-    """Return the fp32 logits of each query's own rows, `[n, m]`; the id -1 gets `NO_LABEL`."""
-    real = ids.long().clamp_min(0)
-    return (_row_products(queries, weight, real) + bias[real]).float().masked_fill_(ids < 0, NO_LABEL)
-
-
-def query_gradients(weight: Tensor, ids: Tensor, grad: Tensor) -> Tensor:
-    """Return the `[n, width]` gradient of the queries, given that of `chosen_logits`."""
-    if weight.is_mps:  # Under torch 2.9 it has no `embedding_bag`.
-        return torch.bmm(grad.to(weight.dtype).unsqueeze(1), F.embedding(ids.clamp_min(0), weight)).squeeze(1)
-    return F.embedding_bag(ids.clamp_min(0), weight, per_sample_weights=grad.to(weight.dtype), mode="sum")
+    """Return the fp32 `[n, m]` logits of `[n, width]` queries for their `[n, m]` row ids. The id -1 gets `NO_LABEL`."""
+    rows = ids.long().clamp_min(0)
+    logits = _row_products(queries, weight, rows) + bias[rows]
+    return logits.float().masked_fill_(ids < 0, NO_LABEL)
 
 
 def _row_products(queries: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
     """Return `weight[rows[i, j]] @ queries[i]` as `[n, m]`."""
-    m = rows.shape[1]
-    # On a CPU the copied rows should stay in the cache; elsewhere each piece costs kernel launches.
-    step = max(1, (BLOCK // 4 if queries.is_cpu else BLOCK * 64) // (m * weight.shape[1]))
-    pieces = zip(rows.split(step), queries.split(step), strict=True)
-    return torch.cat([torch.bmm(F.embedding(ids, weight), x.unsqueeze(-1)).squeeze(-1) for ids, x in pieces])
+    # On a CPU the gathered rows should stay in the cache; elsewhere each chunk costs kernel launches.
+    max_values = BLOCK // 4 if queries.is_cpu else BLOCK * 64
+    chunk_examples = max(1, max_values // (rows.shape[1] * weight.shape[1]))
+    products = [
+        torch.bmm(F.embedding(chunk_rows, weight), chunk_queries.unsqueeze(-1)).squeeze(-1)
+        for chunk_rows, chunk_queries in zip(rows.split(chunk_examples), queries.split(chunk_examples), strict=True)
+    ]
+    return torch.cat(products)
+
+
+def query_gradients(weight: Tensor, ids: Tensor, grad: Tensor) -> Tensor:
+    """Return the `[n, width]` gradient of the queries, given the `[n, m]` gradient of `chosen_logits`."""
+    rows = ids.clamp_min(0)
+    grad = grad.to(weight.dtype)
+    if weight.is_mps:  # MPS has no `embedding_bag` in torch 2.9.
+        return torch.bmm(grad.unsqueeze(1), F.embedding(rows, weight)).squeeze(1)
+    return F.embedding_bag(rows, weight, per_sample_weights=grad, mode="sum")
 
 
 def row_gradients(queries: Tensor, rows: Tensor, grad: Tensor, count: int, sparse: bool) -> tuple[Tensor, Tensor]:
-    """Return the gradients of `count` rows and of their biases, given that of the logits of `[n, m]` rows."""
+    """Return the gradients of the `[count, width]` weight and the `[count]` bias.
+
+    Args:
+        queries: `[n, width]`.
+        rows: `[n, m]` row ids, none negative.
+        grad: `[n, m]`, the gradient of `chosen_logits`.
+        sparse: Whether to return sparse tensors.
+    """
     if rows.is_mps or (sparse and not rows.is_cpu):
-        rows, parts = rows.flatten(), ((grad.unsqueeze(2) * queries.unsqueeze(1)).flatten(0, 1), grad.flatten())
-        # Finding the distinct rows would wait for the device; `gradient_rows` adds them up.
-        to_weight, to_bias = (
-            sparse_rows(rows, part, count)
-            if sparse
-            else part.new_zeros(count, *part.shape[1:]).index_add_(0, rows, part)
-            for part in parts
-        )
-        return to_weight, to_bias
-    ordered, order = rows.flatten().sort(stable=True)
-    touched = ordered.unique_consecutive() if sparse else torch.arange(count, device=rows.device)
-    starts, examples, weights = torch.searchsorted(ordered, touched), order // rows.shape[1], grad.flatten()[order]
-    to_weight, to_bias = (
-        F.embedding_bag(examples, source, starts, per_sample_weights=weights, mode="sum")
-        for source in (queries.contiguous(), queries.new_ones(len(queries), 1))
-    )
-    if not sparse:
-        return to_weight, to_bias.squeeze(1)
-    return sparse_rows(touched, to_weight, count), sparse_rows(touched, to_bias.squeeze(1), count)
+        return _row_gradients_by_scatter(queries, rows, grad, count, sparse)
+
+    # Each row is a bag of the examples that used it.
+    sorted_rows, order = rows.flatten().sort(stable=True)
+    touched = sorted_rows.unique_consecutive() if sparse else torch.arange(count, device=rows.device)
+    offsets = torch.searchsorted(sorted_rows, touched)
+    examples = order // rows.shape[1]
+    factors = grad.flatten()[order]
+    ones = queries.new_ones(len(queries), 1)
+    weight_grad = F.embedding_bag(examples, queries.contiguous(), offsets, per_sample_weights=factors, mode="sum")
+    bias_grad = F.embedding_bag(examples, ones, offsets, per_sample_weights=factors, mode="sum").squeeze(1)
+    if sparse:
+        return sparse_rows(touched, weight_grad, count), sparse_rows(touched, bias_grad, count)
+    return weight_grad, bias_grad
+
+
+def _row_gradients_by_scatter(
+    queries: Tensor, rows: Tensor, grad: Tensor, count: int, sparse: bool
+) -> tuple[Tensor, Tensor]:
+    """Compute `row_gradients` from one term for each use of a row, with no `embedding_bag` and no device sync."""
+    rows = rows.flatten()
+    weight_terms = (grad.unsqueeze(2) * queries.unsqueeze(1)).flatten(0, 1)
+    bias_terms = grad.flatten()
+    if sparse:
+        # Finding the distinct rows would wait for the device, so `gradient_rows` sums the repeats later.
+        return sparse_rows(rows, weight_terms, count), sparse_rows(rows, bias_terms, count)
+    return _sum_by_index(rows, weight_terms, count), _sum_by_index(rows, bias_terms, count)
+
+
+def _sum_by_index(index: Tensor, values: Tensor, count: int) -> Tensor:
+    return values.new_zeros(count, *values.shape[1:]).index_add_(0, index, values)
 
 
 def sparse_rows(rows: Tensor, values: Tensor, count: int) -> Tensor:
-    """Return a sparse tensor of `count` rows that holds `values` in `rows`, which on a CPU are distinct and ascend."""
+    """Return a sparse tensor of `count` rows with `values` in `rows`. On a CPU `rows` must be distinct and sorted."""
     size = (count, *values.shape[1:])
     return torch.sparse_coo_tensor(rows[None], values, size, is_coalesced=rows.is_cpu, check_invariants=False)
 
 
 def gradient_rows(grad: Tensor) -> tuple[Tensor | None, Tensor]:
-    """Return the `distinct_rows` of a sparse gradient; for a dense one, None and itself."""
-    return distinct_rows(grad._indices()[0], grad._values()) if grad.is_sparse else (None, grad)
+    """Return a sparse gradient's row ids and values, as `distinct_rows` does. A dense one gives None and itself."""
+    if not grad.is_sparse:
+        return None, grad
+    return distinct_rows(grad._indices()[0], grad._values())
 
 
 def distinct_rows(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Add up the values of repeated rows. Off the CPU the shapes stay as they are, so that nothing waits."""
+    """Sum the values of repeated row ids. Off the CPU the repeats stay, as zeros, which avoids a device sync."""
     if not rows.is_cpu:
         return rows, merged_repeats(rows, values)
-    if (rows.numpy()[1:] > rows.numpy()[:-1]).all():  # Autograd forgets that a gradient is coalesced.
+    # Autograd drops a gradient's `is_coalesced` flag, so look at the ids themselves.
+    ids = rows.numpy()
+    if (ids[1:] > ids[:-1]).all():
         return rows, values
-    rows, members = rows.unique(return_inverse=True)
-    return rows, values.new_zeros(len(rows), *values.shape[1:]).index_add_(0, members, values)
+    unique_rows, inverse = rows.unique(return_inverse=True)
+    return unique_rows, _sum_by_index(inverse, values, len(unique_rows))
 
 
 def merged_repeats(rows: Tensor, values: Tensor) -> Tensor:
-    """Return values of the same shape, with each row's sum at its first place and zeros at the others."""
-    ordered, order = rows.sort(stable=True)
-    return torch.zeros_like(values).index_add_(0, order[torch.searchsorted(ordered, rows)], values)
+    """Return values of the same shape, with each row id's sum at its first occurrence and zeros at the others."""
+    sorted_rows, order = rows.sort(stable=True)
+    first_occurrences = order[torch.searchsorted(sorted_rows, rows)]
+    return torch.zeros_like(values).index_add_(0, first_occurrences, values)
 
 
 class RowStep(NamedTuple):
-    """The state and the settings of one update of a table."""
+    """The optimizer state and hyperparameters of `update_rows`, which updates the state in place."""
 
     moments: Tensor
-    """Each row's second moment, and last that of a typical well-used row."""
+    """`[rows + 1]`: each row's second moment, and last that of a typical, frequently used row."""
     steps: Tensor
-    rate: Tensor
+    """The number of steps taken, as a scalar."""
+    rate: float
+    """The learning rate."""
     beta: float
+    """The second moments' decay, Adam's beta2."""
     eps: float
     decay: float
+    """Decoupled weight decay."""
     sign: float
+    """-1 to minimise, 1 to maximise."""
 
 
 def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowStep) -> None:
-    """Take an AdamW step with one second moment a row and no momentum, for `distinct_rows` or for all rows."""
-    where = torch.arange(len(weights), device=weights.device) if rows is None else rows
-    squares = torch.linalg.vector_norm(values, dim=1, dtype=torch.float32).square_() / values.shape[1]
-    moments = step.moments.mul_(step.beta).index_add_(0, where, squares, alpha=1 - step.beta)
-    moments[-1] += (1 - step.beta) * (squares / squares.sum().clamp_min(1e-38)) @ squares
-    scale = ((moments[where] + RARE_ROW_FLOOR * moments[-1]) / (1 - step.beta ** step.steps.add_(1))).sqrt_()
-    steps = (step.sign * step.rate / (scale + step.eps)).unsqueeze(1)
+    """Take an AdamW step in place, with one second moment for each row and no momentum.
+
+    Args:
+        weights: `[rows, width]`.
+        rows: `[m]` row ids from `gradient_rows`, or None for all rows.
+        values: `[m, width]`, the gradient of those rows.
+    """
+    ids = torch.arange(len(weights), device=weights.device) if rows is None else rows
+    mean_squares = torch.linalg.vector_norm(values, dim=1, dtype=torch.float32).square_() / values.shape[1]
+    moments = step.moments.mul_(step.beta).index_add_(0, ids, mean_squares, alpha=1 - step.beta)
+    # The typical moment weights each row by its share of the gradient, so that barely used rows do not lower it.
+    shares = mean_squares / mean_squares.sum().clamp_min(TINY)
+    moments[-1] += (1 - step.beta) * shares @ mean_squares
+
+    bias_correction = 1 - step.beta ** step.steps.add_(1)
+    rms = ((moments[ids] + RARE_ROW_FLOOR * moments[-1]) / bias_correction).sqrt_()
+    step_sizes = (step.sign * step.rate / (rms + step.eps)).unsqueeze(1)
     if step.decay:
-        weights[where] *= 1 - step.rate * step.decay
+        weights[ids] *= 1 - step.rate * step.decay
     if rows is None:
-        weights.addcmul_(values, steps)
+        weights.addcmul_(values, step_sizes)
     else:
-        weights.index_add_(0, rows, (values * steps).to(weights.dtype))
+        weights.index_add_(0, rows, (values * step_sizes).to(weights.dtype))

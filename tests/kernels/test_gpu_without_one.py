@@ -30,7 +30,8 @@ def test_nothing_is_read_back_from_a_device(kind, count, training, monkeypatch):
     monkeypatch.setattr(weights, "DENSE_WEIGHTS", 3000 * 16)
     head = random_head(count, kind=kind, class_weights=torch.rand(count), label_smoothing=0.1)
     head.to("meta").train(training)
-    features, labels = torch.empty(4, 16, device="meta"), torch.empty(4, dtype=torch.long, device="meta")
+    features = torch.empty(4, 16, device="meta")
+    labels = torch.empty(4, dtype=torch.long, device="meta")
     head(features, labels, top_k=3, num_items_in_batch=4).loss.backward()
     assert all(parameter.grad is not None for parameter in head.parameters())
     policy = head.distribution(features)
@@ -38,25 +39,31 @@ def test_nothing_is_read_back_from_a_device(kind, count, training, monkeypatch):
 
 
 def test_repeated_rows_merged_at_a_fixed_shape_give_the_same_update():
-    rows, values, results = torch.randint(20, (50,)), torch.randn(50, 3), []
-    for merged in (reference.distinct_rows(rows, values), (rows, reference.merged_repeats(rows, values))):
-        weights, moments = torch.ones(30, 3), torch.zeros(31)
-        step = reference.RowStep(moments, torch.zeros(()), torch.tensor(0.1), 0.99, 1e-8, 0.1, -1.0)
-        reference.update_rows(weights, *merged, step)
-        results.append((weights, moments))
-    assert_close(*results)
+    def updated(rows, values):
+        table = torch.ones(30, 3)
+        step = reference.RowStep(torch.zeros(31), torch.zeros(()), 0.1, 0.99, 1e-8, 0.1, -1.0)
+        reference.update_rows(table, rows, values, step)
+        return table, step.moments
+
+    rows = torch.randint(20, (50,))
+    values = torch.randn(50, 3)
+    expected = updated(*reference.distinct_rows(rows, values))
+    assert_close(updated(rows, reference.merged_repeats(rows, values)), expected)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_the_gradients_of_rows_need_no_embedding_bag_on_mps(sparse, monkeypatch):
-    weight, queries, ids, grad = torch.randn(20, 3), torch.randn(4, 3), torch.randint(20, (4, 9)), torch.randn(4, 9)
+    weight = torch.randn(20, 3)
+    queries = torch.randn(4, 3)
+    ids = torch.randint(20, (4, 9))
+    grad = torch.randn(4, 9)
 
-    def both():
-        rows = reference.row_gradients(queries, ids, grad, 20, sparse)
-        return reference.query_gradients(weight, ids, grad), [part.to_dense() for part in rows]
+    def gradients():
+        weight_grad, bias_grad = reference.row_gradients(queries, ids, grad, 20, sparse)
+        return reference.query_gradients(weight, ids, grad), weight_grad.to_dense(), bias_grad.to_dense()
 
-    expected = both()
+    expected = gradients()
     monkeypatch.setattr(torch.Tensor, "is_mps", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.delattr(torch.nn.functional, "embedding_bag")
-    assert_close(both(), expected)
+    assert_close(gradients(), expected)

@@ -1,4 +1,4 @@
-"""A chain's walk down a grid as one Triton kernel, which samples labels or scores given ones, without gradients."""
+"""Samples a chained digit head's labels, or scores given ones, in one Triton kernel and without gradients."""
 
 import math
 from collections.abc import Sequence
@@ -8,59 +8,84 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+# Chosen by hand.
 LARGEST_LEVEL = 2**13
-"""The weights of one level that a program can hold."""
+"""The most weights, `radix * width`, that a level may have, since one program holds them all."""
+
+# The columns of `Chain.axes`. A grid has several components, and each component has one or more levels.
+RADIX = tl.constexpr(0)
+GRID_PARENTS = tl.constexpr(1)
+"""How many prefixes the level's component has on the level above."""
+GRID_PREFIXES = tl.constexpr(2)
+"""And how many it has on this level."""
+DIGIT_STRIDE = tl.constexpr(3)
+"""The digit's place value within its component."""
+COMPONENT_SIZE = tl.constexpr(4)
+COMPONENT_STRIDE = tl.constexpr(5)
+"""The component's place value within a label id."""
+NUM_FIELDS = tl.constexpr(6)
+
+SQRT_HALF = tl.constexpr(0.5**0.5)
 
 
 class Chain:
-    """The kernel over one head's contiguous fp32 tensors, which it reads in place.
+    """The kernel of one head whose labels lie in a grid. It reads the head's contiguous fp32 tensors in place.
 
     Args:
-        weights: The weight, bias and moves.
-        axes: `[levels, 6]`: each level's radix, and then the fields of its axis in the `GridLayout`.
-        radix: The largest of those.
-        gain: What a rotary chain multiplies its weights by; 0 for a plain one.
+        weights: The `[digits, width]` weight, `[digits]` bias and `[digits before the last level, 2 * width]` moves.
+        axes: `[levels, NUM_FIELDS]`: each level's radix, and then the fields of its axis in the `GridLayout`.
+        radix: The largest radix.
+        gain: The factor of a rotary chain's weight; 0 for a plain chain.
     """
 
     widest_beam = 0
-    """It does not search."""
+    """This kernel does not search."""
 
     def __init__(self, weights: Sequence[Tensor], axes: Tensor, radix: int, gain: float) -> None:
-        self.tensors, width = (*(weight.detach() for weight in weights), axes), weights[0].shape[1]
-        self.depth, blocks = len(axes), map(triton.next_power_of_2, (radix, (width + 1) // 2))
-        self.sizes = self.depth, gain, width, *blocks
+        self.weight, self.bias, self.moves = (tensor.detach() for tensor in weights)
+        self.axes = axes
+        width = self.weight.shape[1]
+        self.constants = {
+            "LEVELS": len(axes),
+            "GAIN": gain,
+            "WIDTH": width,
+            "BLOCK_DIGITS": triton.next_power_of_2(radix),
+            "BLOCK_HALF": triton.next_power_of_2((width + 1) // 2),
+        }
 
     def sample(self, states: Tensor, shape: tuple[int, ...], temperature: float) -> Tensor:
-        """Return labels of a `shape` that ends with the examples', for the `[n, 1, width]` states of the root."""
+        """Sample labels of a `shape` that ends with the examples' shape, given their `[n, 1, width]` root states."""
         labels = states.new_empty(shape, dtype=torch.long)
-        draws = torch.rand(math.prod(shape), self.depth, dtype=torch.float32, device=states.device)
-        self._launch(states, labels, draws, None, temperature)
+        uniforms = torch.rand(math.prod(shape), len(self.axes), dtype=torch.float32, device=states.device)
+        self._launch(states, labels, uniforms, None, temperature)
         return labels
 
     def log_probs(self, states: Tensor, labels: Tensor, temperature: float) -> Tensor:
-        """Return the log-probabilities of labels whose shape ends with the examples'."""
+        """Return the log-probabilities of labels whose shape ends with the examples' shape."""
         log_probs = states.new_empty(labels.shape)
         self._launch(states, labels.contiguous(), None, log_probs, temperature)
         return log_probs
 
     def _launch(
-        self, states: Tensor, labels: Tensor, draws: Tensor | None, log_probs: Tensor | None, temperature: float
+        self, states: Tensor, labels: Tensor, uniforms: Tensor | None, log_probs: Tensor | None, temperature: float
     ) -> None:
-        given = states.contiguous(), len(states), labels, draws, log_probs, float(temperature)
-        _walk[(labels.numel(),)](*given, *self.tensors, *self.sizes)
+        batch = states.contiguous(), len(states), labels, uniforms, log_probs, float(temperature)
+        _walk[(labels.numel(),)](*batch, self.weight, self.bias, self.moves, self.axes, **self.constants)
 
 
 @triton.jit
-def _halves(rows: tl.tensor, WIDTH: tl.constexpr, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Load the two halves of some rows. Those of a rotary chain are the real parts, and the imaginary."""
-    columns = tl.arange(0, HALF)[None, :]
-    first = tl.load(rows + columns, columns < WIDTH // 2, 0)
-    return first, tl.load(rows + WIDTH // 2 + columns, columns < WIDTH - WIDTH // 2, 0)
+def _load_halves(rows: tl.tensor, WIDTH: tl.constexpr, BLOCK_HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Load the two halves of some rows. In a rotary chain they are the real and the imaginary parts."""
+    columns = tl.arange(0, BLOCK_HALF)[None, :]
+    first = tl.load(rows + columns, mask=columns < WIDTH // 2, other=0)
+    second = tl.load(rows + WIDTH // 2 + columns, mask=columns < WIDTH - WIDTH // 2, other=0)
+    return first, second
 
 
 @triton.jit
-def _read(x: tl.tensor, GAIN: tl.constexpr) -> tl.tensor:
-    return x * (1 + tl.erf(x * 0.7071067811865476)) / 2 if GAIN == 0 else x * GAIN
+def _activate(state: tl.tensor, GAIN: tl.constexpr) -> tl.tensor:
+    """Apply GELU in a plain chain, and the gain in a rotary one."""
+    return state * (1 + tl.erf(state * SQRT_HALF)) / 2 if GAIN == 0 else state * GAIN
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -68,7 +93,7 @@ def _walk(
     states: tl.tensor,
     n: int,
     labels: tl.tensor,
-    draws: tl.tensor,
+    uniforms: tl.tensor,
     log_probs: tl.tensor,
     temperature: float,
     weight: tl.tensor,
@@ -78,38 +103,54 @@ def _walk(
     LEVELS: tl.constexpr,
     GAIN: tl.constexpr,
     WIDTH: tl.constexpr,
-    RADIX: tl.constexpr,
-    HALF: tl.constexpr,
+    BLOCK_DIGITS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """Follow one path. Given `draws` it writes the label, and otherwise the label's log-probability."""
-    path, digits = tl.program_id(0).to(tl.int64), tl.arange(0, RADIX)
-    x, y = _halves(states + path % n * WIDTH, WIDTH, HALF)
-    prefix, first, total = path * 0, path * 0, tl.zeros([], tl.float32)
+    """Decode one label a program. Given `uniforms` it samples the label, and otherwise writes its log-probability."""
+    sample = tl.program_id(0).to(tl.int64)
+    digits = tl.arange(0, BLOCK_DIGITS)
+    state_re, state_im = _load_halves(states + sample % n * WIDTH, WIDTH, BLOCK_HALF)
+    prefix = tl.zeros([], tl.int64)
+    first_row = tl.zeros([], tl.int64)
+    log_prob = tl.zeros([], tl.float32)
     for level in range(LEVELS):
-        axis = axes + 6 * level
-        radix, above, here = tl.load(axis), tl.load(axis + 1), tl.load(axis + 2)
-        eldest = prefix % above * radix
-        count = tl.minimum(radix, here - eldest)  # The children that have a label.
-        left, right = _halves(weight + (first + tl.minimum(digits, count - 1)[:, None]) * WIDTH, WIDTH, HALF)
-        logits = tl.sum(left * _read(x, GAIN) + right * _read(y, GAIN), 1)
-        logits += tl.load(bias + first + digits, digits < count, float("-inf"))
+        axis = axes + NUM_FIELDS * level
+        radix = tl.load(axis + RADIX)
+        grid_parents = tl.load(axis + GRID_PARENTS)
+        grid_prefixes = tl.load(axis + GRID_PREFIXES)
+        first_child = prefix % grid_parents * radix
+        num_children = tl.minimum(radix, grid_prefixes - first_child)  # The others lead to no label.
+
+        rows = first_row + tl.minimum(digits, num_children - 1)[:, None]
+        weight_re, weight_im = _load_halves(weight + rows * WIDTH, WIDTH, BLOCK_HALF)
+        logits = tl.sum(weight_re * _activate(state_re, GAIN) + weight_im * _activate(state_im, GAIN), 1)
+        logits += tl.load(bias + first_row + digits, mask=digits < num_children, other=float("-inf"))
         logits = (logits - tl.max(logits)) / temperature
         masses = tl.exp(logits)
-        if draws is None:
-            digit = tl.load(labels + path) // tl.load(axis + 5) % tl.load(axis + 4) // tl.load(axis + 3) % radix
-            total += tl.sum(tl.where(digits == digit, logits, 0)) - tl.log(tl.sum(masses))
+
+        if uniforms is None:
+            component = tl.load(labels + sample) // tl.load(axis + COMPONENT_STRIDE) % tl.load(axis + COMPONENT_SIZE)
+            digit = component // tl.load(axis + DIGIT_STRIDE) % radix
+            log_prob += tl.sum(tl.where(digits == digit, logits, 0)) - tl.log(tl.sum(masses))
         else:
-            passed = tl.cumsum(masses) <= tl.load(draws + path * LEVELS + level) * tl.sum(masses)
-            digit = tl.minimum(tl.sum(passed.to(tl.int64)), count - 1)
-        move = moves + tl.where(level + 1 < LEVELS, first + digit, 0) * 2 * WIDTH  # The last level has none.
-        a, b = _halves(move, WIDTH, HALF)
-        c, d = _halves(move + WIDTH, WIDTH, HALF)
+            is_passed = tl.cumsum(masses) <= tl.load(uniforms + sample * LEVELS + level) * tl.sum(masses)
+            digit = tl.minimum(tl.sum(is_passed.to(tl.int64)), num_children - 1)
+
+        move_row = tl.where(level + 1 < LEVELS, first_row + digit, 0)  # The last level has no moves.
+        move = moves + move_row * 2 * WIDTH
+        scale_re, scale_im = _load_halves(move, WIDTH, BLOCK_HALF)
+        shift_re, shift_im = _load_halves(move + WIDTH, WIDTH, BLOCK_HALF)
         if GAIN == 0:
-            x, y = x * a + c, y * b + d
+            state_re = state_re * scale_re + shift_re
+            state_im = state_im * scale_im + shift_im
         else:
-            x, y = x * a - y * b + c, x * b + y * a + d
-        prefix, first = prefix // above * here + eldest + digit, first + radix
-    if draws is None:
-        tl.store(log_probs + path, total)
+            next_re = state_re * scale_re - state_im * scale_im + shift_re
+            state_im = state_re * scale_im + state_im * scale_re + shift_im
+            state_re = next_re
+        prefix = prefix // grid_parents * grid_prefixes + first_child + digit
+        first_row += radix
+
+    if uniforms is None:
+        tl.store(log_probs + sample, log_prob)
     else:
-        tl.store(labels + path, prefix)
+        tl.store(labels + sample, prefix)

@@ -1,159 +1,248 @@
-"""The Triton kernels that choose a search's groups, as `bounds` explains, and score them in 16 bits."""
+"""The Triton kernels that prune a search's groups of labels, as `bounds` explains, and score the rest in 16 bits.
 
-from typing import Any
+A *tile* is a run of consecutive groups that one program scores for a block of examples.
+"""
 
 import triton
 import triton.language as tl
 
 from .. import bounds
-from .blocks import NO_LABEL, key_ids, labels_of, logsumexp, products, row_logits, sort_keys
+from .blocks import (
+    BLOCK_COLUMNS,
+    LOWEST_KEY,
+    NO_LABEL,
+    group_members,
+    half_products,
+    key_ids,
+    logsumexp,
+    row_logits,
+    sort_keys,
+)
+from .queries import BEST_LOGIT, MEAN_LOGIT, NUM_STATS, QUERY_RMS, THRESHOLD
 
-DEVIATIONS, LIFT, MOST_WANTED = map(tl.constexpr, (bounds.DEVIATIONS, bounds.LIFT, bounds.MOST_WANTED))
-ROWS_AT_ONCE = tl.constexpr(128)
+DEVIATIONS = tl.constexpr(bounds.DEVIATIONS)
+LIFT = tl.constexpr(bounds.LIFT)
+MOST_WANTED = tl.constexpr(bounds.MOST_WANTED)
+
+# The rows of the `[5, groups]` `summaries`, which are fields of `bounds.Summary`.
+SLOPES = tl.constexpr(0)
+CEILINGS = tl.constexpr(1)
+LENGTHS = tl.constexpr(2)
+MASSES = tl.constexpr(3)
+VARIANCES = tl.constexpr(4)
+
+# Chosen by hand.
+BLOCK_ROWS = tl.constexpr(128)
+"""How many directions, or label rows, a program multiplies at once. The group count is padded to a multiple of it."""
+SAMPLED_GROUPS = tl.constexpr(2048)
+"""How many groups are tested to estimate the share that pass an example's threshold."""
+
+
+@triton.jit
+def _block_and_examples(n: int, BLOCK_EXAMPLES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return this program's block of groups and its examples. Consecutive programs read the same groups."""
+    example_blocks = tl.cdiv(n, BLOCK_EXAMPLES)
+    block = tl.program_id(0) // example_blocks
+    examples = tl.program_id(0) % example_blocks * BLOCK_EXAMPLES + tl.arange(0, BLOCK_EXAMPLES)
+    return block, examples
 
 
 @triton.jit(do_not_specialize=["n"])
 def score_directions(
-    halves: tl.tensor,
-    rows: tl.tensor,
-    terms: tl.tensor,
+    half_queries: tl.tensor,
     directions: tl.tensor,
-    winners: tl.tensor,
+    summaries: tl.tensor,
+    direction_scores: tl.tensor,
+    block_winners: tl.tensor,
     n: int,
-    count: int,
+    num_groups: int,
     WIDTH: tl.constexpr,
-    EXAMPLES: tl.constexpr,
+    BLOCK_EXAMPLES: tl.constexpr,
 ) -> None:
-    """Score 128 groups' directions, and name the most promising of them for each example."""
-    batches = tl.cdiv(n, EXAMPLES)
-    part, examples = tl.program_id(0) // batches, tl.program_id(0) % batches * EXAMPLES + tl.arange(0, EXAMPLES)
-    chosen = part * ROWS_AT_ONCE + tl.arange(0, ROWS_AT_ONCE)
-    scores = products(halves, examples, n, rows, chosen, WIDTH, 64)
-    tl.store(directions + examples[:, None] * count + chosen[None, :], scores, examples[:, None] < n)
-    promise = scores * tl.load(terms + 2 * count + chosen)[None, :] + tl.load(terms + 3 * count + chosen)[None, :]
-    tl.store(
-        winners + examples * (count // ROWS_AT_ONCE) + part,
-        tl.max(sort_keys(promise, chosen[None, :]), 1),
-        examples < n,
-    )
+    """Score a block of groups' directions.
+
+    Args:
+        direction_scores: The `[n, groups]` output.
+        block_winners: The `[n, blocks]` output: the sort key of the block's group with the highest estimated mass.
+    """
+    block, examples = _block_and_examples(n, BLOCK_EXAMPLES)
+    group_ids = block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    scores = half_products(half_queries, examples, n, directions, group_ids, WIDTH, BLOCK_COLUMNS)
+    tl.store(direction_scores + examples[:, None] * num_groups + group_ids[None, :], scores, mask=examples[:, None] < n)
+
+    log_masses = scores * tl.load(summaries + LENGTHS * num_groups + group_ids)[None, :]
+    log_masses += tl.load(summaries + MASSES * num_groups + group_ids)[None, :]
+    winners = tl.max(sort_keys(log_masses, group_ids[None, :]), 1)
+    num_blocks = num_groups // BLOCK_ROWS
+    tl.store(block_winners + examples * num_blocks + block, winners, mask=examples < n)
 
 
 @triton.jit(do_not_specialize=["k"])
-def set_bar(
+def set_threshold(
     queries: tl.tensor,
-    directions: tl.tensor,
-    terms: tl.tensor,
-    winners: tl.tensor,
-    state: tl.tensor,
+    direction_scores: tl.tensor,
+    summaries: tl.tensor,
+    block_winners: tl.tensor,
+    stats: tl.tensor,
     k: int,
     rows: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     groups: tl.tensor,
-    count: int,
+    num_groups: int,
     num_labels: int,
     WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-    PARTS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    PADDED_BLOCKS: tl.constexpr,
     KEPT: tl.constexpr,
 ) -> None:
-    """Score an example's most promising groups, for the logit that another group must be able to reach."""
-    example, parts = tl.program_id(0), tl.arange(0, PARTS)
-    keys = tl.load(winners + example * (count // ROWS_AT_ONCE) + parts, parts < count // ROWS_AT_ONCE, -(2**63))
-    labels = labels_of(groups, key_ids(tl.topk(keys, KEPT)), count, num_labels, SIZE)
-    logits = tl.topk(row_logits(queries + example * WIDTH, rows, scales, bias, labels, WIDTH), KEPT)
-    best, last = tl.max(logits), tl.max(tl.where(tl.arange(0, KEPT) == k - 1, logits, NO_LABEL))
-    spread, shift = tl.load(state + 4 * example), tl.load(state + 4 * example + 1)
-    bar = last + tl.minimum((best - last) / 2, LIFT / k * spread) - shift
-    some = tl.arange(0, 2048)  # The groups are shuffled, so these are a fair sample.
-    score = tl.load(directions + example * count + some, some < count, 0)
-    near = tl.sum((_is_near(score, spread, bar, terms, some, count) & (some < count)).to(tl.int32))
-    tl.store(state + 4 * example + 2, tl.where(near > MOST_WANTED * tl.minimum(count, 2048), 2 * NO_LABEL, bar))
-    tl.store(state + 4 * example + 3, best)
+    """Score one example's `KEPT` most promising groups in fp32, and write its `THRESHOLD` and `BEST_LOGIT`."""
+    example = tl.program_id(0)
+    blocks = tl.arange(0, PADDED_BLOCKS)
+    num_blocks = num_groups // BLOCK_ROWS
+    keys = tl.load(block_winners + example * num_blocks + blocks, mask=blocks < num_blocks, other=LOWEST_KEY)
+    labels = group_members(groups, key_ids(tl.topk(keys, KEPT)), num_groups, num_labels, GROUP_SIZE)
+    top_logits = tl.topk(row_logits(queries + example * WIDTH, rows, scales, bias, labels, WIDTH), KEPT)
+    best_logit = tl.max(top_logits)
+    kth_logit = tl.max(tl.where(tl.arange(0, KEPT) == k - 1, top_logits, NO_LABEL))
+
+    example_stats = stats + NUM_STATS * example
+    query_rms = tl.load(example_stats + QUERY_RMS)
+    mean_logit = tl.load(example_stats + MEAN_LOGIT)
+    lift = tl.minimum((best_logit - kth_logit) / 2, LIFT / k * query_rms)
+    threshold = kth_logit + lift - mean_logit
+
+    # If most groups pass, the bounds say little about this query, so all are scored.
+    sample = tl.arange(0, SAMPLED_GROUPS)  # The groups are shuffled, so the first ones are a fair sample.
+    is_group = sample < num_groups
+    scores = tl.load(direction_scores + example * num_groups + sample, mask=is_group, other=0)
+    passes = _may_reach(scores, query_rms, threshold, summaries, sample, num_groups) & is_group
+    most_pass = tl.sum(passes.to(tl.int32)) > MOST_WANTED * tl.minimum(num_groups, SAMPLED_GROUPS)
+    tl.store(example_stats + THRESHOLD, tl.where(most_pass, 2 * NO_LABEL, threshold))
+    tl.store(example_stats + BEST_LOGIT, best_logit)
 
 
 @triton.jit
-def _is_near(
-    score: tl.tensor, spread: tl.tensor, bar: tl.tensor, terms: tl.tensor, chosen: tl.tensor, count: int
-) -> Any:
-    inside = (chosen >= 0) & (chosen < count)
-    gap = bar - tl.load(terms + count + chosen, inside, 0)
-    # Written so that a query that is not finite wants every group, and so gets NaN as it would from exact scoring.
-    return ~((gap > 0) & (score + DEVIATIONS * spread <= tl.load(terms + chosen, inside, 0) * gap))
+def _may_reach(
+    scores: tl.tensor,
+    query_rms: tl.tensor,
+    threshold: tl.tensor,
+    summaries: tl.tensor,
+    group_ids: tl.tensor,
+    num_groups: int,
+) -> tl.tensor:
+    """Return whether groups whose directions got these scores may hold a label that reaches the threshold."""
+    is_group = (group_ids >= 0) & (group_ids < num_groups)
+    gap = threshold - tl.load(summaries + CEILINGS * num_groups + group_ids, mask=is_group, other=0)
+    slopes = tl.load(summaries + SLOPES * num_groups + group_ids, mask=is_group, other=0)
+    # No comparison holds for NaN, so a non-finite query prunes nothing, and gets NaN as it would from exact scoring.
+    is_pruned = (gap > 0) & (scores + DEVIATIONS * query_rms <= slopes * gap)
+    return ~is_pruned
 
 
 @triton.jit
-def _wanted(
-    directions: tl.tensor,
-    terms: tl.tensor,
-    state: tl.tensor,
+def _select_groups(
+    direction_scores: tl.tensor,
+    summaries: tl.tensor,
+    stats: tl.tensor,
     examples: tl.tensor,
     n: int,
-    chosen: tl.tensor,
-    count: int,
-) -> Any:
-    """Return which `[examples, chosen]` groups may hold a label above the bar, and what all would add if not."""
-    rows, columns = examples[:, None], chosen[None, :]
-    real, inside = rows < n, (columns >= 0) & (columns < count)
-    wanted, estimate = real & inside, tl.full([examples.shape[0], chosen.shape[0]], NO_LABEL, tl.float32)
-    if directions is not None:
-        score, spread = tl.load(directions + rows * count + columns, wanted, 0), tl.load(state + 4 * rows, real, 0)
-        wanted &= _is_near(score, spread, tl.load(state + 4 * rows + 2, real, 0), terms, columns, count)
-        estimate = tl.load(terms + 2 * count + columns, inside, 0) * score + tl.load(state + 4 * rows + 1, real, 0)
-        estimate += tl.load(terms + 3 * count + columns, inside, NO_LABEL)
-        estimate += tl.load(terms + 4 * count + columns, inside, 0) * spread * spread / 2
-        estimate = tl.minimum(estimate, tl.load(state + 4 * rows + 3, real, 0))
-    return wanted, estimate
+    group_ids: tl.tensor,
+    num_groups: int,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return which `[examples, group_ids]` pairs must be scored, and an estimate of each pair's logsumexp.
+
+    Without `direction_scores`, every pair must be scored.
+    """
+    example = examples[:, None]
+    group = group_ids[None, :]
+    is_example = example < n
+    is_group = (group >= 0) & (group < num_groups)
+    selected = is_example & is_group
+    estimate = tl.full([examples.shape[0], group_ids.shape[0]], NO_LABEL, tl.float32)
+    if direction_scores is not None:
+        scores = tl.load(direction_scores + example * num_groups + group, mask=selected, other=0)
+        example_stats = stats + NUM_STATS * example
+        query_rms = tl.load(example_stats + QUERY_RMS, mask=is_example, other=0)
+        threshold = tl.load(example_stats + THRESHOLD, mask=is_example, other=0)
+        selected &= _may_reach(scores, query_rms, threshold, summaries, group, num_groups)
+
+        # The mean of a log-normal: the group's logits are taken to be Gaussian around that of its mean row.
+        lengths = tl.load(summaries + LENGTHS * num_groups + group, mask=is_group, other=0)
+        estimate = lengths * scores + tl.load(example_stats + MEAN_LOGIT, mask=is_example, other=0)
+        estimate += tl.load(summaries + MASSES * num_groups + group, mask=is_group, other=NO_LABEL)
+        variances = tl.load(summaries + VARIANCES * num_groups + group, mask=is_group, other=0)
+        estimate += variances * query_rms * query_rms / 2
+        estimate = tl.minimum(estimate, tl.load(example_stats + BEST_LOGIT, mask=is_example, other=0))
+    return selected, estimate
 
 
 @triton.jit(do_not_specialize=["n"])
 def score_groups(
-    halves: tl.tensor,
-    directions: tl.tensor,
-    terms: tl.tensor,
-    state: tl.tensor,
-    maxima: tl.tensor,
+    half_queries: tl.tensor,
+    direction_scores: tl.tensor,
+    summaries: tl.tensor,
+    stats: tl.tensor,
+    group_maxima: tl.tensor,
     tile_maxima: tl.tensor,
-    tile_totals: tl.tensor,
-    tiles: int,
+    tile_logsumexps: tl.tensor,
+    num_tiles: int,
     n: int,
     rows: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     groups: tl.tensor,
-    count: int,
+    num_groups: int,
     num_labels: int,
     WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-    EXAMPLES: tl.constexpr,
-    PER_TILE: tl.constexpr,
-    DEPTH: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_EXAMPLES: tl.constexpr,
+    TILE_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """Score those of a tile's groups that any of some examples wants; keep each group's best logit, and the total."""
-    batches = tl.cdiv(n, EXAMPLES)
-    tile, examples = tl.program_id(0) // batches, tl.program_id(0) % batches * EXAMPLES + tl.arange(0, EXAMPLES)
-    own, results = tile * PER_TILE + tl.arange(0, PER_TILE), maxima + examples[:, None] * tiles * PER_TILE
-    wanted, estimate = _wanted(directions, terms, state, examples, n, own, count)
-    tl.store(results + own[None, :], NO_LABEL, (examples[:, None] < n) & ~wanted)
-    total, best = logsumexp(tl.where(wanted, NO_LABEL, estimate), 1), tl.full([EXAMPLES], NO_LABEL, tl.float32)
-    needed = tl.max(wanted.to(tl.int32), 0)
-    turns = tl.cumsum(needed) * needed  # 1, 2, ... for the needed groups
-    for first in range(0, tl.sum(needed), ROWS_AT_ONCE // SIZE):
-        due = turns[None, :] == first + 1 + tl.arange(0, ROWS_AT_ONCE // SIZE)[:, None]
-        chosen = tl.max(tl.where(due, own[None, :], -1), 1)
-        labels = labels_of(groups, chosen, count, num_labels, SIZE)
-        logits = products(halves, examples, n, rows, labels, WIDTH, DEPTH)
+    """Score the labels of those groups in a tile that any of a block of examples selects.
+
+    Args:
+        group_maxima: The `[n, num_tiles * TILE_SIZE]` output: each group's best logit; `NO_LABEL` if it was pruned.
+        tile_maxima: The `[n, num_tiles]` output: each tile's best logit.
+        tile_logsumexps: The `[n, num_tiles]` output, in which pruned groups count by their estimates.
+    """
+    GROUPS_AT_ONCE: tl.constexpr = BLOCK_ROWS // GROUP_SIZE
+    tile, examples = _block_and_examples(n, BLOCK_EXAMPLES)
+    tile_groups = tile * TILE_SIZE + tl.arange(0, TILE_SIZE)
+    example_maxima = group_maxima + examples[:, None] * num_tiles * TILE_SIZE
+    selected, estimate = _select_groups(direction_scores, summaries, stats, examples, n, tile_groups, num_groups)
+    tl.store(example_maxima + tile_groups[None, :], NO_LABEL, mask=(examples[:, None] < n) & ~selected)
+    tile_logsumexp = logsumexp(tl.where(selected, NO_LABEL, estimate), 1)
+    tile_maximum = tl.full([BLOCK_EXAMPLES], NO_LABEL, tl.float32)
+
+    # Compact the groups that some example selected: they get the ranks 1, 2, ..., and the others get 0.
+    is_needed = tl.max(selected.to(tl.int32), 0)
+    ranks = tl.cumsum(is_needed) * is_needed
+    for start in range(0, tl.sum(is_needed), GROUPS_AT_ONCE):
+        has_rank = ranks[None, :] == start + 1 + tl.arange(0, GROUPS_AT_ONCE)[:, None]
+        group_ids = tl.max(tl.where(has_rank, tile_groups[None, :], -1), 1)
+        labels = group_members(groups, group_ids, num_groups, num_labels, GROUP_SIZE)
+
+        logits = half_products(half_queries, examples, n, rows, labels, WIDTH, COLUMNS)
+        is_label = labels >= 0
         if scales is not None:
-            logits *= tl.load(scales + labels, labels >= 0, 0).to(tl.float32)[None, :]
-        logits += tl.where(labels >= 0, tl.load(bias + labels, labels >= 0, 0).to(tl.float32), NO_LABEL)[None, :]
-        logits = tl.reshape(logits, [EXAMPLES, ROWS_AT_ONCE // SIZE, SIZE])
-        # An example takes nothing from a group that only others wanted, so that its result is its own.
-        mine = _wanted(directions, terms, state, examples, n, chosen, count)[0]
-        highest = tl.max(logits, 2)
-        tl.store(results + chosen[None, :], highest, mine)
-        best = tl.maximum(best, tl.max(tl.where(mine, highest, NO_LABEL), 1))
-        top = tl.maximum(best, total)
-        sums = tl.sum(tl.where(mine, tl.sum(tl.exp(logits - top[:, None, None]), 2), 0), 1)
-        total = top + tl.log(tl.exp(total - top) + sums)
-    tl.store(tile_maxima + examples * tiles + tile, best, examples < n)
-    tl.store(tile_totals + examples * tiles + tile, total, examples < n)
+            logits *= tl.load(scales + labels, mask=is_label, other=0).to(tl.float32)[None, :]
+        biases = tl.load(bias + labels, mask=is_label, other=0).to(tl.float32)
+        logits += tl.where(is_label, biases, NO_LABEL)[None, :]
+        logits = tl.reshape(logits, [BLOCK_EXAMPLES, GROUPS_AT_ONCE, GROUP_SIZE])
+
+        # An example ignores the groups that only others selected, so its result does not depend on the batch.
+        is_own = _select_groups(direction_scores, summaries, stats, examples, n, group_ids, num_groups)[0]
+        maxima = tl.max(logits, 2)
+        tl.store(example_maxima + group_ids[None, :], maxima, mask=is_own)
+        tile_maximum = tl.maximum(tile_maximum, tl.max(tl.where(is_own, maxima, NO_LABEL), 1))
+
+        # An online logsumexp.
+        shift = tl.maximum(tile_maximum, tile_logsumexp)
+        group_sums = tl.sum(tl.exp(logits - shift[:, None, None]), 2)
+        own_sum = tl.sum(tl.where(is_own, group_sums, 0), 1)
+        tile_logsumexp = shift + tl.log(tl.exp(tile_logsumexp - shift) + own_sum)
+
+    tl.store(tile_maxima + examples * num_tiles + tile, tile_maximum, mask=examples < n)
+    tl.store(tile_logsumexps + examples * num_tiles + tile, tile_logsumexp, mask=examples < n)

@@ -1,43 +1,69 @@
-"""Training's work on chosen rows, as Triton kernels. Each function does what its namesake in `reference` does."""
+"""Triton training kernels for chosen rows of a table. `reference` documents the functions of the same names."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference import RARE_ROW_FLOOR, RowStep
+from .. import reference
+from ..reference import RowStep
+from ..reference import largest as largest
 from ..reference import row_gradients as row_gradients
-from .blocks import row_logits
+from .blocks import BLOCK_COLUMNS, row_logits
 
-FLOOR = tl.constexpr(RARE_ROW_FLOOR)
-RAISE = tl.constexpr(1e15)
-"""Keeps the squares of small mean squares from rounding to zero."""
-PROGRAMS = tl.constexpr(512)
+RARE_ROW_FLOOR = tl.constexpr(reference.RARE_ROW_FLOOR)
+TINY = tl.constexpr(reference.TINY)
+UPSCALE = tl.constexpr(1e15)
+"""Keeps the squares of small mean squares from underflowing in fp32."""
+
+# Chosen by hand.
+BLOCK_LOGITS = tl.constexpr(32)
+BLOCK_IDS = tl.constexpr(64)
+BLOCK_MOMENTS = tl.constexpr(1024)
+UPDATE_BLOCK_VALUES = 2048
+UPDATE_MAX_COLUMNS = 512
+NUM_PROGRAMS = tl.constexpr(512)
+"""How many programs share `_measure_rows`. Each writes its own partial sums, so the total is deterministic."""
+
+# Where the parts of `partial_sums` start.
+SUMS = tl.constexpr(0)
+"""Each program's sum of the rows' mean squares."""
+SUMS_OF_SQUARES = tl.constexpr(NUM_PROGRAMS.value)
+"""Each program's sum of their squares, times `UPSCALE`."""
+DECAYED_TYPICAL = tl.constexpr(2 * NUM_PROGRAMS.value)
+"""One value: the typical row's moment after decay. All programs of `_step_rows` read it while one replaces it."""
 
 
 def chosen_logits(queries: Tensor, weight: Tensor, bias: Tensor, ids: Tensor) -> Tensor:
-    (n, m), logits = ids.shape, queries.new_empty(ids.shape, dtype=torch.float32)
+    n, m = ids.shape
+    logits = queries.new_empty(n, m, dtype=torch.float32)
     inputs = (tensor.contiguous() for tensor in (queries, weight, bias, ids))
-    _chosen_logits[n, triton.cdiv(m, 32)](*inputs, logits, m, weight.shape[1])
+    grid = n, triton.cdiv(m, BLOCK_LOGITS.value)
+    _chosen_logits[grid](*inputs, logits, m, weight.shape[1])
     return logits
 
 
 def query_gradients(weight: Tensor, ids: Tensor, grad: Tensor) -> Tensor:
-    (n, m), width = ids.shape, weight.shape[1]
-    sums = weight.new_empty(n, width)
-    _query_gradients[n, triton.cdiv(width, 64)](
-        weight.contiguous(), ids.contiguous(), grad.contiguous(), sums, m, width
-    )
-    return sums
+    n, m = ids.shape
+    width = weight.shape[1]
+    query_grad = weight.new_empty(n, width)
+    grid = n, triton.cdiv(width, BLOCK_COLUMNS.value)
+    _query_gradients[grid](weight.contiguous(), ids.contiguous(), grad.contiguous(), query_grad, m, width)
+    return query_grad
 
 
 def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowStep) -> None:
-    (m, width), values = values.shape, values.contiguous()
-    columns = min(512, triton.next_power_of_2(width))
-    block, squares, sums = 2048 // columns, step.moments.new_empty(m), step.moments.new_empty(2 * PROGRAMS.value + 1)
-    sizes = {"m": m, "count": len(weights), "WIDTH": width, "ROWS": block, "COLUMNS": columns}
-    _measure_rows[(PROGRAMS.value,)](values, squares, sums, step.moments, step.steps, step.beta, **sizes)
-    _move_rows[(triton.cdiv(m, block),)](weights, rows, values, squares, sums, *step, **sizes)
+    grad = values.contiguous()
+    m, width = grad.shape
+    block_columns = min(UPDATE_MAX_COLUMNS, triton.next_power_of_2(width))
+    block_rows = UPDATE_BLOCK_VALUES // block_columns
+    sizes = {"m": m, "num_rows": len(weights), "WIDTH": width, "ROWS": block_rows, "COLUMNS": block_columns}
+    mean_squares = step.moments.new_empty(m)
+    partial_sums = step.moments.new_empty(DECAYED_TYPICAL.value + 1)
+    shared = grad, mean_squares, partial_sums, step.moments, step.steps, step.beta
+    _measure_rows[(NUM_PROGRAMS.value,)](*shared, **sizes)
+    settings = float(step.rate), step.eps, step.decay, step.sign
+    _step_rows[(triton.cdiv(m, block_rows),)](weights, rows, *shared, *settings, **sizes)
 
 
 @triton.jit
@@ -50,98 +76,117 @@ def _chosen_logits(
     m: int,
     WIDTH: tl.constexpr,
 ) -> None:
-    example, places = tl.program_id(0).to(tl.int64), tl.program_id(1) * 32 + tl.arange(0, 32)
-    own = tl.load(ids + example * m + places, places < m, -1)
-    tl.store(
-        logits + example * m + places, row_logits(queries + example * WIDTH, weight, None, bias, own, WIDTH), places < m
-    )
+    example = tl.program_id(0).to(tl.int64)
+    indices = tl.program_id(1) * BLOCK_LOGITS + tl.arange(0, BLOCK_LOGITS)
+    row_ids = tl.load(ids + example * m + indices, mask=indices < m, other=-1)
+    scores = row_logits(queries + example * WIDTH, weight, None, bias, row_ids, WIDTH)
+    tl.store(logits + example * m + indices, scores, mask=indices < m)
 
 
 @triton.jit
 def _query_gradients(
-    weight: tl.tensor, ids: tl.tensor, grad: tl.tensor, sums: tl.tensor, m: int, WIDTH: tl.constexpr
+    weight: tl.tensor, ids: tl.tensor, grad: tl.tensor, query_grad: tl.tensor, m: int, WIDTH: tl.constexpr
 ) -> None:
-    example, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * 64 + tl.arange(0, 64)
-    terms = tl.zeros([64, 64], tl.float32)
-    for first in range(0, m, 64):
-        places = first + tl.arange(0, 64)[:, None]
-        own = tl.load(ids + example * m + places, places < m, -1).to(tl.int64)
-        rows = tl.load(weight + own * WIDTH + columns[None, :], (own >= 0) & (columns[None, :] < WIDTH), 0)
-        terms += rows.to(tl.float32) * tl.load(grad + example * m + places, places < m, 0).to(tl.float32)
-    tl.store(sums + example * WIDTH + columns, tl.sum(terms, 0), columns < WIDTH)
+    example = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    sums = tl.zeros([BLOCK_IDS, BLOCK_COLUMNS], tl.float32)
+    for start in range(0, m, BLOCK_IDS):
+        indices = start + tl.arange(0, BLOCK_IDS)[:, None]
+        row_ids = tl.load(ids + example * m + indices, mask=indices < m, other=-1).to(tl.int64)
+        row_mask = (row_ids >= 0) & (columns[None, :] < WIDTH)
+        rows = tl.load(weight + row_ids * WIDTH + columns[None, :], mask=row_mask, other=0).to(tl.float32)
+        sums += rows * tl.load(grad + example * m + indices, mask=indices < m, other=0).to(tl.float32)
+    tl.store(query_grad + example * WIDTH + columns, tl.sum(sums, 0), mask=columns < WIDTH)
 
 
 @triton.jit
 def _measure_rows(
-    values: tl.tensor,
-    squares: tl.tensor,
-    sums: tl.tensor,
+    grad: tl.tensor,
+    mean_squares: tl.tensor,
+    partial_sums: tl.tensor,
     moments: tl.tensor,
     steps: tl.tensor,
     beta: float,
     m: int,
-    count: int,
+    num_rows: int,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Decay the moments, and write each gradient row's mean square, with this program's share of their sums."""
-    program, plain, weighted = tl.program_id(0), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
-    for first in range(program * 1024, count, PROGRAMS * 1024):
-        some = first + tl.arange(0, 1024)
-        tl.store(moments + some, tl.load(moments + some, some < count) * beta, some < count)
-    for first in range(program * ROWS, m, PROGRAMS * ROWS):
-        places, own = first + tl.arange(0, ROWS), tl.zeros([ROWS], tl.float32)
-        for left in range(0, WIDTH, COLUMNS):
-            columns = left + tl.arange(0, COLUMNS)[None, :]
-            inside = (places[:, None] < m) & (columns < WIDTH)
-            part = tl.load(values + places.to(tl.int64)[:, None] * WIDTH + columns, inside, 0).to(tl.float32)
-            own += tl.sum(part * part, 1) / WIDTH
-        tl.store(squares + places, own, places < m)
-        plain, weighted = plain + own, weighted + own * (own * RAISE)
-    tl.store(sums + program, tl.sum(plain))
-    tl.store(sums + PROGRAMS + program, tl.sum(weighted))
+    """The first half of `update_rows`: decay the moments, count the step, and write the gradient's mean squares."""
+    program = tl.program_id(0)
+    for start in range(program * BLOCK_MOMENTS, num_rows, NUM_PROGRAMS * BLOCK_MOMENTS):
+        ids = start + tl.arange(0, BLOCK_MOMENTS)
+        decayed = tl.load(moments + ids, mask=ids < num_rows) * beta
+        tl.store(moments + ids, decayed, mask=ids < num_rows)
+
+    sums = tl.zeros([ROWS], tl.float32)
+    sums_of_squares = tl.zeros([ROWS], tl.float32)
+    for start in range(program * ROWS, m, NUM_PROGRAMS * ROWS):
+        indices = start + tl.arange(0, ROWS)
+        mean_square = tl.zeros([ROWS], tl.float32)
+        for first_column in range(0, WIDTH, COLUMNS):
+            columns = first_column + tl.arange(0, COLUMNS)[None, :]
+            mask = (indices[:, None] < m) & (columns < WIDTH)
+            values = tl.load(grad + indices.to(tl.int64)[:, None] * WIDTH + columns, mask=mask, other=0).to(tl.float32)
+            mean_square += tl.sum(values * values, 1) / WIDTH
+        tl.store(mean_squares + indices, mean_square, mask=indices < m)
+        sums += mean_square
+        sums_of_squares += mean_square * (mean_square * UPSCALE)
+
+    tl.store(partial_sums + SUMS + program, tl.sum(sums))
+    tl.store(partial_sums + SUMS_OF_SQUARES + program, tl.sum(sums_of_squares))
     if program == 0:
-        tl.store(sums + 2 * PROGRAMS, tl.load(moments + count) * beta)
+        tl.store(partial_sums + DECAYED_TYPICAL, tl.load(moments + num_rows) * beta)
         tl.store(steps, tl.load(steps) + 1)
 
 
 @triton.jit
-def _move_rows(
+def _step_rows(
     weights: tl.tensor,
     rows: tl.tensor,
-    values: tl.tensor,
-    squares: tl.tensor,
-    sums: tl.tensor,
+    grad: tl.tensor,
+    mean_squares: tl.tensor,
+    partial_sums: tl.tensor,
     moments: tl.tensor,
     steps: tl.tensor,
-    rate: tl.tensor,
     beta: float,
+    rate: float,
     eps: float,
     decay: float,
     sign: float,
     m: int,
-    count: int,
+    num_rows: int,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    places, shares = tl.program_id(0) * ROWS + tl.arange(0, ROWS), sums + tl.arange(0, PROGRAMS)
-    typical = tl.sum(tl.load(shares + PROGRAMS)) / tl.maximum(tl.sum(tl.load(shares)) * RAISE, 1e-38)
-    typical = tl.load(sums + 2 * PROGRAMS) + (1 - beta) * typical
+    """The second half of `update_rows`: add the mean squares to the moments, and update the weights."""
+    indices = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    program_sums = partial_sums + tl.arange(0, NUM_PROGRAMS)
+    sum_of_squares = tl.sum(tl.load(program_sums + SUMS_OF_SQUARES))
+    typical_square = sum_of_squares / tl.maximum(tl.sum(tl.load(program_sums + SUMS)) * UPSCALE, TINY)
+    typical_moment = tl.load(partial_sums + DECAYED_TYPICAL) + (1 - beta) * typical_square
     if tl.program_id(0) == 0:
-        tl.store(moments + count, typical)
-    own, ids, live = tl.load(squares + places, places < m, 0), places.to(tl.int64), places < m
+        tl.store(moments + num_rows, typical_moment)
+
+    mean_square = tl.load(mean_squares + indices, mask=indices < m, other=0)
+    ids = indices.to(tl.int64)
+    is_updated = indices < m
     if rows is not None:
-        # A row of zeros only fills the place of a repeated id, and must not race with the real one.
-        ids, live = tl.load(rows + places, live, 0), own != 0
-    moment = tl.load(moments + ids, live, 0) + (1 - beta) * own
-    tl.store(moments + ids, moment, live)
-    scale = tl.sqrt((moment + FLOOR * typical) / (1 - tl.exp(tl.load(steps) * tl.log(beta))))
-    lr = tl.load(rate)
-    for left in range(0, WIDTH, COLUMNS):
-        columns = left + tl.arange(0, COLUMNS)[None, :]
-        inside, targets = live[:, None] & (columns < WIDTH), weights + ids[:, None] * WIDTH + columns
-        part = tl.load(values + places.to(tl.int64)[:, None] * WIDTH + columns, inside, 0).to(tl.float32)
-        kept = tl.load(targets, inside, 0).to(tl.float32) * (1 - lr * decay)
-        tl.store(targets, kept + part * (sign * lr / (scale + eps))[:, None], inside)
+        ids = tl.load(rows + indices, mask=is_updated, other=0)
+        # `reference.merged_repeats` leaves zeros at a repeated id, which must not race with the row's real update.
+        is_updated = mean_square != 0
+    moment = tl.load(moments + ids, mask=is_updated, other=0) + (1 - beta) * mean_square
+    tl.store(moments + ids, moment, mask=is_updated)
+
+    bias_correction = 1 - tl.exp(tl.load(steps) * tl.log(beta))
+    rms = tl.sqrt((moment + RARE_ROW_FLOOR * typical_moment) / bias_correction)
+    for first_column in range(0, WIDTH, COLUMNS):
+        columns = first_column + tl.arange(0, COLUMNS)[None, :]
+        mask = is_updated[:, None] & (columns < WIDTH)
+        targets = weights + ids[:, None] * WIDTH + columns
+        values = tl.load(grad + indices.to(tl.int64)[:, None] * WIDTH + columns, mask=mask, other=0).to(tl.float32)
+        decayed = tl.load(targets, mask=mask, other=0).to(tl.float32) * (1 - rate * decay)
+        step_sizes = sign * rate / (rms + eps)
+        tl.store(targets, decayed + values * step_sizes[:, None], mask=mask)

@@ -1,115 +1,242 @@
-"""The search on a GPU, as Triton kernels of fixed shapes that read nothing back.
+"""Top-k search on a GPU, as a sequence of Triton kernels that never wait for the device.
 
-Groups are scored from the live rows, on the tensor cores and in 16 bits, and only each group's best logit is kept.
-The best groups are then scored again in fp32. `bounds` explains which groups are scored at all.
+1. `queries` projects and normalises the features.
+2. In an adaptive search, `groups` scores each group's direction and sets a pruning threshold, as `bounds` explains.
+3. `groups` scores the remaining groups from the head's own rows, in 16 bits, and keeps each group's best logit.
+4. `topk` rescores the best groups in fp32.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from .. import reference
 from ..bounds import LEAST_K, Found, Rows, Weights, members, sample_of, summarise
-from .groups import ROWS_AT_ONCE, score_directions, score_groups, set_bar
-from .queries import _prepare, _project
-from .topk import _finish
+from ..reference import NO_LABEL, joined
+from .groups import BLOCK_ROWS, score_directions, score_groups, set_threshold
+from .queries import NUM_STATS, PROJECTION_BLOCK, prepare_queries, project_features
+from .topk import select_topk
 
+MIN_BLOCK_EXAMPLES = 16
+"""The smallest size that `tl.dot` takes."""
+
+# Chosen by hand.
+MAX_BLOCK_EXAMPLES = 128
+DEFAULT_GROUP_SIZE = 32
+"""Where no groups are given, each run of this many labels is one."""
 SPARE_GROUPS = 2
-"""Scored again beyond the `k` needed, since 16 bits may reorder near ties."""
-MOST_TILES = 2048
-"""One program ranks an example's tiles, so a tile grows with the number of groups."""
+"""Groups that are rescored beyond the `k` needed, since 16-bit scores may reorder near ties."""
+MIN_KEPT_GROUPS = 8
+MAX_TILES = 2048
+"""One program ranks all of an example's tiles, so with many groups the tiles grow."""
+MAX_GROUP_SCORES = 2**26
+"""A batch is split into chunks of about this many (example, group) pairs, to bound memory."""
+
+
+class _Queries(NamedTuple):
+    fp32: Tensor
+    half: Tensor
+    """`[n, width]`, like `fp32`."""
+    stats: Tensor
+    """`[n, NUM_STATS]`, filled only in an adaptive search."""
+
+
+class _GroupScores(NamedTuple):
+    """The outputs of `score_groups`, in the order of its arguments."""
+
+    group_maxima: Tensor
+    tile_maxima: Tensor
+    tile_logsumexps: Tensor
+    num_tiles: int
 
 
 class GroupSearch:
-    """A tree's search over its live rows.
+    """The search of a tree head. It scores labels from the head's own tensors, not from a copy.
 
     Args:
-        groups: `[groups, 16 or 32]` labels, padded with -1. Without them every label is scored, and nothing is kept
-            that a change to the weights could outdate.
+        rows: The label table, from which the groups are summarised.
+        groups: `[groups, 16 or 32]` labels, padded with -1. With None every label is scored, and nothing is kept that
+            a change to the weights could make stale.
+        live: The head's tensors.
     """
 
     def __init__(self, rows: Rows, groups: Tensor | None, live: Weights) -> None:
-        self.live, self.groups = Weights(*(tensor.detach().contiguous() for tensor in live)), groups
-        self.half = torch.bfloat16 if live.rows.dtype == torch.bfloat16 else torch.float16
-        if groups is not None:
-            self.mean_row = sample_of(rows).mean(0)
-            homes, summary = summarise(rows, groups, self.mean_row, torch.zeros_like(self.mean_row))
-            groups = members(homes, len(summary.slopes), groups.shape[1])[0]
-            # Similar groups are wanted together, so they are dealt to different programs.
-            order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(0)).to(groups.device)
-            padding = -len(groups) % ROWS_AT_ONCE.value
-            self.groups = F.pad(groups[order], (0, 0, 0, padding), value=-1)
-            self.directions = F.pad(summary.directions[order], (0, 0, 0, padding)).to(self.half)
-            empty = self.mean_row.new_tensor([1, reference.NO_LABEL, 0, reference.NO_LABEL, 0])
-            self.terms = torch.cat([torch.stack(summary[1:6])[:, order], empty[:, None].expand(-1, padding)], 1)
-        self.count = -(-len(live.rows) // 32) if self.groups is None else len(self.groups)
+        tensors = (tensor.detach().contiguous() for tensor in live)
+        self.centre, self.projection, self.weight, scales, bias = tensors
+        self.half_dtype = torch.bfloat16 if self.weight.dtype == torch.bfloat16 else torch.float16
+        num_labels, self.width = self.weight.shape
 
-    def search(self, features: Tensor, k: int, scan: bool, mask: None = None, haste: float = 0.0) -> Found:
-        """Return the best `k` labels for `[n, hidden]` features. These kernels take no mask and no haste."""
-        n, step = features.shape[0], max(128, 2**26 // self.count)
-        if n > step:
-            found: Any = reference.joined(self.search(piece, k, scan)[:3] for piece in features.split(step))
+        self.has_summaries = groups is not None
+        if groups is None:
+            self.num_groups = triton.cdiv(num_labels, DEFAULT_GROUP_SIZE)
+            group_size = DEFAULT_GROUP_SIZE
         else:
-            found = self._launch(features, k, scan)
-        return Found(*found)
+            groups = self._summarise(rows, groups)
+            self.num_groups, group_size = groups.shape
 
-    def _launch(self, features: Tensor, k: int, scan: bool) -> tuple[Tensor, ...]:
-        count = self.count
-        (centre, projection, rows, scales, bias), features = self.live, features.contiguous()
-        (n, hidden), (labels, width), widens = features.shape, rows.shape, self.groups is not None and not scan
-        size = 32 if self.groups is None else self.groups.shape[1]
-        examples = min(128, max(16, triton.next_power_of_2(n)))
-        per_tile = max(ROWS_AT_ONCE.value // size, triton.next_power_of_2(-(-count // MOST_TILES)))
-        tiles, kept = -(-count // per_tile), max(8, triton.next_power_of_2(k + SPARE_GROUPS))
-        table: dict[str, Any] = {
-            "rows": rows,
+        min_tile_size = BLOCK_ROWS.value // group_size
+        self.tile_size = max(min_tile_size, triton.next_power_of_2(triton.cdiv(self.num_groups, MAX_TILES)))
+        self.table = {
+            "rows": self.weight,
             "scales": scales if len(scales) else None,
             "bias": bias,
-            "groups": self.groups,
+            "groups": groups,
+            "num_groups": self.num_groups,
+            "num_labels": num_labels,
+            "WIDTH": self.width,
+            "GROUP_SIZE": group_size,
         }
-        table |= {"count": count, "num_labels": labels, "WIDTH": width, "SIZE": size}
+        """The arguments of every kernel that scores labels."""
 
-        def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-            return features.new_empty(shape, dtype=dtype)
+    def _summarise(self, rows: Rows, groups: Tensor) -> Tensor:
+        """Set `mean_row`, `directions` and `summaries`, and return the shuffled, padded groups that they describe."""
+        self.mean_row = sample_of(rows).mean(0)
+        label_groups, summary = summarise(rows, groups, self.mean_row, torch.zeros_like(self.mean_row))
+        groups = members(label_groups, len(summary.directions), groups.shape[1])[0]
+        # Similar groups are selected together, so shuffling spreads the work over the programs.
+        order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(0)).to(groups.device)
+        padding = -len(groups) % BLOCK_ROWS.value
 
-        raw, queries, halves, state = features, empty(n, width), empty(n, width, dtype=self.half), empty(n, 4)
-        if len(projection):
-            raw = empty(n, width)
-            _project[-(-n // 16), -(-width // 16)](features, centre, projection, raw, n, hidden, width)
-        mean_row, block = self.mean_row if widens else None, triton.next_power_of_2(width)
-        _prepare[(n,)](raw, mean_row, queries, halves, state, bool(len(projection)), width, block)
-        directions, terms, batches = None, self.terms if widens else None, -(-n // examples)
-        if widens:
-            parts = count // ROWS_AT_ONCE.value
-            directions, winners = empty(n, count, dtype=torch.float16), empty(n, parts, dtype=torch.long)
-            score_directions[(parts * batches,)](
-                halves, self.directions, terms, directions, winners, n, count, width, examples, num_warps=8
-            )
-            most = max(kept, triton.next_power_of_2(parts))
-            set_bar[(n,)](
-                queries, directions, terms, winners, state, max(k, LEAST_K), **table, PARTS=most, KEPT=kept, num_warps=8
-            )
-        maxima, tile_maxima, tile_totals = empty(n, tiles * per_tile), empty(n, tiles), empty(n, tiles)
-        outputs = maxima, tile_maxima, tile_totals, tiles
-        score_groups[(tiles * batches,)](
-            halves,
-            directions,
-            terms,
-            state,
-            *outputs,
-            n,
-            **table,
-            EXAMPLES=examples,
-            PER_TILE=per_tile,
-            **_tuning(examples, rows),
+        self.directions = F.pad(summary.directions[order], (0, 0, 0, padding)).to(self.half_dtype)
+        fields = torch.stack([summary.slopes, summary.ceilings, summary.lengths, summary.masses, summary.variances])
+        empty_group = self.mean_row.new_tensor([1, NO_LABEL, 0, NO_LABEL, 0])
+        self.summaries = torch.cat([fields[:, order], empty_group[:, None].expand(-1, padding)], 1)
+        return F.pad(groups[order], (0, 0, 0, padding), value=-1)
+
+    def search(
+        self, features: Tensor, k: int, full_scan: bool, mask: None = None, early_stop_margin: float = 0.0
+    ) -> Found:
+        """Return the best `k` labels for `[n, hidden]` features.
+
+        `mask` and `early_stop_margin` are there to match the CPU's search, and are not used.
+        """
+        adaptive = self.has_summaries and not full_scan
+        chunk_examples = max(MAX_BLOCK_EXAMPLES, MAX_GROUP_SCORES // self.num_groups)
+        if len(features) <= chunk_examples:
+            return Found(*self._search(features, k, adaptive))
+        results = (self._search(chunk, k, adaptive) for chunk in features.split(chunk_examples))
+        log_probs, labels, normalisers = joined(results)
+        return Found(log_probs, labels, normalisers)
+
+    def _search(self, features: Tensor, k: int, adaptive: bool) -> tuple[Tensor, Tensor, Tensor]:
+        queries = self._queries(features.contiguous(), adaptive)
+        direction_scores = self._set_thresholds(queries, k) if adaptive else None
+        scores = self._score_groups(queries, direction_scores)
+        return self._select_topk(queries, scores, k)
+
+    def _queries(self, features: Tensor, adaptive: bool) -> _Queries:
+        n, hidden = features.shape
+        has_projection = len(self.projection) > 0
+        projected = features
+        if has_projection:
+            projected = features.new_empty(n, self.width, dtype=torch.float32)
+            grid = triton.cdiv(n, PROJECTION_BLOCK.value), triton.cdiv(self.width, PROJECTION_BLOCK.value)
+            project_features[grid](features, self.centre, self.projection, projected, n, hidden, self.width)
+
+        queries = _Queries(
+            fp32=features.new_empty(n, self.width, dtype=torch.float32),
+            half=features.new_empty(n, self.width, dtype=self.half_dtype),
+            stats=features.new_empty(n, NUM_STATS.value, dtype=torch.float32),
         )
-        found, most = (empty(n, k), empty(n, k, dtype=torch.long), empty(n)), max(kept, triton.next_power_of_2(tiles))
-        _finish[(n,)](queries, *outputs, *found, k, **table, TILES=most, PER_TILE=per_tile, KEPT=kept, num_warps=8)
-        return found
+        prepare_queries[(n,)](
+            projected,
+            self.mean_row if adaptive else None,
+            *queries,
+            NORMALISE=has_projection,
+            WIDTH=self.width,
+            BLOCK_WIDTH=triton.next_power_of_2(self.width),
+        )
+        return queries
+
+    def _set_thresholds(self, queries: _Queries, k: int) -> Tensor:
+        """Fill in `queries.stats`, and return the `[n, groups]` scores of the groups' directions."""
+        n = len(queries.fp32)
+        num_blocks = self.num_groups // BLOCK_ROWS.value
+        direction_scores = queries.fp32.new_empty(n, self.num_groups, dtype=torch.float16)
+        block_winners = queries.fp32.new_empty(n, num_blocks, dtype=torch.long)
+        block_examples = _block_examples(n)
+        score_directions[(num_blocks * triton.cdiv(n, block_examples),)](
+            queries.half,
+            self.directions,
+            self.summaries,
+            direction_scores,
+            block_winners,
+            n,
+            self.num_groups,
+            WIDTH=self.width,
+            BLOCK_EXAMPLES=block_examples,
+            num_warps=8,
+        )
+        kept = _kept_groups(k)
+        set_threshold[(n,)](
+            queries.fp32,
+            direction_scores,
+            self.summaries,
+            block_winners,
+            queries.stats,
+            max(k, LEAST_K),
+            **self.table,
+            PADDED_BLOCKS=max(kept, triton.next_power_of_2(num_blocks)),
+            KEPT=kept,
+            num_warps=8,
+        )
+        return direction_scores
+
+    def _score_groups(self, queries: _Queries, direction_scores: Tensor | None) -> _GroupScores:
+        n = len(queries.fp32)
+        num_tiles = triton.cdiv(self.num_groups, self.tile_size)
+        scores = _GroupScores(
+            group_maxima=queries.fp32.new_empty(n, num_tiles * self.tile_size),
+            tile_maxima=queries.fp32.new_empty(n, num_tiles),
+            tile_logsumexps=queries.fp32.new_empty(n, num_tiles),
+            num_tiles=num_tiles,
+        )
+        block_examples = _block_examples(n)
+        score_groups[(num_tiles * triton.cdiv(n, block_examples),)](
+            queries.half,
+            direction_scores,
+            None if direction_scores is None else self.summaries,
+            queries.stats,
+            *scores,
+            n,
+            **self.table,
+            BLOCK_EXAMPLES=block_examples,
+            TILE_SIZE=self.tile_size,
+            COLUMNS=32 if self.weight.dtype == torch.float32 else 64,
+            num_warps=8 if block_examples > 64 else 4,
+            num_stages=3,
+        )
+        return scores
+
+    def _select_topk(self, queries: _Queries, scores: _GroupScores, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        n = len(queries.fp32)
+        log_probs = queries.fp32.new_empty(n, k)
+        labels = queries.fp32.new_empty(n, k, dtype=torch.long)
+        normalisers = queries.fp32.new_empty(n)
+        kept = _kept_groups(k)
+        select_topk[(n,)](
+            queries.fp32,
+            *scores,
+            log_probs,
+            labels,
+            normalisers,
+            k,
+            **self.table,
+            PADDED_TILES=max(kept, triton.next_power_of_2(scores.num_tiles)),
+            TILE_SIZE=self.tile_size,
+            KEPT=kept,
+            num_warps=8,
+        )
+        return log_probs, labels, normalisers
 
 
-def _tuning(examples: int, rows: Tensor) -> dict[str, int]:
-    return {"DEPTH": 32 if rows.dtype == torch.float32 else 64, "num_warps": 8 if examples > 64 else 4, "num_stages": 3}
+def _block_examples(n: int) -> int:
+    """Return how many of `n` examples one program scores together."""
+    return min(MAX_BLOCK_EXAMPLES, max(MIN_BLOCK_EXAMPLES, triton.next_power_of_2(n)))
+
+
+def _kept_groups(k: int) -> int:
+    """Return how many groups are scored in fp32 to find `k` labels."""
+    return max(MIN_KEPT_GROUPS, triton.next_power_of_2(k + SPARE_GROUPS))

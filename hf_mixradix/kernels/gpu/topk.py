@@ -1,45 +1,54 @@
-"""The Triton kernel that ends a search."""
+"""The last Triton kernel of a search, which rescores the best groups in fp32 and writes the results."""
 
 import triton
 import triton.language as tl
 
-from .blocks import NO_LABEL, key_ids, key_scores, labels_of, logsumexp, row_logits, sort_keys
+from .blocks import NO_LABEL, group_members, key_ids, key_scores, logsumexp, row_logits, sort_keys
 
 
 @triton.jit(do_not_specialize=["k"])
-def _finish(
+def select_topk(
     queries: tl.tensor,
-    maxima: tl.tensor,
+    group_maxima: tl.tensor,
     tile_maxima: tl.tensor,
-    tile_totals: tl.tensor,
-    tiles: int,
-    log_probs: tl.tensor,
-    found: tl.tensor,
+    tile_logsumexps: tl.tensor,
+    num_tiles: int,
+    top_log_probs: tl.tensor,
+    top_labels: tl.tensor,
     normalisers: tl.tensor,
     k: int,
     rows: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     groups: tl.tensor,
-    count: int,
+    num_groups: int,
     num_labels: int,
     WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-    TILES: tl.constexpr,
-    PER_TILE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
+    TILE_SIZE: tl.constexpr,
     KEPT: tl.constexpr,
 ) -> None:
-    """Narrow an example's best tiles to their best groups, and those to their best labels."""
-    example, every = tl.program_id(0), tl.arange(0, TILES)
-    inside = every < tiles
-    total = logsumexp(tl.load(tile_totals + example * tiles + every, inside, NO_LABEL), 0)
-    keys = sort_keys(tl.load(tile_maxima + example * tiles + every, inside, 0), tl.where(inside, every, -1))
-    chosen = labels_of(None, key_ids(tl.topk(keys, KEPT)), tiles, count, PER_TILE)
-    keys = sort_keys(tl.load(maxima + example * tiles * PER_TILE + chosen, chosen >= 0, 0), chosen)
-    labels = labels_of(groups, key_ids(tl.topk(keys, KEPT)), count, num_labels, SIZE)
+    """Find one example's `KEPT` best tiles, the `KEPT` best groups in those, and the `k` best labels in those."""
+    example = tl.program_id(0)
+    tiles = tl.arange(0, PADDED_TILES)
+    is_tile = tiles < num_tiles
+    total = logsumexp(tl.load(tile_logsumexps + example * num_tiles + tiles, mask=is_tile, other=NO_LABEL), 0)
+
+    tile_scores = tl.load(tile_maxima + example * num_tiles + tiles, mask=is_tile, other=0)
+    best_tiles = key_ids(tl.topk(sort_keys(tile_scores, tl.where(is_tile, tiles, -1)), KEPT))
+
+    group_ids = group_members(None, best_tiles, num_tiles, num_groups, TILE_SIZE)
+    group_scores = tl.load(group_maxima + example * num_tiles * TILE_SIZE + group_ids, mask=group_ids >= 0, other=0)
+    best_groups = key_ids(tl.topk(sort_keys(group_scores, group_ids), KEPT))
+
+    labels = group_members(groups, best_groups, num_groups, num_labels, GROUP_SIZE)
     logits = row_logits(queries + example * WIDTH, rows, scales, bias, labels, WIDTH)
-    keys, places = tl.topk(sort_keys(logits, labels), KEPT), tl.arange(0, KEPT)
+    keys = tl.topk(sort_keys(logits, labels), KEPT)
+
+    # The total came from 16-bit logits, so it may fall short of what the rescored labels alone add up to.
     normaliser = tl.maximum(total, logsumexp(logits, 0), propagate_nan=tl.PropagateNan.ALL)
+    ranks = tl.arange(0, KEPT)
     tl.store(normalisers + example, normaliser)
-    tl.store(log_probs + example * k + places, key_scores(keys) - normaliser, places < k)
-    tl.store(found + example * k + places, tl.maximum(key_ids(keys), 0), places < k)
+    tl.store(top_log_probs + example * k + ranks, key_scores(keys) - normaliser, mask=ranks < k)
+    tl.store(top_labels + example * k + ranks, tl.maximum(key_ids(keys), 0), mask=ranks < k)
