@@ -1,6 +1,8 @@
-"""Finding a text's n-grams from its character ids, in plain torch, which runs on every device and exports.
+"""TF-IDF n-gram features from character ids, in plain torch, which runs on every device and exports.
 
-An n-gram is known by its *key*: the sum of a random code for each of its characters and that character's place.
+The features are character n-grams within a word, words, and pairs of adjacent words. Each is identified by its *key*,
+a tabulation hash: the sum of one random code for each (character, position). A hash table maps a key to its row in the
+embedding table.
 """
 
 from typing import NamedTuple
@@ -9,73 +11,122 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PAD, SPACE, UNKNOWN = 0, 1, 2
-"""Character ids. Padding reads as spaces, so neither its amount nor its side matters."""
+# Saved models depend on all of these.
+PAD = 0
+"""The id of padding. It is read as a space, so neither its amount nor its side matters."""
+SPACE = 1
+UNKNOWN = 2
 LONGEST = 4
-"""Characters in a character n-gram, counting the spaces around its word."""
+"""The length of the longest character n-gram, counting the spaces around its word."""
 WORD_PLACES = 16
-"""The codes for a word's characters repeat after this many places."""
+"""A word's hash has codes for this many positions, and reuses them in longer words."""
 KEYS = 2**48
+"""The modulus of the hash."""
 PAIR_FACTOR = 8191
+"""A word pair's key is `first * PAIR_FACTOR + second`."""
 BUCKET_SIZE = 8
+"""The most keys in one bucket of the hash table."""
 WORD_WEIGHT = 0.5
-"""The length of a text's word weights, where that of its character weights is 1."""
+"""The L2 norm of a text's word and word-pair weights. That of its character n-gram weights is 1. Chosen by hand."""
 
 
 class Vocabulary(NamedTuple):
+    """The hash function, and the hash table of the known n-grams."""
+
     codes: Tensor
-    """`[characters, LONGEST + WORD_PLACES]`, below `KEYS`."""
+    """`[characters, LONGEST + WORD_PLACES]` random codes below `KEYS`: for character n-grams first, then for words."""
     keys: Tensor
-    """`[rows]`, in the order of their buckets. A key's bucket is its remainder by the number of buckets."""
+    """`[rows]`, sorted by bucket. A key's bucket is `key % buckets`."""
     starts: Tensor
     """`[buckets + 1]`: each bucket's first row."""
     idf: Tensor
-    """`[rows]`."""
-
-
-def ngram_keys(ids: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the keys of the character n-grams of `[n, length]` ids, and of their words and word pairs; -1 is none."""
-    padded = F.pad(ids.long().clamp_min(SPACE), (1, LONGEST), value=SPACE)
-    shifted = [padded[:, place : place - LONGEST] for place in range(LONGEST)]
-    letters = [part != SPACE for part in shifted]
-    total, found = torch.zeros_like(shifted[0]), []
-    for place, part in enumerate(shifted):
-        total = total + codes[:, place][part]
-        within_word = letters[0] | letters[place] if place < 2 else letters[1]
-        for inner in letters[2:place]:
-            within_word = within_word & inner
-        found.append(torch.where(within_word, total % KEYS, -1))
-
-    characters, letter, zeros = shifted[1], letters[1].long(), torch.zeros_like(total)
-    at, first = torch.arange(total.shape[1], device=ids.device), (letters[1] & ~letters[0]).long()
-    word = (first.cumsum(1) - 1).clamp_min(0)
-    place_in_word = (at - zeros.scatter_add(1, word, at * first).gather(1, word)) % WORD_PLACES
-    words = zeros.scatter_add(1, word, codes[characters, LONGEST + place_in_word] * letter) % KEYS
-    pairs = (words * PAIR_FACTOR + F.pad(words, (0, 1))[:, 1:]) % KEYS
-    count = first.sum(1, keepdim=True)
-    return torch.cat(found, 1), torch.cat([words.where(at < count, -1), pairs.where(at + 1 < count, -1)], 1)
-
-
-def without_repeats(values: Tensor) -> Tensor:
-    """Return each row of `[n, m]` values sorted, with -1 in place of every repeat."""
-    ordered = values.sort(1).values
-    return ordered.where(ordered != F.pad(ordered, (1, 0), value=-1)[:, :-1], -1)
-
-
-def _rows_of(keys: Tensor, vocabulary: Vocabulary) -> Tensor:
-    first, rows = vocabulary.starts[keys % (len(vocabulary.starts) - 1)].long(), torch.full_like(keys, -1)
-    # A compressed table keeps the low 32 bits. No key is -1, though its low bits may be.
-    real, keys = keys >= 0, keys.to(vocabulary.keys.dtype)
-    for step in range(BUCKET_SIZE):
-        row = (first + step).clamp_max(len(vocabulary.keys) - 1)
-        rows = row.where(vocabulary.keys[row] == keys, rows)
-    return rows.where(real, -1)
+    """`[rows]` inverse document frequencies."""
 
 
 def weighted_rows(ids: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
-    """Return the `[n, m]` distinct rows of each text's known n-grams, and their fp32 weights; -1 is none, at 0."""
-    rows, weights = [], []
-    for keys, length in zip(ngram_keys(ids, vocabulary.codes), (1.0, WORD_WEIGHT), strict=True):
-        rows.append(without_repeats(_rows_of(keys, vocabulary)))
-        weights.append(length * F.normalize(vocabulary.idf[rows[-1].clamp_min(0)].float() * (rows[-1] >= 0), dim=1))
-    return torch.cat(rows, 1), torch.cat(weights, 1)
+    """Return the `[n, m]` distinct rows of the known n-grams in `[n, length]` character ids, and their fp32 weights.
+
+    Padding has the row -1 and the weight 0.
+    """
+    character_keys, word_keys = ngram_keys(ids, vocabulary.codes)
+    character_rows, character_weights = _rows_and_unit_weights(character_keys, vocabulary)
+    word_rows, word_weights = _rows_and_unit_weights(word_keys, vocabulary)
+    rows = torch.cat([character_rows, word_rows], 1)
+    weights = torch.cat([character_weights, WORD_WEIGHT * word_weights], 1)
+    return rows, weights
+
+
+def _rows_and_unit_weights(keys: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
+    rows = without_repeats(_look_up(keys, vocabulary))
+    idf = vocabulary.idf[rows.clamp_min(0)].float().masked_fill(rows < 0, 0)
+    return rows, F.normalize(idf, dim=1)
+
+
+def _look_up(keys: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """Return the row of each key, or -1 if it is unknown or padding."""
+    num_buckets = len(vocabulary.starts) - 1
+    bucket_starts = vocabulary.starts[keys % num_buckets].long()
+    # A compressed table keeps only a key's low 32 bits. Those may equal the padding's -1, so padding is noted first.
+    is_key = keys >= 0
+    keys = keys.to(vocabulary.keys.dtype)
+    rows = torch.full_like(bucket_starts, -1)
+    for probe in range(BUCKET_SIZE):
+        candidates = (bucket_starts + probe).clamp_max(len(vocabulary.keys) - 1)
+        rows = candidates.where(vocabulary.keys[candidates] == keys, rows)
+    return rows.where(is_key, -1)
+
+
+def without_repeats(values: Tensor) -> Tensor:
+    """Sort each example's `[n, m]` values, and replace every repeat by -1."""
+    ordered = values.sort(1).values
+    previous = F.pad(ordered, (1, 0), value=-1)[:, :-1]
+    return ordered.where(ordered != previous, -1)
+
+
+def ngram_keys(ids: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+    """Hash `[n, length]` character ids.
+
+    Returns:
+        The keys of the character n-grams, and those of the words and word pairs. Each is `[n, m]`, padded with -1.
+    """
+    padded = F.pad(ids.long().clamp_min(SPACE), (1, LONGEST), value=SPACE)
+    # `shifted[offset][:, start]` is the character at `offset` in the n-gram that begins at `start`.
+    shifted = [padded[:, offset : offset - LONGEST] for offset in range(LONGEST)]
+    is_letter = [characters != SPACE for characters in shifted]
+    return _character_keys(shifted, is_letter, codes), _word_keys(shifted[1], is_letter[1], is_letter[0], codes)
+
+
+def _character_keys(shifted: list[Tensor], is_letter: list[Tensor], codes: Tensor) -> Tensor:
+    """Return the keys of the n-grams of every length that have a letter, and no space but at their ends."""
+    hashes = torch.zeros_like(shifted[0])
+    keys = []
+    for last, characters in enumerate(shifted):
+        hashes = hashes + codes[:, last][characters]
+        if last < 2:
+            within_word = is_letter[0] | is_letter[last]
+        else:
+            within_word = is_letter[1]
+            for inner in is_letter[2:last]:
+                within_word = within_word & inner
+        keys.append(torch.where(within_word, hashes % KEYS, -1))
+    return torch.cat(keys, 1)
+
+
+def _word_keys(characters: Tensor, is_letter: Tensor, follows_letter: Tensor, codes: Tensor) -> Tensor:
+    """Return the keys of the words, and after them those of the pairs of adjacent words."""
+    zeros = torch.zeros_like(characters)
+    positions = torch.arange(characters.shape[1], device=characters.device)
+    starts_word = (is_letter & ~follows_letter).long()
+    word_index = (starts_word.cumsum(1) - 1).clamp_min(0)
+    word_starts = zeros.scatter_add(1, word_index, positions * starts_word)
+    position_in_word = (positions - word_starts.gather(1, word_index)) % WORD_PLACES
+
+    letter_codes = codes[characters, LONGEST + position_in_word].masked_fill(~is_letter, 0)
+    words = zeros.scatter_add(1, word_index, letter_codes) % KEYS
+    next_words = F.pad(words, (0, 1))[:, 1:]
+    pairs = (words * PAIR_FACTOR + next_words) % KEYS
+
+    num_words = starts_word.sum(1, keepdim=True)
+    words = words.where(positions < num_words, -1)
+    pairs = pairs.where(positions + 1 < num_words, -1)
+    return torch.cat([words, pairs], 1)
