@@ -1,8 +1,10 @@
-"""Writing rows as digits of radix 256, on a CPU. It uses no global random state.
+"""Fits a residual product quantiser to a table's rows, on a CPU. It uses no global random state.
 
-A row is cut into *parts* of 16 columns. A *pass* gives each part one digit, which names one of 256 *centres*, and a
-part is the sum of its passes' centres. Each pass costs half a bit a weight, and leaves a little over half of the
-squared error.
+A row is split into *subspaces* of 16 columns. Each *stage* gives every subspace a one-byte code (a digit of radix 256)
+that names one of 256 *centroids*, and a subspace is decoded as the sum of its stages' centroids. Rows may have
+different numbers of stages. A stage costs half a bit a weight, and leaves a little over half of the squared error.
+
+A subspace is exactly one SIMD vector, so the kernels read it with `load`, which takes an index into the flat array.
 """
 
 from collections.abc import Callable
@@ -19,139 +21,215 @@ from .compiling import Array, called, compiled, in_threads, view
 from .heap import sift
 from .simd import LANES, above, count_bits, first_bit, load, store, total
 
-SAMPLE = 64 * RADIX
-"""The rows that each pass's centres are fitted on."""
-FIRST_ROUNDS, JOINT_ROUNDS = 2, 4
-"""Of choosing digits and moving the centres: for each pass by itself, and then for all together."""
-JOINT_BEAM, LAST_BEAM = 4, 8
-"""How many choices of a part's first digits are followed up, in those last rounds and in the end."""
-OVERSHOOT = 1.7
-"""Centres move this many times as far as their points ask, which saves rounds."""
+INT8_MAX = 127
+
+# Chosen by hand.
+TRAINING_ROWS = 64 * RADIX
+"""How many rows each stage's centroids are fitted on."""
+STAGE_ITERATIONS = 2
+"""K-means iterations for each stage by itself."""
+JOINT_ITERATIONS = 4
+"""Further iterations that refine all stages together."""
+JOINT_BEAM = 4
+"""The encoder's beam width during the joint iterations."""
+FINAL_BEAM = 8
+"""Its beam width for the codes that are kept."""
+OVER_RELAXATION = 1.7
+"""In all joint iterations but the last, a centroid moves by this many times its mean residual, to converge sooner."""
+MIN_ALIGNMENT = 0.1
+"""A lower bound on the dot product of a unit row with its reconstruction, which the row's scale is divided by."""
+CODES_ENCODED_PER_MICROSECOND = 20
+CODES_UPDATED_PER_MICROSECOND = 200
+"""Rough throughputs, which decide how many threads are worth using."""
 
 
-def fit_digits(read: Callable[[Tensor], Tensor], width: int, passes: Tensor) -> tuple[Digits, Tensor]:
-    """Return the digits of rows that get `[n]` passes each, and their `[n, 1]` scales. `read` gives rows for ids."""
-    parts, most, starts = -(-width // PART), int(passes.max()), F.pad(passes.cumsum(0), (1, 0))
-    digits, scales = torch.empty(int(starts[-1]), parts, dtype=torch.uint8), torch.empty(len(passes), 1)
+def fit_digits(read: Callable[[Tensor], Tensor], width: int, stages: Tensor) -> tuple[Digits, Tensor]:
+    """Quantise a table's rows, and return them with their `[rows, 1]` scales.
 
-    def directions(rows: Tensor) -> Tensor:
-        return F.pad(F.normalize(rows), (0, -width % PART)).view(len(rows), parts, PART)
+    Args:
+        read: Returns the `[m, width]` rows of `[m]` ids.
+        stages: `[rows]`: how many stages each row gets.
+    """
+    sample = _training_sample(stages)
+    centroids = _fit_centroids(_unit_subvectors(read(sample)), stages[sample])
+    centroid_scales = centroids.abs().amax((2, 3), keepdim=True) / INT8_MAX
+    int8_centroids = (centroids / centroid_scales.clamp_min(1e-30)).round().to(torch.int8)
+    rounded_centroids = int8_centroids * centroid_scales
 
-    # A sample in which every pass has its share of rows.
-    order = torch.randperm(len(passes), generator=torch.Generator().manual_seed(0))
-    ids = order[torch.cat([(passes[order] > turn).nonzero()[:SAMPLE, 0] for turn in range(most)]).unique()]
-    values = _fitted_centres(directions(read(ids)), passes[ids])
-    steps = values.abs().amax((2, 3), keepdim=True) / 127
-    centres = (values / steps.clamp_min(1e-30)).round().to(torch.int8)
-    for ids in torch.arange(len(passes)).split(max(1, BLOCK // 4 // width)):
-        wanted = directions(rows := read(ids))
-        found, left = _written(wanted, passes[ids], centres * steps, LAST_BEAM)
-        digits[starts[ids[0]] : starts[ids[-1] + 1]] = found[torch.arange(most) < passes[ids, None]]
-        # A query that a row wins points along it, so the scale leaves no error in that direction.
-        scales[ids, 0] = rows.norm(dim=1) / (wanted * (wanted - left)).sum((1, 2)).clamp_min(0.1)
-    offsets = starts - starts[::RUN].repeat_interleave(RUN)[: len(starts)]
-    return Digits(digits, starts[::RUN].int(), offsets.byte(), centres, steps.flatten(1)), scales
+    max_stages, num_subspaces = centroids.shape[:2]
+    starts = F.pad(stages.cumsum(0), (1, 0))
+    codes = torch.empty(int(starts[-1]), num_subspaces, dtype=torch.uint8)
+    scales = torch.empty(len(stages), 1)
+    chunk_rows = max(1, BLOCK // 4 // width)
+    for ids in torch.arange(len(stages)).split(chunk_rows):
+        rows = read(ids)
+        points = _unit_subvectors(rows)
+        padded_codes, residuals = _written(points, stages[ids], rounded_centroids, FINAL_BEAM)
+        has_stage = torch.arange(max_stages) < stages[ids, None]
+        codes[starts[ids[0]] : starts[ids[-1] + 1]] = padded_codes[has_stage]
+        # The queries that a row wins point along it, so its scale is chosen to leave no error in that direction.
+        alignment = (points * (points - residuals)).sum((1, 2))
+        scales[ids, 0] = rows.norm(dim=1) / alignment.clamp_min(MIN_ALIGNMENT)
 
-
-def _fitted_centres(points: Tensor, passes: Tensor) -> Tensor:
-    """Return `[most passes, parts, 256, 16]` centres for `[n, parts, 16]` points in a random order."""
-    centres, left = torch.empty(int(passes.max()), points.shape[1], RADIX, PART), points.clone()
-    for turn, own in enumerate(centres.split(1)):
-        ids = (passes > turn).nonzero()[:, 0]
-        # A point that started a centre has little left, so each pass starts from others.
-        own[0] = left[ids[torch.arange(turn * RADIX, (turn + 1) * RADIX) % len(ids)]].transpose(0, 1) / 2
-        for _ in range(FIRST_ROUNDS):
-            rest = _improve(own, left[ids], torch.ones_like(ids), 1, 1.0)
-        left[ids] = rest
-    for rounds_left in reversed(range(JOINT_ROUNDS)):
-        _improve(centres, points, passes, JOINT_BEAM, OVERSHOOT if rounds_left else 1.0)
-    return centres
+    run_starts = starts[::RUN]
+    offsets = starts - run_starts.repeat_interleave(RUN)[: len(starts)]
+    return Digits(codes, run_starts.int(), offsets.byte(), int8_centroids, centroid_scales.flatten(1)), scales
 
 
-def _improve(centres: Tensor, points: Tensor, passes: Tensor, beam: int, rate: float) -> Tensor:
-    """Move each centre towards the points that choose it, and return what is then left of them."""
-    digits, left = _written(points, passes, centres, beam)
-    shared = map(view, (centres, left, digits, passes))
-    in_threads(_move, (np.arange(points.shape[1]),), *shared, rate, microseconds=digits.numel() / 200)
-    return left
+def _training_sample(stages: Tensor) -> Tensor:
+    """Return row ids in a random order, with `TRAINING_ROWS` for each stage that so many rows have."""
+    order = torch.randperm(len(stages), generator=torch.Generator().manual_seed(0))
+    shuffled_stages = stages[order]
+    positions = [(shuffled_stages > stage).nonzero()[:TRAINING_ROWS, 0] for stage in range(int(stages.max()))]
+    return order[torch.cat(positions).unique()]
 
 
-def _written(points: Tensor, passes: Tensor, centres: Tensor, beam: int) -> tuple[Tensor, Tensor]:
-    """Return the `[n, most passes, parts]` digits of `[n, parts, 16]` points, and what those leave of the points."""
-    digits, left = torch.empty(len(points), *centres.shape[:2], dtype=torch.uint8), points.clone()
-    terms = torch.cat([centres, centres.square().sum(3, keepdim=True) / -2], 3).mT
-    parts = view(left), view(passes), view(digits)
-    in_threads(_choose_digits, parts, view(centres), view(terms), beam, microseconds=beam * digits.numel() / 20)
-    return digits, left
+def _unit_subvectors(rows: Tensor) -> Tensor:
+    """Normalise `[n, width]` rows, and split them into `[n, subspaces, 16]`, padded with zeros."""
+    padded = F.pad(F.normalize(rows), (0, -rows.shape[1] % PART))
+    return padded.view(len(rows), padded.shape[1] // PART, PART)
+
+
+def _fit_centroids(points: Tensor, stages: Tensor) -> Tensor:
+    """Return `[max stages, subspaces, 256, 16]` centroids for `[n, subspaces, 16]` points that are in random order."""
+    centroids = torch.empty(int(stages.max()), points.shape[1], RADIX, PART)
+    residuals = points.clone()
+    for stage, stage_centroids in enumerate(centroids.split(1)):
+        ids = (stages > stage).nonzero()[:, 0]
+        # A point that seeded a centroid has a small residual, so each stage is seeded from other points.
+        seeds = ids[torch.arange(stage * RADIX, (stage + 1) * RADIX) % len(ids)]
+        stage_centroids[0] = residuals[seeds].transpose(0, 1) / 2
+        one_stage = torch.ones_like(ids)
+        for _ in range(STAGE_ITERATIONS):
+            next_residuals = _kmeans_iteration(stage_centroids, residuals[ids], one_stage, beam=1, relaxation=1.0)
+        residuals[ids] = next_residuals
+
+    for _ in range(JOINT_ITERATIONS - 1):
+        _kmeans_iteration(centroids, points, stages, JOINT_BEAM, OVER_RELAXATION)
+    _kmeans_iteration(centroids, points, stages, JOINT_BEAM, relaxation=1.0)
+    return centroids
+
+
+def _kmeans_iteration(centroids: Tensor, points: Tensor, stages: Tensor, beam: int, relaxation: float) -> Tensor:
+    """Encode the points, update the centroids in place, and return the new residuals."""
+    codes, residuals = _written(points, stages, centroids, beam)
+    subspaces = np.arange(points.shape[1])
+    shared = view(centroids), view(residuals), view(codes), view(stages), relaxation
+    in_threads(_update_centroids, (subspaces,), *shared, microseconds=codes.numel() / CODES_UPDATED_PER_MICROSECOND)
+    return residuals
+
+
+def _written(points: Tensor, stages: Tensor, centroids: Tensor, beam: int) -> tuple[Tensor, Tensor]:
+    """Encode `[n, subspaces, 16]` points, and return their `[n, max stages, subspaces]` codes and their residuals."""
+    codes = torch.empty(len(points), *centroids.shape[:2], dtype=torch.uint8)
+    residuals = points.clone()
+    centroid_biases = centroids.square().sum(3, keepdim=True) / -2
+    augmented = torch.cat([centroids, centroid_biases], 3).mT
+    per_point = view(residuals), view(stages), view(codes)
+    microseconds = beam * codes.numel() / CODES_ENCODED_PER_MICROSECOND
+    in_threads(_beam_encode, per_point, view(centroids), view(augmented), beam, microseconds=microseconds)
+    return codes, residuals
 
 
 @compiled
-def _move(parts: Array, centres: Array, left: Array, digits: Array, passes: Array, rate: float) -> None:
-    for part in parts:
-        for turn in range(len(centres)):
-            sums, counts = np.zeros((RADIX, PART), float32), np.zeros(RADIX, float32)
-            rows = (passes > turn).nonzero()[0]
+def _update_centroids(
+    subspaces: Array, centroids: Array, residuals: Array, codes: Array, stages: Array, relaxation: float
+) -> None:
+    """Move each centroid by `relaxation` times its points' mean residual, a stage at a time, and update those."""
+    num_subspaces = residuals.shape[1]
+    for subspace in subspaces:
+        for stage in range(len(centroids)):
+            shifts = np.zeros((RADIX, PART), float32)
+            counts = np.zeros(RADIX, float32)
+            rows = (stages > stage).nonzero()[0]
             for row in rows:
-                digit, at = digits[row, turn, part], (row * left.shape[1] + part) * PART
-                store(sums, digit * PART, load(sums, digit * PART) + load(left, at))
-                counts[digit] += 1
-            for digit in range(RADIX):
-                store(sums, digit * PART, load(sums, digit * PART) * (rate / max(counts[digit], 1)))
-                at = ((turn * left.shape[1] + part) * RADIX + digit) * PART
-                store(centres, at, load(centres, at) + load(sums, digit * PART))
+                code = codes[row, stage, subspace]
+                residual_at = (row * num_subspaces + subspace) * PART
+                store(shifts, code * PART, load(shifts, code * PART) + load(residuals, residual_at))
+                counts[code] += 1
+            for code in range(RADIX):
+                shift = load(shifts, code * PART) * (relaxation / max(counts[code], 1))
+                store(shifts, code * PART, shift)
+                centroid_at = ((stage * num_subspaces + subspace) * RADIX + code) * PART
+                store(centroids, centroid_at, load(centroids, centroid_at) + load(shifts, code * PART))
             for row in rows:
-                at = (row * left.shape[1] + part) * PART
-                store(left, at, load(left, at) - load(sums, digits[row, turn, part] * PART))
+                shift = load(shifts, codes[row, stage, subspace] * PART)
+                residual_at = (row * num_subspaces + subspace) * PART
+                store(residuals, residual_at, load(residuals, residual_at) - shift)
 
 
 @called
-def _score(rests: Array, terms: Array, scores: Array, lanes: Array, wanted: int) -> float32:
-    """Write less half the squared distance of each rest from each centre. Return a bar that `wanted` of those pass.
+def _score_centroids(residuals: Array, augmented: Array, scores: Array, lanes: Array, num_kept: int) -> float32:
+    """Score each residual against each centroid, and return a threshold that at least `num_kept` scores exceed.
 
     Args:
-        terms: `[17, 256]`: the centres' columns, and less half their squared lengths.
+        residuals: `[beam, 16]`.
+        augmented: `[17, 256]`: the transposed centroids, and then `-|centroid|^2 / 2`.
+        scores: The flat `[beam * 256]` output: `-|residual - centroid|^2 / 2`.
+        lanes: Scratch space for one vector.
     """
-    highest, bar = load(terms, 0) * float32(0) - float32(np.inf), float32(-np.inf)
-    for rest in range(len(rests)):
-        own = total(load(rests, rest * PART) * load(rests, rest * PART)) / float32(2)
-        for first in range(0, RADIX, 2 * LANES):
-            one, two = load(terms, PART * RADIX + first) - own, load(terms, PART * RADIX + first + LANES) - own
+    lane_maxima = load(augmented, 0) * float32(0) - float32(np.inf)
+    for entry in range(len(residuals)):
+        residual = load(residuals, entry * PART)
+        half_square = total(residual * residual) / float32(2)
+        for code in range(0, RADIX, 2 * LANES):  # Two independent sums hide the latency of each other's additions.
+            low = load(augmented, PART * RADIX + code) - half_square
+            high = load(augmented, PART * RADIX + code + LANES) - half_square
             for column in range(PART):
-                one = one + load(terms, column * RADIX + first) * rests[rest, column]
-                two = two + load(terms, column * RADIX + first + LANES) * rests[rest, column]
-            store(scores, rest * RADIX + first, one)
-            store(scores, rest * RADIX + first + LANES, two)
-            highest = max(highest, max(one, two))
-    store(lanes, 0, highest)
+                low = low + load(augmented, column * RADIX + code) * residuals[entry, column]
+                high = high + load(augmented, column * RADIX + code + LANES) * residuals[entry, column]
+            store(scores, entry * RADIX + code, low)
+            store(scores, entry * RADIX + code + LANES, high)
+            lane_maxima = max(lane_maxima, max(low, high))
+
+    store(lanes, 0, lane_maxima)
+    threshold = float32(-np.inf)
     for lane in range(LANES):
-        bar = max(bar, lanes[lane] if count_bits(above(highest, lanes[lane])) >= wanted else bar)
-    return bar
+        num_higher = count_bits(above(lane_maxima, lanes[lane]))
+        candidate = lanes[lane] if num_higher >= num_kept else threshold
+        threshold = max(threshold, candidate)
+    return threshold
 
 
 @compiled
-def _choose_digits(left: Array, passes: Array, digits: Array, centres: Array, terms: Array, beam: int) -> None:
-    """Search for each part's digits with a beam, and take their centres from what is `left` of it."""
-    scores, lanes = np.empty(beam * RADIX, float32), np.empty(LANES, float32)
-    best, rests = np.empty((len(centres), beam), float32), np.empty((len(centres) + 1, beam, PART), float32)
-    choices = np.zeros((len(centres), beam), np.int64)  # Each is a place in the last pass's beam, and a digit.
-    for part in range(left.shape[1]):
-        for row in range(len(left)):
-            store(rests, 0, load(left, (row * left.shape[1] + part) * PART))
-            size, place = 1, 0
-            for turn in range(passes[row]):
-                kept = beam if turn + 1 < passes[row] else 1
-                bar, best[turn] = _score(rests[turn, :size], terms[turn, part], scores, lanes, kept), -np.inf
-                for first in range(0, size * RADIX, LANES):
-                    bits = above(load(scores, first), bar)
-                    while bits:
-                        choice, bits = first + first_bit(bits), bits & (bits - 1)
-                        if scores[choice] > best[turn, 0]:
-                            sift(best, choices, turn, kept, scores[choice], choice)
-                for new in range(kept):
-                    old, digit = divmod(choices[turn, new], RADIX)
-                    centre = load(centres, ((turn * left.shape[1] + part) * RADIX + digit) * PART)
-                    store(rests, ((turn + 1) * beam + new) * PART, load(rests, (turn * beam + old) * PART) - centre)
-                size = kept
-            store(left, (row * left.shape[1] + part) * PART, load(rests, passes[row] * beam * PART))
-            for turn in range(passes[row] - 1, -1, -1):
-                place, digits[row, turn, part] = divmod(choices[turn, place], RADIX)
+def _beam_encode(residuals: Array, stages: Array, codes: Array, centroids: Array, augmented: Array, beam: int) -> None:
+    """Choose each subspace's codes by a beam search over the stages. `residuals` holds the points on entry."""
+    max_stages = len(centroids)
+    num_subspaces = residuals.shape[1]
+    scores = np.empty(beam * RADIX, float32)
+    lanes = np.empty(LANES, float32)
+    beam_scores = np.empty((max_stages, beam), float32)  # A min-heap for each stage.
+    beam_residuals = np.empty((max_stages + 1, beam, PART), float32)
+    back_pointers = np.zeros((max_stages, beam), np.int64)  # Each is `parent entry * RADIX + code`.
+    for subspace in range(num_subspaces):
+        for row in range(len(residuals)):
+            residual_at = (row * num_subspaces + subspace) * PART
+            store(beam_residuals, 0, load(residuals, residual_at))
+            beam_size = 1
+            for stage in range(stages[row]):
+                num_kept = beam if stage + 1 < stages[row] else 1
+                parents = beam_residuals[stage, :beam_size]
+                threshold = _score_centroids(parents, augmented[stage, subspace], scores, lanes, num_kept)
+
+                beam_scores[stage] = -np.inf
+                for start in range(0, beam_size * RADIX, LANES):
+                    passing = above(load(scores, start), threshold)
+                    while passing:
+                        candidate = start + first_bit(passing)
+                        passing &= passing - 1  # Clears that bit.
+                        if scores[candidate] > beam_scores[stage, 0]:
+                            sift(beam_scores, back_pointers, stage, num_kept, scores[candidate], candidate)
+
+                for entry in range(num_kept):
+                    parent, code = divmod(back_pointers[stage, entry], RADIX)
+                    centroid = load(centroids, ((stage * num_subspaces + subspace) * RADIX + code) * PART)
+                    parent_residual = load(beam_residuals, (stage * beam + parent) * PART)
+                    store(beam_residuals, ((stage + 1) * beam + entry) * PART, parent_residual - centroid)
+                beam_size = num_kept
+
+            # The last stage kept only the best entry. Follow it back to the first stage.
+            store(residuals, residual_at, load(beam_residuals, stages[row] * beam * PART))
+            entry = 0
+            for stage in range(stages[row] - 1, -1, -1):
+                entry, code = divmod(back_pointers[stage, entry], RADIX)
+                codes[row, stage, subspace] = code
