@@ -1,12 +1,12 @@
-"""Top-k search and sampling for the digit heads on a CPU, each as one compiled function.
+"""Top-k search and sampling for the digit heads on a CPU, each as one Numba kernel.
 
-Both do what `heads.digits.walk` does, in fp32. The search takes prefixes best first, and stops at the `k`-th label. A
-path's probability only falls, so this finds the labels of a beam search, without scoring most of its beam.
+Both compute in fp32 what `heads.digits` computes in torch. The search is best-first, and stops at the `k`-th label.
+Extending a prefix only lowers its probability, so this finds the labels that a beam search finds, without scoring most
+of the beam.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,81 +15,124 @@ from torch import Tensor
 
 from ..reference import BLOCK
 from .compiling import Array, compiled, dot, in_threads, inlined, view
-from .digit_steps import _COUNT, _FIRST, _RADIX, _TABLE, _advance, _best, _children, _score
+from .digit_steps import (
+    FIRST_ROW,
+    NUM_FIELDS,
+    NUM_PREFIXES,
+    RADIX,
+    TABLE_ADDRESS,
+    advance_state,
+    max_logit,
+    write_children,
+    write_logits,
+)
+
+# Chosen by hand: rough costs, which decide how many threads are worth using.
+PRODUCTS_PER_MICROSECOND = 8000
+PREFIXES_SCORED_PER_LEVEL = 8
+DIGITS_SAMPLED_PER_MICROSECOND = 10
 
 
 class Digits:
-    """The kernels over one head's tensors, which they read in place if those are contiguous and fp32.
+    """The kernels of one digit head. They read its tensors in place if those are contiguous and fp32.
 
     Args:
-        weights: The projection, offset, weight, bias and moves; None for those that the kind lacks.
-        levels: For each level its radix and prefix count, then a grid axis's `above` and `here`, and `gray`.
-        tables: Each level's children, if the placement is not a grid's.
-        gain: What a rotary chain multiplies its weights by; 0 for the other kinds.
+        weights: The `[width, hidden]` projection, `[width]` offset, `[digits, width]` weight, `[digits]` bias and
+            `[digits before the last level, 2 * width]` moves. Those that the head lacks are None.
+        levels: For each level, the columns of `digit_steps` from `RADIX` to `IS_GRAY`.
+        tables: Each level's table of children; none for a grid.
+        gain: The factor of a rotary chain's weight; 0 for the other kinds.
     """
 
     def __init__(
         self, weights: Sequence[Tensor | None], levels: Sequence[Sequence[int]], tables: Sequence[Tensor], gain: float
     ) -> None:
-        arrays = [
-            np.empty((0,) * dimensions, float32) if tensor is None else view(tensor.float())
-            for tensor, dimensions in zip(weights, (2, 1, 2, 1, 2), strict=True)
-        ]
+        projection, offset, weight, bias, moves = (
+            _view_or_empty(tensor, ndim) for tensor, ndim in zip(weights, (2, 1, 2, 1, 2), strict=True)
+        )
         self.tables = [view(table.int()) for table in tables]
-        steps, radices = np.zeros((len(levels), 7), np.int64), [level[_RADIX] for level in levels]
-        steps[:, :_FIRST], steps[1:, _FIRST] = levels, np.cumsum(radices[:-1])
-        # Numba would compile again for each number of arrays in a tuple, so it gets their addresses.
-        steps[: len(tables), _TABLE] = [table.ctypes.data for table in self.tables]
-        self.front, self.chain, self.depth = tuple(arrays[:2]), (*arrays[2:], steps, gain), len(levels)
-        self.microseconds = (arrays[0].size + 8 * arrays[2].size) / 8000
-        self.widest_beam = BLOCK // (len(levels) * max(radices))
-        """A wider one would hold too many scores."""
+        """Kept alive here, since the kernels get only their addresses."""
+        self.num_levels = len(levels)
+        self.input_layer = projection, offset
+        self.decoder = weight, bias, moves, _level_table(levels, self.tables), gain
+
+        products = projection.size + PREFIXES_SCORED_PER_LEVEL * weight.size
+        self.search_microseconds = products / PRODUCTS_PER_MICROSECOND
+        max_radix = max(level[RADIX] for level in levels)
+        self.widest_beam = BLOCK // (len(levels) * max_radix)
+        """A wider beam would need too much scratch memory."""
 
     def search(self, features: Tensor, k: int, beam: int) -> tuple[Tensor, Tensor]:
-        """Return the `[n, k]` best log-probabilities and labels. Features that are not finite get NaN for the first."""
-        inputs = _floats(features)
-        parts = inputs, np.empty((len(inputs), k), float32), np.empty((len(inputs), k), np.int64)
-        in_threads(_search, parts, beam, *self.front, *self.chain, microseconds=len(inputs) * self.microseconds)
-        return torch.from_numpy(parts[1]), torch.from_numpy(parts[2])
+        """Return the `[n, k]` best log-probabilities and labels. Non-finite features get NaN log-probabilities."""
+        inputs = _float32_array(features)
+        n = len(inputs)
+        log_probs = np.empty((n, k), float32)
+        labels = np.empty((n, k), np.int64)
+        per_example = inputs, log_probs, labels
+        microseconds = n * self.search_microseconds
+        in_threads(_search, per_example, beam, *self.input_layer, *self.decoder, microseconds=microseconds)
+        return torch.from_numpy(log_probs), torch.from_numpy(labels)
 
     def sample(self, states: Tensor, shape: tuple[int, ...], temperature: float) -> Tensor:
-        """Return labels of a `shape` that ends with the examples', for the `[n, 1, width]` states of the root."""
+        """Sample labels of a `shape` that ends with the examples' shape, given their `[n, 1, width]` root states."""
         labels = np.arange(math.prod(shape))
-        draws = torch.rand(len(labels), self.depth, dtype=torch.float64, device="cpu").numpy()
-        in_threads(
-            _draw, (draws, labels), _floats(states), float(temperature), *self.chain, microseconds=draws.size / 10
-        )
+        uniforms = torch.rand(len(labels), self.num_levels, dtype=torch.float64, device="cpu").numpy()
+        roots = _float32_array(states)
+        microseconds = uniforms.size / DIGITS_SAMPLED_PER_MICROSECOND
+        in_threads(_sample, (uniforms, labels), roots, float(temperature), *self.decoder, microseconds=microseconds)
         return torch.from_numpy(labels.reshape(shape))
 
 
-def _floats(tensor: Tensor) -> Array:
-    return np.ascontiguousarray((tensor if tensor.dtype == torch.float32 else tensor.float()).numpy(force=True))
+def _view_or_empty(tensor: Tensor | None, ndim: int) -> Array:
+    if tensor is None:
+        return np.empty((0,) * ndim, float32)
+    return view(tensor.float())
+
+
+def _level_table(levels: Sequence[Sequence[int]], tables: Sequence[Array]) -> Array:
+    """Return the `levels` table that `digit_steps` describes."""
+    result = np.zeros((len(levels), NUM_FIELDS), np.int64)
+    result[:, :FIRST_ROW] = levels
+    result[1:, FIRST_ROW] = np.cumsum(result[:-1, RADIX])
+    # Numba would compile again for each length of a tuple of arrays, so it gets their addresses.
+    result[: len(tables), TABLE_ADDRESS] = [table.ctypes.data for table in tables]
+    return result
+
+
+def _float32_array(tensor: Tensor) -> Array:
+    if tensor.dtype != torch.float32:
+        tensor = tensor.float()
+    return np.ascontiguousarray(tensor.numpy(force=True))
 
 
 @inlined
-def _push(heap: Array, place: int, entry: int) -> None:
-    """Fill a free place at the bottom of a heap whose least entry is first."""
-    while place and heap[(place - 1) >> 1] > entry:
-        heap[place] = heap[(place - 1) >> 1]
-        place = (place - 1) >> 1
-    heap[place] = entry
+def _heap_push(heap: Array, free: int, entry: int) -> None:
+    """Insert an entry in a min-heap, by sifting it up from the free leaf at index `free`."""
+    while free and heap[(free - 1) >> 1] > entry:
+        parent = (free - 1) >> 1
+        heap[free] = heap[parent]
+        free = parent
+    heap[free] = entry
 
 
 @inlined
-def _pop(heap: Array, size: int) -> Any:
-    """Remove the least entry, leaving `size` of them."""
-    least, place = heap[0], 0
-    while 2 * place + 1 < size:
-        child = 2 * place + 1 + (heap[2 * place + 2] < heap[2 * place + 1])
-        heap[place], place = heap[child], child
-    _push(heap, place, heap[size])
-    return least
+def _heap_pop(heap: Array, new_size: int) -> int:
+    """Remove and return the smallest entry of a min-heap of `new_size + 1` entries."""
+    smallest = heap[0]
+    free = 0
+    while 2 * free + 1 < new_size:
+        left = 2 * free + 1
+        smaller_child = left + (heap[left + 1] < heap[left])  # A branch here would often be mispredicted.
+        heap[free] = heap[smaller_child]
+        free = smaller_child
+    _heap_push(heap, free, heap[new_size])
+    return smallest
 
 
 @compiled
 def _search(
     features: Array,
-    scores: Array,
+    log_probs: Array,
     labels: Array,
     beam: int,
     projection: Array,
@@ -97,91 +140,141 @@ def _search(
     weight: Array,
     bias: Array,
     moves: Array,
-    steps: Array,
+    levels: Array,
     gain: float,
 ) -> None:
-    # Each prefix whose children are scored gets a slot. An entry of the heap is one of those children: the bits of its
-    # cost, which is minus its log-probability and so sorts as an integer, above its slot and its digit.
-    chain, slots, bits = (weight, bias, moves, steps, gain), 1, 0
-    for level in range(len(steps)):
-        slots += min(beam, steps[level - 1, _COUNT]) if level else 0
-        while 1 << bits < steps[level, _RADIX]:
-            bits += 1
-    states, logits = np.empty((slots + 1, weight.shape[1]), float32), np.empty(len(weight), float32)
-    children, heap = np.empty((slots, 1 << bits), np.int64), np.empty(slots << bits, np.int64)
-    level_of, room = np.empty(slots, np.int64), np.empty(len(steps), np.int64)
-    for e in range(len(features)):
+    """Write each example's `[k]` best log-probabilities and labels. At most `beam` prefixes a level are expanded.
+
+    Each expanded prefix gets a slot, and its children go on a min-heap as int64 entries. The high 32 bits of an entry
+    are the child's fp32 cost, its negative log-probability, which is never negative and so sorts as an integer. Below
+    that are the parent's slot and then the digit.
+    """
+    decoder = weight, bias, moves, levels, gain
+    k = labels.shape[1]
+    num_slots = 1
+    digit_bits = 0
+    for level in range(len(levels)):
+        if level > 0:
+            num_slots += min(beam, levels[level - 1, NUM_PREFIXES])
+        while (1 << digit_bits) < levels[level, RADIX]:
+            digit_bits += 1
+    states = np.empty((num_slots + 1, weight.shape[1]), float32)
+    logits = np.empty(len(weight), float32)
+    children = np.empty((num_slots, 1 << digit_bits), np.int64)
+    heap = np.empty(num_slots << digit_bits, np.int64)
+    slot_levels = np.empty(num_slots, np.int64)
+    beam_left = np.empty(len(levels), np.int64)
+
+    for example in range(len(features)):
         for column in range(states.shape[1]):
-            value = dot(projection, column, features, e) if len(projection) else features[e, column]
+            value = dot(projection, column, features, example) if len(projection) else features[example, column]
             states[0, column] = value + offset[column] if len(offset) else value
-        for level in range(len(steps)):
-            room[level] = min(beam, steps[level, _COUNT])
-        slot, level, prefix, cost, size, found = 0, 0, 0, float32(0), 0, 0
-        while found < labels.shape[1]:
+        for level in range(len(levels)):
+            beam_left[level] = min(beam, levels[level, NUM_PREFIXES])
+
+        slot = 0
+        level = 0
+        prefix = 0  # The prefix to expand next, or -1 for none.
+        cost = float32(0)
+        heap_size = 0
+        found = 0
+        while found < k:
             if prefix >= 0:
-                level_of[slot], first, mass = level, steps[level, _FIRST], float32(0)
-                _children(steps, level, prefix, children, slot)
-                _score(chain, level, states, slot, logits)
-                best = _best(steps, level, logits, children, slot)
-                for digit in range(steps[level, _RADIX]):
-                    mass += math.exp(logits[first + digit] - best) if children[slot, digit] >= 0 else float32(0)
-                if not mass >= 1:
-                    break
-                cost += math.log(mass)
-                for digit in range(steps[level, _RADIX]):
+                # Expand the prefix: take a softmax over its children, and push them.
+                slot_levels[slot] = level
+                first_row = levels[level, FIRST_ROW]
+                write_children(levels, level, prefix, children, slot)
+                write_logits(decoder, level, states, slot, logits)
+                best = max_logit(levels, level, logits, children, slot)
+                sum_exp = float32(0)
+                for digit in range(levels[level, RADIX]):
                     if children[slot, digit] >= 0:
-                        own = np.int64(float32(cost + (best - logits[first + digit])).view(np.int32))
-                        _push(heap, size, own << 32 | slot << bits | digit)
-                        size += 1
-            if not size:
+                        sum_exp += math.exp(logits[first_row + digit] - best)
+                if not sum_exp >= 1:  # A logit is NaN, or the prefix has no child.
+                    break
+                cost += math.log(sum_exp)
+                for digit in range(levels[level, RADIX]):
+                    if children[slot, digit] >= 0:
+                        child_cost = float32(cost + (best - logits[first_row + digit]))
+                        cost_bits = np.int64(child_cost.view(np.int32))
+                        _heap_push(heap, heap_size, (cost_bits << 32) | (slot << digit_bits) | digit)
+                        heap_size += 1
+
+            # The cheapest entry is the next label, or the next prefix if its level's beam has room.
+            if not heap_size:
                 break
-            size -= 1
-            entry, prefix = _pop(heap, size), -1
-            cost, parent, digit = np.int32(entry >> 32).view(float32), (entry & 0xFFFFFFFF) >> bits, entry % (1 << bits)
-            level = level_of[parent]
-            if level == len(steps) - 1:
-                scores[e, found], labels[e, found] = -cost, children[parent, digit]
+            heap_size -= 1
+            entry = _heap_pop(heap, heap_size)
+            cost = np.int32(entry >> 32).view(float32)
+            parent = (entry & 0xFFFFFFFF) >> digit_bits
+            digit = entry % (1 << digit_bits)
+            level = slot_levels[parent]
+            prefix = -1
+            if level == len(levels) - 1:
+                log_probs[example, found] = -cost
+                labels[example, found] = children[parent, digit]
                 found += 1
-            elif room[level]:
-                room[level] -= 1
+            elif beam_left[level]:
+                beam_left[level] -= 1
                 slot += 1
-                _advance(chain, level, digit, states, parent, slot)
-                level, prefix = level + 1, children[parent, digit]
-        for place in range(labels.shape[1] if found < labels.shape[1] else 0):
-            scores[e, place], labels[e, place] = np.nan, place
+                advance_state(decoder, level, digit, states, parent, slot)
+                level += 1
+                prefix = children[parent, digit]
+
+        if found < k:
+            for rank in range(k):
+                log_probs[example, rank] = np.nan
+                labels[example, rank] = rank
 
 
 @compiled
-def _draw(
-    draws: Array,
+def _sample(
+    uniforms: Array,
     labels: Array,
     roots: Array,
     temperature: float,
     weight: Array,
     bias: Array,
     moves: Array,
-    steps: Array,
+    levels: Array,
     gain: float,
 ) -> None:
-    """Replace each of the `labels`, which come as their own places in the whole result, by a sample."""
-    chain, states = (weight, bias, moves, steps, gain), np.empty((3, weight.shape[1]), float32)
-    logits, children, masses = np.empty(len(bias), float32), np.empty((1, len(bias)), np.int64), np.empty(len(bias))
-    for path in range(len(labels)):
-        example, prefix = labels[path] % len(roots), 0
+    """Sample labels digit by digit, by inverting each digit's cumulative distribution.
+
+    Args:
+        uniforms: `[samples, levels]` uniform draws.
+        labels: The `[samples]` output. On entry it holds each sample's index in the whole result, from which a thread
+            that has only a slice can tell the sample's example.
+        roots: `[n, 1, width]` root states.
+    """
+    decoder = weight, bias, moves, levels, gain
+    states = np.empty((3, weight.shape[1]), float32)  # Two slots take turns, and the third is scratch space.
+    logits = np.empty(len(bias), float32)
+    children = np.empty((1, len(bias)), np.int64)
+    mass_before = np.empty(len(bias))
+    for sample in range(len(labels)):
+        example = labels[sample] % len(roots)
         for column in range(states.shape[1]):
             states[0, column] = roots[example, 0, column]
-        for level in range(len(steps)):
-            _children(steps, level, prefix, children, 0)
-            _score(chain, level, states, level % 2, logits)
-            best, total, pick = _best(steps, level, logits, children, 0), 0.0, 0
-            for digit in range(steps[level, _RADIX]):
-                masses[digit] = total
+        prefix = 0
+        for level in range(len(levels)):
+            slot = level % 2
+            write_children(levels, level, prefix, children, 0)
+            write_logits(decoder, level, states, slot, logits)
+            best = max_logit(levels, level, logits, children, 0)
+            total_mass = 0.0
+            for digit in range(levels[level, RADIX]):
+                mass_before[digit] = total_mass
                 if children[0, digit] >= 0:
-                    total += math.exp(float32((logits[steps[level, _FIRST] + digit] - best) / temperature))
-            for digit in range(steps[level, _RADIX]):
-                if children[0, digit] >= 0 and not masses[digit] > draws[path, level] * total:
-                    pick = digit
-            prefix = max(children[0, pick], 0)
-            if level + 1 < len(steps):
-                _advance(chain, level, pick, states, level % 2, 1 - level % 2)
-        labels[path] = prefix
+                    logit = logits[levels[level, FIRST_ROW] + digit]
+                    total_mass += math.exp(float32((logit - best) / temperature))
+
+            chosen = 0
+            for digit in range(levels[level, RADIX]):
+                # Written with `not` so that NaN masses still choose a real child.
+                if children[0, digit] >= 0 and not mass_before[digit] > uniforms[sample, level] * total_mass:
+                    chosen = digit
+            prefix = max(children[0, chosen], 0)
+            if level + 1 < len(levels):
+                advance_state(decoder, level, chosen, states, slot, 1 - slot)
+        labels[sample] = prefix
