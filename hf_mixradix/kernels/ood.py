@@ -1,7 +1,8 @@
-"""A calibrated tree's *doubt*: the share of probability that it spreads evenly, because the input may fit no label.
+"""Mixes a calibrated softmax with the uniform distribution, by an out-of-distribution (OOD) weight.
 
-A softmax ranks the labels against each other, so it can be sure of the least bad one. The doubt goes by what that
-leaves out: how well the input matches any row, and how long its features are. The labels keep their order.
+A softmax only compares the labels with each other, so it can be confident about an input that fits none of them. The
+OOD weight is a logistic function of two things that the softmax discards: the logsumexp of the logits (the energy
+score) and the log of the features' norm. Mixing keeps the labels in their order.
 """
 
 from collections.abc import Sequence
@@ -12,19 +13,23 @@ from torch import Tensor
 
 from .reference import NO_LABEL, SHORTEST
 
-MOST_TRUST = 30.0
+MAX_LOG_ODDS = 30.0
+"""The log-odds of being in distribution are clamped to plus or minus this."""
 
 
-def mix_uniform(log_probs: Tensor, normalisers: Tensor, features: Tensor, doubt: Sequence[float]) -> Tensor:
-    """Return a softmax's `[n, m]` log-probabilities with the doubt.
+def mix_uniform(log_probs: Tensor, normalisers: Tensor, features: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """Return `log((1 - w) * p + w / num_labels)`, where `w` is each example's OOD weight. Masked labels stay masked.
 
     Args:
+        log_probs: `[n, m]`: `log(p)` for some or all of the labels.
         normalisers: `[n]`: the logsumexp of the logits.
-        doubt: The log-odds of trust as a shift, a weight of the normaliser and one of the features' log length; and
-            last the log of the label count.
+        features: `[n, hidden]`.
+        coefficients: The intercept of the log-odds of being in distribution, their slopes in the normaliser and in the
+            features' log norm, and last `log(num_labels)`.
     """
-    shift, per_logit, per_length, log_count = doubt
-    lengths = torch.linalg.vector_norm(features.float(), dim=1).clamp_min(SHORTEST).log()
-    trust = (shift + per_logit * normalisers + per_length * lengths).clamp(-MOST_TRUST, MOST_TRUST)[:, None]
-    mixed = F.softplus(log_probs + trust + log_count) - log_count - F.softplus(trust)
+    intercept, normaliser_slope, norm_slope, log_num_labels = coefficients
+    log_norms = torch.linalg.vector_norm(features.float(), dim=1).clamp_min(SHORTEST).log()
+    log_odds = intercept + normaliser_slope * normalisers + norm_slope * log_norms
+    log_odds = log_odds.clamp(-MAX_LOG_ODDS, MAX_LOG_ODDS)[:, None]
+    mixed = F.softplus(log_probs + log_odds + log_num_labels) - log_num_labels - F.softplus(log_odds)
     return mixed.where(log_probs > NO_LABEL / 2, log_probs)

@@ -1,36 +1,38 @@
-"""`ood.mix_uniform` in Numba, for a few labels an example. In torch it takes as long as the search."""
+"""`ood.mix_uniform` in Numba, for a few labels an example. In torch it takes as long as the search itself."""
 
 import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..ood import MOST_TRUST
+from ..ood import MAX_LOG_ODDS
 from ..reference import NO_LABEL, SHORTEST
 from .compiling import Array, compiled, dot
 
 
-def mix_uniform(log_probs: Tensor, normalisers: Tensor, features: Tensor, doubt: Sequence[float]) -> Tensor:
-    """It overwrites `log_probs`."""
-    _doubt(log_probs.numpy(), normalisers.numpy(), features.float().numpy(force=True), *doubt)
+def mix_uniform(log_probs: Tensor, normalisers: Tensor, features: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """Compute `ood.mix_uniform` in place, and return `log_probs`."""
+    _mix_uniform(log_probs.numpy(), normalisers.numpy(), features.float().numpy(force=True), *coefficients)
     return log_probs
 
 
 @compiled
-def _doubt(
+def _mix_uniform(
     log_probs: Array,
     normalisers: Array,
     features: Array,
-    shift: float,
-    per_logit: float,
-    per_length: float,
-    log_count: float,
+    intercept: float,
+    normaliser_slope: float,
+    norm_slope: float,
+    log_num_labels: float,
 ) -> None:
-    for e in range(len(log_probs)):
-        length = math.log(max(math.sqrt(dot(features, e, features, e)), SHORTEST))
-        odds = math.exp(min(max(shift + per_logit * normalisers[e] + per_length * length, -MOST_TRUST), MOST_TRUST))
-        for place in range(log_probs.shape[1]):
-            if log_probs[e, place] > NO_LABEL / 2:
-                log_probs[e, place] = math.log(
-                    (odds * math.exp(log_probs[e, place]) + math.exp(-log_count)) / (1 + odds)
-                )
+    for example in range(len(log_probs)):
+        norm = math.sqrt(dot(features, example, features, example))
+        log_norm = math.log(max(norm, SHORTEST))
+        log_odds = intercept + normaliser_slope * normalisers[example] + norm_slope * log_norm
+        odds = math.exp(min(max(log_odds, -MAX_LOG_ODDS), MAX_LOG_ODDS))
+        for column in range(log_probs.shape[1]):
+            if log_probs[example, column] > NO_LABEL / 2:
+                probability = math.exp(log_probs[example, column])
+                mixed = (odds * probability + math.exp(-log_num_labels)) / (1 + odds)
+                log_probs[example, column] = math.log(mixed)
