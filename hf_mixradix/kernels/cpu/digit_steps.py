@@ -69,10 +69,8 @@ def write_children(levels: Array, level: int, prefix: int, children: Array, slot
     for digit in range(radix):
         offset = radix - 1 - digit if counts_backwards else digit
         within_component = parent * radix + offset
-        if within_component < grid_prefixes:
-            children[slot, digit] = finished * grid_prefixes + within_component
-        else:
-            children[slot, digit] = -1
+        has_label = within_component < grid_prefixes
+        children[slot, digit] = finished * grid_prefixes + within_component if has_label else -1
 
 
 @inlined

@@ -79,7 +79,8 @@ class Digits:
         uniforms = torch.rand(len(labels), self.num_levels, dtype=torch.float64, device="cpu").numpy()
         roots = _float32_array(states)
         microseconds = uniforms.size / DIGITS_SAMPLED_PER_MICROSECOND
-        in_threads(_sample, (uniforms, labels), roots, float(temperature), *self.decoder, microseconds=microseconds)
+        shared = roots, float(temperature), *self.decoder
+        in_threads(_sample_labels, (uniforms, labels), *shared, microseconds=microseconds)
         return torch.from_numpy(labels.reshape(shape))
 
 
@@ -121,8 +122,8 @@ def _heap_pop(heap: Array, new_size: int) -> int:
     smallest = heap[0]
     free = 0
     while 2 * free + 1 < new_size:
-        left = 2 * free + 1
-        smaller_child = left + (heap[left + 1] < heap[left])  # A branch here would often be mispredicted.
+        right_is_smaller = heap[2 * free + 2] < heap[2 * free + 1]
+        smaller_child = 2 * free + 1 + right_is_smaller  # A branch here would often be mispredicted.
         heap[free] = heap[smaller_child]
         free = smaller_child
     _heap_push(heap, free, heap[new_size])
@@ -188,8 +189,9 @@ def _search(
                 best = max_logit(levels, level, logits, children, slot)
                 sum_exp = float32(0)
                 for digit in range(levels[level, RADIX]):
-                    if children[slot, digit] >= 0:
-                        sum_exp += math.exp(logits[first_row + digit] - best)
+                    # Adding a zero is faster here than an `if` statement.
+                    has_label = children[slot, digit] >= 0
+                    sum_exp += math.exp(logits[first_row + digit] - best) if has_label else float32(0)
                 if not sum_exp >= 1:  # A logit is NaN, or the prefix has no child.
                     break
                 cost += math.log(sum_exp)
@@ -228,7 +230,7 @@ def _search(
 
 
 @compiled
-def _sample(
+def _sample_labels(
     uniforms: Array,
     labels: Array,
     roots: Array,

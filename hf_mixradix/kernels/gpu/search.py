@@ -66,7 +66,8 @@ class GroupSearch:
         tensors = (tensor.detach().contiguous() for tensor in live)
         self.centre, self.projection, self.weight, scales, bias = tensors
         self.half_dtype = torch.bfloat16 if self.weight.dtype == torch.bfloat16 else torch.float16
-        num_labels, self.width = self.weight.shape
+        self.width: int = self.weight.shape[1]
+        num_labels = len(self.weight)
 
         self.has_summaries = groups is not None
         if groups is None:
