@@ -6,36 +6,50 @@ import sys
 import tempfile
 import time
 import unicodedata
-from typing import Any
+from collections.abc import Callable
 
 import torch
-from transformers import PrinterCallback, TrainingArguments
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase, PrinterCallback, TrainingArguments
 
 from ..backbones.ngrams.fitting import fit_ngrams
 from ..tasks import MixedRadixForSequenceClassification
 from ..training.trainer import MixedRadixTrainer
 
+# Chosen by hand, so that the whole demo takes under a minute.
+HIDDEN_SIZE = 128
+EPOCHS = 2
 BATCH_SIZE = 256
-QUERIES = 2000
-EXAMPLES = ("snoman without snow", "greek smal leter lambda", "face tears joy")
+TESTED_NAMES = 2000
+
+TOP_K = 5
+SHOWN_QUERIES = ["snoman without snow", "greek smal leter lambda", "face tears joy"]
 
 
 def character_names() -> list[str]:
-    """Return the names that Python knows, but for those that only spell a number or a syllable."""
-    names = ((unicodedata.name(chr(point), ""), f"-{point:X}") for point in range(sys.maxunicode + 1))
-    return [name.lower() for name, number in names if name and not name.endswith(number) and "HANGUL SYL" not in name]
+    """Return the names that Python knows, except those that only spell a code point or a Hangul syllable."""
+    names = []
+    for code_point in range(sys.maxunicode + 1):
+        name = unicodedata.name(chr(code_point), "")
+        if name and not name.endswith(f"-{code_point:X}") and "HANGUL SYL" not in name:
+            names.append(name.lower())
+    return names
 
 
-def misspelt(name: str, rng: random.Random) -> str:
+def with_typing_errors(name: str, rng: random.Random) -> str:
     """Drop, add, replace or swap a letter, twice."""
     for _ in range(2):
-        at, letter = rng.randrange(len(name)), rng.choice(string.ascii_lowercase)
-        pair = name[at : at + 2]
-        name = name[:at] + rng.choice([pair[1:], letter + pair, letter + pair[1:], pair[::-1]]) + name[at + 2 :] or name
+        position = rng.randrange(len(name))
+        letter = rng.choice(string.ascii_lowercase)
+        pair = name[position : position + 2]
+        mistyped_pair = rng.choice([pair[1:], letter + pair, letter + pair[1:], pair[::-1]])
+        mistyped = name[:position] + mistyped_pair + name[position + 2 :]
+        if mistyped:
+            name = mistyped
     return name
 
 
-def partial(name: str, rng: random.Random) -> str:
+def without_one_word(name: str, rng: random.Random) -> str:
     """Leave one word out. What is left may fit several names, but only its own counts as right."""
     words = name.split()
     if len(words) > 1:
@@ -43,46 +57,80 @@ def partial(name: str, rng: random.Random) -> str:
     return " ".join(words)
 
 
-def _trained(names: list[str]) -> tuple[Any, Any]:
-    backbone, tokenizer = fit_ngrams(names, hidden_size=128)
-    model = MixedRadixForSequenceClassification.from_backbone(backbone, label_names=names)
-    rows = [{"input_ids": ids, "labels": label} for label, ids in enumerate(tokenizer(names)["input_ids"])]
-    with tempfile.TemporaryDirectory() as folder:
-        args = TrainingArguments(
-            folder,
-            num_train_epochs=2,
-            per_device_train_batch_size=BATCH_SIZE,
-            use_cpu=True,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        trainer = MixedRadixTrainer(model, args, train_dataset=rows, processing_class=tokenizer)
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
-    return model.eval(), tokenizer
+class NameFinder:
+    """An n-gram classifier in which each name is a label, and that label's only training example."""
 
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+        self.tokenizer: PreTrainedTokenizerBase
+        backbone, self.tokenizer = fit_ngrams(names, hidden_size=HIDDEN_SIZE)
+        self.model = MixedRadixForSequenceClassification.from_backbone(backbone, label_names=names)
 
-def learn_names(most: int | None) -> None:
-    """Train on the names as they are written, and print how often other spellings find them."""
-    rng, names, start = random.Random(0), character_names(), time.perf_counter()
-    names = rng.sample(names, min(most or len(names), len(names)))
-    print(f"Learning {len(names):,} names of Unicode characters. A first run also compiles the kernels.", flush=True)
-    model, tokenizer = _trained(names)
+    def train(self) -> None:
+        token_ids = self.tokenizer(self.names)["input_ids"]
+        examples = [{"input_ids": ids, "labels": label} for label, ids in enumerate(token_ids)]
+        with tempfile.TemporaryDirectory() as folder:
+            args = TrainingArguments(
+                folder,
+                num_train_epochs=EPOCHS,
+                per_device_train_batch_size=BATCH_SIZE,
+                use_cpu=True,
+                save_strategy="no",
+                report_to="none",
+                disable_tqdm=True,
+            )
+            trainer = MixedRadixTrainer(self.model, args, train_dataset=examples, processing_class=self.tokenizer)
+            trainer.remove_callback(PrinterCallback)
+            trainer.train()
+        self.model.eval()
 
     @torch.no_grad()
-    def best(texts: list[str]) -> torch.Tensor:
-        return model(**tokenizer(texts, padding=True, return_tensors="pt"), top_k=min(5, len(names))).top_labels
+    def top_labels(self, texts: list[str]) -> Tensor:
+        """Return each text's likeliest labels, `[texts, k]`, best first."""
+        k = min(TOP_K, len(self.names))
+        found = []
+        for start in range(0, len(texts), BATCH_SIZE):
+            batch = self.tokenizer(texts[start : start + BATCH_SIZE], padding=True, return_tensors="pt")
+            found.append(self.model(**batch, top_k=k).top_labels)
+        return torch.cat(found)
 
+
+def _report(finder: NameFinder, title: str, corrupt: Callable[[str, random.Random], str], rng: random.Random) -> None:
+    """Print a line of the table: how often a corrupted name finds its original."""
+    training_texts = set(finder.names)
+    texts = []
+    labels = []
+    for label, name in enumerate(finder.names[:TESTED_NAMES]):
+        text = corrupt(name, rng)
+        if text not in training_texts:
+            texts.append(text)
+            labels.append(label)
+
+    start = time.perf_counter()
+    found = finder.top_labels(texts)
+    milliseconds = 1000 * (time.perf_counter() - start) / len(texts)
+
+    hits = found == torch.tensor(labels)[:, None]  # [texts, k]
+    top_1 = hits[:, 0].float().mean()
+    top_5 = hits.any(1).float().mean()
+    print(f"{title}{len(texts):>7,}{top_1:>8.1%}{top_5:>8.1%}{milliseconds:>10.3f} ms")
+
+
+def learn_names(max_names: int | None) -> None:
+    """Train on the names as they are written, and print how often other spellings find them."""
+    rng = random.Random(0)
+    names = character_names()
+    count = len(names) if max_names is None else min(max_names, len(names))
+    names = rng.sample(names, count)
+
+    print(f"Learning {count:,} names of Unicode characters. A first run also compiles the kernels.", flush=True)
+    start = time.perf_counter()
+    finder = NameFinder(names)
+    finder.train()
     print(f"Trained in {time.perf_counter() - start:.0f} s.\n")
-    for text, labels in zip(EXAMPLES, best(list(EXAMPLES)).tolist(), strict=True):
+
+    for text, labels in zip(SHOWN_QUERIES, finder.top_labels(SHOWN_QUERIES).tolist(), strict=True):
         print(f"{text:<26}-> {names[labels[0]]}")
     print("\nunseen texts       count   top-1   top-5  time a text, in bulk")
-    known = set(names)
-    for kind, change in (("two typing errors", misspelt), ("one word left out", partial)):
-        changed = ((change(name, rng), label) for label, name in enumerate(names[:QUERIES]))
-        texts, labels = zip(*((text, label) for text, label in changed if text not in known), strict=True)
-        start = time.perf_counter()
-        found = torch.cat([best(list(texts[at : at + BATCH_SIZE])) for at in range(0, len(texts), BATCH_SIZE)])
-        each, hits = (time.perf_counter() - start) / len(texts), (found == torch.tensor(labels)[:, None]).float()
-        print(f"{kind}{len(texts):>7,}{hits[:, 0].mean():>8.1%}{hits.sum(1).mean():>8.1%}{1000 * each:>10.3f} ms")
+    _report(finder, "two typing errors", with_typing_errors, rng)
+    _report(finder, "one word left out", without_one_word, rng)
