@@ -31,7 +31,7 @@ def caption(rows: Sequence[Row]) -> str:
     sentences = []
     for setting, runs in runs_by_setting.items():
         commands = dict.fromkeys(f"`{run.command}`" for run in runs)
-        sentences.append(f"{' and '.join(commands)} {setting}.")
+        sentences.append(f"{', '.join(commands)} {setting}.")
         sentences.extend(run.note for run in runs if run.note)
     return " ".join(sentences)
 

@@ -1,58 +1,83 @@
-"""Runs every Python snippet and `hf-mixradix` line of the manual, with tiny models under the real models' names."""
+"""The manual is true: its snippets run, its links lead somewhere, and its tables show the benchmarks' results."""
 
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import transformers as tf
 from click.testing import CliRunner
 
+from benchmarks.tables import HEADLINES, MARKED_TABLE, TABLES, with_current_tables
 from hf_mixradix.cli.main import main
 from tests.helpers import ROOT, save_backbone, text_of, tokenizer
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "model_cards/README.md"]
 SNIPPET = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+COMMAND = re.compile(r"^hf-mixradix (.*)", re.MULTILINE)
+LOCAL_LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
+HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
 
 
-def runnable(page):
-    return [
-        (language, code)
-        for language, code in SNIPPET.findall(page.read_text())
-        if language == "python" or "hf-mixradix " in code
-    ]
+def runnable_snippets(page):
+    snippets = SNIPPET.findall(page.read_text())
+    return [(language, code) for language, code in snippets if language == "python" or "hf-mixradix " in code]
 
 
-@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
-def test_snippets_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def write_what_snippets_read():
+    """Fill the working directory with small tables, and with tiny models under the real models' names."""
     save_backbone("sentence-transformers/all-MiniLM-L6-v2")
     config = tf.GPT2Config(
         vocab_size=100, n_positions=16, n_embd=8, n_layer=1, n_head=1, bos_token_id=2, eos_token_id=3
     )
-    for part in (tf.GPT2LMHeadModel(config), tokenizer()):
-        part.save_pretrained("distilbert/distilgpt2")
+    tf.GPT2LMHeadModel(config).save_pretrained("distilbert/distilgpt2")
+    tokenizer().save_pretrained("distilbert/distilgpt2")
+    rows = "".join(f"{text_of(i % 4, i % 3)},job {i % 4}\n" for i in range(12))
     for name in ("jobs.csv", "test.csv", "new.csv"):
-        (tmp_path / name).write_text(
-            "text,label\n" + "".join(f"{text_of(i % 4, i % 3)},job {i % 4}\n" for i in range(12))
-        )
+        Path(name).write_text("text,label\n" + rows)
     shutil.copytree(ROOT / "examples/jobs", "examples/jobs")
-    names = {}
-    for language, code in runnable(page):
+
+
+def run_command(line):
+    words = shlex.split(line, comments=True)
+    if words[0] == "demo":
+        words += ["--steps", "2"]
+    result = CliRunner().invoke(main, words)
+    assert result.exit_code == 0, (line, result.output, result.exception)
+
+
+@pytest.mark.parametrize("page", list(filter(runnable_snippets, PAGES)), ids=lambda page: page.name)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_what_snippets_read()
+    namespace = {}
+    for language, code in runnable_snippets(page):
         if language == "python":
-            exec(compile(code, page.name, "exec"), names)
-        for line in re.findall(r"^hf-mixradix (.*)", code, re.MULTILINE):
-            result = CliRunner().invoke(
-                main, shlex.split(line, comments=True) + ["--steps", "2"] * line.startswith("demo")
-            )
-            assert result.exit_code == 0, (line, result.output, result.exception)
+            exec(compile(code, page.name, "exec"), namespace)
+        for line in COMMAND.findall(code):
+            run_command(line)
+
+
+def anchors(page):
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in HEADING.findall(page.read_text())]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for target, anchor in LOCAL_LINK.findall(page.read_text()):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors(path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_tables_show_the_results_files(page):
+    text = page.read_text()
+    assert text == with_current_tables(text), "edit benchmarks/results/ by running a benchmark, then run `make tables`"
+
+
+def test_every_table_stands_in_exactly_one_place():
+    shown = [name for page in PAGES for name in MARKED_TABLE.findall(page.read_text())]
+    assert sorted(shown) == sorted([*TABLES, *HEADLINES])
