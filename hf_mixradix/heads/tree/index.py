@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ...kernels.reference import NO_LABEL
 from ..layout import Layout, TableLayout
 from ..scorer import IndexState, SearchState
+from ..watch import Sketch, Watch, alike, digest
 from .table import Table, largest
-from .watch import Sketch, Watch, alike, digest
 
 DIGEST_FLIPS = 4
 """Loaded weights whose digest is further than this from the saved one were edited after they were saved."""
