@@ -11,7 +11,7 @@ import transformers as tf
 from torch import Tensor
 
 import hf_mixradix as mr
-from hf_mixradix.heads.tree.new_labels import with_more_labels
+from hf_mixradix.heads.tree.growing import with_more_labels
 from hf_mixradix.tasks.conversion import WINDOW
 from hf_mixradix.tasks.generation import raw_logits
 

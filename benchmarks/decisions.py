@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hf_mixradix import Predictor, evaluate
-from hf_mixradix.fitting.decisions import lowest_threshold
+from hf_mixradix.fitting.calibration import lowest_threshold
 
 from .common import parser, report
 from .features import read_rows

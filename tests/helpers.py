@@ -82,6 +82,11 @@ def reference_log_probs(head, features):
     return torch.stack(columns, dim=1)
 
 
+def comparable_state(model):
+    """The state dict without the head's fingerprint, which differs for weights that are only nearly equal."""
+    return {name: value[:2] if name.endswith("status") else value for name, value in model.state_dict().items()}
+
+
 def gradients(module, loss, *extra):
     found = torch.autograd.grad(
         loss, [*extra, *(p for p in module.parameters() if p.requires_grad)], materialize_grads=True

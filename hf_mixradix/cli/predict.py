@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..fitting.decisions import Calibration, PrecisionLevel
+from ..heads.promises import Calibration, PrecisionLevel
 from ..messages import say
 from ..serving.predictor import ROWS_AT_ONCE, Predictor
 from ..tables.reading import InputTable

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,11 +14,11 @@ from ..heads.torch_utils import evaluating
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
 from .label_texts import LabelTexts
-from .sampling import DatasetEncoder, padding_collator
+from .metrics import rank_labels
+from .sampling import padding_collator
 
 VOCABULARY_ROWS = 2**19
 CENTRE_ROWS = 512
-MIX_ROWS = 4096
 MIXES = (1.0, 0.35, 0.5, 0.7, 1.4, 2.0)
 
 
@@ -62,14 +62,14 @@ def _token_rows(inputs: dict[str, Tensor]) -> list[list[int]]:
 
 
 @torch.no_grad()
-def choose_mix(sampler: DatasetEncoder, held_out: Any) -> None:
-    """Scale the n-grams' features by the one of `MIXES` that gets most rows right, if that is clearly not 1."""
-    head, ngrams = sampler.model.head, cast(Any, sampler.model.ngrams)
-    features, labels = sampler.sample(held_out, MIX_ROWS, "eval_dataset")
-    own, spelt = features.to(head.device).split([len(ngrams.centre), ngrams.width], 1)
-    tops = (head.topk(torch.cat([own, mix * spelt], 1), 1).labels.cpu() for mix in MIXES)
-    right = torch.stack([(top == labels).any(1) for top in tops]).float()
+def choose_mix(model: MixedRadixNetwork, features: Tensor, labels: Tensor) -> None:
+    """Scale the n-grams' features by the one of `MIXES` that gets most examples right, if that is clearly not 1."""
+    ngrams = model.ngrams
+    assert ngrams is not None
+    dense, sparse = features.split([len(ngrams.centre), ngrams.width], 1)
+    rankings = [rank_labels(model.head, torch.cat([dense, mix * sparse], 1), labels, k=1) for mix in MIXES]
+    right = torch.stack([ranked.hits[:, 0] for ranked in rankings]).float()
     changes = right - right[0]
-    if best := int((changes.sum(1) - changes.norm(dim=1)).argmax()):  # The gain, less its standard error.
+    best = int((changes.sum(1) - changes.norm(dim=1)).argmax())  # The gain, less its standard error.
+    if best:
         ngrams.mix *= MIXES[best]
-        sampler.model.results = {}

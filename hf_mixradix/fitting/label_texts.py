@@ -1,7 +1,7 @@
 """Reading the labels' texts with a model's own backbone: in each training step, and to blend them into the rows."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backbones.batches import is_read_once
+from ..backbones.batches import Examples, is_read_once
 from ..backbones.ngrams.model import NgramModel
+from ..heads.fitted import Blend, Fitted
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
 from ..heads.torch_utils import evaluating, without_autocast
 from ..heads.tree.blending import HeldOut, blend
-from ..heads.tree.compressing import check_not_quantized
 from ..heads.tree.rescaling import rescale
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
@@ -122,7 +122,6 @@ def with_texts(model: MixedRadixNetwork, features: Any, labels: Any, counts: Any
     """Return `DatasetEncoder.labelled`'s three results, which may be None, with each label's text as one more example."""
     texts, ids = LabelTexts.of(model).features(model), torch.arange(model.head.num_labels)
     ids = F.pad(ids[:, None], (0, 1), value=IGNORED) if model.head.plan.multi_label else ids
-    model.config.unseen_shares = None
     if features is None:
         return texts, ids, None
     return torch.cat([features, texts]), joined_labels([labels, ids]), counts + 1
@@ -135,34 +134,44 @@ def unit_queries(model: MixedRadixNetwork, features: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def blend_label_texts(sampler: DatasetEncoder, dataset: Any, held_out: Any) -> None:
-    """Do `model.blend_label_texts`."""
-    model: Any = sampler.model
-    if not model.reads_label_texts:
-        raise ValueError("blend_label_texts needs label_texts, and a new tree head that labels whole texts")
+def blend_texts(encoder: DatasetEncoder, train: Examples, held_out: Sequence[Tensor] | None) -> None:
+    """Put the labels' texts into the trained rows.
+
+    Args:
+        train: The training set, which says how many examples each label had.
+        held_out: `[n, hidden]` features and `[n, most]` labels, on which the texts' share is chosen.
+    """
+    model: Any = encoder.model
     model.sync_config()
-    head, tree, config = model.head, model.head.tree, model.config
-    check_not_quantized(head.plan)
-    if not is_read_once(dataset):
-        head.label_counts.copy_(head.label_counts.maximum(sampler.counts(dataset).to(head.device)))
-    counts, features = head.label_counts[:-1], LabelTexts.of(model).features(model)
-    replaces = head.plan.routed and bool((counts == 0).any())
+    head = model.head
+    tree = head.tree
+    head.plan.check_trainable()
+    if not is_read_once(train):
+        head.label_counts.copy_(head.label_counts.maximum(encoder.counts(train).to(head.device)))
+    counts = head.label_counts[:-1]
+    text_features = LabelTexts.of(model).features(model)
+    # The rows of labels with no example are made anew, and lie elsewhere than those that the groups were made of.
+    must_place = head.plan.routed and bool((counts == 0).any())
 
-    def sample(*arguments: Any) -> tuple[Tensor, Tensor]:
-        found, labels = sampler.sample(*arguments)
-        return found.to(head.device, tree.dtype), labels.to(head.device)
+    def on_head(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return features.to(head.device, tree.dtype), labels.to(head.device)
 
-    held = None if held_out is None else sample(held_out, SAMPLE_ROWS // 2, "held_out")
-    needs_rows = (replaces or (head.plan.multi_label and held is None)) and not is_read_once(dataset)
-    usual = sample(dataset, SAMPLE_ROWS, "dataset") if needs_rows else held
+    held = None if held_out is None else on_head(*held_out)
+    typical = held
+    if (must_place or (head.plan.multi_label and held is None)) and not is_read_once(train):
+        typical = on_head(*encoder.sample(train, SAMPLE_ROWS, "dataset"))
     with without_autocast(head.status):
-        judge = held and HeldOut(tree.queries(held[0]).float(), held[1])
-        config.unseen_shares = blend(tree.rows, unit_queries(model, features), counts, judge, config.unseen_shares)
-        if replaces:  # The new rows lie elsewhere than those that the groups were made of.
-            tree.place(features if usual is None else usual[0], counts, None, restart=False)
-        if head.plan.multi_label and (rows := held or usual):
-            tree.odds.start(tree.best(rows[0], 1).normalisers.median())
-            rescale(tree, *rows)
+        judge = None if held is None else HeldOut(tree.queries(held[0]).float(), held[1])
+        extras = blend(tree.rows, unit_queries(model, text_features), counts, judge, head.fitted.blend)
+        tree.state.record_fitted(Fitted(blend=Blend(*extras)))
+        if must_place:
+            tree.place(text_features if typical is None else typical[0], counts, None, restart=False)
+        examples = held or typical
+        if head.plan.multi_label and examples is not None:
+            normaliser = tree.best(examples[0], 1).normalisers.median()
+            with tree.state.editing():
+                tree.odds.start(normaliser)
+            rescale(tree, *examples)
     if dist.is_initialized():
         head.broadcast()
-    model.texts_read, model.results = None, {}
+    model.texts_read = None

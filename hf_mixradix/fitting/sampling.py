@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,9 @@ from tqdm.auto import tqdm
 
 from ..backbones.batch_norm import batch_norms, estimate_statistics
 from ..backbones.batches import (
+    Batch,
     Collator,
+    Examples,
     batches,
     is_batch,
     is_read_once,
@@ -33,6 +35,7 @@ from ..kernels.reference import BLOCK
 from ..models.network import MixedRadixNetwork
 from .collator import LabelCollator, check_not_removed, checked_weights
 
+UNLIMITED = 2**62
 MAX_PER_LABEL = 32
 USUAL_SAMPLE = 2**18
 MAX_SAMPLE_VALUES = 2**30
@@ -241,27 +244,57 @@ class DatasetEncoder:
             if exhausted or (len(satisfied) == count and read >= usual):
                 return
 
-    @torch.no_grad()
     def features(
-        self, rows: Iterable[Any], limit: int = 2**62, title: str = "", size: int | None = None
+        self, examples: Examples, limit: int = UNLIMITED, title: str = "", size: int | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return `[n, hidden]` features on the CPU, and their labels if the rows have some, stopping near `limit`.
+        """Return `[n, hidden]` features on the CPU, and their labels if there are some. See `map`."""
 
-        Rows are encoded in batches of similar length, and returned in their own order. A model that predicts at
-        every position gives its positions one after another, batch by batch.
+        def read(batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
+            features, labels = self.model.examples(batch, self.ngrams)
+            return {"features": features}, labels
+
+        outputs, order, labels = self.map(read, examples, limit, title, size)
+        features = torch.cat([output["features"] for output in outputs])
+        outputs.clear()
+        return features[order], labels
+
+    @torch.no_grad()
+    def map(
+        self,
+        read: Callable[[Batch], tuple[dict[str, Tensor], Tensor | None]],
+        examples: Examples,
+        limit: int = UNLIMITED,
+        title: str = "",
+        size: int | None = None,
+    ) -> tuple[list[dict[str, Tensor]], Tensor, Tensor | None]:
+        """Call `read` on batches of examples of similar length, in evaluation mode, stopping near `limit` outputs.
+
+        Args:
+            read: Returns some `[outputs, ...]` tensors on the CPU, and their labels or None. There is an output for
+                each example, or for each of its positions.
+            size: The number of examples, for the progress bar, if they are a stream.
+
+        Returns:
+            Each batch's tensors; the indices that put their concatenation in the examples' order, in which a batch's
+            positions stay together; and the labels in that order.
         """
-        rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        size = size or row_count(rows)  # For the progress bar.
-        total = size and -(-size // self.batch_size)
-        pending = batches(rows, self.collator or padding_collator(self.model), self.batch_size, self.max_tokens)
-        found: list[tuple[Tensor, Tensor, Any]] = []
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        world = dist.get_world_size() if dist.is_initialized() else 1
+        size = size or row_count(examples)
+        total = math.ceil(size / self.batch_size) if size else None
+        pending = batches(examples, self.collator or padding_collator(self.model), self.batch_size, self.max_tokens)
+        found: list[tuple[Tensor, dict[str, Tensor], Any]] = []
         count = 0
         with evaluating(self.model), tqdm(pending, title, total, disable=not self.progress or rank > 0) as progress:
             for batch in itertools.islice(progress, rank, None, world):
-                features, labels = self.model.examples(batch(), self.ngrams)
-                at = torch.tensor(batch.positions)
-                found.append((at if len(at) == len(features) else at[:1].repeat(len(features)), features, labels))
-                if (count := count + len(features) * world) >= limit:
+                tensors, labels = read(batch())
+                outputs = len(next(iter(tensors.values())))
+                positions = torch.tensor(batch.positions)
+                found.append(
+                    (positions if len(positions) == outputs else positions[:1].repeat(outputs), tensors, labels)
+                )
+                count += outputs * world
+                if count >= limit:
                     break
         if world > 1:
             shares: list[Any] = [None] * world
@@ -269,8 +302,6 @@ class DatasetEncoder:
             found = list(itertools.chain(*shares))
         if not found:
             raise ValueError("the data set has no usable rows")
-        order = torch.cat([at for at, _, _ in found]).argsort(stable=True)
+        order = torch.cat([positions for positions, _, _ in found]).argsort(stable=True)
         labels = None if found[0][2] is None else joined_labels([part for _, _, part in found])[order]
-        features = torch.cat([part for _, part, _ in found])
-        found.clear()
-        return features[order], labels
+        return [tensors for _, tensors, _ in found], order, labels

@@ -14,19 +14,22 @@ from ..codes.radix import MixedRadix
 from .digit_sizes import DEFAULT_BITS, checked_bits
 from .digits.kinds import Chained, Independent
 from .distribution import LabelDistribution, Mask
+from .fitted import Fitted
 from .label_sets import checked_sets
 from .labels import IGNORED, checked_labels
 from .layout import TableLayout
 from .limits import MAX_SCORES, check_size
 from .loss import Loss, checked_weights
 from .options import HeadOptions, plan_head
-from .scorer import IndexState, Scorer, Searched, TopK
+from .scorer import Scorer, Searched, TopK
 from .settle import BeamReport, settle
+from .state import IndexState
 from .status import SavedHead
 from .torch_utils import without_autocast
-from .tree.compressing import check_compressible, check_not_quantized, compressed_tables
+from .tree.compressing import compressed_tables
 from .tree.masks import flat_mask
 from .tree.policy import Method
+from .tree.table import Int8Table
 from .tree.tree import Tree
 
 KIND_CLASSES: dict[str | None, type[Scorer]] = {"tree": Tree, "chained": Chained, "independent": Independent}
@@ -97,7 +100,7 @@ class MixedRadixClassificationHead(SavedHead):
                 self.scorer.reset_parameters()
             if isinstance(self.scorer.layout, TableLayout):
                 self.scorer.layout.place(self.scorer.first_codes() if codes is None else codes)
-            self.write_status(IndexState.ABSENT, 0)
+            self.scorer.state.declare(IndexState.ABSENT, is_trained=False)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.num_labels}, kind={self.kind!r}, radices={self.radices}"
@@ -122,23 +125,36 @@ class MixedRadixClassificationHead(SavedHead):
             rows.weight, rows.bias = cast(nn.Parameter, layer.weight), rows.bias if layer.bias is None else layer.bias
 
     @property
+    def is_placed(self) -> bool:
+        return self.scorer.state.index is not IndexState.ABSENT
+
+    @property
     def is_trained(self) -> bool:
         """Whether the weights hold something learnt, which `place_labels` keeps."""
-        return self.adopted or self.scorer.is_trained
+        if self.adopted:
+            return True
+        self.scorer.state.refresh()
+        return self.scorer.state.is_trained
 
     @property
     def index_state(self) -> str:
         """`absent` before placement, `stale` if a tree's weights changed since placing or settling, or `fresh`."""
-        state = self.scorer.review()
-        return "fresh" if state.is_fresh else state.index.name.lower()
+        self.scorer.state.refresh()
+        return self.scorer.state.index.name.lower()
+
+    @property
+    def fitted(self) -> Fitted:
+        """What was fitted to the head's present weights. A model's own `fitted` also checks its backbone's."""
+        return self._scorer.state.fitted
+
+    def clear_fitted(self) -> None:
+        """Forget the search settings, the calibration and the metrics."""
+        self.scorer.state.record_fitted(self.fitted.after_head_change())
+        self.scorer.state.was_calibrated = False
 
     @property
     def chosen_beam(self) -> int | None:
-        return self.scorer.search.chosen_beam
-
-    @property
-    def settled_beam(self) -> int:
-        return self.scorer.search.settled_beam
+        return self.scorer.chosen_beam
 
     @property
     def beam_width(self) -> int:
@@ -147,7 +163,7 @@ class MixedRadixClassificationHead(SavedHead):
 
     @beam_width.setter
     def beam_width(self, width: int | None) -> None:
-        self.scorer.search.chosen_beam = None if width is None else whole_number("beam_width", width, 1)
+        self.scorer.chosen_beam = None if width is None else whole_number("beam_width", width, 1)
 
     @property
     def beam_in_use(self) -> int:
@@ -219,11 +235,16 @@ class MixedRadixClassificationHead(SavedHead):
         if labels is None:
             return HeadOutput(None, None, None, scores, *best)
         if self.training:
-            check_not_quantized(self.plan)
-        optional = {"sample_weights": sample_weights, "total": num_items_in_batch}
-        optional["log_probs"] = None if self.plan.multi_label else scores
+            self.plan.check_trainable()
         loss, axes, each = self._loss(
-            self.scorer, self._flat(features), features.shape[:-1], labels, reduction, **optional
+            self.scorer,
+            self._flat(features),
+            features.shape[:-1],
+            labels,
+            reduction,
+            sample_weights=sample_weights,
+            log_probs=None if self.plan.multi_label else scores,
+            total=num_items_in_batch,
         )
         if texts is not None:
             ids, own = self.checked_labels(labels, features.shape[:-1]), (texts[0], self._flat(texts[1]))
@@ -316,7 +337,7 @@ class MixedRadixClassificationHead(SavedHead):
             counts: `[labels]` frequencies in the whole data set, if these examples are a sample of it.
             restart: Whether to treat the head as untrained. The default is `not is_trained`.
         """
-        check_not_quantized(self.plan)
+        self.plan.check_trainable()
         flat = self._checked(features).detach().reshape(-1, self.hidden_size)
         labels = self.checked_labels(labels, features.shape[:-1]).to(flat.device)
         labels = labels.reshape(len(flat), labels.shape[-1] if self.plan.multi_label else 1)
@@ -348,8 +369,8 @@ class MixedRadixClassificationHead(SavedHead):
     def quantize(self) -> None:
         """Hold a trained tree's rows as int8, in a quarter of the bytes. It can then predict, but not learn."""
         if not self.plan.options.quantized:
-            check_compressible(self.plan, self.adopted)
-            self.tree.quantize()
+            self.check_compressible()
+            self.tree.replace_tables([Int8Table.of(table) for table in self.tree.tables])
 
     @torch.no_grad()
     def compress(self, bits: float = DEFAULT_BITS) -> None:
@@ -358,11 +379,18 @@ class MixedRadixClassificationHead(SavedHead):
         A tree of few labels is quantized instead.
         """
         bits = checked_bits(bits)
-        check_compressible(self.plan, self.adopted)
+        self.check_compressible()
         if self.plan.takes_digits:
             self.tree.replace_tables(*compressed_tables(self.tree, bits))
         else:
-            self.tree.quantize()
+            self.quantize()
+
+    def check_compressible(self) -> None:
+        if not self.plan.has_rows or self.adopted:
+            raise ValueError(
+                "quantize and compress are for trees with rows of their own, not for other kinds or converted models"
+            )
+        self.plan.check_trainable()
 
     def _checked(self, features: Tensor) -> Tensor:
         if not isinstance(features, Tensor) or features.shape[-1:] != (self.hidden_size,):

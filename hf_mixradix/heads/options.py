@@ -53,7 +53,6 @@ class HeadOptions:
     bias: bool = _option(True, "Whether such plain rows have a bias to train.")
     quantized: bool = _option(False, "Whether a tree's rows are int8 or digits. Set by quantize and compress.")
     digit_sizes: Sequence[Sequence[int]] | None = _option(None, "Those of each table of digits. Set by compress.")
-    doubt: Sequence[float] | None = _option(None, "How much a tree doubts that any label fits. Set by calibrate.")
     label_smoothing: float = _option(0.0, "The share of the target that is spread over all the labels scored.")
     neighbour_smoothing: float = _option(
         0.0, "The share of the target that moves to the adjacent labels, if labels are ordered."
@@ -137,6 +136,13 @@ class HeadPlan:
         exact, beam = DEFAULT_BEAMS[self.has_rows]
         return self.num_labels if self.num_labels <= exact else beam
 
+    def check_trainable(self) -> None:
+        if self.options.quantized:
+            raise ValueError(
+                "a compressed or quantized head can only predict; "
+                "train or change the model that was saved before compress or quantize"
+            )
+
     def search_pays(self, beam: int) -> bool:
         """Whether a search with this fixed beam costs less than scoring every label."""
         return not self.has_rows or (self.routed and SEARCH_COST * beam * self.radices[0] <= self.num_labels)
@@ -214,8 +220,6 @@ def plan_head(hidden_size: int, num_labels: int | None, options: HeadOptions) ->
             raise ValueError(f"{name} is {share!r}, but must be at least 0 and less than 1")
     if options.neighbour_smoothing and not any(orders):
         raise ValueError("neighbour_smoothing needs ordered labels; give label_order")
-    if options.doubt is not None and not (len(options.doubt) == 4 and all(map(math.isfinite, options.doubt))):
-        raise ValueError(f"doubt is {options.doubt!r:.80}, but must be the four numbers that calibrate found")
     if options.beam_width is not None:
         whole_number("beam_width", options.beam_width, 1)
 

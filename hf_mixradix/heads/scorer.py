@@ -1,7 +1,5 @@
-"""What the head asks of each of its kinds, and the saved state of a kind's search."""
+"""What the head asks of each of its kinds."""
 
-import enum
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor, nn
 from ..codes.radix import MixedRadix
 from .layout import GridLayout, Layout, TableLayout
 from .options import HeadPlan
+from .state import HeadState
 
 
 class TopK(NamedTuple):
@@ -28,39 +27,6 @@ class Searched(TopK):
     """A result for which only some labels were scored exactly."""
 
 
-class IndexState(enum.IntEnum):
-    """Whether the placement and the routing fit the weights. The numbers are part of the saved format."""
-
-    ABSENT = 0
-    """The labels have not been placed."""
-    FRESH = 1
-    """The weights are those that were last placed or settled."""
-    STALE = 2
-    """They have changed since, so the routing may lead to the wrong labels."""
-    STARTED = 3
-    """Fresh, and nothing has been learnt: the weights are as placement started them."""
-
-
-@dataclass
-class SearchState:
-    """All that decides how a head searches, besides its plan and its weights."""
-
-    index: IndexState = IndexState.ABSENT
-    settled_beam: int = 0
-    scans: bool = False
-    """Whether `settle_beam` found that a tree must score every group."""
-    haste: int = 0
-    """How much sooner than by default `settle_beam` found that widening may stop, from 0 to 7."""
-    digest: int = 0
-    """Of the weights that a fresh state describes; 0 if unknown."""
-    chosen_beam: int | None = None
-    """The user's `beam_width`, which outranks a settled one. The config saves it; the rest go with the weights."""
-
-    @property
-    def is_fresh(self) -> bool:
-        return self.index in (IndexState.FRESH, IndexState.STARTED)
-
-
 class Targets(NamedTuple):
     """What a loss is computed against."""
 
@@ -77,37 +43,35 @@ class Scorer(nn.Module):
 
     def __init__(self, plan: HeadPlan) -> None:
         super().__init__()
-        self.plan, self.search = plan, SearchState(chosen_beam=plan.options.beam_width)
-        self.layout: Layout = (
-            TableLayout(MixedRadix(plan.radices), plan.counts) if plan.has_table or plan.routed else grid_layout(plan)
-        )
+        self.plan = plan
+        self.chosen_beam = plan.options.beam_width
+        """The user's `beam_width`, which outranks a settled one."""
+        self.layout: Layout
+        if plan.has_table or plan.routed:
+            self.layout = TableLayout(MixedRadix(plan.radices), plan.counts)
+        else:
+            self.layout = grid_layout(plan)
+        self.state = HeadState(self)
 
     @property
     def dtype(self) -> torch.dtype:
         raise NotImplementedError
 
     @property
-    def is_trained(self) -> bool:
-        """Whether the weights hold something learnt, which placement must keep."""
-        raise NotImplementedError
-
-    @property
     def beam_width(self) -> int:
-        return self.search.chosen_beam or self.search.settled_beam or self.plan.default_beam
+        """The fixed beam: the one that was set, or else the settled or default one."""
+        if self.chosen_beam:
+            return self.chosen_beam
+        settings = self.state.fitted.search
+        return settings.beam_width if settings else self.plan.default_beam
 
-    @property
-    def screens(self) -> bool:
-        """Whether `topk` gives every label a rough score, and the best ones an exact one."""
-        return False
+    def weight_modules(self) -> list[nn.Module]:
+        """Return the modules that hold the weights: all but the layout."""
+        return [module for module in self.modules() if module is not self.layout]
 
-    def review(self) -> SearchState:
-        """Return the state of the search, having looked for changes to the weights."""
-        return self.search
-
-    def declare(self, index: IndexState, settled_beam: int = 0, scans: bool = False, digest: int = 0) -> None:
-        """Record the state of the search for the weights as they are now, or for those with a saved `digest`."""
-        self.search.digest, self.search.haste = digest, 0
-        self.search.index, self.search.settled_beam, self.search.scans = index, settled_beam, scans
+    def stores_weights(self) -> bool:
+        """Whether a kernel can read the weights where they lie. Only a tree's search asks."""
+        return True
 
     def reset_parameters(self) -> None:
         raise NotImplementedError

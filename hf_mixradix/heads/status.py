@@ -1,17 +1,31 @@
-"""What a head saves beside its weights: the state of its search, and what the weights mean."""
+"""Carrying a head's state and placement through state dicts: saving, loading and broadcasting."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from .fitted import Fitted
+from .migrations import OLD_STATUS_SIZE, read_old_status
 from .options import HeadPlan
-from .scorer import IndexState, Scorer
+from .scorer import Scorer
+from .state import IndexState
 from .torch_utils import broadcast_tensors
+from .watch import Fingerprint
+
+STATUS_FIELDS = ("index", "is_trained", "bfloat16_fingerprint", "float16_fingerprint")
 
 
 class SavedHead(nn.Module):
-    """Holds a scorer, and keeps its `SearchState` and its placement true through saving, loading and broadcasting."""
+    """Holds a scorer, and the buffers that are saved beside its weights.
+
+    Attributes:
+        status: The `STATUS_FIELDS` of the scorer's state, as they were last saved or loaded.
+        signature: What the weights mean. Heads that read the same weights in different ways refuse each other's.
+        label_counts: Once `keep_counts` is called: each label's training examples, and last how many had any label.
+    """
 
     status: Tensor
     signature: Tensor
@@ -20,27 +34,26 @@ class SavedHead(nn.Module):
     def __init__(self, scorer: Scorer) -> None:
         super().__init__()
         self.scorer = scorer
-        # The scorer's `SearchState`, as it is saved.
-        self.register_buffer("status", torch.zeros(3, dtype=torch.long))
-        self._stored: list[int] = [0, 0, 0]
-        self._loads_status = False
-        # Heads that read the same weights in different ways must not load each other's.
+        self._known_status = [0] * len(STATUS_FIELDS)
+        self._is_loading_status = False
+        self.register_buffer("status", torch.tensor(self._known_status))
         self.register_buffer("signature", torch.tensor(self.plan.signature))
         if self.plan.multi_label:
             self.keep_counts()
-        self.register_state_dict_pre_hook(_store_status)
-        self.register_load_state_dict_pre_hook(_check_signature)
-        self.register_load_state_dict_post_hook(_read_status)
+        self.register_state_dict_pre_hook(_write_status)
+        self.register_state_dict_post_hook(_attach_record)
+        self.register_load_state_dict_pre_hook(_before_loading)
+        self.register_load_state_dict_post_hook(_after_loading)
 
     def keep_counts(self, start: int = 0) -> None:
-        """Save `label_counts` from now on: how many training rows had each label, and last how many there were."""
+        """Save `label_counts` from now on."""
         if not hasattr(self, "label_counts"):
             self.register_buffer("label_counts", self.status.new_full((self.plan.num_labels + 1,), start))
 
     @property
     def _scorer(self) -> Scorer:
         """`scorer`, which as a submodule takes a microsecond to find."""
-        return self._modules["scorer"]  # type: ignore[return-value]
+        return cast(Scorer, self._modules["scorer"])
 
     @property
     def plan(self) -> HeadPlan:
@@ -50,73 +63,95 @@ class SavedHead(nn.Module):
     def device(self) -> torch.device:
         return self.status.device
 
-    @property
-    def is_placed(self) -> bool:
-        return self.scorer.search.index != IndexState.ABSENT
-
-    def read_status(self) -> None:
-        """Take up the `status` buffer after it was loaded."""
-        if not self.status.is_meta:
-            index, beam, rest = self._stored = self.status.tolist()
-            self.scorer.declare(IndexState(index), beam, bool(rest & 1), digest=rest >> 4)
-            self.scorer.search.haste = rest >> 1 & 7
+    def read_status(self, status: Sequence[int]) -> None:
+        """Take up a saved status, once its weights are loaded."""
+        if len(status) == OLD_STATUS_SIZE:
+            read_old_status(self.scorer, status)
+            self.status = self.status.new_tensor(self._known_status)
+            _write_status(self)
+            return
+        index, is_trained, *fingerprint = self._known_status = list(status)
+        self.scorer.state.restore(IndexState(index), bool(is_trained), Fingerprint(*fingerprint))
 
     def check_loaded(self, source: str) -> None:
         """Raise a ValueError unless the tensors just loaded from `source` are those of a head like this one."""
-        self.read_status()
-        if not self.signature.is_meta:
-            self.scorer.plan = self.plan.for_signature(self.signature.tolist(), source)
-            _check_placement(self, source)
+        if self.signature.is_meta:
+            return
+        self.scorer.plan = self.plan.for_signature(self.signature.tolist(), source)
+        _check_placement(self, source)
+        self.read_status(self.status.tolist())
 
     def prepare_to_save(self) -> None:
         """Undo what averaging state dicts does to the integer tensors, or raise a ValueError if that cannot be done."""
         if not self.signature.is_meta:
-            self.scorer.review()
+            self.scorer.state.refresh()
             self.signature = self.signature.new_tensor(self.plan.signature)
             _check_placement(self, "this head")
 
-    def write_status(self, index: int, beam: int, scans: bool = False) -> None:
-        """Declare the `SearchState` of the weights as they are now."""
-        self.scorer.declare(IndexState(index), beam, scans)
-
     def broadcast(self) -> None:
-        """Overwrite the weights and the placement with the first process's."""
-        _store_status(self)
+        """Overwrite the weights, the placement and the record with the first process's."""
+        _write_status(self)
         broadcast_tensors(self)
-        self.read_status()
+        self.read_status(self.status.tolist())
+        shared = [self.scorer.state.record]
+        dist.broadcast_object_list(shared)
+        self.scorer.state.restore_fitted(shared[0])
 
 
-def _check_signature(head: SavedHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    head._loads_status = f"{prefix}status" in state
-    if f"{prefix}scorer.rows.centres" in state and not head.plan.options.digit_sizes:
+def _write_status(head: SavedHead, *_: object, **__: object) -> None:
+    state = head.scorer.state
+    if head.status.is_meta or state.fingerprint is None:  # It was built empty, and is still being loaded.
+        return
+    state.refresh()
+    fingerprint = state.fingerprint if state.depends_on_fingerprint else Fingerprint(0, 0)
+    status = [int(state.index), int(state.is_trained), *fingerprint]
+    # A loader may have written the buffer and not yet had it read, so it is left alone while the state is unchanged.
+    if status != head._known_status:
+        head.status = head.status.new_tensor(status)
+        head._known_status = status
+
+
+def _attach_record(head: SavedHead, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any]) -> None:
+    """Put the record in the state dict's metadata, which `torch.save` keeps, so that a bare head keeps it too."""
+    metadata["fitted"] = head.scorer.state.record.to_dict()
+
+
+def _before_loading(
+    head: SavedHead, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *_: object
+) -> None:
+    _check_fits(head, state_dict, prefix)
+    status = state_dict.get(f"{prefix}status")
+    head._is_loading_status = status is not None
+    if status is not None and len(status) == OLD_STATUS_SIZE:
+        head.status = head.status.new_zeros(OLD_STATUS_SIZE)
+    if "fitted" in metadata:
+        head.scorer.state.restore_fitted(Fitted.from_dict(metadata["fitted"]))
+
+
+def _check_fits(head: SavedHead, state_dict: dict[str, Tensor], prefix: str) -> None:
+    if f"{prefix}scorer.rows.centres" in state_dict and not head.plan.options.digit_sizes:
         raise ValueError(
             "the checkpoint is of a compressed head; build this one with quantized=True and that head's "
             "plan.options.digit_sizes as digit_sizes"
         )
-    if f"{prefix}signature" in state:
-        head.scorer.plan = head.plan.for_signature(state[f"{prefix}signature"].tolist(), "the checkpoint")
-        tables = (f"{prefix}scorer.layout.{name}" for name, _ in head.scorer.layout.named_buffers())
-        if (absent := next((name for name in tables if name not in state), None)) is not None:
-            raise ValueError(f"the checkpoint lacks its placement table, {absent}, so the labels would be wrong")
+    if f"{prefix}signature" not in state_dict:
+        return
+    head.scorer.plan = head.plan.for_signature(state_dict[f"{prefix}signature"].tolist(), "the checkpoint")
+    for name, _ in head.scorer.layout.named_buffers(f"{prefix}scorer.layout"):
+        if name not in state_dict:
+            raise ValueError(f"the checkpoint lacks its placement table, {name}, so the labels would be wrong")
+
+
+def _after_loading(head: SavedHead, incompatible_keys: object) -> None:
+    if not head.plan.has_rows:  # A tree's rows mean the same under any placement, so its state repairs a damaged one.
+        _check_placement(head, "the checkpoint")
+    is_damaged = head.plan.has_rows and head.scorer.layout.replace_if_damaged()
+    if head._is_loading_status and not head.status.is_meta:
+        head.read_status(head.status.tolist())
+    if is_damaged:
+        head.scorer.state.index = IndexState.ABSENT
 
 
 def _check_placement(head: SavedHead, source: str) -> None:
     if not head.scorer.layout.is_consistent():
         raise ValueError(f"the placement table of {source} is damaged, so the labels would be wrong")
-
-
-def _store_status(head: SavedHead, *_: Any, **options: Any) -> None:
-    state = head.scorer.review() if head.is_placed else head.scorer.search
-    status = [state.index, state.settled_beam, state.is_fresh * state.digest << 4 | state.haste << 1 | state.scans]
-    # A loader may have written the buffer and not yet had it read, so it is left alone while the state is unchanged.
-    if status != head._stored and not head.status.is_meta:
-        head.status, head._stored = head.status.new_tensor(status), status
-
-
-def _read_status(head: SavedHead, incompatible_keys: Any) -> None:
-    if not head.plan.has_rows:
-        _check_placement(head, "the checkpoint")
-    if head.plan.has_rows and head.scorer.layout.replace_if_damaged():  # Its rows mean the same under any placement.
-        head.write_status(IndexState.ABSENT, 0)
-    elif head._loads_status:  # After a partial load, a tree's next review finds what has changed.
-        head.read_status()

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..heads.fitted import Fitted
+from ..heads.head import MixedRadixClassificationHead
 from ..hub.adapters import DESCRIPTION, check_all_loaded, read_description
 from ..hub.base_sample import Sample
 from ..hub.staging import destination, holds_weights
@@ -20,9 +22,9 @@ NOT_OUR_MODULES = r"(?#This adapter needs hf_mixradix)(?!backbone\.|dense\.).*"
 """Every module of a stock model, so that loading our adapter onto one fails, and does not leave its head random."""
 
 
-def description_of(config: MixedRadixConfig, base_sample: Sample) -> Tensor:
+def description_of(config: MixedRadixConfig, base_sample: Sample, fitted: Fitted) -> Tensor:
     labels = {"label_names": config.label_names, "code_book": config.code_book.to_dict()}
-    text = json.dumps({**config.to_diff_dict(), **labels, "base_sample": base_sample})
+    text = json.dumps({**config.to_diff_dict(), **labels, "base_sample": base_sample, "fitted": fitted.to_dict()})
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
@@ -30,6 +32,13 @@ def check_description(config: MixedRadixConfig, description: Tensor) -> None:
     saved = read_description(description)
     if config.pooling != saved["pooling"] or config.label_names not in (None, saved["label_names"]):
         raise ValueError("the adapter was trained with other label names or pooling; load it with from_pretrained")
+
+
+def read_adapter_record(head: MixedRadixClassificationHead, description: Tensor) -> None:
+    """Give the head the record that was saved with an adapter. It names the weights that it is true of."""
+    saved = read_description(description)
+    if "fitted" in saved:
+        head.scorer.state.restore_fitted(Fitted.from_dict(saved["fitted"]))
 
 
 def describe_saved_heads(classifier: nn.Module, config: MixedRadixConfig, base_sample: Sample) -> None:
@@ -43,15 +52,16 @@ def describe_saved_heads(classifier: nn.Module, config: MixedRadixConfig, base_s
 
 
 def _describe(
-    config: MixedRadixConfig, base_sample: Sample, head: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any
+    config: MixedRadixConfig, base_sample: Sample, head: Any, state: dict[str, Tensor], prefix: str, *_: Any
 ) -> None:
     if prefix + DESCRIPTION in state:
-        state[prefix + DESCRIPTION] = description_of(config, base_sample)
+        state[prefix + DESCRIPTION] = description_of(config, base_sample, head.scorer.state.record)
 
 
 def _take_description(config: MixedRadixConfig, head: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     if hasattr(head, DESCRIPTION) and prefix + DESCRIPTION in state:
         check_description(config, state[prefix + DESCRIPTION])
+        read_adapter_record(head, state[prefix + DESCRIPTION])
         state[prefix + DESCRIPTION] = head.description  # The buffer only holds a place in the state.
 
 

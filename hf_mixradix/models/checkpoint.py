@@ -9,12 +9,14 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from ..heads.migrations import OLD_STATUS_SIZE
 from ..heads.options import MULTI_LABEL, OPTION_NAMES
 from .config import MixedRadixConfig
 
 logger = logging.getLogger(__name__)
 
-ADJUSTABLE = ("beam_width", "doubt", "label_smoothing", "neighbour_smoothing")
+STATUS = "classifier.status"
+ADJUSTABLE = ("beam_width", "label_smoothing", "neighbour_smoothing")
 """Head options that may differ from a checkpoint's."""
 TRAINING_ONLY = ("masked_spec_embed", "mask_token")
 """Backbone weights that checkpoints often lack, and that predictions never use."""
@@ -36,8 +38,8 @@ def differences(config: MixedRadixConfig, saved: Mapping[str, Any]) -> list[str]
     return found
 
 
-def check_weight_files(model: nn.Module, files: Sequence[str]) -> None:
-    """Compare the files' headers with the model's tensors, before any is read or allocated."""
+def saved_shapes(files: Sequence[str]) -> dict[str, tuple[str, list[int]]]:
+    """Return each saved tensor's file and shape, from the files' headers."""
     shapes: dict[str, tuple[str, list[int]]] = {}
     for file in files:
         try:
@@ -45,8 +47,20 @@ def check_weight_files(model: nn.Module, files: Sequence[str]) -> None:
                 shapes |= {name: (file, weights.get_slice(name).get_shape()) for name in weights.keys()}  # noqa: SIM118
         except (SafetensorError, OSError) as error:
             raise ValueError(f"{file} is missing, truncated or damaged: {error}") from error
+    return shapes
+
+
+def has_old_status(shapes: Mapping[str, tuple[str, list[int]]]) -> bool:
+    return STATUS in shapes and shapes[STATUS][1] == [OLD_STATUS_SIZE]
+
+
+def check_weight_files(model: nn.Module, files: Sequence[str]) -> None:
+    """Compare the files' headers with the model's tensors, before any is read or allocated."""
+    shapes = saved_shapes(files)
     where = files[0] if len(files) == 1 else Path(files[0]).parent
     expected = model.state_dict(keep_vars=True)
+    if has_old_status(shapes):
+        del expected[STATUS]
     # N-grams that are yet to be chosen take the checkpoint's sizes.
     if (getattr(model.config, "ngram_sizes", None) or {}).get("tokens", 1) == 1:
         expected = {name: tensor for name, tensor in expected.items() if not name.startswith("beside.")}

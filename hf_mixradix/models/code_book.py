@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -12,6 +12,9 @@ from ..codes.taxonomy import circle
 from ..hub.files import find_file
 
 BOOK_FILE = "label_texts.json"
+
+LabelEntries = Sequence[str | None] | Mapping[str, str | None]
+"""Labels' texts or parents: a list in the order of their names, or a mapping by name."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -19,7 +19,9 @@ from ..hub.adapters import lend_peft_defaults
 from .code_book import BOOK_FILE, CodeBook
 from .names import NAMES_FILE, IdToLabel, LabelNames, LabelToId, ListedLabels, listed
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+OLD_FITTED_KEYS = ("calibration", "doubt", "unseen_shares")
+"""What format 2 kept in the config. Loading moves it to the model's record; see `migrations`."""
 LABEL_KEYS = ("num_labels", "id2label", "label2id")
 BOOK_KEYS = ("code_book", "label_texts", "label_parents")
 MAX_REPEATS = 4096
@@ -60,8 +62,6 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     ngram_sizes: dict[str, Any] | None = None
     freeze_batch_norm: bool | None = None
     """Whether training leaves BatchNorm's statistics alone, as by default for a new tree on a trained backbone."""
-    calibration: dict[str, Any] | None = None
-    """What `calibrate` found."""
     num_classes: int | None = None
     label_names_sha256: str | None = None
     label_texts_sha256: str | None = None
@@ -69,8 +69,6 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     """Whether the head saves how many examples each label had, since it learns from the labels' texts."""
     removed_biases: dict[str, float] | None = None
     """By id, the bias that each removed label had, for when it comes back."""
-    unseen_shares: list[float] | None = None
-    """Once the texts are blended into the rows: the extra length and bias of a row that is made from a text alone."""
 
     def __post_init__(self, **kwargs: Any) -> None:
         if whole_number("format_version", self.format_version, 1) > FORMAT_VERSION:
@@ -78,7 +76,9 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
                 f"this model was saved in format {self.format_version}, but this hf_mixradix reads up to format "
                 f"{FORMAT_VERSION}; upgrade hf_mixradix"
             )
-        self.format_version = FORMAT_VERSION  # Whatever format 1 holds means the same in format 2.
+        self.format_version = FORMAT_VERSION
+        for name in OLD_FITTED_KEYS:
+            kwargs.pop(name, None)
         if isinstance(self.backbone_config, Mapping):
             self.backbone_config = _backbone_config(self.backbone_config)
         self._take_given_labels()

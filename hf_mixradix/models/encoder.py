@@ -12,6 +12,7 @@ from ..backbones.batch_norm import batch_norms
 from ..backbones.embedding_steps import with_prompt
 from ..backbones.ngrams.hybrid import TokenNgrams
 from ..backbones.ngrams.model import NgramModel
+from ..backbones.ngrams.table import NgramTable
 from .config import MixedRadixConfig
 from .output_layer import remove_output_layer
 
@@ -62,6 +63,26 @@ class Encoder(PreTrainedModel):
     def ngrams(self) -> TokenNgrams | None:
         """With `ngrams=True`, the part in use that reads them."""
         return cast(Any, self.beside["classifier"])._characters.__self__ if self.config.ngrams else None
+
+    @property
+    def ngram_table(self) -> NgramTable | None:
+        """The n-grams that the model reads, as its backbone or with it."""
+        if isinstance(self.backbone, NgramModel):
+            return self.backbone.table
+        return None if self.ngrams is None else self.ngrams.table
+
+    def encoder_modules(self) -> list[nn.Module]:
+        """Return the modules whose tensors decide the features, and those that hold them."""
+        is_pooler_used = self.config.pooling == "pooler" or self.config.output_layer
+        modules: list[nn.Module] = [self]
+        for name, module in self.backbone.named_modules():
+            if is_pooler_used or "pooler" not in name.split("."):  # A checkpoint may lack an unused one.
+                modules.append(module)
+        if self.config.dense_layers:
+            modules += self.dense.modules()
+        if self.ngrams is not None:
+            modules += [self.beside, *self.ngrams.modules()]
+        return modules
 
     @property
     def is_per_position(self) -> bool:

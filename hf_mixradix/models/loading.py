@@ -19,6 +19,8 @@ from ..hub.sentence_transformers import read_sentence_model
 from .checkpoint import check_backbone_loaded, differences
 from .code_book import CodeBook
 from .config import BOOK_KEYS, LABEL_KEYS, SETTINGS, MixedRadixConfig, split_options
+from .fitted_file import read_fitted
+from .migrations import read_old_record
 from .names import LabelNames
 from .network import MixedRadixNetwork
 from .output_layer import check_logits_come_from, classifier_settings
@@ -65,6 +67,7 @@ def _load_adapter(cls: type[MixedRadixNetwork], source: str, hub: Options, **opt
         raise ValueError(f"{source} does not name its base model; build that, and call PeftModel.from_pretrained")
     saved = adapter.description or {}
     base_sample = saved.pop("base_sample", {})
+    is_old_format = saved.pop("fitted", None) is None
     if saved:
         names = saved["label_names"] and LabelNames(saved["label_names"], distinct=False)
         book = CodeBook(**saved.get("code_book", {}))
@@ -85,7 +88,10 @@ def _load_adapter(cls: type[MixedRadixNetwork], source: str, hub: Options, **opt
     saved_head = (tensor for name, tensor in adapter.weights.items() if name.startswith(f"{PREFIX}classifier."))
     if not model.config.tied_embedding and any(tensor.dtype == torch.float32 for tensor in saved_head):
         model.head.float()  # It was trained in fp32, whatever the backbone's precision.
-    return adapter.attach(model, trainable), info
+    adapted = adapter.attach(model, trainable)
+    if saved and is_old_format:
+        read_old_record(model, saved)
+    return adapted, info
 
 
 def _load_backbone(
@@ -197,6 +203,8 @@ def _load_saved(
     if not model.names_check.is_meta and int(model.names_check) != stored.names_check:
         raise ValueError(f"model.safetensors in {source} was saved with other label names than its config.json")
     model.head_is_stored = not changes
+    if not changes:
+        read_fitted(model, source, saved, **hub)
     if changes:
         # Of the saved head's options, only those that were asked for apply.
         old, new = _settings_of(model.config), _settings_of(config)
@@ -209,7 +217,11 @@ def _load_saved(
 
 
 def with_new_head(saved: Any, **options: Any) -> Any:
-    """Do `saved.with_new_head`."""
+    """Return a model that shares this one's backbone and pooling, and has an untrained head.
+
+    Args:
+        **options: As for `from_backbone`. The labels stay unless others are given; the head's options do not.
+    """
     settings, weights, unknown = split_options(options)
     if unknown:
         raise TypeError(f"with_new_head got unexpected keyword arguments: {', '.join(unknown)}")

@@ -4,7 +4,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
@@ -18,9 +18,13 @@ from ..backbones import inspection, pooling
 from ..backbones.batch_norm import batch_norms
 from ..backbones.batches import label_column
 from ..backbones.embedding_steps import Dense
+from ..heads.fitted import Fitted
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.label_sets import checked_sets
 from ..heads.labels import IGNORED, checked_labels
+from ..heads.promises import Calibration
+from ..heads.state import IndexState
+from ..heads.watch import WeightWatcher, unchanged
 from .config import MixedRadixConfig, split_options
 from .encoder import Encoder
 from .names import LabelToId, names_to_ids, names_to_sets
@@ -86,6 +90,8 @@ class MixedRadixNetwork(Encoder):
         self.accepts_loss_kwargs = not head.plan.multi_label  # The stock Trainer would count labels, and not rows.
         weight = next(parameter for parameter in reversed(list(root.parameters())) if parameter.is_floating_point())
         self.classifier = head.to(device=None if weight.is_meta else weight.device, dtype=weight.dtype)
+        if weight.dtype != torch.float32 and not head.status.is_meta:  # A second rounding would look like training.
+            head.scorer.state.declare(IndexState.ABSENT, is_trained=False)
         if config.dense_layers:
             self.dense = nn.Sequential(*(Dense(**sizes) for sizes in config.dense_layers)).to(head.device, weight.dtype)
         if config.ngrams:
@@ -103,9 +109,9 @@ class MixedRadixNetwork(Encoder):
         self.source_options: dict[str, Any] = {}
         """The revision, subfolder, token and so on that `name_or_path` was loaded with."""
         self.processing_class: Any = None
-        self.results: dict[str, float] = {}
         self.trained_with: dict[str, Any] = {}
-        """The tokenizer or processor to upload, and the card's metrics and settings. `MixedRadixTrainer` sets them."""
+        """The tokenizer or processor to upload, and the settings that the card shows. `MixedRadixTrainer` sets them."""
+        self._encoder_watcher = WeightWatcher(self.encoder_modules, ignored=("names_check",))
         if layer is not None:
             head.adopt(None if backbone is None else layer)
         if config.tied_embedding:
@@ -182,7 +188,6 @@ class MixedRadixNetwork(Encoder):
         if self.reads_label_texts and not self.config.counts_labels:  # It was given its texts after it was built.
             self.config.counts_labels = True
             head.keep_counts(int(head.is_trained))
-        self.config.doubt = head.plan.options.doubt
         self.config.quantized, self.config.digit_sizes = head.plan.options.quantized, head.plan.options.digit_sizes
         self.config.beam_width, self.config.label_smoothing = head.chosen_beam, head.label_smoothing
 
@@ -190,6 +195,47 @@ class MixedRadixNetwork(Encoder):
     def head(self) -> MixedRadixClassificationHead:
         """The head in use: `classifier`, or the copy that PEFT trains in its place."""
         return cast(MixedRadixClassificationHead, cast(Any, self.classifier).topk.__self__)
+
+    @property
+    def fitted(self) -> Fitted:
+        """What was fitted on held-out examples, and is still true of the weights."""
+        fitted = self.head.fitted
+        if fitted.calibration is None and not fitted.metrics:
+            return fitted
+        if unchanged(fitted.encoder_fingerprint, self._encoder_watcher.fingerprint()):
+            return fitted
+        return fitted.after_encoder_change()
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """What `calibrate` found; None if it was not called, or if the weights or labels have changed since."""
+        return self.fitted.calibration
+
+    def record_fitted(self, fitted: Fitted) -> None:
+        """Replace the record by one that is true of the weights as they are now."""
+        needs_encoder = fitted.calibration is not None or fitted.metrics
+        fingerprint = self._encoder_watcher.fingerprint() if needs_encoder else None
+        self.head.scorer.state.record_fitted(replace(fitted, encoder_fingerprint=fingerprint))
+
+    def record_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Replace the metrics that the card shows. They are dropped when the weights next change."""
+        self.record_fitted(replace(self.fitted, metrics=dict(metrics)))
+
+    def drop_calibration(self) -> None:
+        """Forget the thresholds, the out-of-distribution weights and the metrics."""
+        self.record_fitted(self.head.fitted.after_edit())
+        self.head.scorer.state.was_calibrated = False
+
+    @property
+    def results(self) -> dict[str, float]:  # TEMPORARY
+        return dict(self.fitted.metrics)
+
+    @results.setter
+    def results(self, metrics: dict[str, float]) -> None:
+        self.record_metrics(metrics)
+
+    def check_fitted(self) -> None:  # TEMPORARY
+        """Do nothing: a head's scores depend on its own weights alone, which it checks itself."""
 
     @property
     def reads_label_texts(self) -> bool:

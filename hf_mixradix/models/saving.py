@@ -75,6 +75,6 @@ def write_card(model: MixedRadixNetwork, directory: Path, name: str, tags: Seque
     base = base if base and HUB_ID.fullmatch(base) else None
     backbone, labels = base or config.backbone_config.model_type, config.names.names if config.names else ()
     details = {"base_model": base, "tags": [*tags, *(model.model_tags or ())], **details}
-    details = {"training": model.trained_with, "calibration": getattr(model, "calibration", None), **details}
-    card = model_card(model.head, name, model.task, backbone, labels, model.results, **details)
+    details = {"training": model.trained_with, "calibration": model.calibration, **details}
+    card = model_card(model.head, name, model.task, backbone, labels, model.fitted.metrics, **details)
     (directory / CARD_FILE).write_text(card, "utf-8")

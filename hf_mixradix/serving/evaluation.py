@@ -8,9 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..fitting.decisions import Calibration
 from ..fitting.metrics import PromiseCheck, Rankings, rank_labels
 from ..heads.labels import IGNORED
+from ..heads.promises import Calibration
 from .inputs import RawInput
 from .predictor import Predictor
 

@@ -17,7 +17,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ..backbones.batches import Collator, batches, shuffled_rows
 from ..fitting.sampling import MAX_SAMPLE_VALUES, DatasetEncoder, padding_collator
-from ..heads.scorer import IndexState
+from ..heads.fitted import SearchSettings
+from ..heads.settle import record_search
 from ..models.loading import STOCK_MODELS
 from ..models.output_layer import check_logits_come_from, check_no_adapter, classifier_settings, output_layer_settings
 from ..models.saving import source_processor
@@ -169,8 +170,8 @@ def _calibrate(model: MixedRadixModel, features: Tensor, agreement: float) -> Co
     if count < needed:
         warning = f"Too little calibration data: showing {agreement:.1%} agreement takes {5 * needed:,} inputs."
         # A search that was lucky on a few inputs must not be trusted.
-        head.write_status(IndexState.FRESH, head.num_labels, scans=True)
-        found = found._replace(beam_width=head.num_labels, screened=head.scorer.screens)
+        record_search(head.scorer, SearchSettings(head.num_labels, full_scan=True))
+        found = found._replace(beam_width=head.num_labels, screened=head.tree.uses_full_scan)
         warning += " No label is passed over, which is safe but slower."
     rows, inputs = head.tree.rows, features[held][:32].to(head.device, head.scorer.dtype).split(1)
     speed_up = _seconds(lambda x: rows(x).argmax(1).tolist(), inputs) / _seconds(

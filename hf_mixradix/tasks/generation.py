@@ -44,7 +44,7 @@ def raw_logits(tree: Tree, features: Tensor, wanted: str | int) -> Tensor:
     if isinstance(wanted, str):
         return tree.rows(features)
     searched = wanted * (2 if tree.dtype.itemsize < 4 else 1) + SPARE_TOKENS  # Half precision has many ties.
-    if tree.method(searched, scan=True) is not Method.SCAN:  # The others may pass over one of the best.
+    if tree.method(searched, scan=True) is not Method.FULL_SCAN:  # The others may pass over one of the best.
         return tree.rows(features)
     flat = features.flatten(0, -2)
     with without_autocast(flat):

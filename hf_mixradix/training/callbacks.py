@@ -39,9 +39,17 @@ class Records(TrainerCallback):
 
     axis_losses: Tensor | int = 0
     steps = 0
+    is_training = False
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, float] = {}
+        """Those since the last step. Tying them to the weights reads those, so training does it only to save."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.axis_losses = self.steps = 0
+        self.is_training = True
+        self.metrics = {}
+        core_model(kwargs["model"]).drop_calibration()
         rates = (group.get("initial_lr", group["lr"]) for group in kwargs["optimizer"].param_groups)
         rows = row_count(kwargs["train_dataloader"])
         core_model(kwargs["model"]).trained_with = {
@@ -54,17 +62,23 @@ class Records(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.steps += 1
-        core_model(kwargs["model"]).results = {}  # They were measured on other weights.
+        self.metrics = {}  # They were measured on other weights.
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
             self.axis_losses = self.steps = 0
-        core_model(kwargs["model"]).results |= _results(kwargs["logs"])
+        metrics = _results(kwargs["logs"])
+        if self.is_training:
+            self.metrics |= metrics
+        elif metrics:
+            model = core_model(kwargs["model"])
+            model.record_metrics({**model.fitted.metrics, **metrics})
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             best = (entry for entry in state.log_history if entry["step"] == state.best_global_step)
-            core_model(kwargs["model"]).results = _results({name: entry[name] for entry in best for name in entry})
+            self.metrics = _results({name: entry[name] for entry in best for name in entry})
+        core_model(kwargs["model"]).record_metrics(self.metrics)
 
 
 def _results(logs: dict[str, Any]) -> dict[str, float]:

@@ -152,7 +152,7 @@ class RowAdamW(torch.optim.AdamW):
 
     def _step_rows(self, parameters: list[Any], group: dict[str, Any]) -> None:
         device = parameters[0].device
-        rate = torch.full((), float(group["lr"]), device=device)
+        rate = float(group["lr"])
         settings = float(group["betas"][1]), group["eps"], group["weight_decay"], 1.0 if group["maximize"] else -1.0
         for parameter in parameters:
             if not (state := self.state[parameter]):

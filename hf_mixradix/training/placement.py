@@ -1,30 +1,24 @@
-"""When a Trainer places the labels, and how it chooses the beam and calibrates afterwards."""
+"""When a Trainer places the labels."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from ..backbones.batches import Collator, is_read_once, is_stream, label_column, shuffled_rows
+from ..backbones.batches import Collator, is_read_once
 from ..backbones.inspection import is_pretrained
 from ..backbones.ngrams.model import NgramModel
-from ..fitting.calibration import can_calibrate
-from ..fitting.hybrid import choose_mix, fit_beside
-from ..fitting.sampling import DatasetEncoder
+from ..fitting.hybrid import fit_beside
 from ..tasks.base import MixedRadixModel
 from .arguments import option
 from .callbacks import core_model
-
-logger = logging.getLogger(__name__)
 
 WARMUP_SHARE = 0.1
 MAX_WARMUP_STEPS = 500
 WARMUP_SCORES = 2**25
 """Warm-up steps times labels, at most: an unplaced tree scores every label."""
 WARM_ROWS = 4
-LEAST_BEAM = 16
 
 
 def evaluation_sets(trainer: Trainer) -> list[Any]:
@@ -38,17 +32,28 @@ class Placement(TrainerCallback):
     def __init__(self, trainer: Trainer, make_collator: Callable[[], Collator]) -> None:
         self.trainer, self.make_collator, self.step = trainer, make_collator, 0
         self.action: Callable[[], None] | None = None
+        self.settled_beam = 0
+        """The last beam that was measured before the weights changed, or 0."""
 
     @property
     def model(self) -> MixedRadixModel:
         return core_model(self.trainer.model)  # type: ignore[arg-type]
 
+    def _note_beam(self) -> None:
+        search = self.model.head.fitted.search
+        self.settled_beam = search.beam_width if search else 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._note_beam()
+
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.action is not None and state.global_step >= self.step:
             action, self.action = self.action, None
             action()
+            self._note_beam()
 
-    def _sampling(self) -> dict[str, Any]:
+    def sampling(self) -> dict[str, Any]:
+        """Return the `data_collator` and the `batch_size` for running the backbone outside training."""
         args = self.trainer.args
         size = self.trainer.get_total_train_batch_size(args) // (args.gradient_accumulation_steps * args.world_size)
         size = max(1, size // max(1, args.n_gpu))  # Encoding runs on one device, within what training found to fit.
@@ -59,7 +64,7 @@ class Placement(TrainerCallback):
         """Place the labels now, or after a warm-up if the features of an untrained backbone would mean nothing yet."""
         trainer = self.trainer
         head, mode, self.action = self.model.head, option(trainer.args, "place_labels"), None
-        fit_beside(self.model, trainer.train_dataset, **self._sampling())  # Before the table is wrapped or sharded.
+        fit_beside(self.model, trainer.train_dataset, **self.sampling())  # Before the table is wrapped or sharded.
         from_book_alone = self.model.reads_label_texts and not (head.is_trained or head.label_counts.any())
         again = (mode == "again" or (from_book_alone and head.is_placed)) and not resuming
         useful = head.plan.has_rows or head.plan.options.placement == "learned"
@@ -98,56 +103,8 @@ class Placement(TrainerCallback):
     def _place(self, restart: bool | None) -> None:
         trainer, progress = self.trainer, not self.trainer.args.disable_tqdm
         with trainer.accelerator.autocast():
-            self.model.place_labels(trainer.train_dataset, **self._sampling(), progress=progress, restart=restart)
+            self.model.place_labels(trainer.train_dataset, **self.sampling(), progress=progress, restart=restart)
         # Moments from a warm-up describe weights that have just been replaced.
         if restart and trainer.optimizer is not None:
             for parameter in self.model.head.parameters():
                 trainer.optimizer.state.pop(parameter, None)
-
-    def settle_beam(self) -> None:
-        """Choose the beam of the trained model, on the evaluation inputs if there are some."""
-        trainer, head = self.trainer, self.model.head
-        if option(trainer.args, "settle_beam") and head.plan.routed and head.is_placed and not trainer.is_fsdp_enabled:
-            # Training inputs are easy to route, so they can only show that a beam is too narrow.
-            held_out = evaluation_sets(trainer)
-            if not held_out and is_stream(trainer.train_dataset) and next(iter(trainer.train_dataset), None) is None:  # type: ignore[arg-type]
-                return
-            least = LEAST_BEAM if held_out else max(head.settled_beam, head.plan.default_beam)
-            with trainer.accelerator.autocast():
-                self.model.settle_beam((held_out or [trainer.train_dataset])[0], **self._sampling(), least=least)
-
-    def _held_out(self) -> Any:
-        """Return the first evaluation set, if that has labels and can be read again."""
-        for rows in evaluation_sets(self.trainer)[:1]:
-            unusable = is_read_once(rows) or rows is self.trainer.train_dataset
-            first = None if unusable else next(shuffled_rows(rows, 1), None)
-            if first is not None and label_column(self.make_collator()([first])):
-                return rows
-        return None
-
-    def choose_mix(self) -> None:
-        """Weigh any n-grams against the backbone, on the held-out rows if there are some."""
-        if self.model.ngrams and not self.trainer.is_fsdp_enabled and (rows := self._held_out()) is not None:
-            with self.trainer.accelerator.autocast():
-                collator, size = self._sampling().values()
-                choose_mix(DatasetEncoder(self.model, collator, size, progress=False), rows)
-
-    def blend_label_texts(self) -> None:
-        """Put the labels' texts into the trained rows, if the model reads them."""
-        trainer, model = self.trainer, self.model
-        if not (model.reads_label_texts and model.head.tree.rows.weight.requires_grad):
-            return
-        if trainer.is_fsdp_enabled:
-            logger.warning(
-                "The model is sharded, so its label texts are not blended; load it, and call blend_label_texts."
-            )
-            return
-        with trainer.accelerator.autocast():
-            model.blend_label_texts(trainer.train_dataset, self._held_out(), **self._sampling())
-
-    def calibrate(self) -> None:
-        """Calibrate the trained model on the held-out rows, if there are some."""
-        trainer, model = self.trainer, self.model
-        able = can_calibrate(model) and not trainer.is_fsdp_enabled and not getattr(trainer, "has_own_loss", False)
-        if able and option(trainer.args, "calibrate") and (rows := self._held_out()) is not None:
-            model.calibrate(rows, **self._sampling())

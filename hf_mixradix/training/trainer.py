@@ -15,11 +15,9 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, default_compute_objective
 
 from ..backbones.batches import is_table, row_count
-from ..fitting.calibration import drop_calibration
 from ..fitting.collator import LabelCollator
 from ..fitting.sampling import check_class_names, table_labels
 from ..heads.labels import IGNORED, checked_labels
-from ..heads.tree.compressing import check_not_quantized
 from ..hub.staging import staged
 from ..models.saving import write_card
 from ..tasks.base import MixedRadixModel
@@ -27,6 +25,7 @@ from .arguments import option
 from .callbacks import SPEED_METRICS, EpochOrder, Records, core_model
 from .checkpoints import check_checkpoint, last_whole_checkpoint
 from .evaluation import Evaluation
+from .finishing import finish_training
 from .numerics import check_not_diverged, widen_weights
 from .optimizer import (
     RowAdamW,
@@ -104,29 +103,31 @@ class MixedRadixTrainer(Trainer):
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
         if self.model is not None:
-            check_not_quantized(self.core.head.plan)
+            self.core.head.plan.check_trainable()
         no_rows = self.train_dataset is None or row_count(self.train_dataset) == 0
         if no_rows and self.model is not None and self.core.reads_label_texts:
             self.core.place_labels(progress=not self.args.disable_tqdm)
-            self._placement.calibrate()
+            self.finish()
             return TrainOutput(0, 0.0, {})
         self._resuming = bool(resume_from_checkpoint)
         if self.model is not None:  # A search drops each trial's model, and the next is yet to be made.
-            drop_calibration(self.core)
             widen_weights(self.core, keep_bfloat16=self.args.bf16)
             if self._resuming and not self.is_fsdp_enabled:
                 check_checkpoint(self.core, Path(resume_from_checkpoint), with_optimizer=not self.args.save_only_model)
         try:
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
+            self._records.is_training = False
             if self.model is not None:
                 set_sparse_gradients(self.core, False)
         self._check_not_diverged()
-        self._placement.choose_mix()
-        self._placement.blend_label_texts()
-        self._placement.settle_beam()
-        self._placement.calibrate()
+        self.finish()
         return output
+
+    def finish(self) -> None:
+        """Fit what follows training, on the first evaluation set if there is one. `train` ends with this."""
+        sampling = self._placement.sampling()
+        finish_training(self, sampling["data_collator"], sampling["batch_size"], self._placement.settled_beam)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = super().call_model_init(trial)
@@ -336,6 +337,8 @@ class MixedRadixTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model with its tokenizer or processor, all or nothing."""
         self._check_not_diverged()
+        if self._records.is_training:
+            self.core.record_metrics(self._records.metrics)
         folder, is_checkpoint = Path(output_dir or str(self.args.output_dir)), _internal_call and output_dir
         with staged(folder) if self.args.should_save else contextlib.nullcontext(folder) as staging:
             super().save_model(str(staging), _internal_call=True)

@@ -35,7 +35,7 @@ def test_corrections_stick_and_the_rest_is_not_forgotten(old, tmp_path):
     assert "thresholds no longer hold" in said
     assert top(tmp_path / "new", "Pastry chef", "Research fellow") == ["0120", "0550"]
     assert accuracy(tmp_path / "new") > accuracy(old) - 0.03
-    assert Predictor(tmp_path / "new").model.config.calibration is None
+    assert Predictor(tmp_path / "new").model.calibration is None
     assert (old / "model.safetensors").read_bytes() == before
 
 

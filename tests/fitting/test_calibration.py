@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.fitting import decisions
+from hf_mixradix.fitting.calibration import lowest_threshold
 from tests import helpers
 
 Model = mr.MixedRadixForSequenceClassification
@@ -43,7 +43,7 @@ def test_a_promise_fails_no_more_often_than_its_confidence_allows(rows, precisio
     for _ in range(150):
         scores, draws = torch.rand(2, rows, generator=generator)
         wrong = scores.masked_fill(draws < best - slope * (1 - scores), -1)
-        if (threshold := decisions.lowest_threshold(scores, wrong, precision, 0.8)) is not None:
+        if (threshold := lowest_threshold(scores, wrong, precision, 0.8)) is not None:
             made, broken = made + 1, broken + (best - slope * (1 - threshold) / 2 < precision)
     assert broken <= 0.2 * 150
     assert made > 140 if slope else made == broken
@@ -106,7 +106,7 @@ def test_thresholds_do_not_outlive_a_change(change, tmp_path):
     with pytest.raises(ValueError, match="has changed since it was calibrated"):
         model.decide({})
     model.save_pretrained(tmp_path)
-    assert Model.from_pretrained(tmp_path).config.calibration is None
+    assert Model.from_pretrained(tmp_path).calibration is None
 
 
 def test_a_multi_label_decision_holds_only_right_labels():
@@ -135,14 +135,14 @@ def test_the_trainer_calibrates_on_its_evaluation_rows(kind, tmp_path):
 
 
 @pytest.mark.parametrize("labels", [20, 6000])
-def test_every_way_of_scoring_has_the_same_doubt(labels, tmp_path):
+def test_every_way_of_scoring_has_the_same_ood_weights(labels, tmp_path):
     model = placed(labels)
-    model.calibrate(noisy_rows(max(400, labels), 1, labels), batch_size=1024)
     model.remove_labels(["c3"])
+    model.calibrate([row for row in noisy_rows(max(400, labels), 1, labels) if row["labels"] != 3], batch_size=1024)
     model.save_pretrained(tmp_path)
     head, features = Model.from_pretrained(tmp_path).head, torch.randn(6, 32) * torch.arange(6)[:, None]
     log_probs, mask = model.head.log_probs(features), torch.rand(6, labels) < 0.6
-    assert_close(log_probs.logsumexp(1), torch.zeros(6), atol=0.06, rtol=0)  # The removed label's share is gone.
+    assert_close(log_probs.logsumexp(1), torch.zeros(6), atol=1e-4, rtol=0)
     assert log_probs[0].max().exp() < 0.06  # No features fit no label.
     assert (log_probs[:, 3] < -1e29).all()
     expected = log_probs.topk(3).values

@@ -134,11 +134,12 @@ def test_refused_training_keeps_the_thresholds(large, tmp_path):
 
 def test_after_an_error_the_model_is_as_it_was(large, monkeypatch):
     model, rows = copy.deepcopy(large[0]), large[1]
-    monkeypatch.setattr(compression, "LADDERS", ((0.5,), (0.5,)))
+    monkeypatch.setattr(compression, "LABEL_BITS", (0.5,))
+    monkeypatch.setattr(compression, "NGRAM_BITS", (0.5,))
     for given, options, message in [
         (rows, {}, "even the largest size"),
         (rows[:50], {"max_loss": 5}, "max_loss is 5"),
-        (iter(rows), {}, "only once"),
+        (iter(rows), {}, "even the largest size"),
         ([{"input_ids": [1, 3]}], {}, "label"),
     ]:
         with pytest.raises(ValueError, match=message):

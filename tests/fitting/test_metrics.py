@@ -5,9 +5,9 @@ from sklearn.metrics import accuracy_score, f1_score, ndcg_score
 
 import hf_mixradix as mr
 from hf_mixradix.fitting import metrics
-from hf_mixradix.fitting.decisions import PrecisionLevel
 from hf_mixradix.fitting.metrics import Rankings, rank_labels
 from hf_mixradix.heads.label_sets import checked_sets
+from hf_mixradix.heads.promises import PrecisionLevel
 
 
 def test_the_multi_label_metrics_are_those_of_scikit_learn_and_of_their_definitions():

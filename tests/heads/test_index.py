@@ -11,7 +11,8 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.heads.tree.new_labels import with_more_labels
+from hf_mixradix.heads.state import IndexState
+from hf_mixradix.heads.tree.growing import with_more_labels
 from hf_mixradix.heads.tree.tree import Tree
 from tests.helpers import clustered
 
@@ -91,7 +92,7 @@ def add_labels(head, chance):
 
 def reload(head, chance):
     other = copy.deepcopy(head)
-    other.write_status(False, 0)
+    other.scorer.state.declare(IndexState.ABSENT, is_trained=False)
     other.load_state_dict(head.state_dict())
     return chance.choice([other, pickle.loads(pickle.dumps(head))])
 
@@ -201,8 +202,8 @@ def test_tracing_and_vmap_follow_their_inputs(placed):
 
 
 def test_threads_share_one_kernel(placed, monkeypatch):
-    head, builds, build = copy.deepcopy(placed), [], Tree._build_kernel
-    monkeypatch.setattr(Tree, "_build_kernel", lambda *args: builds.append(1) or build(*args))
+    head, builds, build = copy.deepcopy(placed), [], Tree._build_index
+    monkeypatch.setattr(Tree, "_build_index", lambda *args: builds.append(1) or build(*args))
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda features: head.topk(features, 3).labels, FEATURES[:160].split(10)))
     head.scorer.rows.weight.data.norm()

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from hf_mixradix import MixedRadixClassificationHead as Head
 from hf_mixradix.heads.options import SAMPLED_NEGATIVES
+from hf_mixradix.heads.state import IndexState
 from hf_mixradix.heads.tree import objective
 from hf_mixradix.heads.tree.objective import ROUTING_WEIGHT, SAMPLED_CAP, TRAINING_BEAM
 from tests.helpers import blobs, gradients, random_head, reference_log_probs, tree_state
@@ -157,7 +158,7 @@ def test_plain_rows_are_all_screened_unless_a_search_was_measured(options):
         head.scorer.centre.copy_(features.mean(0))
         for parameter in head.scorer.rows.parameters():
             parameter.normal_(0.5, 0.3)
-    head.write_status(True, 0)
+    head.scorer.state.declare(IndexState.FRESH, is_trained=True)
     exact, found = head.log_probs(features).topk(5), head.topk(features, 5)
     assert torch.equal(found.labels, exact.indices)
     assert_close(found.log_probs.exp(), exact.values.exp(), atol=0.02, rtol=0)

@@ -201,7 +201,7 @@ def test_without_the_plugin_the_user_is_told_what_is_missing(pushed):
 def test_names_stay_text_in_the_card(tmp_path):
     hostile = "<script>x</script> | [a](http://b.c) `d` **e** _h_ i__j\n# f\n---\ntags: [g] &lt;"
     model = tiny_model(label_names=[hostile, "b"], base_model_name=hostile)
-    model.results = {"top5_accuracy": 0.5}
+    model.record_metrics({"top5_accuracy": 0.5})
     write_card(model, tmp_path, hostile + "```", dataset=hostile)
     card = ModelCard.load(tmp_path / CARD_FILE)
     assert (card.data.tags, card.data.base_model) == (["mixed-radix", "hf_mixradix"], None)

@@ -63,7 +63,8 @@ def test_the_old_model_or_the_new_one_is_there(tmp_path, error):
     assert found[-1] == 1
     assert min(found.count(0), found.count(1)) > 5
     assert {path.name for path in folder.iterdir()} == {
-        *("README.md", "config.json", "label_names.json", "model.safetensors", "modeling_mixradix.py", "notes.txt")
+        *("README.md", "config.json", "label_names.json", "model.safetensors", "modeling_mixradix.py", "notes.txt"),
+        "fitted.json",
     }
 
 

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from hf_mixradix import MixedRadixClassificationHead as Head
+from hf_mixradix.heads.state import IndexState
 from hf_mixradix.kernels.cpu import prefilter
 from tests.helpers import clustered, random_head, run_python
 
@@ -96,7 +97,7 @@ def test_huge_feature_columns_neither_hide_a_label_nor_force_exact_scoring(monke
     features[:, [3, 17]] = 100 + 40 * features[:, [3, 17]]
     head.scorer.rows.weight.data.normal_(0, 0.3)[:, [3, 17]] *= 0.03
     head.scorer.centre.copy_(features.mean(0))
-    head.write_status(True, 0)
+    head.scorer.state.declare(IndexState.FRESH, is_trained=True)
     monkeypatch.setattr(head.scorer, "_exact_topk", None)
     assert_finds_the_best(head, features)
 
@@ -115,7 +116,7 @@ def test_a_region_with_a_long_row_is_not_skipped(monkeypatch):
 def test_rows_that_all_tie():
     head = Head(16, COUNT)
     head.scorer.rows.weight.data[:] = 0.1
-    head.write_status(True, 0)
+    head.scorer.state.declare(IndexState.FRESH, is_trained=True)
     found = head.topk(torch.randn(3, 16), 5)
     assert_close(found.log_probs.exp(), torch.full((3, 5), 1 / COUNT), atol=0, rtol=0.01)
     assert all(len(set(labels)) == 5 for labels in found.labels.tolist())
@@ -206,17 +207,17 @@ def test_a_mask_leaves_the_best_allowed_labels(count, options, share):
         head.tree.best(features, 4, mask=masks[:, 1:])
 
 
-def test_regions_and_haste_keep_the_top_label_of_familiar_and_unlike_inputs(monkeypatch):
+def test_regions_and_early_stopping_keep_the_top_label_of_familiar_and_unlike_inputs(monkeypatch):
     monkeypatch.setattr(prefilter, "FLAT_GROUPS", 64)
     head, centres = Head(128, 8000), clustered(8000, 128)
     head.place_labels(centres, torch.arange(8000))
     head.settle_beam(centres[:600] + 0.5 * torch.randn(600, 128))
-    assert head.scorer.search.haste > 0
+    assert head.fitted.search.early_stop > 0
     for features in (centres[600:900] + 0.5 * torch.randn(300, 128), torch.randn(300, 128)):
         assert (head.topk(features).labels == head.topk(features, exact=True).labels).float().mean() > 0.98
     other = Head(128, 8000)
     other.load_state_dict(head.state_dict())
-    assert other.scorer.search.haste == head.scorer.search.haste
+    assert other.fitted.search == head.fitted.search
     head.beam_width = 16
     head.settle_beam(centres[:600])
-    assert head.scorer.search.haste == 0
+    assert head.fitted.search.early_stop == 0

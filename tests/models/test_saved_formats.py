@@ -1,10 +1,13 @@
 """Models saved in each format version must keep opening, with the predictions that they gave then."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import hf_mixradix as mr
@@ -46,4 +49,38 @@ def test_a_saved_model_predicts_what_it_did_also_when_saved_again(folder, tmp_pa
         scores = model(input_ids=ids).logits.gather(1, top)
         assert_close(scores, torch.tensor(expected["log_probs"]), atol=1e-3, rtol=1e-3)
         assert model.head.index_state == expected.get("index_state", model.head.index_state)
+        assert model.head.beam_width == expected.get("beam_width", model.head.beam_width)
         assert model.config.format_version == FORMAT_VERSION
+        assert not model.config.to_dict().keys() & {"calibration", "doubt", "unseen_shares"}
+        if "decisions" in expected:
+            assert model.decide({"input_ids": ids}, expected["precision"]) == expected["decisions"]
+            assert model.calibration.level(expected["precision"]).threshold == expected["threshold"]
+
+
+def test_format_2_keeps_its_blend_and_not_a_calibration_of_other_weights(tmp_path):
+    folder = shutil.copytree(SAVED / "format-2/calibrated", tmp_path / "model")
+    load = mr.MixedRadixForSequenceClassification.from_pretrained
+    assert list(load(folder).fitted.blend) == json.loads((folder / "config.json").read_text())["unseen_shares"]
+    weights = load_file(folder / "model.safetensors")
+    weights["classifier.scorer.rows.bias"][0] += 1
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    assert load(folder).calibration is None
+
+
+@pytest.mark.parametrize("way", ["state dict", "PeftModel", "load_adapter"])
+def test_an_old_status_is_read_by_every_loader(way, monkeypatch):
+    monkeypatch.chdir(SAVED / "format-2")
+    load = mr.MixedRadixForSequenceClassification.from_pretrained
+    if way == "state dict":
+        model = load("backbone", num_labels=2100)
+        model.load_state_dict(load_file("settled/model.safetensors"))
+        assert model.head.fitted.search == load("settled").head.fitted.search is not None
+    elif way == "PeftModel":
+        model = PeftModel.from_pretrained(load("backbone", num_labels=3), "adapter")
+    else:
+        model = load("backbone", num_labels=3)
+        model.load_adapter("adapter")
+    assert (model.head.index_state, model.head.is_trained) == (
+        "fresh" if way == "state dict" else "stale",
+        way != "state dict",
+    )

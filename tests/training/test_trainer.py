@@ -11,7 +11,18 @@ import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from tests.helpers import KINDS, arguments, batch, bert_config, rows, save_backbone, tiny_model, tokenizer, trainer
+from tests.helpers import (
+    KINDS,
+    arguments,
+    batch,
+    bert_config,
+    comparable_state,
+    rows,
+    save_backbone,
+    tiny_model,
+    tokenizer,
+    trainer,
+)
 
 HEADS = [*((kind, 30) for kind in KINDS), ("tree", 4000)]
 
@@ -67,7 +78,7 @@ def test_accumulation_equals_the_full_batch(tmp_path, backbone, kind, count, wei
         )
         options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 16 // size, "max_steps": 2}
         trainer(model, tmp_path, data, adam_epsilon=1e-3, label_smoothing_factor=0.1, **options).train()
-        states.append(model.state_dict())
+        states.append(comparable_state(model))
     assert_close(*states, atol=2e-5, rtol=1e-4)
 
 

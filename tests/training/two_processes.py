@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 
 import hf_mixradix as mr
 from hf_mixradix.backbones.ngrams import hybrid as beside
-from tests.helpers import WORDS, rows, trainer
+from tests.helpers import WORDS, comparable_state, rows, trainer
 
 CASES = {
     "tree": {"num_labels": 30},
@@ -85,7 +85,7 @@ def run(folder, name, world, resume=None, **options):
     training.accelerator.wait_for_everyone()
     saved = mr.MixedRadixForSequenceClassification.from_pretrained(training.args.output_dir)
     return {
-        "weights": model.state_dict() if wrapper is not FSDPModule else saved.state_dict(),
+        "weights": comparable_state(saved if wrapper is FSDPModule else model),
         "logs": logs,
         "metrics": metrics,
     }

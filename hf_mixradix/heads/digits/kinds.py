@@ -15,7 +15,8 @@ from ..initialise import class_sums, mean_feature
 from ..layout import TableLayout
 from ..limits import MAX_TABLE_LABELS, check_size
 from ..options import HeadPlan
-from ..scorer import IndexState, Scorer, Searched, Targets, TopK, cross_entropy
+from ..scorer import Scorer, Searched, Targets, TopK, cross_entropy
+from ..state import IndexState
 from .compiled import Compiled
 from .rotary import GAIN, rotary_start, turned
 from .walk import follow, list_all, root, search
@@ -36,10 +37,6 @@ class Independent(Scorer):
     @property
     def dtype(self) -> torch.dtype:
         return self.bias.dtype
-
-    @property
-    def is_trained(self) -> bool:
-        return bool(self.bias.any())  # Biases start at zero, placement leaves them, and any step moves them.
 
     def reset_parameters(self) -> None:
         for matrix in (self.projection, self.weight):
@@ -104,7 +101,9 @@ class Independent(Scorer):
             sums = class_sums(features, members, lambda x: x - centre, len(seen), len(centre), centre.device)
             codes = cluster_codes(sums, self.layout.code)
             self.layout.place(with_free_codes(seen.to(codes.device), codes, self.plan.num_labels))
-        self.declare(IndexState.FRESH)
+            self.state.record_fitted(self.state.current.after_head_change())
+        self.state.refresh()
+        self.state.declare(IndexState.FRESH, self.state.is_trained)
 
 
 class Chained(Independent):

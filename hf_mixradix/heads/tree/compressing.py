@@ -6,26 +6,9 @@ from torch import Tensor
 
 from ...kernels.bounds import PART, sample_of
 from ..digit_sizes import ROUTING_BITS
-from ..options import HeadPlan
 from .digit_table import DigitTable, dealt_passes
 from .table import Table
 from .weights import TreeWeights
-
-
-def check_compressible(plan: HeadPlan, adopted: bool) -> None:
-    if not plan.has_rows or adopted:
-        raise ValueError(
-            "quantize and compress are for trees with rows of their own, not for other kinds or converted models"
-        )
-    check_not_quantized(plan)
-
-
-def check_not_quantized(plan: HeadPlan) -> None:
-    if plan.options.quantized:
-        raise ValueError(
-            "a compressed or quantized head can only predict; "
-            "train or change the model that was saved before compress or quantize"
-        )
 
 
 def compressed_tables(tree: TreeWeights, bits: float) -> tuple[list[DigitTable], Tensor | None]:

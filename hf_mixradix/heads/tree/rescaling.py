@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ...kernels.ood import mix_uniform
 from ...kernels.reference import NO_LABEL, SHORTEST
+from ..fitted import OodWeights
 from .tree import Tree
 
 MOST_ROWS = 8192
@@ -29,19 +31,20 @@ def rescale(tree: Tree, features: Tensor, labels: Tensor) -> None:
     features, labels = features[::step], labels[::step]
     log_probs, top, normalisers, _ = tree.best(features, min(LISTED, tree.plan.num_labels))
     log_probs, right = log_probs.clamp_min(LOWEST), (top[:, :, None] == labels[:, None]).any(2).float()
-    with tree.keeping_state():
-        if not tree.plan.multi_label:
-            return _fit_softmax(tree, features, log_probs + normalisers[:, None], top, right[:, 0])
-
-        if tree.odds.plain:  # A converted model's rows take the change, so that `to_flat` can give it back.
-            logits, has_bias = log_probs + normalisers[:, None], tree.plan.options.bias
-            values = _fitted(lambda x: x[0].exp() * logits + has_bias * x[1], logits.new_zeros(2), right)
-            return _scale(tree, float(values[0].exp()), has_bias * float(values[1]))
+    if not tree.plan.multi_label:
+        _fit_softmax(tree, features, log_probs + normalisers[:, None], top, right[:, 0])
+    elif tree.odds.plain:  # A converted model's rows take the change, so that `to_flat` can give it back.
+        logits, has_bias = log_probs + normalisers[:, None], tree.plan.options.bias
+        values = _fitted(lambda x: x[0].exp() * logits + has_bias * x[1], logits.new_zeros(2), right)
+        _scale(tree, float(values[0].exp()), has_bias * float(values[1]))
+    else:
 
         def odds(weight: Tensor) -> Tensor:
             return torch.func.functional_call(tree.odds, {"weight": weight}, (log_probs, normalisers))
 
-        tree.odds.weight.copy_(_fitted(odds, tree.odds.weight, right))
+        weight = _fitted(odds, tree.odds.weight, right)
+        with tree.state.editing():
+            tree.odds.weight.copy_(weight)
 
 
 def _fitted(log_odds: Callable[[Tensor], Tensor], start: Tensor, right: Tensor) -> Tensor:
@@ -51,9 +54,10 @@ def _fitted(log_odds: Callable[[Tensor], Tensor], start: Tensor, right: Tensor) 
 
 def _scale(tree: Tree, factor: float, shift: float = 0.0) -> None:
     rows = tree.rows
-    # The scales of digits have too few bits to keep the labels' order.
-    getattr(rows, "steps", rows.scales if len(rows.scales) else rows.weight).mul_(factor)
-    rows.bias.copy_((rows.bias * factor + shift).where(tree.live, rows.bias))
+    with tree.state.editing():
+        # The scales of digits have too few bits to keep the labels' order.
+        getattr(rows, "steps", rows.scales if len(rows.scales) else rows.weight).mul_(factor)
+        rows.bias.copy_((rows.bias * factor + shift).where(tree.live, rows.bias))
 
 
 def _fit_softmax(tree: Tree, features: Tensor, logits: Tensor, top: Tensor, right: Tensor) -> None:
@@ -75,7 +79,9 @@ def _fit_softmax(tree: Tree, features: Tensor, logits: Tensor, top: Tensor, righ
     doubts = tree.plan.options.normalize  # A converted model's stays a softmax, which `to_flat` can give back.
     values = minimum(total, gaps.new_tensor(START), len(right))
     _scale(tree, float(values[0].exp()))
-    tree.set_doubt(list(map(float, parts(values)[2])) if doubts else None)
+    if doubts:
+        ood = OodWeights(*map(float, parts(values)[2]))
+        tree.state.record_fitted(replace(tree.state.current, ood=ood))
 
 
 def _rivals(tree: Tree, features: Tensor, logits: Tensor, top: Tensor) -> tuple[Tensor, Tensor]:

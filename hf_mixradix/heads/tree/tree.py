@@ -1,17 +1,19 @@
-"""The `tree` kind. A label's score is its own row's logit, as in a flat softmax; the levels above only route."""
+"""The `tree` kind's search. A label's score is its own row's logit, as in a flat softmax; the levels above route."""
 
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels import ood as doubt
-from ...kernels.bounds import EARLY_STOP_MARGINS, LEAST_K, Weights
+from ...kernels.bounds import EARLY_STOP_MARGINS, LEAST_K, Found, Weights
+from ...kernels.devices import gpu_kernels, is_transformed
+from ...kernels.ood import mix_uniform
 from ...kernels.reference import BLOCK, exact_topk, joined
+from ..fitted import OodWeights
 from ..options import HeadPlan
 from ..scorer import Searched, TopK
 from .index import candidates
@@ -31,50 +33,88 @@ class Best(NamedTuple):
     exact: bool
 
 
+class SearchIndex(Protocol):
+    """What a kernel builds from one revision of a tree's rows. It is never saved."""
+
+    def search(self, features: Tensor, k: int, full_scan: bool, mask: Any, early_stop: float, /) -> Found: ...
+
+
 class Tree(TreeWeights):
     """Finds the best labels, by the method that `policy` chooses."""
 
     def __init__(self, plan: HeadPlan) -> None:
         super().__init__(plan)
-        _trees[id(self)], self._handle = self, id(self)
+        self._register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _trees[id(self)], self._handle = self, id(self)
+        self._register()
+
+    def _register(self) -> None:
+        """A custom operator cannot take a module, so it finds this one by a number."""
+        self._handle = id(self)
+        _trees[self._handle] = self
 
     def method(self, k: int, scan: bool = False, exporting: bool = False) -> Method:
         """Return how the top `k` would be found now. With `scan`, no group is passed over unless a beam was set."""
-        method = choose(self.plan, self.index, self.centre, k, scan, exporting=exporting)
+        method = self._choose(self.centre, k, scan, False, exporting)
         return Method.EXACT if method is Method.SMALL else method
 
     @property
-    def screens(self) -> bool:
-        return self.method(1) is Method.SCAN
+    def uses_full_scan(self) -> bool:
+        """Whether `topk` gives every label a four-bit score, and the best ones an exact one."""
+        return self.method(1) is Method.FULL_SCAN
+
+    def _choose(self, like: Tensor, k: int, scan: bool, masked: bool, exporting: bool) -> Method:
+        if torch.compiler.is_compiling():
+            return choose(self, like, k, scan, masked, exporting)
+        if is_transformed():
+            return Method.EXACT
+        state = self.state
+        state.refresh()
+        if not like.is_cpu:  # It depends on which GPU is the current one.
+            return choose(self, like, k, scan, masked, exporting)
+        # Choosing would take a tenth of a search's time.
+        key = k, scan, masked, exporting, state.index, state.current.search, self.chosen_beam
+        return state.cached(key, choose, self, like, k, scan, masked, exporting)
 
     def topk(
         self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
     ) -> TopK:
-        log_probs, labels, normalisers, is_exact = self.best(features, k, exact, scan, mask)
-        if (weights := self.plan.options.doubt) is not None and mask is None:
-            kernel = _cpu_doubt() if features.is_cpu and not torch.compiler.is_compiling() else doubt
-            log_probs = kernel.mix_uniform(log_probs, normalisers, features.detach(), weights)
-        elif weights is not None and mask is not None:
-            # With the mean of the allowed labels, whose doubted form gives their sum.
-            whole, count = self.best(features, 1, exact, scan).normalisers, (mask.to(labels.device) & self.live).sum(-1)
-            scores = (
-                torch.cat([log_probs, -count.log().expand(len(labels))[:, None]], 1) + (normalisers - whole)[:, None]
-            )
-            scores = doubt.mix_uniform(scores, whole, features.detach(), weights)
-            log_probs = scores[:, :-1] - scores[:, -1:] - count.log().view(-1, 1)
-        return (TopK if is_exact else Searched)(log_probs, labels)
+        best = self.best(features, k, exact, scan, mask)
+        ood = self.state.fitted.ood if exact else self.state.current.ood  # A search has just looked for changes.
+        if ood is None:
+            log_probs = best.log_probs
+        elif mask is not None:
+            log_probs = self._mixed_among_allowed(best, features.detach(), mask, ood, exact, scan)
+        elif features.is_cpu and not torch.compiler.is_compiling():
+            log_probs = _cpu_mix_uniform()(best.log_probs, best.normalisers, features.detach(), ood)
+        else:
+            log_probs = mix_uniform(best.log_probs, best.normalisers, features.detach(), ood)
+        result = TopK if best.exact else Searched
+        return result(log_probs, best.labels)
+
+    def _mixed_among_allowed(
+        self, best: Best, features: Tensor, mask: Tensor, ood: OodWeights, exact: bool, scan: bool
+    ) -> Tensor:
+        """Mix a masked result with the uniform distribution over all labels, and renormalise among the allowed."""
+        unmasked_normalisers = self.best(features, 1, exact, scan).normalisers
+        log_allowed = (mask.to(features.device) & self.live).sum(-1).log().view(-1, 1)
+        # Mixing is linear, so the mean allowed label, as one more column, gives the allowed labels' mixed sum.
+        log_probs = torch.cat([best.log_probs, -log_allowed.expand(len(features), 1)], 1)
+        log_probs = log_probs + (best.normalisers - unmasked_normalisers)[:, None]
+        mixed = mix_uniform(log_probs, unmasked_normalisers, features, ood)
+        return mixed[:, :-1] - mixed[:, -1:] - log_allowed
 
     def top_odds(self, features: Tensor, k: int, exact: bool = False, mask: Tensor | None = None) -> TopK:
         """Return a multi-label tree's best labels, each with its own log-probability."""
         log_probs, labels, normalisers, is_exact = self.best(features, k, exact, mask=mask)
-        if mask is not None:  # That does not depend on which others are allowed.
-            whole = self.best(features, 1, exact).normalisers
-            log_probs, normalisers = log_probs + (normalisers - whole).nan_to_num(0, 0, 0)[:, None], whole
-        return (TopK if is_exact else Searched)(F.logsigmoid(self.odds(log_probs, normalisers).detach()), labels)
+        if mask is not None:  # A label's own probability does not depend on which others are allowed.
+            unmasked_normalisers = self.best(features, 1, exact).normalisers
+            log_probs = log_probs + (normalisers - unmasked_normalisers).nan_to_num(0, 0, 0)[:, None]
+            normalisers = unmasked_normalisers
+        result = TopK if is_exact else Searched
+        return result(F.logsigmoid(self.odds(log_probs, normalisers).detach()), labels)
 
     def best(
         self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
@@ -85,24 +125,24 @@ class Tree(TreeWeights):
             mask: `[labels]` or `[n, labels]`, true where a label is allowed. Probabilities are then among those, and if
                 they are fewer than `k`, other labels follow with -inf.
         """
-        mask = mask if mask is None else self._checked_mask(mask, features)
+        if mask is not None:
+            mask = self._checked_mask(mask, features)
         compiling = torch.compiler.is_compiling()
         exporting = compiling and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
-        method = (
-            Method.EXACT if exact else choose(self.plan, self.index, features, k, scan, mask is not None, exporting)
-        )
+        method = Method.EXACT if exact else self._choose(features, k, scan, mask is not None, exporting)
         if method is Method.EXACT:
             found = self._exact_topk(features, k, mask)
         elif compiling and not exporting:
-            found = _outside_the_graph(features.detach(), self._handle, k, scan, mask)
+            found = _search_outside_the_graph(features.detach(), self._handle, k, scan, mask)
         elif method is Method.BEAM:
-            found = self._beam_topk(features, k, fixed_beam(self.search, k))
+            found = self._beam_topk(features, k, fixed_beam(self, k))
         else:
             found = self._kernel_topk(features, k, method, mask)
         return Best(found[0], found[1], found[2], method is Method.EXACT or method is Method.SMALL)
 
     def _checked_mask(self, mask: Tensor, features: Tensor) -> Tensor:
-        count, n = self.plan.num_labels, features.shape[0]
+        count = self.plan.num_labels
+        n = features.shape[0]
         if mask.dtype != torch.bool or mask.shape not in ((count,), (1, count), (n, count)):
             raise ValueError(
                 f"mask is {mask.dtype} of shape {tuple(mask.shape)}, but must be bool, [{count}] or [{n}, {count}]"
@@ -114,86 +154,90 @@ class Tree(TreeWeights):
 
     @torch.no_grad()
     def _exact_topk(self, features: Tensor, k: int, mask: Tensor | None) -> Sequence[Tensor]:
-        count, n = self.plan.num_labels, features.shape[0]
+        count = self.plan.num_labels
         if mask is None:
             return exact_topk(self.rows, count, self.queries(features), k)
-        mask = mask.expand(n, count)
+        mask = mask.expand(features.shape[0], count)
         log_probs, labels, normalisers = exact_topk(self.rows, count, self.queries(features), k, mask)
         return log_probs.where(mask.gather(1, labels), -torch.inf), labels, normalisers
 
     @torch.no_grad()
     def _beam_topk(self, features: Tensor, k: int, beam: int) -> Sequence[Tensor]:
-        def best(part: Tensor) -> tuple[Tensor, ...]:
-            queries = self.queries(part)
-            found = candidates(self.placement, self.tables[:-1], queries, beam)
-            scores, columns = candidate_log_probs(self.rows, queries, found, self.plan.sampled_negatives).topk(k)
-            labels = found.labels.gather(1, columns).long()
-            first = labels[:, 0].clamp_min(0)
-            logits = (self.rows.read(first).float() * queries).sum(1) + self.rows.bias[first]
-            return scores, labels, logits.float() - scores[:, 0]
-
-        each = max(beam * self.plan.width, self.plan.counts[0])
-        step = max(1, (BLOCK if features.is_cpu else 64 * BLOCK) // each)
+        values_per_example = max(beam * self.plan.width, self.plan.counts[0])
+        step = max(1, (BLOCK if features.is_cpu else 64 * BLOCK) // values_per_example)
         if torch.compiler.is_compiling() or len(features) <= step:
-            return best(features)
-        return joined(map(best, features.split(step)))
+            return self._follow_beam(features, k, beam)
+        return joined(self._follow_beam(piece, k, beam) for piece in features.split(step))
+
+    def _follow_beam(self, features: Tensor, k: int, beam: int) -> tuple[Tensor, ...]:
+        queries = self.queries(features)
+        found = candidates(self.placement, self.tables[:-1], queries, beam)
+        log_probs, columns = candidate_log_probs(self.rows, queries, found, self.plan.sampled_negatives).topk(k)
+        labels = found.labels.gather(1, columns).long()
+        first = labels[:, 0].clamp_min(0)
+        first_logits = (self.rows.read(first).float() * queries).sum(1) + self.rows.bias[first]
+        return log_probs, labels, first_logits.float() - log_probs[:, 0]
 
     def _kernel_topk(self, features: Tensor, k: int, method: Method, mask: Tensor | None) -> Sequence[Tensor]:
         """Search with a compiled kernel, and score every label for the examples that it leaves."""
-        scan, state, haste = method is Method.SCAN, self.search, 0.0
-        if state.haste and k <= LEAST_K and mask is None and state.is_fresh:  # Nothing else was measured.
-            haste = EARLY_STOP_MARGINS[state.haste]
+        state = self.state
+        scan = method is Method.FULL_SCAN
         small = method is Method.SMALL
-        result = self.index.kept(small, self._build_kernel, small).search(features, k, scan, mask, haste)
+        settings = state.current.search
+        was_measured = settings is not None and k <= LEAST_K and mask is None
+        margin = EARLY_STOP_MARGINS[settings.early_stop] if settings and was_measured else 0.0
+        result = state.cached(small, self._build_index, small).search(features, k, scan, mask, margin)
         if result.saw_edit:  # Through memory that the weights share with something else, such as a NumPy array.
-            self.index.suspect_weights()
-            self.review()
-            result = self.index.kept(small, self._build_kernel, small).search(features, k, scan, mask)
-        if (left := result.unfinished) is not None:
-            mask = mask if mask is None or len(mask) == 1 else mask[left]
-            for part, exact in zip(result, self._exact_topk(features[left], k, mask), strict=False):
-                part[left] = exact
-        return result
+            state.invalidate()
+            result = state.cached(small, self._build_index, small).search(features, k, scan, mask, 0.0)
+        found = result[:3]
+        unfinished = result.unfinished
+        if unfinished is not None:
+            if mask is not None and len(mask) > 1:
+                mask = mask[unfinished]
+            for part, exact in zip(found, self._exact_topk(features[unfinished], k, mask), strict=True):
+                part[unfinished] = exact
+        return found
 
     @torch.no_grad()
-    def _build_kernel(self, small: bool) -> Any:
-        normalised, rows = self.plan.options.normalize, self.rows
-        projection = self.projection if normalised else self.centre.new_empty(0, self.plan.width)
+    def _build_index(self, small: bool) -> SearchIndex:
+        rows = self.rows
+        is_normalised = self.plan.options.normalize
+        projection = self.projection if is_normalised else self.centre.new_empty(0, self.plan.width)
         weights = Weights(self.centre, projection, getattr(rows, "digits", rows.weight), rows.scales, rows.bias)
-        # Numba and Triton each take a while to import.
         if not self.centre.is_cpu:
-            from ...kernels.gpu.search import GroupSearch
-
-            return GroupSearch(rows, self.placement.even_groups() if self.method(1) is Method.WIDEN else None, weights)
+            groups = self.placement.even_groups() if self.method(1) is Method.ADAPTIVE else None
+            return gpu_kernels().GroupSearch(rows, groups, weights)
+        # Numba takes a while to import.
         if small:
             from ...kernels.cpu.exact import Scores
 
             return Scores(weights)
         from ...kernels.cpu.prefilter import Prefilter
 
-        typical = self.centre.new_zeros(self.plan.width) if normalised else self.centre  # Normalising also centres.
-        return Prefilter(rows, self.placement.even_groups(), typical.float(), weights)
+        typical_query = self.centre.new_zeros(self.plan.width) if is_normalised else self.centre
+        return Prefilter(rows, self.placement.even_groups(), typical_query.float(), weights)
 
 
 @functools.cache
-def _cpu_doubt() -> Any:
-    from ...kernels.cpu import ood as cpu_doubt
+def _cpu_mix_uniform() -> Callable[[Tensor, Tensor, Tensor, Sequence[float]], Tensor]:
+    from ...kernels.cpu import ood  # Numba takes a while to import.
 
-    return cpu_doubt
+    return ood.mix_uniform
 
 
 _trees: weakref.WeakValueDictionary[int, Tree] = weakref.WeakValueDictionary()
 
 
 @torch.library.custom_op("hf_mixradix::topk", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
-def _outside_the_graph(
+def _search_outside_the_graph(
     features: Tensor, tree: int, k: int, scan: bool, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The search as one step of a compiled graph, so that each call still looks for changes to the weights."""
     return _trees[tree].best(features, k, scan=scan, mask=mask)[:3]
 
 
-@_outside_the_graph.register_fake
+@_search_outside_the_graph.register_fake
 def _(features: Tensor, tree: int, k: int, scan: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    scores = features.new_empty((features.shape[0], k), dtype=torch.float32)
-    return scores, torch.empty_like(scores, dtype=torch.long), scores.new_empty(features.shape[0])
+    log_probs = features.new_empty((features.shape[0], k), dtype=torch.float32)
+    return log_probs, torch.empty_like(log_probs, dtype=torch.long), log_probs.new_empty(features.shape[0])

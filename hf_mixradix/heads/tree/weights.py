@@ -1,9 +1,8 @@
 """A tree's weights: how they start, how labels are placed among them, and their loss."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -17,15 +16,17 @@ from ...kernels.devices import has_triton
 from ...kernels.ood import mix_uniform
 from ...kernels.products import linear
 from ...kernels.reference import BLOCK, NO_LABEL, SCALE, exact_topk, project
+from ..fitted import Fitted
 from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length
 from ..labels import require
 from ..layout import TableLayout
 from ..limits import MAX_SCORES, check_size
 from ..options import HeadPlan
-from ..scorer import IndexState, Scorer, SearchState, Targets
+from ..scorer import Scorer, Targets
+from ..state import IndexState
 from . import objective
 from .digit_table import DigitTable
-from .index import Index, candidates
+from .index import candidates
 from .odds import Odds
 from .routing import distil_routing, start_routing
 from .table import Int8Table, Table
@@ -68,7 +69,6 @@ class TreeWeights(Scorer):
             self.odds = Odds(plain=not plan.options.normalize)
         if plan.options.digit_sizes:
             self.layout.drop_codes()
-        self.index = Index(self.search, self.layout, self, *self.tables)
 
     @property
     def tables(self) -> list[Table]:
@@ -83,27 +83,12 @@ class TreeWeights(Scorer):
     def dtype(self) -> torch.dtype:
         return cast(Tensor, self._buffers["centre"]).dtype  # As an attribute, it would take a microsecond to find.
 
-    @property
-    def is_trained(self) -> bool:
-        if (index := self.review().index) != IndexState.ABSENT:
-            return index != IndexState.STARTED
-        lowest, highest = self.rows.weight.detach().aminmax()
-        return bool(self.rows.bias.where(self.live, 0).any() or max(highest, -lowest) > 8 * START_DEVIATION)
-
-    def review(self) -> SearchState:
-        return self.index.review()
-
-    def declare(self, index: IndexState, settled_beam: int = 0, scans: bool = False, digest: int = 0) -> None:
-        super().declare(index, settled_beam, scans, digest)
-        self.index.accept_weights()
-
-    @contextlib.contextmanager
-    def keeping_state(self) -> Iterator[None]:
-        """Surround a change to the weights after which the search's settings still hold."""
-        kept = replace(self.review())
-        yield
-        self.declare(kept.index, kept.settled_beam, kept.scans)
-        self.search.haste = kept.haste
+    def stores_weights(self) -> bool:
+        """Whether every weight is still a stored tensor, and not computed from others as by pruning or weight norm."""
+        needed: list[tuple[nn.Module, str]] = [(table, name) for table in self.tables for name in ("weight", "bias")]
+        if self.plan.options.normalize:
+            needed.append((self, "projection"))
+        return all(name in module._parameters or name in module._buffers for module, name in needed)
 
     def reset_parameters(self) -> None:
         for table in self.tables:
@@ -116,12 +101,9 @@ class TreeWeights(Scorer):
         if self.plan.multi_label:
             self.odds.start(math.log(self.plan.num_labels))
 
-    def quantize(self) -> None:
-        self.replace_tables([Int8Table.of(table) for table in self.tables])
-
     def replace_tables(self, tables: Sequence[Table], projection: Tensor | None = None) -> None:
         """Take smaller forms of the tables, and any new projection that they need. The search stays as it was."""
-        with self.keeping_state():
+        with self.state.editing():
             self.routing, self.rows = nn.ModuleList(tables[:-1]), tables[-1]
             if projection is not None:
                 self.projection = nn.Parameter(projection, self.projection.requires_grad)
@@ -129,7 +111,6 @@ class TreeWeights(Scorer):
             self.plan = replace(self.plan, options=replace(self.plan.options, quantized=True, digit_sizes=sizes))
             if sizes:
                 self.layout.drop_codes()
-            self.index = Index(self.search, self.layout, self, *self.tables)
 
     @property
     def live(self) -> Tensor:
@@ -147,7 +128,7 @@ class TreeWeights(Scorer):
     def set_live(self, live: Tensor) -> None:
         """Remove labels, or bring them back with their old rows and a typical bias."""
         ids = live.to(self.rows.bias.device).nonzero()[:, 0]
-        with self.keeping_state():
+        with self.state.editing():
             for table, prefixes in zip(self.tables, self.layout.prefixes(ids)[-len(self.tables) :], strict=True):
                 bias = table.bias.float()
                 usual = bias.where(bias > NO_LABEL / 2, bias[bias > NO_LABEL / 2].median())
@@ -159,13 +140,11 @@ class TreeWeights(Scorer):
 
     def log_probs(self, features: Tensor) -> Tensor:
         logits = self.rows(self.queries(features))
-        if (doubt := self.plan.options.doubt) is None:
+        ood = self.state.fitted.ood
+        if ood is None:
             return logits.log_softmax(1)
         total = logits.logsumexp(1)
-        return mix_uniform(logits - total[:, None], total, features, doubt)
-
-    def set_doubt(self, doubt: Sequence[float] | None) -> None:
-        self.plan = replace(self.plan, options=replace(self.plan.options, doubt=doubt))
+        return mix_uniform(logits - total[:, None], total, features, ood)
 
     def log_odds(self, features: Tensor) -> Tensor:
         """Return a multi-label tree's exact `[n, labels]` log-odds."""
@@ -175,7 +154,7 @@ class TreeWeights(Scorer):
 
     @property
     def _trains_routing(self) -> bool:
-        return self.training and self.plan.routed and self.search.index != IndexState.ABSENT
+        return self.training and self.plan.routed and self.state.index is not IndexState.ABSENT
 
     @property
     def _uses_candidates(self) -> bool:
@@ -206,7 +185,7 @@ class TreeWeights(Scorer):
         """Return the losses of a `part` of the examples over every label, and if `routed` over every prefix too."""
         own = targets._replace(labels=targets.labels[part], weights=targets.weights[part])
         if not (routed or self.plan.multi_label):
-            log_probs = self.log_probs(features[part]) if known is None else known[part]
+            log_probs = self.rows(self.queries(features[part])).log_softmax(1) if known is None else known[part]
             return objective.exact_losses(log_probs, self.layout, own)
         queries = self.queries(features[part])
         logits, routing = self.rows(queries), [table(queries) for table in self.tables[:-1] if routed]
@@ -250,7 +229,6 @@ class TreeWeights(Scorer):
         rows, plan = self.rows, self.plan
         restart = restart and plan.options.normalize
         if restart:
-            self.set_doubt(None)
             self._start_rows(features, labels, counts)
         elif not plan.options.normalize:
             self.centre.copy_(mean_feature(features))
@@ -262,7 +240,8 @@ class TreeWeights(Scorer):
             start_routing(self.tables[:-1], rows, prefixes, unit=restart)
             if not restart:
                 self._fit_routing(features)
-        self.declare(IndexState.STARTED if restart else IndexState.FRESH)
+        self.state.declare(IndexState.FRESH, is_trained=not restart)
+        self.state.record_fitted(Fitted() if restart else self.state.current.after_head_change())
 
     def _start_rows(self, features: Tensor, labels: Tensor, counts: Tensor | None) -> None:
         rows = self.rows.weight

@@ -2,20 +2,20 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...codes.clustering import assign_with_room, rank_among_equals
+from ..fitted import Fitted
 from ..head import MixedRadixClassificationHead
 from ..initialise import class_sums
-from ..scorer import IndexState
-from .compressing import check_not_quantized
+from ..state import IndexState
 from .routing import start_routing
 from .tree import Tree
 
-Given = tuple[Tensor, Tensor, Tensor, Tensor]
 NEAR_GROUPS = 4
 """A new label must sit in one of the groups that its examples are routed to first."""
 NEAR_SHARE = 0.95
@@ -24,21 +24,39 @@ NEW_LENGTH = 0.85
 """A new row's, over a trained one's. It points straight at its examples, and would otherwise take its rivals' too."""
 
 
+class TextRows(NamedTuple):
+    """Rows that were made from `[m]` new labels' texts, and the share that each has beside its examples' row."""
+
+    ids: Tensor
+    weight: Tensor
+    bias: Tensor
+    shares: Tensor
+
+
+def check_can_grow(head: MixedRadixClassificationHead) -> None:
+    plan = head.plan
+    if not plan.has_rows or plan.options.label_shape or any(plan.orders):
+        raise ValueError("labels can be added only to a tree of unordered labels, since only it has a row for each")
+    plan.check_trainable()
+
+
 @torch.no_grad()
 def with_more_labels(
-    head: MixedRadixClassificationHead, features: Tensor, labels: Tensor, examples: Tensor, given: Given | None = None
+    head: MixedRadixClassificationHead,
+    features: Tensor,
+    labels: Tensor,
+    examples: Tensor,
+    given: TextRows | None = None,
 ) -> MixedRadixClassificationHead:
     """Return a head with more labels, made from `[n, hidden]` features and their `[n]` new ids.
 
     Args:
         examples: How many each new label has, not counting its text.
-        given: Ids of new labels, rows and biases for them, and the share that those have beside the features'.
     """
     plan, old, count = head.plan, head.num_labels, len(examples)
-    if not plan.has_rows or plan.options.label_shape or any(plan.orders):
-        raise ValueError("labels can be added only to a tree of unordered labels, since only it has a row for each")
-    check_not_quantized(head.plan)
+    check_can_grow(head)
     tree, rows = head.tree, head.tree.rows.weight
+    tree.state.refresh()
     sums = class_sums(features, labels - old, lambda x: tree.queries(x.to(rows.dtype)), count, plan.width, rows.device)
     means = sums / (labels - old).bincount(minlength=count).to(sums)[:, None]
     radix, codes = _new_codes(head, tree, means)
@@ -59,7 +77,7 @@ def with_more_labels(
         if not name.startswith("layout."):
             tensors[name][: len(tensor)] = tensor
     new.rows.weight[old:], new.rows.bias[old:] = _new_rows(tree, means)
-    if has_peers(head):
+    if _has_peers(head):
         _match_peers(new, head.label_counts[:-1].cpu(), examples)
     if given is not None:
         ids, (weight, bias, shares) = given[0], (part.to(rows) for part in given[1:])
@@ -70,13 +88,16 @@ def with_more_labels(
         grown.keep_counts()
         grown.label_counts[:old], grown.label_counts[-1] = head.label_counts[:-1], head.label_counts[-1]
 
-    state = tree.review()
-    index = state.index
+    fitted = tree.state.fitted
+    index, search = tree.state.index, fitted.search and fitted.search._replace(early_stop=0)
     if grown.plan.routed and not plan.routed:
         everyone = new.layout.prefixes(torch.arange(old + count, device=rows.device))
         start_routing(new.tables[:-1], new.rows, everyone, unit=plan.options.normalize)
         index = IndexState.STALE if head.is_placed else index  # This routing has not been measured.
-    grown.write_status(index, state.settled_beam, state.scans)
+        search = None
+    new.state.declare(index, tree.state.is_trained)
+    new.state.record_fitted(Fitted(blend=fitted.blend, search=search))
+    new.state.was_calibrated = tree.state.was_calibrated
     if not tree.live.all():  # A new label may have joined a group whose labels were all removed.
         new.set_live(new.live)
     return grown
@@ -86,7 +107,7 @@ def _new_rows(tree: Tree, means: Tensor) -> tuple[Tensor, Tensor]:
     """Return `[count, width]` rows and `[count]` biases for labels whose mean queries are `means`."""
     weight, bias = tree.rows.weight.float(), tree.rows.bias.float()
     if tree.plan.options.normalize:
-        length = tree.typical_length * (NEW_LENGTH if tree.is_trained else 1)
+        length = tree.typical_length * (NEW_LENGTH if tree.state.is_trained else 1)
         return F.normalize(means) * length, bias[tree.live].median().expand(len(means))
     # Plain rows have no set scale, so a label starts from its closest rival's row, tilted towards its own examples.
     rivals = torch.cat([tree.rows(block.to(tree.dtype)).argmax(1) for block in means.split(64)])
@@ -95,7 +116,7 @@ def _new_rows(tree: Tree, means: Tensor) -> tuple[Tensor, Tensor]:
     return weight[rivals] + tilt, (bias[rivals] - tilt @ tree.centre.float() - 1) * tree.plan.options.bias
 
 
-def has_peers(head: MixedRadixClassificationHead) -> bool:
+def _has_peers(head: MixedRadixClassificationHead) -> bool:
     """Whether this trained tree knows its labels' counts, as one does that is multi-label or reads their texts."""
     return hasattr(head, "label_counts") and head.plan.options.normalize and head.is_trained
 

@@ -1,0 +1,116 @@
+"""Examples that a backbone has read once, and that can be turned into features again after the head's side changes."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backbones.batches import Batch, Collator, Examples, shuffled_rows
+from ..backbones.ngrams.model import NgramModel
+from ..heads.label_sets import joined_labels
+from ..heads.labels import IGNORED
+from ..heads.torch_utils import evaluating
+from ..models.network import MixedRadixNetwork
+from .sampling import UNLIMITED, DatasetEncoder, check_class_names
+
+TOKEN_INPUTS = ("input_ids", "attention_mask")
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedExamples:
+    """Holds, on the CPU, a backbone's pooled features and the tokens, from which n-grams are quickly found again."""
+
+    batches: list[dict[str, Tensor]]
+    """Each is an argument of `model.encode`."""
+    positions: list[Tensor]
+    """For each batch, its examples' indices."""
+    labels: Tensor | None
+    """`[n, most]`, padded with -100. An id from `num_labels` up stands for a label that the model lacks."""
+
+    @classmethod
+    def of(
+        cls,
+        model: MixedRadixNetwork,
+        dataset: Examples,
+        collator: Collator | None = None,
+        batch_size: int = 32,
+        *,
+        sample: int | None = None,
+        limit: int = UNLIMITED,
+        progress: bool = False,
+    ) -> "EncodedExamples":
+        """Run the backbone over a data set, in order. With several processes, call it on all of them.
+
+        Args:
+            sample: Draw this many examples at random instead.
+            limit: Stop near this many features. A model that labels each position has one for each.
+        """
+        check_class_names(model, dataset)
+        if sample is not None:
+            dataset = shuffled_rows(dataset, sample)
+        encoder = DatasetEncoder(model, collator, batch_size, progress)
+        batches, order, labels = encoder.map(lambda batch: _read(model, batch), dataset, limit, "Encoding")
+        positions = order.argsort().split([len(next(iter(batch.values()))) for batch in batches])
+        return cls(batches, list(positions), None if labels is None else _as_columns(labels))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.positions))
+
+    @property
+    def has_tokens(self) -> bool:
+        return all("input_ids" in batch for batch in self.batches)
+
+    def required_labels(self, argument: str) -> Tensor:
+        """Return the labels, or raise a ValueError that names the `argument` which the examples came from."""
+        if self.labels is None:
+            raise ValueError(f"{argument} needs a column named labels, label or label_ids")
+        return self.labels
+
+    def with_labels(self, labels: Tensor) -> "EncodedExamples":
+        """Return these examples with `[n]` or `[n, most]` label ids."""
+        if len(labels) != len(self):
+            raise ValueError(f"there are {len(self):,} examples and {len(labels):,} labels; give one each")
+        return replace(self, labels=_as_columns(labels))
+
+    def select(self, kept: Tensor) -> "EncodedExamples":
+        """Return the examples at which an `[n]` mask is true."""
+        new_indices = kept.cumsum(0) - 1
+        batches = []
+        positions = []
+        for batch, indices in zip(self.batches, self.positions, strict=True):
+            if kept[indices].any():
+                batches.append({name: values[kept[indices]] for name, values in batch.items()})
+                positions.append(new_indices[indices[kept[indices]]])
+        return EncodedExamples(batches, positions, None if self.labels is None else self.labels[kept])
+
+    def followed_by(self, other: "EncodedExamples") -> "EncodedExamples":
+        """Return these labelled examples, and then the other's."""
+        labels = joined_labels([self.required_labels("the first part"), other.required_labels("the second part")])
+        positions = [indices + len(self) for indices in other.positions]
+        return EncodedExamples(self.batches + other.batches, self.positions + positions, labels)
+
+    @torch.no_grad()
+    def features(self, model: MixedRadixNetwork) -> Tensor:
+        """Return the `[n, hidden]` inputs of a model's head, on the CPU. The model must share the backbone."""
+        if not self.batches:
+            return torch.zeros(0, model.head.hidden_size)
+        with evaluating(model):
+            features = [model.encode(model.backbone_inputs(batch))[0].cpu() for batch in self.batches]
+        return torch.cat(features)[torch.cat(self.positions).argsort()]
+
+
+def _read(model: MixedRadixNetwork, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
+    features, labels = model.examples(batch, ngrams=False)
+    if model.is_per_position or "input_ids" not in batch:
+        return {"features": features}, labels
+    tokens = {name: torch.as_tensor(batch[name]).cpu() for name in TOKEN_INPUTS if name in batch}
+    if isinstance(model.backbone, NgramModel) and "features" not in batch:
+        return tokens, labels
+    return tokens | {"features": features}, labels
+
+
+def _as_columns(labels: Tensor) -> Tensor:
+    if labels.ndim == 1:
+        return labels[:, None]
+    return F.pad(labels, (0, 1), value=IGNORED) if labels.shape[1] == 0 else labels

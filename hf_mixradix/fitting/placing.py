@@ -1,0 +1,94 @@
+"""Placing a model's labels, and starting an untrained head, from a sample of a data set."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..backbones.batches import Collator, Examples, row_count
+from ..backbones.ngrams.model import NgramModel
+from ..heads.head import MixedRadixClassificationHead
+from ..models.network import MixedRadixNetwork
+from .finishing import SEARCH_EXAMPLES
+from .hybrid import fit_beside
+from .label_texts import LabelTexts, with_texts
+from .sampling import DatasetEncoder
+
+HELD_OUT_SHARE = 8
+"""One in this many of a trained head's examples measures its new routing."""
+
+
+def place_labels(
+    model: MixedRadixNetwork,
+    dataset: Examples | None = None,
+    data_collator: Collator | None = None,
+    *,
+    batch_size: int = 32,
+    progress: bool = True,
+    restart: bool | None = None,
+) -> None:
+    """Place the labels from a bounded sample of the data, as `MixedRadixTrainer` does before its first step.
+
+    With several processes, call it on all of them.
+
+    Args:
+        dataset: Labelled model inputs: a data set, a list of examples, a stream or a DataLoader. A model with
+            `label_texts` needs none: it can then predict from those alone.
+        data_collator: Makes a batch from examples. The default pads on the right.
+        restart: See the head's `place_labels`.
+    """
+    model.sync_config()
+    head = model.head
+    from_texts_alone = model.reads_label_texts and (dataset is None or row_count(dataset) == 0)
+    if from_texts_alone:
+        dataset = [{"input_ids": tokens} for tokens in LabelTexts.of(model).rows]
+        data_collator = None
+    elif dataset is None:
+        raise ValueError("place_labels needs a dataset, unless the model has label_texts to read")
+    if dist.is_initialized():  # Each process drew its own random start.
+        head.broadcast()
+        if isinstance(model.backbone, NgramModel):
+            model.backbone.table.broadcast()
+
+    is_trained = head.is_trained
+    restarts = not is_trained if restart is None else restart
+    encoder = DatasetEncoder(model, data_collator, batch_size, progress)
+    if restarts and not head.adopted:
+        encoder.estimate_batch_norm(dataset)
+    if restarts or not is_trained:
+        fit_beside(model, dataset, data_collator, batch_size)
+    if from_texts_alone:
+        features, labels, counts = with_texts(model, None, None, None)
+    else:
+        features, labels, counts = _labelled_sample(encoder, dataset)
+        if restarts and model.reads_label_texts:
+            features, labels, counts = with_texts(model, features, labels, counts)
+
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        if is_trained and head.plan.routed and not restarts:
+            _place_and_settle(head, features, labels, counts)
+        else:
+            head.place_labels(features, labels, counts=counts, restart=restarts)
+    if dist.is_initialized():
+        head.broadcast()
+
+
+def _labelled_sample(encoder: DatasetEncoder, dataset: Examples) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return features, their labels and each label's count, which a head that saves its counts is given too."""
+    head = encoder.model.head
+    features, labels, counts = encoder.labelled(dataset)
+    if counts is None:
+        return features, labels, None
+    if hasattr(head, "label_counts"):
+        head.label_counts.copy_(counts.to(head.device).maximum(head.label_counts))
+    return features, labels, counts[:-1]
+
+
+def _place_and_settle(
+    head: MixedRadixClassificationHead, features: Tensor, labels: Tensor, counts: Tensor | None
+) -> None:
+    """Rows that were trained without routing may need any beam, so some examples are kept to measure it."""
+    held = min(SEARCH_EXAMPLES, len(labels) // HELD_OUT_SHARE)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    head.place_labels(features[order[held:]], labels[order[held:]], counts=counts, restart=False)
+    if held:
+        head.settle_beam(features[order[:held]], least=head.plan.default_beam)

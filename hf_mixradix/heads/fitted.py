@@ -1,0 +1,107 @@
+"""The record of all that was fitted on held-out examples after training. A model saves it as fitted.json."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from ..codes.planner import whole_number
+from ..kernels.bounds import EARLY_STOP_MARGINS
+from .promises import Calibration
+from .watch import Fingerprint
+
+
+class SearchSettings(NamedTuple):
+    """The cheapest search that `settle_beam` found to be good enough."""
+
+    beam_width: int
+    """The fixed beam of an exported graph; the label count if no beam is quicker than scoring every label."""
+    full_scan: bool = False
+    """Whether a tree must score every group, since its adaptive search missed too many labels."""
+    early_stop: int = 0
+    """The CPU's adaptive search stops by this entry of `EARLY_STOP_MARGINS`."""
+
+
+class OodWeights(NamedTuple):
+    """A logistic model of whether an input is in distribution. See `kernels.ood`."""
+
+    shift: float
+    per_logit: float
+    per_length: float
+    log_count: float
+
+
+class Blend(NamedTuple):
+    """What blending the label texts gave the row of a label with no example, beyond what its text predicts."""
+
+    extra_length: float
+    extra_bias: float
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Each part is None or empty until it is fitted, and again once the weights that it describes have changed."""
+
+    blend: Blend | None = None
+    """The texts stay in the rows whatever changes afterwards, so this stays too."""
+
+    search: SearchSettings | None = None
+    ood: OodWeights | None = None
+    head_fingerprint: Fingerprint | None = None
+    """Of the head that every part but `blend` was fitted to."""
+
+    calibration: Calibration | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    encoder_fingerprint: Fingerprint | None = None
+    """Of the backbone and any other layers before the head, which `calibration` and `metrics` depend on too."""
+
+    @property
+    def describes_weights(self) -> bool:
+        """Whether it has a part that a change to the weights would outdate."""
+        return bool(self.search or self.ood or self.calibration or self.metrics)
+
+    def after_head_change(self) -> "Fitted":
+        return Fitted(blend=self.blend)
+
+    def after_encoder_change(self) -> "Fitted":
+        return replace(self, calibration=None, metrics={}, encoder_fingerprint=None)
+
+    def after_edit(self) -> "Fitted":
+        """Return what holds after an edit that keeps the search good: rescaling, compressing or changing labels."""
+        return Fitted(blend=self.blend, search=self.search)
+
+    def to_dict(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {"metrics": dict(self.metrics)}
+        for name in _TUPLE_PARTS:
+            part = getattr(self, name)
+            saved[name] = None if part is None else part._asdict()
+        saved["calibration"] = None if self.calibration is None else self.calibration.to_dict()
+        return saved
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "Fitted":
+        """Raise a ValueError, TypeError or KeyError if `saved` is not what `to_dict` gave."""
+        parts = {name: kind(**saved[name]) for name, kind in _TUPLE_PARTS.items() if saved[name] is not None}
+        if saved["calibration"] is not None:
+            parts["calibration"] = Calibration.from_dict(saved["calibration"])
+        fitted = cls(metrics=dict(saved["metrics"]), **parts)
+        if fitted.search is not None:
+            whole_number("beam_width", fitted.search.beam_width, 1)
+            whole_number("early_stop", fitted.search.early_stop, 0, len(EARLY_STOP_MARGINS) - 1)
+        _check_finite("ood", fitted.ood or ())
+        _check_finite("blend", fitted.blend or ())
+        return fitted
+
+
+_TUPLE_PARTS: dict[str, Any] = {
+    "search": SearchSettings,
+    "ood": OodWeights,
+    "blend": Blend,
+    "head_fingerprint": Fingerprint,
+    "encoder_fingerprint": Fingerprint,
+}
+
+
+def _check_finite(name: str, values: Sequence[float]) -> None:
+    if not all(map(math.isfinite, values)):
+        raise ValueError(f"{name} is {values}, but must hold finite numbers")
