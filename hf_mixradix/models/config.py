@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
@@ -146,8 +146,9 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
             setattr(self, name, list(value) if isinstance(value, tuple) else value)
 
     @property
-    def num_labels(self) -> Any:
-        return self.num_classes
+    def num_labels(self) -> int:
+        """It is None until labels are given, and so never in a model's config."""
+        return cast(int, self.num_classes)
 
     @num_labels.setter
     def num_labels(self, count: int | None) -> None:

@@ -23,17 +23,21 @@ class Encoder(PreTrainedModel):
     config: MixedRadixConfig
     modality: ClassVar[str] = "text"
     fixed_pooling: ClassVar[str | None] = None
+    backbone: PreTrainedModel
     dense: nn.Sequential
+    beside: nn.ModuleDict
+    input_names: tuple[str, ...]
+    counts_positions: bool
 
     def _attach_backbone(self, root: PreTrainedModel) -> nn.Linear | None:
         """Set `backbone`, and settle the pooling and width. Return the output layer, if one is taken over."""
         config, layer = self.config, None
         if config.output_layer:
             layer = remove_output_layer(root, config.output_layer)
-            self.backbone: Any = root
+            self.backbone = root
             config.hidden_size, config.pooling = layer.in_features, self.fixed_pooling
         else:
-            self.backbone = inspection.encoder_of(root, self.modality)
+            self.backbone = cast(PreTrainedModel, inspection.encoder_of(root, self.modality))
             config.pooling = self.fixed_pooling or config.pooling
             if isinstance(self.backbone, NgramModel):
                 config.pooling = pooling.whole_text_pooling(config.pooling)
@@ -88,7 +92,7 @@ class Encoder(PreTrainedModel):
     def is_per_position(self) -> bool:
         return self.config.pooling == "none"
 
-    def encode(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
+    def encode(self, inputs: Mapping[str, Any]) -> tuple[Tensor, inspection.BackboneOutput | None]:
         """Return the features that the head reads, and the backbone's own output."""
         inputs = {name: value for name, value in inputs.items() if value is not None}
         features, output = self.pooled(inputs)
@@ -98,7 +102,7 @@ class Encoder(PreTrainedModel):
             features = self.beside["classifier"](features, inputs["input_ids"], inputs.get("attention_mask"))
         return features, output
 
-    def pooled(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
+    def pooled(self, inputs: Mapping[str, Any]) -> tuple[Tensor, inspection.BackboneOutput | None]:
         """Do `encode`, without any n-grams beside the backbone."""
         inputs = dict(inputs)
         if "features" in inputs:

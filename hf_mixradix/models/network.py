@@ -3,15 +3,21 @@
 import functools
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel
+from transformers import (
+    BaseImageProcessor,
+    FeatureExtractionMixin,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 from transformers.utils import ModelOutput
 
 from ..backbones import inspection, pooling
@@ -31,6 +37,9 @@ from .names import LabelToId, names_to_ids, names_to_sets
 
 logger = logging.getLogger(__name__)
 
+Processor: TypeAlias = PreTrainedTokenizerBase | BaseImageProcessor | FeatureExtractionMixin | ProcessorMixin
+"""What turns raw texts, images or recordings into a model's inputs."""
+
 
 @dataclass
 class MixedRadixOutput(ModelOutput):
@@ -39,17 +48,17 @@ class MixedRadixOutput(ModelOutput):
     They are None only with `top_k`, or with labels in training mode.
     """
 
-    loss: Any = None
-    logits: Any = None
+    loss: Tensor | None = None
+    logits: Tensor | None = None
     cache: Any = None
-    hidden_states: Any = None
-    attentions: Any = None
-    top_labels: Any = None
-    top_log_probs: Any = None
-    axis_losses: Any = None
-    label_losses: Any = None
-    aux_loss: Any = None
-    router_logits: Any = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+    top_labels: Tensor | None = None
+    top_log_probs: Tensor | None = None
+    axis_losses: Tensor | None = None
+    label_losses: Tensor | None = None
+    aux_loss: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None
 
 
 class MixedRadixNetwork(Encoder):
@@ -64,6 +73,7 @@ class MixedRadixNetwork(Encoder):
     auto_model: ClassVar[Any]
     task: ClassVar[str]
     """The pipeline's name."""
+    classifier: MixedRadixClassificationHead
     names_check: Tensor
     training_returns_logits = False
     """Whether a training pass with labels scores every label too. `MixedRadixTrainer` sets it for a user's own loss."""
@@ -108,7 +118,7 @@ class MixedRadixNetwork(Encoder):
         """Some of the backbone's values when it was given an adapter, which saves them."""
         self.source_options: dict[str, Any] = {}
         """The revision, subfolder, token and so on that `name_or_path` was loaded with."""
-        self.processing_class: Any = None
+        self.processing_class: Processor | None = None
         self.trained_with: dict[str, Any] = {}
         """The tokenizer or processor to upload, and the settings that the card shows. `MixedRadixTrainer` sets them."""
         self._encoder_watcher = WeightWatcher(self.encoder_modules, ignored=("names_check",))
@@ -172,7 +182,9 @@ class MixedRadixNetwork(Encoder):
         return model
 
     @classmethod
-    def prepare_backbone(cls, model: PreTrainedModel, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def prepare_backbone(
+        cls, model: PreTrainedModel, settings: Mapping[str, Any]
+    ) -> tuple[PreTrainedModel, dict[str, Any]]:
         """Return the part of a live model to build on, and the settings that follow from it."""
         body = model if settings.get("output_layer") else model.base_model
         return body if isinstance(body, PreTrainedModel) and inspection.takes_input(body) else model, {}
@@ -261,12 +273,12 @@ class MixedRadixNetwork(Encoder):
         return shape if len(shape) > 1 else (self.config.num_labels,)
 
     @property
-    def label_ids(self) -> Any:
+    def label_ids(self) -> Callable[[Any], Any]:
         """A function that replaces label names by ids."""
         return functools.partial(names_to_ids, label2id=LabelToId(self.config.labels_by_id))
 
     @property
-    def batch_ids(self) -> Any:
+    def batch_ids(self) -> Callable[[Any], Any]:
         """The same for a whole batch's labels, which may be sets."""
         convert = names_to_sets if self.head.plan.multi_label else names_to_ids
         return functools.partial(convert, label2id=LabelToId(self.config.labels_by_id))
@@ -290,7 +302,7 @@ class MixedRadixNetwork(Encoder):
             return weights[:, None].expand(*shape)
         return weights.roll(-1, -1) if self.can_generate() else weights  # Its targets are the next labels.
 
-    def run(self, inputs: Mapping[str, Any], labels: Any, top_k: int | None) -> Any:
+    def run(self, inputs: Mapping[str, Any], labels: Any, top_k: int | None) -> MixedRadixOutput | tuple[Any, ...]:
         """Do the work of every task's `forward`: encode the inputs, and apply the head."""
         inputs = dict(inputs)
         total, as_dict = inputs.pop("num_items_in_batch", None), inputs.pop("return_dict", None)

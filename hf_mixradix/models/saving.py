@@ -13,7 +13,7 @@ from ..hub.files import find_file
 from ..hub.staging import staged
 from ..hub.upload import upload
 from .config import MixedRadixConfig
-from .network import MixedRadixNetwork
+from .network import MixedRadixNetwork, Processor
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def write_shim(model_class: type[MixedRadixNetwork], config: MixedRadixConfig, d
     )
 
 
-def source_processor(model: MixedRadixNetwork) -> Any:
+def source_processor(model: MixedRadixNetwork) -> Processor | None:
     """Return the tokenizer or processor that the model was trained with or loaded beside, or None."""
     if model.processing_class is not None or not model.name_or_path:
         return model.processing_class
