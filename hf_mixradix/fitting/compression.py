@@ -17,7 +17,7 @@ from ..heads.digit_sizes import DEFAULT_BITS, MAX_LOSS, checked_bits
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED
 from ..heads.promises import Calibration
-from ..kernels.bounds import PART, RADIX
+from ..kernels.bounds import CENTROIDS, SUBSPACE_WIDTH
 from ..models.network import MixedRadixNetwork
 from .calibration import can_calibrate
 from .collator import LabelCollator
@@ -32,7 +32,7 @@ Module = TypeVar("Module", bound=nn.Module)
 LABEL_BITS = (1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0)
 NGRAM_BITS = (0.625, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 6.0)
 """The bits a weight that are tried."""
-CENTROID_ROWS = RADIX * PART
+CENTROID_ROWS = CENTROIDS * SUBSPACE_WIDTH
 """A stage's centroids take as many bytes as its digits do for this many rows."""
 
 # Chosen by hand. `benchmarks.compression` measures the outcome.

@@ -248,7 +248,7 @@ class MixedRadixClassificationHead(SavedHead):
         )
         if texts is not None:
             ids, own = self.checked_labels(labels, features.shape[:-1]), (texts[0], self._flat(texts[1]))
-            loss = loss + self._loss.of_texts(
+            loss = loss + self._loss.text_loss(
                 self.tree, self._flat(features), ids, own, sample_weights, num_items_in_batch
             )
         return HeadOutput(loss, axes, each, scores, *best)

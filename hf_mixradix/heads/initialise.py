@@ -99,12 +99,12 @@ def discriminant(features: Tensor, labels: Tensor, centre: Tensor, width: int) -
     return principal_axes @ whiten
 
 
-def row_length(num_labels: int) -> float:
+def initial_row_norm(num_labels: int) -> float:
     """Return the label rows' initial norm. Among more labels, one needs a larger logit to stand out."""
     return max(MIN_ROW_NORM, math.log(num_labels) / NATS_PER_ROW_NORM)
 
 
-def projection_size(num_labels: int) -> float:
+def initial_projection_norm(num_labels: int) -> float:
     """Return the initial norm of the projection's rows.
 
     Normalising cancels this, so it only sets how slowly the projection learns. Few labels overfit it sooner.

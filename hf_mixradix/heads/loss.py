@@ -74,7 +74,7 @@ class Loss:
             weighted = axis_losses if self.axis_weights is None else axis_losses * self.axis_weights
             return weighted.sum(-1), axis_losses, label_losses.view(unreduced_shape)
 
-    def of_texts(
+    def text_loss(
         self,
         tree: Tree,
         features: Tensor,

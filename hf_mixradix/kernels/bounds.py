@@ -21,14 +21,14 @@ from torch import Tensor
 from .reference import BLOCK, NO_LABEL
 
 # Chosen by hand. A standard deviation here is that of the query's product with a random unit vector.
-LIFT = 12.0
-"""The threshold is `LIFT / k` standard deviations above the k-th best logit, but at most halfway to the best: a
-confident answer's runners-up are improbable, and costly to tell apart."""
-DEVIATIONS = 2.25
+THRESHOLD_LIFT = 12.0
+"""The threshold is `THRESHOLD_LIFT / k` standard deviations above the k-th best logit, but at most halfway to the
+best: a confident answer's runners-up are improbable, and costly to tell apart."""
+SLACK_DEVIATIONS = 2.25
 """How many standard deviations a direction may fall short of its expected score before its group is skipped."""
-MOST_WANTED = 0.5
+FULL_SCAN_SHARE = 0.5
 """A query that needs more than this share of the groups gets a full scan."""
-LEAST_K = 5
+MIN_K = 5
 """A search for fewer labels runs as one for this many, so that its best label is the same."""
 EARLY_STOP_MARGINS = (0.0, 0.05, 0.2, 0.35, 0.5, 0.75, 1.1, 1.6)
 """The margins from which each model's is picked, on held-out examples. The CPU's adaptive search raises its threshold
@@ -51,11 +51,11 @@ SHORT_ROW_RATIO = 0.25
 SAMPLED_ROWS = 4096
 
 # The saved format of a compressed table.
-RADIX = 256
+CENTROIDS = 256
 """The centroids of one stage in one subspace."""
-PART = 16
+SUBSPACE_WIDTH = 16
 """The columns of one subspace."""
-RUN = 16
+ROWS_PER_START = 16
 """The rows that share one entry of `Digits.starts`."""
 
 Nearest = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
@@ -80,9 +80,9 @@ class Digits(NamedTuple):
     """`[rows // 16 + 1]`."""
     offsets: Tensor
     """uint8 `[rows + 1]`. Row r's first stage is at `starts[r // 16] + offsets[r]` in `digits`."""
-    centres: Tensor
+    centroids: Tensor
     """int8 `[stages, subspaces, 256, 16]`: the centroids."""
-    steps: Tensor
+    centroid_scales: Tensor
     """`[stages, subspaces]`: the centroids' scales."""
 
 
@@ -101,7 +101,7 @@ class Weights(NamedTuple):
     """`[labels]`."""
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     """What a kernel's `search` returns."""
 
     log_probs: Tensor
@@ -126,11 +126,11 @@ class Summary(NamedTuple):
     """`[groups, width]` unit vectors."""
     slopes: Tensor
     """What the direction must score for each unit that one of the rows scores; `NO_LABEL` if it is always scored."""
-    ceilings: Tensor
+    max_offsets: Tensor
     """The highest offset."""
-    lengths: Tensor
+    mean_projections: Tensor
     """The rows' mean projection on the direction. With the next two, it estimates a skipped group's probability."""
-    masses: Tensor
+    log_masses: Tensor
     """The logsumexp of the offsets."""
     variances: Tensor
     """The mean squared distance of the rows from their mean."""
@@ -142,9 +142,9 @@ class MemberTerms(NamedTuple):
     """The terms of a `Summary` for each of `[members]` labels or groups, before `aggregate` reduces them."""
 
     slopes: Tensor
-    ceilings: Tensor
-    lengths: Tensor
-    masses: Tensor
+    max_offsets: Tensor
+    mean_projections: Tensor
+    log_masses: Tensor
     variances: Tensor
     early_stop_slopes: Tensor
 
@@ -252,9 +252,9 @@ def _label_terms(stats: _LabelStats, is_long: Tensor, median_cosine: float) -> M
     discounts = (cosines / max(median_cosine, MIN_COSINE)).clamp_max(1)
     return MemberTerms(
         slopes=slopes(cosines * discounts),
-        ceilings=stats.offsets,
-        lengths=cosines * norms,
-        masses=stats.offsets,
+        max_offsets=stats.offsets,
+        mean_projections=cosines * norms,
+        log_masses=stats.offsets,
         variances=(1 - cosines.square()) * norms.square(),
         early_stop_slopes=slopes(cosines),
     )
@@ -267,22 +267,22 @@ def aggregate(directions: Tensor, member_groups: Tensor, terms: MemberTerms) -> 
         result = values.new_zeros(len(directions))
         return result.scatter_reduce_(0, member_groups, values, reduction, include_self=False)
 
-    highest_masses = per_group(terms.masses, "amax")
-    relative_masses = (terms.masses - highest_masses[member_groups]).exp()
-    mean_lengths = per_group(terms.lengths, "mean")
-    squared_distances = terms.variances + (terms.lengths - mean_lengths[member_groups]).square()
+    highest_masses = per_group(terms.log_masses, "amax")
+    relative_masses = (terms.log_masses - highest_masses[member_groups]).exp()
+    mean_lengths = per_group(terms.mean_projections, "mean")
+    squared_distances = terms.variances + (terms.mean_projections - mean_lengths[member_groups]).square()
     return Summary(
         directions=directions,
         slopes=per_group(terms.slopes, "amin"),
-        ceilings=per_group(terms.ceilings, "amax"),
-        lengths=mean_lengths,
-        masses=highest_masses + per_group(relative_masses, "sum").log(),
+        max_offsets=per_group(terms.max_offsets, "amax"),
+        mean_projections=mean_lengths,
+        log_masses=highest_masses + per_group(relative_masses, "sum").log(),
         variances=per_group(squared_distances, "mean"),
         early_stop_slopes=per_group(terms.early_stop_slopes, "amin"),
     )
 
 
-def members(member_groups: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
+def tile_members(member_groups: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
     """Lay out the members of `count` groups in tiles of `size`, so that each group starts a new tile.
 
     Args:
@@ -302,7 +302,7 @@ def members(member_groups: Tensor, count: int, size: int) -> tuple[Tensor, Tenso
     return tiles.view(-1, size).int(), first_tiles
 
 
-def sample_of(rows: Rows) -> Tensor:
+def sample_rows(rows: Rows) -> Tensor:
     """Return a few thousand evenly spaced rows, in fp32."""
     stride = len(rows.bias) // SAMPLED_ROWS + 1
     return rows.read(slice(None, None, stride)).float()

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .reference import NO_LABEL, SHORTEST
+from .reference import MIN_NORM, NO_LABEL
 
 MAX_LOG_ODDS = 30.0
 """The log-odds of being in distribution are clamped to plus or minus this."""
@@ -28,7 +28,7 @@ def mix_uniform(log_probs: Tensor, normalisers: Tensor, features: Tensor, coeffi
             features' log norm, and last `log(num_labels)`.
     """
     intercept, normaliser_slope, norm_slope, log_num_labels = coefficients
-    log_norms = torch.linalg.vector_norm(features.float(), dim=1).clamp_min(SHORTEST).log()
+    log_norms = torch.linalg.vector_norm(features.float(), dim=1).clamp_min(MIN_NORM).log()
     log_odds = intercept + normaliser_slope * normalisers + norm_slope * log_norms
     log_odds = log_odds.clamp(-MAX_LOG_ODDS, MAX_LOG_ODDS)[:, None]
     mixed = F.softplus(log_probs + log_odds + log_num_labels) - log_num_labels - F.softplus(log_odds)

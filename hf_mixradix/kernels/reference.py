@@ -17,7 +17,7 @@ SCALE = 20.0
 # Numerical limits.
 NO_LABEL = -1e30
 """The logit of a masked or missing label. It is finite so that a softmax over nothing else is not NaN."""
-SHORTEST = 1e-5
+MIN_NORM = 1e-5
 """The lower bound on a norm that is divided by, or whose log is taken."""
 TINY = 1e-38
 """The lower bound on a sum of squared gradients that is divided by."""
@@ -36,7 +36,7 @@ CHUNK_LABELS_PER_RESULT = 128
 def project(features: Tensor, centre: Tensor, projection: Tensor, linear: Callable[..., Tensor] = F.linear) -> Tensor:
     """Return the `[n, width]` queries of `[n, hidden]` features: centred, projected and scaled to the norm `SCALE`."""
     projected = linear(features - centre, projection)
-    norms = torch.linalg.vector_norm(projected, dim=-1, keepdim=True).clamp_min(SHORTEST)
+    norms = torch.linalg.vector_norm(projected, dim=-1, keepdim=True).clamp_min(MIN_NORM)
     return projected / (norms / SCALE)
 
 

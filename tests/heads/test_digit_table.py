@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import hf_mixradix as mr
 from hf_mixradix.heads.digit_sizes import compressed_bytes
-from hf_mixradix.heads.tree.digit_table import DigitTable, dealt_passes
+from hf_mixradix.heads.tree.digit_table import DigitTable, allocate_stages
 from hf_mixradix.kernels.cpu import digit_fitting
 from tests.helpers import clustered, tree_state
 
@@ -60,14 +60,14 @@ def test_a_wide_beam_finds_the_digits_that_brute_force_does():
     centres, points = torch.randn(2, 1, 256, 16), torch.randn(40, 1, 16)
     firsts = torch.cdist(points[:, 0], centres[0, 0]).topk(8, largest=False).indices
     sums = centres[0, 0, firsts, None] + centres[1, 0]
-    digits, left = digit_fitting._written(points, torch.full((40,), 2), centres, 8)
+    digits, left = digit_fitting._encode(points, torch.full((40,), 2), centres, 8)
     assert_close(left.norm(dim=2)[:, 0], (points[:, None] - sums).norm(dim=3).amin((1, 2)))
     assert_close(left, points - centres[0, 0, digits[:, 0].long()] - centres[1, 0, digits[:, 1].long()])
 
 
 @pytest.mark.parametrize("bits", [0.5, 1.3, 6])
 def test_passes_follow_importance_and_keep_to_the_mean(bits):
-    passes = dealt_passes(torch.linspace(-3, 3, 1000), bits)
+    passes = allocate_stages(torch.linspace(-3, 3, 1000), bits)
     assert 2 * bits - 0.02 < passes.float().mean() <= 2 * bits
     assert passes.min() >= 1
     assert (passes.diff() >= 0).all()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...heads.digit_sizes import checked_digit_sizes
-from ...heads.tree.digit_table import DigitRows, dealt_passes
+from ...heads.tree.digit_table import DigitRows, allocate_stages
 from .table import NgramTable, hash_table_order
 
 MAX_STORED_IDF = 255
@@ -49,7 +49,7 @@ class CompressedNgrams(NgramTable):
 
         # An n-gram is in exp(-idf) of the texts, but the more it is in, the less it says about each.
         log_importance = 2 * idf.log() - idf / 2 + norms.log()
-        stages = dealt_passes(log_importance, bits)
+        stages = allocate_stages(log_importance, bits)
         rows = DigitRows.fitted(lambda indices: weight[kept[indices]], stages, weight)
 
         compressed = cls(len(table.codes), len(kept), weight.shape[1], rows.sizes)
@@ -76,7 +76,7 @@ class CompressedNgrams(NgramTable):
     def _weight_views(self) -> list[object]:
         from ...kernels.cpu.compiling import view  # Numba takes a while to import.
 
-        return [self.rows.width, self.rows.viewed(), view(self.rows.scale)]
+        return [self.rows.width, self.rows.table_arrays(), view(self.rows.scale)]
 
 
 def new_table(num_characters: int, num_ngrams: int, width: int, digit_sizes: Sequence[int] | None) -> NgramTable:

@@ -129,7 +129,7 @@ def on_gpu(scorer: Scorer) -> DigitKernels | None:
 
 
 def _on_cpu(scorer: Scorer) -> DigitKernels | None:
-    from ...kernels.cpu.digits import Digits  # Numba takes a while to import.
+    from ...kernels.cpu import digits  # Numba takes a while to import.
 
     weights = _stored_weights(scorer)
     if weights is None:
@@ -144,4 +144,4 @@ def _on_cpu(scorer: Scorer) -> DigitKernels | None:
         else:
             levels.append((radix, count, 0, 0, False))
             tables.append(cast(TableLayout, layout).table(level))
-    return cast(DigitKernels, Digits(weights, levels, tables, _rotary_gain(scorer)))
+    return cast(DigitKernels, digits.DigitKernels(weights, levels, tables, _rotary_gain(scorer)))

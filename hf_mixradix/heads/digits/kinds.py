@@ -18,7 +18,7 @@ from ..options import HeadPlan
 from ..scorer import Scorer, Searched, Targets, TopK, cross_entropy
 from ..state import IndexState
 from .compiled import Compiled
-from .rotary import GAIN, rotary_start, turned
+from .rotary import GAIN, rotary_init, rotate
 from .walk import follow, list_all, root, search
 
 
@@ -123,7 +123,7 @@ class Chained(Independent):
         self.offset.zero_()
         scales, shifts = self.moves.chunk(2, dim=1)
         if self.plan.rotary:
-            weight, turns = rotary_start(self.plan)
+            weight, turns = rotary_init(self.plan)
             self.weight.copy_(weight)
             scales.copy_(turns[: len(scales)])
             shifts.zero_()
@@ -143,4 +143,4 @@ class Chained(Independent):
             state = state.gather(1, (picks // radix).unsqueeze(-1).expand(-1, -1, state.shape[-1]))
             picks = picks % radix
         scale, shift = F.embedding(picks, self.moves[self.spans[level]]).chunk(2, dim=-1)
-        return turned(state, scale) + shift if self.plan.rotary else torch.addcmul(shift, state, scale)
+        return rotate(state, scale) + shift if self.plan.rotary else torch.addcmul(shift, state, scale)

@@ -27,7 +27,7 @@ SHORTEST_WAVELENGTH = 11
 """In labels. Shorter ones are used only if there are so few labels that the longer ones run out."""
 
 
-def turned(state: Tensor, rotations: Tensor) -> Tensor:
+def rotate(state: Tensor, rotations: Tensor) -> Tensor:
     """Return the complex product. It is written with real numbers, which every dtype, device and exporter has."""
     real, imaginary = state.chunk(2, dim=-1)
     cos, sin = rotations.chunk(2, dim=-1)
@@ -36,7 +36,7 @@ def turned(state: Tensor, rotations: Tensor) -> Tensor:
     return torch.cat([new_real, new_imaginary], dim=-1)
 
 
-def rotary_start(plan: HeadPlan) -> tuple[Tensor, Tensor]:
+def rotary_init(plan: HeadPlan) -> tuple[Tensor, Tensor]:
     """Return the initial output weights and rotations, both `[digits, width]`.
 
     A grid's components divide the `width / 2` complex numbers between them.

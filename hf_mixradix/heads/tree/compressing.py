@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.bounds import PART, sample_of
+from ...kernels.bounds import SUBSPACE_WIDTH, sample_rows
 from ..digit_sizes import ROUTING_BITS
-from .digit_table import DigitTable, dealt_passes
+from .digit_table import DigitTable, allocate_stages
 from .table import Table
 from .weights import TreeWeights
 
@@ -16,13 +16,13 @@ def compressed_tables(tree: TreeWeights, bits: float) -> tuple[list[DigitTable],
     rows, normalised = tree.rows, tree.plan.options.normalize
     if not all(extreme.isfinite() for table in tree.tables for extreme in table.weight.aminmax()):
         raise ValueError("the head's rows hold NaN or infinite values, so they cannot be compressed")
-    turn = _rotation(F.normalize(sample_of(rows))) if normalised else None
+    turn = _rotation(F.normalize(sample_rows(rows))) if normalised else None
 
     def written(table: Table, importance: Tensor, size: float) -> DigitTable:
         def read(ids: Tensor) -> Tensor:
             return table.read(ids) if turn is None else table.read(ids).float() @ turn
 
-        new = DigitTable.fitted(read, dealt_passes(importance, size), table.weight).train(table.training)
+        new = DigitTable.fitted(read, allocate_stages(importance, size), table.weight).train(table.training)
         new.register_buffer("bias", table.bias.detach().bfloat16())
         return new
 
@@ -35,6 +35,6 @@ def compressed_tables(tree: TreeWeights, bits: float) -> tuple[list[DigitTable],
 
 def _rotation(directions: Tensor) -> Tensor:
     """Return the principal axes of `[n, width]` rows as columns, dealt so that each part has large and small."""
-    axes, parts = torch.linalg.eigh((directions.T @ directions).cpu())[1], -(-directions.shape[1] // PART)
+    axes, parts = torch.linalg.eigh((directions.T @ directions).cpu())[1], -(-directions.shape[1] // SUBSPACE_WIDTH)
     rounds, seats = torch.arange(len(axes)) // parts, torch.arange(len(axes)) % parts
     return axes[:, seats.where(rounds % 2 == 0, parts - 1 - seats).argsort(stable=True)].to(directions.device)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...kernels.bounds import PART, RADIX, RUN, Digits
+from ...kernels.bounds import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
 from ...kernels.devices import is_transformed
 from ...kernels.reference import BLOCK
 from ..digit_sizes import MAX_STAGES
@@ -30,11 +30,11 @@ CPU_CHUNK_WEIGHTS = BLOCK // 16
 GPU_CHUNK_WEIGHTS = BLOCK * 16
 """How many weights `forward` decodes at once."""
 
-STAGES_PER_BIT = PART // 8
+STAGES_PER_BIT = SUBSPACE_WIDTH // 8
 """A stage takes one byte for each subspace."""
 
 
-def dealt_passes(importance: Tensor, bits: float) -> Tensor:
+def allocate_stages(importance: Tensor, bits: float) -> Tensor:
     """Return each row's number of stages, by reverse water-filling, so that a weight gets `bits` on average.
 
     Args:
@@ -72,7 +72,7 @@ class DigitRows(nn.Module):
     """uint8 `[total stages, subspaces]`: the digits, with each row's stages together."""
     starts: Tensor
     offsets: Tensor
-    """Row `r`'s first stage in `weight` is `starts[r // RUN] + offsets[r]`."""
+    """Row `r`'s first stage in `weight` is `starts[r // ROWS_PER_START] + offsets[r]`."""
     centres: Tensor
     """int8 `[max stages, subspaces, 256, 16]`: the codebooks, whose `[max stages, subspaces]` factors are `steps`."""
     scale: Tensor
@@ -82,11 +82,13 @@ class DigitRows(nn.Module):
         nn.Module.__init__(self)  # Not `Table`'s, which a `DigitTable` would reach through `super()`.
         self.width = width
         max_stages, total_stages = sizes
-        num_subspaces = math.ceil(width / PART)
+        num_subspaces = math.ceil(width / SUBSPACE_WIDTH)
         self.register_buffer("weight", torch.zeros(total_stages, num_subspaces, dtype=torch.uint8))
-        self.register_buffer("starts", torch.arange(0, rows + 1, RUN, dtype=torch.int32))
-        self.register_buffer("offsets", (torch.arange(rows + 1) % RUN).byte())
-        self.register_buffer("centres", torch.zeros(max_stages, num_subspaces, RADIX, PART, dtype=torch.int8))
+        self.register_buffer("starts", torch.arange(0, rows + 1, ROWS_PER_START, dtype=torch.int32))
+        self.register_buffer("offsets", (torch.arange(rows + 1) % ROWS_PER_START).byte())
+        self.register_buffer(
+            "centres", torch.zeros(max_stages, num_subspaces, CENTROIDS, SUBSPACE_WIDTH, dtype=torch.int8)
+        )
         self.register_buffer("scale", torch.zeros(rows, 1, dtype=torch.bfloat16))
         # Transformers finds a model's device and dtype from its parameters, and n-grams have no others.
         self.steps = nn.Parameter(torch.zeros(max_stages, num_subspaces), requires_grad=False)
@@ -147,7 +149,7 @@ class DigitRows(nn.Module):
 
         from ...kernels.cpu.tables import read_digits
 
-        rows = read_digits(self.viewed(), ids.flatten(), scales.flatten(), self.width)
+        rows = read_digits(self.table_arrays(), ids.flatten(), scales.flatten(), self.width)
         return rows.view(*ids.shape, self.width).to(scales.dtype)
 
     def _decode_in_torch(self, ids: Tensor, scales: Tensor) -> Tensor:
@@ -156,7 +158,7 @@ class DigitRows(nn.Module):
         ends = self._first_stages(ids + 1)
         total_stages, num_subspaces = self.weight.shape
         # A stage's codebooks are read as one table of `subspaces * 256` centroids.
-        codebook_starts = RADIX * torch.arange(num_subspaces, device=ids.device)
+        codebook_starts = CENTROIDS * torch.arange(num_subspaces, device=ids.device)
         rows = scales.new_zeros(())
         for stage in range(len(self.centres)):
             positions = firsts + stage
@@ -168,16 +170,16 @@ class DigitRows(nn.Module):
         return rows[..., : self.width] * scales
 
     def _first_stages(self, ids: Tensor) -> Tensor:
-        return self.starts[ids // RUN].long() + self.offsets[ids].long()
+        return self.starts[ids // ROWS_PER_START].long() + self.offsets[ids].long()
 
-    def viewed(self) -> Digits:
+    def table_arrays(self) -> Digits:
         """Return NumPy views for the CPU's kernels. They are cached, since checking them costs more than a few rows."""
-        from ...kernels.cpu.tables import viewed
+        from ...kernels.cpu.tables import table_arrays
 
         stamps = [_stamp(tensor) for tensor in self.digits]
         cached = _cached_views.get(self)
         if cached is None or cached[0] != stamps:
-            cached = (stamps, viewed(self.digits))
+            cached = (stamps, table_arrays(self.digits))
             _cached_views[self] = cached
         return cached[1]
 

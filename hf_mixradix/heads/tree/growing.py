@@ -13,7 +13,7 @@ from ..fitted import Fitted
 from ..head import MixedRadixClassificationHead
 from ..initialise import class_sums
 from ..state import IndexState
-from .routing import start_routing
+from .routing import init_routing
 from .tree import Tree
 
 NEAR_GROUPS = 4
@@ -92,7 +92,7 @@ def with_more_labels(
     index, search = tree.state.index, fitted.search and fitted.search._replace(early_stop=0)
     if grown.plan.routed and not plan.routed:
         everyone = new.layout.prefixes(torch.arange(old + count, device=rows.device))
-        start_routing(new.tables[:-1], new.rows, everyone, unit=plan.options.normalize)
+        init_routing(new.tables[:-1], new.rows, everyone, unit=plan.options.normalize)
         index = IndexState.STALE if head.is_placed else index  # This routing has not been measured.
         search = None
     new.state.declare(index, tree.state.is_trained)

@@ -169,7 +169,7 @@ def text_loss(queries: Tensor, labels: Tensor, weights: Tensor, text_labels: Ten
     return TEXT_WEIGHT * (positive_weights * losses).sum() * weights.sum() / positive_weights.sum().clamp_min(1e-9)
 
 
-def without_own(candidates: Tensor, labels: Tensor, digits: Tensor, radix: int) -> Tensor:
+def hard_negatives(candidates: Tensor, labels: Tensor, digits: Tensor, radix: int) -> Tensor:
     """Return the hard negatives: `[n, beam * radix]` candidates, with -1 in place of each example's own labels.
 
     Args:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.ood import mix_uniform
-from ...kernels.reference import NO_LABEL, SHORTEST
+from ...kernels.reference import MIN_NORM, NO_LABEL
 from ..fitted import OodWeights
 from .tree import Tree
 
@@ -63,7 +63,7 @@ def _scale(tree: Tree, factor: float, shift: float = 0.0) -> None:
 def _fit_softmax(tree: Tree, features: Tensor, logits: Tensor, top: Tensor, right: Tensor) -> None:
     """Scale the rows, and set the doubt, so that the top label's probability says best whether it is `right`."""
     gaps, shares = _rivals(tree, features, logits, top)
-    lengths, log_count = features.float().norm(dim=1).clamp_min(SHORTEST).log(), math.log(tree.live.sum())
+    lengths, log_count = features.float().norm(dim=1).clamp_min(MIN_NORM).log(), math.log(tree.live.sum())
 
     def parts(values: Tensor) -> tuple[Tensor, Tensor, Any]:
         log_probs = -F.softplus((values[0].exp() * gaps + shares).logsumexp(1))

@@ -25,7 +25,7 @@ START_SHARPNESS = 3.0
 """The student's logits start at this many times the teacher's scale."""
 
 
-def start_routing(routing: Sequence[Table], rows: Table, prefixes: Sequence[Tensor], unit: bool) -> None:
+def init_routing(routing: Sequence[Table], rows: Table, prefixes: Sequence[Tensor], unit: bool) -> None:
     """Set each prefix's row and bias to the mean of its labels'. A prefix whose labels were all removed is masked.
 
     Args:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.bounds import EARLY_STOP_MARGINS, LEAST_K, Found, Weights
+from ...kernels.bounds import EARLY_STOP_MARGINS, MIN_K, SearchResult, Weights
 from ...kernels.devices import gpu_kernels, is_transformed
 from ...kernels.ood import mix_uniform
 from ...kernels.reference import BLOCK, exact_topk, joined
@@ -36,7 +36,7 @@ class Best(NamedTuple):
 class SearchIndex(Protocol):
     """What a kernel builds from one revision of a tree's rows. It is never saved."""
 
-    def search(self, features: Tensor, k: int, full_scan: bool, mask: Any, early_stop: float, /) -> Found: ...
+    def search(self, features: Tensor, k: int, full_scan: bool, mask: Any, early_stop: float, /) -> SearchResult: ...
 
 
 class Tree(TreeWeights):
@@ -184,7 +184,7 @@ class Tree(TreeWeights):
         scan = method is Method.FULL_SCAN
         small = method is Method.SMALL
         settings = state.current.search
-        was_measured = settings is not None and k <= LEAST_K and mask is None
+        was_measured = settings is not None and k <= MIN_K and mask is None
         margin = EARLY_STOP_MARGINS[settings.early_stop] if settings and was_measured else 0.0
         result = state.cached(small, self._build_index, small).search(features, k, scan, mask, margin)
         if result.saw_edit:  # Through memory that the weights share with something else, such as a NumPy array.
@@ -210,13 +210,13 @@ class Tree(TreeWeights):
             return gpu_kernels().GroupSearch(rows, groups, weights)
         # Numba takes a while to import.
         if small:
-            from ...kernels.cpu.exact import Scores
+            from ...kernels.cpu.exact import ExactSearch
 
-            return Scores(weights)
-        from ...kernels.cpu.prefilter import Prefilter
+            return ExactSearch(weights)
+        from ...kernels.cpu.prefilter import IndexedSearch
 
         typical_query = self.centre.new_zeros(self.plan.width) if is_normalised else self.centre
-        return Prefilter(rows, self.placement.even_groups(), typical_query.float(), weights)
+        return IndexedSearch(rows, self.placement.even_groups(), typical_query.float(), weights)
 
 
 @functools.cache

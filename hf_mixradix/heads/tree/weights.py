@@ -17,7 +17,7 @@ from ...kernels.ood import mix_uniform
 from ...kernels.products import linear
 from ...kernels.reference import BLOCK, NO_LABEL, SCALE, exact_topk, project
 from ..fitted import Fitted
-from ..initialise import class_sums, discriminant, mean_feature, prior, projection_size, row_length
+from ..initialise import class_sums, discriminant, initial_projection_norm, initial_row_norm, mean_feature, prior
 from ..labels import require
 from ..layout import TableLayout
 from ..limits import MAX_SCORES, check_size
@@ -28,7 +28,7 @@ from . import objective
 from .digit_table import DigitTable
 from .index import candidates
 from .odds import Odds
-from .routing import distil_routing, start_routing
+from .routing import distil_routing, init_routing
 from .table import Int8Table, Table
 
 START_DEVIATION = 0.02 / SCALE
@@ -96,7 +96,7 @@ class TreeWeights(Scorer):
         if self.plan.options.normalize:
             rows, columns = self.projection.shape
             basis = torch.eye(rows) if rows == columns else torch.linalg.qr(torch.randn(columns, rows).float())[0].T
-            self.projection.copy_(basis * projection_size(self.plan.num_labels))
+            self.projection.copy_(basis * initial_projection_norm(self.plan.num_labels))
         self.centre.zero_()
         if self.plan.multi_label:
             self.odds.start(math.log(self.plan.num_labels))
@@ -208,7 +208,7 @@ class TreeWeights(Scorer):
     def _candidate_set_losses(self, queries: Tensor, targets: Targets) -> Tensor:
         labels, weights, negatives = targets.labels.clamp_min(-1), targets.weights, self.plan.sampled_negatives
         found, ids = candidates(self.placement, self.tables[:-1], queries, objective.TRAINING_BEAM), labels.clamp_min(0)
-        rivals = objective.without_own(found.labels, labels, self.layout.digits(ids)[..., -1], self.plan.radices[0])
+        rivals = objective.hard_negatives(found.labels, labels, self.layout.digits(ids)[..., -1], self.plan.radices[0])
         logits, others = objective.candidate_logits(self.rows, queries, torch.cat([rivals, labels], 1), negatives)
         hard, own = logits.split([rivals.shape[1], labels.shape[1]], 1)
         last = objective.set_losses(self.odds, own, weights, (hard, 1), (others, negatives.stop / len(negatives)))
@@ -237,7 +237,7 @@ class TreeWeights(Scorer):
             self.placement.place(cluster_codes(vectors, self.layout.code))
         if plan.routed:
             prefixes = self.layout.prefixes(torch.arange(plan.num_labels, device=rows.weight.device))
-            start_routing(self.tables[:-1], rows, prefixes, unit=restart)
+            init_routing(self.tables[:-1], rows, prefixes, unit=restart)
             if not restart:
                 self._fit_routing(features)
         self.state.declare(IndexState.FRESH, is_trained=not restart)
@@ -248,12 +248,12 @@ class TreeWeights(Scorer):
         self.centre.copy_(mean_feature(features))
         projection = discriminant(features, labels, self.centre.float(), self.plan.width)
         self.projection.copy_(
-            projection * projection_size(self.plan.num_labels) * self.plan.width**0.5 / projection.norm()
+            projection * initial_projection_norm(self.plan.num_labels) * self.plan.width**0.5 / projection.norm()
         )
         sums = class_sums(
             features, labels, lambda x: self.queries(x.to(rows.dtype)), len(rows), rows.shape[1], rows.device
         )
-        rows.copy_(F.normalize(sums, out=sums).mul_(row_length(len(rows))))
+        rows.copy_(F.normalize(sums, out=sums).mul_(initial_row_norm(len(rows))))
         biases = prior(labels.bincount(minlength=len(rows)) if counts is None else counts).to(rows.device)
         self.rows.bias.copy_(biases.masked_fill(~self.live, NO_LABEL))
         if self.plan.multi_label:

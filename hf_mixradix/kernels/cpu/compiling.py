@@ -63,7 +63,7 @@ def inlined(function: Callable[..., object]) -> Kernel:
     return numba.njit(function, forceinline=True, **_HELPER_OPTIONS)
 
 
-def called(function: Callable[..., object]) -> Kernel:
+def not_inlined(function: Callable[..., object]) -> Kernel:
     """Like `inlined`, for a helper that is too large to copy to each place that uses it."""
     return numba.njit(function, **_HELPER_OPTIONS)
 
@@ -104,7 +104,7 @@ def in_threads(kernel: Callable[..., None], parts: Sequence[Array], *shared: Any
 
 
 def view(tensor: Tensor) -> Array:
-    """Return an array that shares a contiguous tensor's memory. Read 16-bit floats from it with `number`."""
+    """Return an array that shares a contiguous tensor's memory. Read 16-bit floats from it with `as_float32`."""
     dtype = _BIT_PATTERN_DTYPES.get(tensor.dtype, tensor.dtype)
     # Unlike `numpy()`, this leaves the storage resizable, as FSDP needs it.
     array = np.from_dlpack(tensor.detach().contiguous().view(dtype))
@@ -123,13 +123,13 @@ def aligned(*shape: int, dtype: DTypeLike = float32) -> Array:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def number(stored: float) -> float32:
+def as_float32(stored: float) -> float32:
     """Return an entry of a `view` as a float32."""
     raise TypeError("only a kernel can call this")
 
 
-@overload(number)
-def _number_by_type(stored: Any) -> Callable[..., float32]:
+@overload(as_float32)
+def _as_float32_by_type(stored: Any) -> Callable[..., float32]:
     # Numba wants the same annotation on `stored` here, where it is a type, and below, where it is a value.
     def from_bfloat16(stored: Any) -> float32:
         return np.int32(stored << 16).view(float32)
@@ -155,5 +155,5 @@ def dot(matrix: Array, row: int, vectors: Array, vector: int) -> float32:
     """Return `matrix[row] @ vectors[vector]`, for a `view` of any dtype and float32 vectors."""
     result = float32(0)
     for column in range(matrix.shape[1]):
-        result += number(matrix[row, column]) * vectors[vector, column]
+        result += as_float32(matrix[row, column]) * vectors[vector, column]
     return result

@@ -15,16 +15,16 @@ import torch.nn.functional as F
 from numpy import float32
 from torch import Tensor
 
-from ..bounds import PART, RADIX, RUN, Digits
+from ..bounds import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
 from ..reference import BLOCK
-from .compiling import Array, called, compiled, in_threads, view
-from .heap import sift
+from .compiling import Array, compiled, in_threads, not_inlined, view
+from .heap import replace_min
 from .simd import LANES, above, count_bits, first_bit, load, store, total
 
 INT8_MAX = 127
 
 # Chosen by hand.
-TRAINING_ROWS = 64 * RADIX
+TRAINING_ROWS = 64 * CENTROIDS
 """How many rows each stage's centroids are fitted on."""
 STAGE_ITERATIONS = 2
 """K-means iterations for each stage by itself."""
@@ -64,15 +64,15 @@ def fit_digits(read: Callable[[Tensor], Tensor], width: int, stages: Tensor) -> 
     for ids in torch.arange(len(stages)).split(chunk_rows):
         rows = read(ids)
         points = _unit_subvectors(rows)
-        padded_codes, residuals = _written(points, stages[ids], rounded_centroids, FINAL_BEAM)
+        padded_codes, residuals = _encode(points, stages[ids], rounded_centroids, FINAL_BEAM)
         has_stage = torch.arange(max_stages) < stages[ids, None]
         codes[starts[ids[0]] : starts[ids[-1] + 1]] = padded_codes[has_stage]
         # The queries that a row wins point along it, so its scale is chosen to leave no error in that direction.
         alignment = (points * (points - residuals)).sum((1, 2))
         scales[ids, 0] = rows.norm(dim=1) / alignment.clamp_min(MIN_ALIGNMENT)
 
-    run_starts = starts[::RUN]
-    offsets = starts - run_starts.repeat_interleave(RUN)[: len(starts)]
+    run_starts = starts[::ROWS_PER_START]
+    offsets = starts - run_starts.repeat_interleave(ROWS_PER_START)[: len(starts)]
     return Digits(codes, run_starts.int(), offsets.byte(), int8_centroids, centroid_scales.flatten(1)), scales
 
 
@@ -86,18 +86,18 @@ def _training_sample(stages: Tensor) -> Tensor:
 
 def _unit_subvectors(rows: Tensor) -> Tensor:
     """Normalise `[n, width]` rows, and split them into `[n, subspaces, 16]`, padded with zeros."""
-    padded = F.pad(F.normalize(rows), (0, -rows.shape[1] % PART))
-    return padded.view(len(rows), padded.shape[1] // PART, PART)
+    padded = F.pad(F.normalize(rows), (0, -rows.shape[1] % SUBSPACE_WIDTH))
+    return padded.view(len(rows), padded.shape[1] // SUBSPACE_WIDTH, SUBSPACE_WIDTH)
 
 
 def _fit_centroids(points: Tensor, stages: Tensor) -> Tensor:
     """Return `[max stages, subspaces, 256, 16]` centroids for `[n, subspaces, 16]` points that are in random order."""
-    centroids = torch.empty(int(stages.max()), points.shape[1], RADIX, PART)
+    centroids = torch.empty(int(stages.max()), points.shape[1], CENTROIDS, SUBSPACE_WIDTH)
     residuals = points.clone()
     for stage, stage_centroids in enumerate(centroids.split(1)):
         ids = (stages > stage).nonzero()[:, 0]
         # A point that seeded a centroid has a small residual, so each stage is seeded from other points.
-        seeds = ids[torch.arange(stage * RADIX, (stage + 1) * RADIX) % len(ids)]
+        seeds = ids[torch.arange(stage * CENTROIDS, (stage + 1) * CENTROIDS) % len(ids)]
         stage_centroids[0] = residuals[seeds].transpose(0, 1) / 2
         one_stage = torch.ones_like(ids)
         for _ in range(STAGE_ITERATIONS):
@@ -112,14 +112,14 @@ def _fit_centroids(points: Tensor, stages: Tensor) -> Tensor:
 
 def _kmeans_iteration(centroids: Tensor, points: Tensor, stages: Tensor, beam: int, relaxation: float) -> Tensor:
     """Encode the points, update the centroids in place, and return the new residuals."""
-    codes, residuals = _written(points, stages, centroids, beam)
+    codes, residuals = _encode(points, stages, centroids, beam)
     subspaces = np.arange(points.shape[1])
     shared = view(centroids), view(residuals), view(codes), view(stages), relaxation
     in_threads(_update_centroids, (subspaces,), *shared, microseconds=codes.numel() / CODES_UPDATED_PER_MICROSECOND)
     return residuals
 
 
-def _written(points: Tensor, stages: Tensor, centroids: Tensor, beam: int) -> tuple[Tensor, Tensor]:
+def _encode(points: Tensor, stages: Tensor, centroids: Tensor, beam: int) -> tuple[Tensor, Tensor]:
     """Encode `[n, subspaces, 16]` points, and return their `[n, max stages, subspaces]` codes and their residuals."""
     codes = torch.empty(len(points), *centroids.shape[:2], dtype=torch.uint8)
     residuals = points.clone()
@@ -139,26 +139,26 @@ def _update_centroids(
     num_subspaces = residuals.shape[1]
     for subspace in subspaces:
         for stage in range(len(centroids)):
-            shifts = np.zeros((RADIX, PART), float32)
-            counts = np.zeros(RADIX, float32)
+            shifts = np.zeros((CENTROIDS, SUBSPACE_WIDTH), float32)
+            counts = np.zeros(CENTROIDS, float32)
             rows = (stages > stage).nonzero()[0]
             for row in rows:
                 code = codes[row, stage, subspace]
-                residual_at = (row * num_subspaces + subspace) * PART
-                store(shifts, code * PART, load(shifts, code * PART) + load(residuals, residual_at))
+                residual_at = (row * num_subspaces + subspace) * SUBSPACE_WIDTH
+                store(shifts, code * SUBSPACE_WIDTH, load(shifts, code * SUBSPACE_WIDTH) + load(residuals, residual_at))
                 counts[code] += 1
-            for code in range(RADIX):
-                shift = load(shifts, code * PART) * (relaxation / max(counts[code], 1))
-                store(shifts, code * PART, shift)
-                centroid_at = ((stage * num_subspaces + subspace) * RADIX + code) * PART
-                store(centroids, centroid_at, load(centroids, centroid_at) + load(shifts, code * PART))
+            for code in range(CENTROIDS):
+                shift = load(shifts, code * SUBSPACE_WIDTH) * (relaxation / max(counts[code], 1))
+                store(shifts, code * SUBSPACE_WIDTH, shift)
+                centroid_at = ((stage * num_subspaces + subspace) * CENTROIDS + code) * SUBSPACE_WIDTH
+                store(centroids, centroid_at, load(centroids, centroid_at) + load(shifts, code * SUBSPACE_WIDTH))
             for row in rows:
-                shift = load(shifts, codes[row, stage, subspace] * PART)
-                residual_at = (row * num_subspaces + subspace) * PART
+                shift = load(shifts, codes[row, stage, subspace] * SUBSPACE_WIDTH)
+                residual_at = (row * num_subspaces + subspace) * SUBSPACE_WIDTH
                 store(residuals, residual_at, load(residuals, residual_at) - shift)
 
 
-@called
+@not_inlined
 def _score_centroids(residuals: Array, augmented: Array, scores: Array, lanes: Array, num_kept: int) -> float32:
     """Score each residual against each centroid, and return a threshold that at least `num_kept` scores exceed.
 
@@ -170,16 +170,16 @@ def _score_centroids(residuals: Array, augmented: Array, scores: Array, lanes: A
     """
     lane_maxima = load(augmented, 0) * float32(0) - float32(np.inf)
     for entry in range(len(residuals)):
-        residual = load(residuals, entry * PART)
+        residual = load(residuals, entry * SUBSPACE_WIDTH)
         half_square = total(residual * residual) / float32(2)
-        for code in range(0, RADIX, 2 * LANES):  # Two independent sums hide the latency of each other's additions.
-            low = load(augmented, PART * RADIX + code) - half_square
-            high = load(augmented, PART * RADIX + code + LANES) - half_square
-            for column in range(PART):
-                low = low + load(augmented, column * RADIX + code) * residuals[entry, column]
-                high = high + load(augmented, column * RADIX + code + LANES) * residuals[entry, column]
-            store(scores, entry * RADIX + code, low)
-            store(scores, entry * RADIX + code + LANES, high)
+        for code in range(0, CENTROIDS, 2 * LANES):  # Two independent sums hide the latency of each other's additions.
+            low = load(augmented, SUBSPACE_WIDTH * CENTROIDS + code) - half_square
+            high = load(augmented, SUBSPACE_WIDTH * CENTROIDS + code + LANES) - half_square
+            for column in range(SUBSPACE_WIDTH):
+                low = low + load(augmented, column * CENTROIDS + code) * residuals[entry, column]
+                high = high + load(augmented, column * CENTROIDS + code + LANES) * residuals[entry, column]
+            store(scores, entry * CENTROIDS + code, low)
+            store(scores, entry * CENTROIDS + code + LANES, high)
             lane_maxima = max(lane_maxima, max(low, high))
 
     store(lanes, 0, lane_maxima)
@@ -196,14 +196,14 @@ def _beam_encode(residuals: Array, stages: Array, codes: Array, centroids: Array
     """Choose each subspace's codes by a beam search over the stages. `residuals` holds the points on entry."""
     max_stages = len(centroids)
     num_subspaces = residuals.shape[1]
-    scores = np.empty(beam * RADIX, float32)
+    scores = np.empty(beam * CENTROIDS, float32)
     lanes = np.empty(LANES, float32)
     beam_scores = np.empty((max_stages, beam), float32)  # A min-heap for each stage.
-    beam_residuals = np.empty((max_stages + 1, beam, PART), float32)
-    back_pointers = np.zeros((max_stages, beam), np.int64)  # Each is `parent entry * RADIX + code`.
+    beam_residuals = np.empty((max_stages + 1, beam, SUBSPACE_WIDTH), float32)
+    back_pointers = np.zeros((max_stages, beam), np.int64)  # Each is `parent entry * CENTROIDS + code`.
     for subspace in range(num_subspaces):
         for row in range(len(residuals)):
-            residual_at = (row * num_subspaces + subspace) * PART
+            residual_at = (row * num_subspaces + subspace) * SUBSPACE_WIDTH
             store(beam_residuals, 0, load(residuals, residual_at))
             beam_size = 1
             for stage in range(stages[row]):
@@ -212,24 +212,24 @@ def _beam_encode(residuals: Array, stages: Array, codes: Array, centroids: Array
                 threshold = _score_centroids(parents, augmented[stage, subspace], scores, lanes, num_kept)
 
                 beam_scores[stage] = -np.inf
-                for start in range(0, beam_size * RADIX, LANES):
+                for start in range(0, beam_size * CENTROIDS, LANES):
                     passing = above(load(scores, start), threshold)
                     while passing:
                         candidate = start + first_bit(passing)
                         passing &= passing - 1  # Clears that bit.
                         if scores[candidate] > beam_scores[stage, 0]:
-                            sift(beam_scores, back_pointers, stage, num_kept, scores[candidate], candidate)
+                            replace_min(beam_scores, back_pointers, stage, num_kept, scores[candidate], candidate)
 
                 for entry in range(num_kept):
-                    parent, code = divmod(back_pointers[stage, entry], RADIX)
-                    centroid = load(centroids, ((stage * num_subspaces + subspace) * RADIX + code) * PART)
-                    parent_residual = load(beam_residuals, (stage * beam + parent) * PART)
-                    store(beam_residuals, ((stage + 1) * beam + entry) * PART, parent_residual - centroid)
+                    parent, code = divmod(back_pointers[stage, entry], CENTROIDS)
+                    centroid = load(centroids, ((stage * num_subspaces + subspace) * CENTROIDS + code) * SUBSPACE_WIDTH)
+                    parent_residual = load(beam_residuals, (stage * beam + parent) * SUBSPACE_WIDTH)
+                    store(beam_residuals, ((stage + 1) * beam + entry) * SUBSPACE_WIDTH, parent_residual - centroid)
                 beam_size = num_kept
 
             # The last stage kept only the best entry. Follow it back to the first stage.
-            store(residuals, residual_at, load(beam_residuals, stages[row] * beam * PART))
+            store(residuals, residual_at, load(beam_residuals, stages[row] * beam * SUBSPACE_WIDTH))
             entry = 0
             for stage in range(stages[row] - 1, -1, -1):
-                entry, code = divmod(back_pointers[stage, entry], RADIX)
+                entry, code = divmod(back_pointers[stage, entry], CENTROIDS)
                 codes[row, stage, subspace] = code

@@ -31,7 +31,7 @@ TABLE_ADDRESS = 6
 NUM_FIELDS = 7
 
 Decoder = tuple[Array, Array, Array, Array, float]
-"""The weight, bias, moves, levels and gain; see `digits.Digits`."""
+"""The weight, bias, moves, levels and gain; see `digits.DigitKernels`."""
 
 
 @intrinsic

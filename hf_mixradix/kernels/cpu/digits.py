@@ -33,7 +33,7 @@ PREFIXES_SCORED_PER_LEVEL = 8
 DIGITS_SAMPLED_PER_MICROSECOND = 10
 
 
-class Digits:
+class DigitKernels:
     """The kernels of one digit head. They read its tensors in place if those are contiguous and fp32.
 
     Args:

@@ -10,13 +10,13 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from ..bounds import Found, Weights
-from ..reference import NO_LABEL, SCALE, SHORTEST
-from .compiling import Array, aligned, called, dot, in_threads, inlined, lean, number, view
+from ..bounds import SearchResult, Weights
+from ..reference import MIN_NORM, NO_LABEL, SCALE
+from .compiling import Array, aligned, as_float32, dot, in_threads, inlined, lean, not_inlined, view
 from .heap import offer, sort
 from .search_data import EDITED, SearchIndex, WeightArrays, Workspace
 from .simd import LANES, exp, load, total
-from .tables import DigitArrays, by_table_type, row_dot, viewed
+from .tables import DigitArrays, by_table_type, row_dot, table_arrays
 
 # Chosen by hand.
 BATCH_SIZE = 16
@@ -44,11 +44,11 @@ class ExactWorkspace(NamedTuple):
     """One heap, `[1, k]`."""
 
 
-class Scores:
+class ExactSearch:
     """A tree's exact top labels, from its own weights. A subclass runs another kernel with the same arguments."""
 
     def __init__(self, weights: Weights) -> None:
-        self.weights = WeightArrays(*map(viewed, weights))
+        self.weights = WeightArrays(*map(table_arrays, weights))
         self.width = len(weights.projection) if len(weights.projection) else len(weights.centre)
         self.kernel = _score_all
         self.index: SearchIndex | None = None
@@ -58,7 +58,7 @@ class Scores:
 
     def search(
         self, features: Tensor, k: int, full_scan: bool, mask: Tensor | None = None, early_stop_margin: float = 0.0
-    ) -> Found:
+    ) -> SearchResult:
         """Return the best `k` labels for `[n, hidden]` features.
 
         Args:
@@ -95,8 +95,8 @@ class Scores:
 
         results = torch.from_numpy(log_probs), torch.from_numpy(labels), torch.from_numpy(normalisers)
         if not any(statuses.data):
-            return Found(*results)
-        return Found(*results, unfinished=torch.from_numpy(statuses.nonzero()[0]), saw_edit=EDITED in statuses)
+            return SearchResult(*results)
+        return SearchResult(*results, unfinished=torch.from_numpy(statuses.nonzero()[0]), saw_edit=EDITED in statuses)
 
     def run(
         self,
@@ -167,7 +167,7 @@ class Scores:
         return products / PRODUCTS_PER_MICROSECOND
 
 
-@called
+@not_inlined
 def _multiply_dense(matrix: Array, vectors: Array, count: int, out: Array) -> None:
     """Write `vectors[:count] @ matrix.T` to `out`.
 
@@ -184,10 +184,10 @@ def _multiply_dense(matrix: Array, vectors: Array, count: int, out: Array) -> No
             sum_au = sum_bu = sum_cu = sum_du = float32(0)
             sum_av = sum_bv = sum_cv = sum_dv = float32(0)
             for column in range(matrix.shape[1]):
-                weight_a = number(matrix[a, column])
-                weight_b = number(matrix[b, column])
-                weight_c = number(matrix[c, column])
-                weight_d = number(matrix[d, column])
+                weight_a = as_float32(matrix[a, column])
+                weight_b = as_float32(matrix[b, column])
+                weight_c = as_float32(matrix[c, column])
+                weight_d = as_float32(matrix[d, column])
                 value_u = vectors[u, column]
                 value_v = vectors[v, column]
                 sum_au += weight_a * value_u
@@ -202,7 +202,7 @@ def _multiply_dense(matrix: Array, vectors: Array, count: int, out: Array) -> No
             out[u, a], out[u, b], out[u, c], out[u, d] = sum_au, sum_bu, sum_cu, sum_du
 
 
-@called
+@not_inlined
 def _multiply_digits(table: DigitArrays, vectors: Array, count: int, out: Array) -> None:
     for row in range(len(table.offsets) - 1):
         for vector in range(count):
@@ -212,14 +212,14 @@ def _multiply_digits(table: DigitArrays, vectors: Array, count: int, out: Array)
 _multiply_rows = by_table_type(_multiply_dense, _multiply_digits)
 
 
-@called
+@not_inlined
 def project(features: Array, weights: WeightArrays, centred: Array, queries: Array) -> None:
     """Write `reference.project` of the features to `queries`, or a copy if there is no projection."""
     has_projection = len(weights.projection) > 0
     for example in range(len(features)):
         for column in range(features.shape[1]):
             if has_projection:
-                centred[example, column] = features[example, column] - number(weights.centre[column])
+                centred[example, column] = features[example, column] - as_float32(weights.centre[column])
             else:
                 queries[example, column] = features[example, column]
     if not has_projection:
@@ -227,7 +227,7 @@ def project(features: Array, weights: WeightArrays, centred: Array, queries: Arr
     _multiply_dense(weights.projection, centred, len(features), queries)
     for example in range(len(features)):
         norm = math.sqrt(dot(queries, example, queries, example))
-        factor = float32(SCALE / max(norm, SHORTEST))
+        factor = float32(SCALE / max(norm, MIN_NORM))
         for column in range(queries.shape[1]):
             queries[example, column] *= factor
 
@@ -235,11 +235,11 @@ def project(features: Array, weights: WeightArrays, centred: Array, queries: Arr
 @inlined
 def logit(product: float32, weights: WeightArrays, label: int) -> float32:
     """Return a label's logit, given the product of its stored row with a query."""
-    scale = number(weights.scales[label, 0]) if len(weights.scales) else float32(1)
-    return product * scale + number(weights.bias[label])
+    scale = as_float32(weights.scales[label, 0]) if len(weights.scales) else float32(1)
+    return product * scale + as_float32(weights.bias[label])
 
 
-@called
+@not_inlined
 def write_results(
     top_logits: Array, top_labels: Array, heap: int, normaliser: float32, log_probs: Array, labels: Array
 ) -> None:
@@ -278,7 +278,7 @@ def _score_all(
     weights: WeightArrays,
     index: None,
 ) -> None:
-    """Write each example's exact top k and normaliser. `Scores.run` describes the arguments."""
+    """Write each example's exact top k and normaliser. `ExactSearch.run` describes the arguments."""
     label_count = len(weights.bias)
     k = labels.shape[1]
     batch_size = len(work.queries)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from numpy import float32
 from torch import Tensor
 
-from .compiling import Array, aligned, called, inlined
+from .compiling import Array, aligned, inlined, not_inlined
 from .int4_products import COLUMNS_PER_LOOP, tile_products
 from .simd import LANES, store
 
@@ -74,7 +74,7 @@ def quantise_query(query: Array, out: Array) -> tuple[float32, float32, float32]
     return scale, float32(-ZERO_POINT * quantised_sum), float32(math.sqrt(squared_norm))
 
 
-@called
+@not_inlined
 def multiply_tile(tiles: Array, tile: int, queries: Array, examples: Array, out: Array) -> None:
     """Write the products of `tiles[tile]` with `queries[examples]` to `[len(examples), 16]` `out`."""
     # Four queries at a time share the work of unpacking the tile.

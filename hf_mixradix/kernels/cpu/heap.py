@@ -10,7 +10,7 @@ from .simd import Vector, above, first_bit, store
 
 
 @inlined
-def sift(scores: Array, ids: Array, row: int, size: int, score: float32, new_id: int) -> None:
+def replace_min(scores: Array, ids: Array, row: int, size: int, score: float32, new_id: int) -> None:
     """Replace the lowest entry of the heap in the first `size` columns of a row, and sift the new one down."""
     position = 0
     while 2 * position + 1 < size:
@@ -37,7 +37,7 @@ def offer(scores: Array, ids: Array, row: int, vector: Vector, first_id: int, sc
         store(scratch, 0, vector)
     while better_lanes:
         lane = first_bit(better_lanes)
-        sift(scores, ids, row, scores.shape[1], scratch[lane], first_id + lane)
+        replace_min(scores, ids, row, scores.shape[1], scratch[lane], first_id + lane)
         # Drop this lane, and any that no longer beat the heap's lowest.
         better_lanes &= (better_lanes - 1) & above(vector, scores[row, 0])
 
@@ -48,4 +48,4 @@ def sort(scores: Array, ids: Array, row: int) -> None:
     for size in range(scores.shape[1] - 1, 0, -1):
         last_score, last_id = scores[row, size], ids[row, size]
         scores[row, size], ids[row, size] = scores[row, 0], ids[row, 0]
-        sift(scores, ids, row, size, last_score, last_id)
+        replace_min(scores, ids, row, size, last_score, last_id)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..bounds import Digits
 from ..ngrams import KEYS, LONGEST, PAIR_FACTOR, SPACE, WORD_PLACES, WORD_WEIGHT, Vocabulary
-from .compiling import Array, compiled, in_threads, inlined, number, view
+from .compiling import Array, as_float32, compiled, in_threads, inlined, view
 from .rows import PREFETCH_DISTANCE
 from .tables import add_row, prefetch_row
 
@@ -158,7 +158,7 @@ def _featurise(
             row = found[index]
             if _add_to_set(row, seen, set_base):
                 rows[num_rows] = row
-                weights[num_rows] = number(idf[row])
+                weights[num_rows] = as_float32(idf[row])
                 sum_of_squares += weights[num_rows] ** 2
                 num_rows += 1
         target_norm = WORD_WEIGHT if is_words else 1.0
@@ -210,5 +210,5 @@ def _row_sums(
         for index in range(count):
             prefetch_row(table, rows[min(index + PREFETCH_DISTANCE, count - 1)])
             row = rows[index]
-            scale = number(scales[row, 0]) if len(scales) else float32(1)
+            scale = as_float32(scales[row, 0]) if len(scales) else float32(1)
             add_row(table, row, float32(weights[index] * factor * scale), sums, example)

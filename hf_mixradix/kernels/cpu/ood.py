@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..ood import MAX_LOG_ODDS
-from ..reference import NO_LABEL, SHORTEST
+from ..reference import MIN_NORM, NO_LABEL
 from .compiling import Array, compiled, dot
 
 
@@ -28,7 +28,7 @@ def _mix_uniform(
 ) -> None:
     for example in range(len(log_probs)):
         norm = math.sqrt(dot(features, example, features, example))
-        log_norm = math.log(max(norm, SHORTEST))
+        log_norm = math.log(max(norm, MIN_NORM))
         log_odds = intercept + normaliser_slope * normalisers[example] + norm_slope * log_norm
         odds = math.exp(min(max(log_odds, -MAX_LOG_ODDS), MAX_LOG_ODDS))
         for column in range(log_probs.shape[1]):

@@ -10,21 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..bounds import (
-    LEAST_K,
     MIN_COSINE,
+    MIN_K,
     STRAY_COSINE_RATIO,
     MemberTerms,
     Rows,
     Summary,
     Weights,
     aggregate,
-    members,
-    sample_of,
+    sample_rows,
     summarise,
+    tile_members,
 )
 from ..reference import BLOCK, NO_LABEL
 from .compiling import Array, view
-from .exact import ExactWorkspace, Scores
+from .exact import ExactSearch, ExactWorkspace
 from .four_bits import empty_tiles, pack, quantise_rows
 from .kmeans import k_means, nearest
 from .search import search
@@ -55,7 +55,7 @@ SEARCHED_LABELS_PER_MICROSECOND = 20_000
 """Roughly how long an example takes: a fixed time, and more for each label in a full scan or an adaptive search."""
 
 
-class Prefilter(Scores):
+class IndexedSearch(ExactSearch):
     """A tree's search over one version of its rows.
 
     Args:
@@ -77,7 +77,7 @@ class Prefilter(Scores):
     def new_workspace(self, batch: int, k: int, full_scan: bool) -> ExactWorkspace | Workspace:
         if self.index is None:
             return super().new_workspace(batch, k, full_scan)
-        heap_size = k if full_scan else max(k, LEAST_K)
+        heap_size = k if full_scan else max(k, MIN_K)
         return new_workspace(batch, heap_size, self.weights, self.index)
 
     def microseconds(self, full_scan: bool) -> float:
@@ -118,7 +118,7 @@ class _Vectors(NamedTuple):
 
 def _build_index(rows: Rows, groups: Tensor, typical_query: Tensor, weights: Weights) -> SearchIndex | None:
     """Return the index, or None if the weights cannot be quantised: some are not finite, or no label is live."""
-    mean_row = sample_of(rows).mean(0)
+    mean_row = sample_rows(rows).mean(0)
     # Rows with no projection usually get a full scan, for which even groups waste the least room.
     find_nearest = nearest if len(weights.projection) else None
     label_groups, summary = summarise(rows, groups, mean_row, typical_query, find_nearest)
@@ -146,7 +146,7 @@ def _build_index(rows: Rows, groups: Tensor, typical_query: Tensor, weights: Wei
     )
 
     # The largest of n standard normal numbers is about sqrt(2 log n).
-    typical_squared_norm = (summary.lengths.square() + summary.variances).median()
+    typical_squared_norm = (summary.mean_projections.square() + summary.variances).median()
     chance_lead = math.sqrt(2 * math.log(len(label_groups)) * typical_squared_norm)
     padded_spans = F.pad(tiling.child_spans, (0, 0, 0, 1))  # The node -1 has no children.
     return SearchIndex(
@@ -160,7 +160,7 @@ def _build_index(rows: Rows, groups: Tensor, typical_query: Tensor, weights: Wei
         outlier_columns=view(outliers),
         root_tiles=tiling.root_tiles,
         group_count=len(summary.slopes),
-        median_offset=float(summary.ceilings.median()),
+        median_offset=float(summary.max_offsets.median()),
         chance_lead=chance_lead,
     )
 
@@ -178,9 +178,9 @@ def _node_terms(summary: Summary, direction_scales: Tensor) -> Tensor:
         direction_scales,
         1 / summary.slopes.clamp_min(1e-9),
         1 / summary.early_stop_slopes.clamp_min(1e-9),
-        summary.ceilings.where(summary.slopes > 0, always_visited),
-        summary.lengths,
-        summary.masses,
+        summary.max_offsets.where(summary.slopes > 0, always_visited),
+        summary.mean_projections,
+        summary.log_masses,
         summary.variances,
     ]
     terms = torch.stack(columns, 1)
@@ -238,12 +238,12 @@ def _arrange_tiles(groups: Summary, label_groups: Tensor) -> _Tiling:
         summary = groups
         parents = torch.zeros(group_count, dtype=torch.long)
     region_count = len(parents) - group_count
-    nodes, node_starts = members(parents, 1 + region_count, LANES)
+    nodes, node_starts = tile_members(parents, 1 + region_count, LANES)
 
     # The labels' tiles follow the order of their groups among the nodes, so a full scan reads memory in order.
     group_ranks = parents[:group_count].argsort(stable=True).argsort()
     label_ranks = group_ranks[label_groups].where(label_groups >= 0, -1)
-    labels, label_starts = members(label_ranks, group_count, LANES)
+    labels, label_starts = tile_members(label_ranks, group_count, LANES)
 
     group_spans = (label_starts + len(nodes)).unfold(0, 2, 1)[group_ranks]
     region_spans = node_starts.unfold(0, 2, 1)[1:]
@@ -264,14 +264,14 @@ def _add_regions(groups: Summary) -> tuple[Summary, Tensor]:
     in_region = (groups.slopes > 0) & (cosines > min_cosine)
     used, group_regions = clusters[in_region].unique(return_inverse=True)
 
-    squared_norms = (groups.lengths.square() + groups.variances).clamp_min(1e-12)
-    lengths = cosines * groups.lengths
+    squared_norms = (groups.mean_projections.square() + groups.variances).clamp_min(1e-12)
+    lengths = cosines * groups.mean_projections
     slopes = torch.minimum(lengths / squared_norms, REGION_SLOPE_RATIO * cosines * groups.early_stop_slopes)
     terms = MemberTerms(
         slopes=slopes,
-        ceilings=groups.ceilings,
-        lengths=lengths,
-        masses=groups.masses,
+        max_offsets=groups.max_offsets,
+        mean_projections=lengths,
+        log_masses=groups.log_masses,
         variances=squared_norms - lengths.square(),
         early_stop_slopes=slopes,
     )

@@ -10,10 +10,10 @@ import math
 import numpy as np
 from numpy import float32
 
-from .compiling import Array, called, inlined
+from .compiling import Array, inlined, not_inlined
 from .exact import logit
 from .four_bits import quantise_query
-from .heap import sift
+from .heap import replace_min
 from .search_data import (
     BEST_LOWER_BOUND,
     BFLOAT16_TERMS,
@@ -52,7 +52,7 @@ LABELS_PER_RESCORE = 4
 _ERROR_PER_SCALE = ERROR_DEVIATIONS / math.sqrt(12)  # Rounding to an integer has the variance 1 / 12.
 
 
-@called
+@not_inlined
 def start_example(example: int, work: Workspace, index: SearchIndex, label_count: int) -> None:
     """Centre and quantise an example's query, and forget all that was found for it."""
     state = work.state[example]
@@ -82,7 +82,7 @@ def start_example(example: int, work: Workspace, index: SearchIndex, label_count
         work.rejected_mass[example, lane] = 0
 
 
-@called
+@not_inlined
 def add_to_normaliser(score: float32, state: Array) -> None:
     """Add a logit to an example's online logsumexp."""
     if score > state[RUNNING_MAX]:
@@ -92,17 +92,17 @@ def add_to_normaliser(score: float32, state: Array) -> None:
         state[RUNNING_SUM] += math.exp(score - state[RUNNING_MAX])
 
 
-@called
+@not_inlined
 def score_exactly(label: int, example: int, work: Workspace, weights: WeightArrays) -> None:
     """Add a label's exact logit to an example's top k and to its normaliser."""
     product = row_dot(weights.rows, label, work.queries, example)
     score = logit(product, weights, label) - work.state[example, LOGIT_SHIFT]
     if score > work.top_logits[example, 0] and score > NO_SCORE / 2:
-        sift(work.top_logits, work.top_labels, example, work.top_logits.shape[1], score, label)
+        replace_min(work.top_logits, work.top_labels, example, work.top_logits.shape[1], score, label)
     add_to_normaliser(score, work.state[example])
 
 
-@called
+@not_inlined
 def rescore(example: int, work: Workspace, weights: WeightArrays, index: SearchIndex) -> None:
     """Give exact logits to the candidates that may be in the top k, and empty the list of candidates.
 
@@ -143,7 +143,7 @@ def rescore(example: int, work: Workspace, weights: WeightArrays, index: SearchI
     work.counters[example, CANDIDATE_COUNT] = 0
 
 
-@called
+@not_inlined
 def _add_candidates(
     tile: int, lane_mask: int, example: int, work: Workspace, weights: WeightArrays, index: SearchIndex
 ) -> None:
@@ -163,7 +163,7 @@ def _add_candidates(
         work.counters[example, CANDIDATE_COUNT] = candidate + 1
         lower_bound = 2 * approximate - upper_bound
         if lower_bound > work.lower_bounds[example, 0]:
-            sift(work.lower_bounds, work.scratch_ids[1:], example, work.lower_bounds.shape[1], lower_bound, 0)
+            replace_min(work.lower_bounds, work.scratch_ids[1:], example, work.lower_bounds.shape[1], lower_bound, 0)
             work.state[example, BEST_LOWER_BOUND] = max(work.state[example, BEST_LOWER_BOUND], lower_bound)
 
     # The rejected labels' mass is relative to the k-th lower bound, which may have risen.

@@ -8,8 +8,8 @@ import math
 
 from numpy import float32
 
-from ..bounds import DEVIATIONS, LIFT, MOST_WANTED
-from .compiling import CACHE_LINE, Array, called, inlined, lean
+from ..bounds import FULL_SCAN_SHARE, SLACK_DEVIATIONS, THRESHOLD_LIFT
+from .compiling import CACHE_LINE, Array, inlined, lean, not_inlined
 from .exact import project, write_results
 from .four_bits import multiply_tile
 from .int4_products import tile_products
@@ -51,7 +51,7 @@ BEST_FIRST_ROUNDS = 3
 BEST_FIRST_NODES = 8
 """The adaptive search's first rounds visit about this many of the likeliest nodes, which raises the threshold."""
 MANY_GROUPS = 512
-"""Beyond this many, scattered reads are slow, and a query gets a full scan at half of `MOST_WANTED`."""
+"""Beyond this many, scattered reads are slow, and a query gets a full scan at half of `FULL_SCAN_SHARE`."""
 SPARSE_MASK_RATIO = 32
 """A mask that allows under one label in this many has them scored exactly, one by one."""
 
@@ -71,7 +71,7 @@ def _score_nodes(
     std = state[SCORE_STD]
     scores = (products + state[QUERY_CORRECTION]) * load(terms, at + DIRECTION_SCALE * LANES) * state[QUERY_SCALE]
     slope_term = INVERSE_EARLY_STOP_SLOPE if early_stop_margin else INVERSE_SLOPE
-    best_row_scores = max(scores + float32(DEVIATIONS) * std, 0) * load(terms, at + slope_term * LANES)
+    best_row_scores = max(scores + float32(SLACK_DEVIATIONS) * std, 0) * load(terms, at + slope_term * LANES)
     # The logits in a group are taken to be normal, and the mean of their exp is then exp(mean + variance / 2).
     log_masses = load(terms, at + LOG_MASS * LANES) + load(terms, at + VARIANCE * LANES) * (std * std / 2)
     store(nodes, _node_index(position, DIRECTION_SCORE), scores)
@@ -79,7 +79,7 @@ def _score_nodes(
     store(nodes, _node_index(position, NODE_LOG_MASS), scores * load(terms, at + MEAN_LENGTH * LANES) + log_masses)
 
 
-@called
+@not_inlined
 def _choose_nodes(
     nodes: Array, scored_tiles: int, threshold: float, best_first: bool, chosen: Array, scratch: Array
 ) -> int:
@@ -112,7 +112,7 @@ def _choose_nodes(
     return count
 
 
-@called
+@not_inlined
 def _adaptive_search(
     example: int, mask: Array, early_stop_margin: float, work: Workspace, weights: WeightArrays, index: SearchIndex
 ) -> bool:
@@ -136,7 +136,9 @@ def _adaptive_search(
 
     while True:
         kth_bound = work.lower_bounds[example, 0]
-        threshold = kth_bound + min((state[BEST_LOWER_BOUND] - kth_bound) / 2, float32(LIFT) / k * state[SCORE_STD])
+        threshold = kth_bound + min(
+            (state[BEST_LOWER_BOUND] - kth_bound) / 2, float32(THRESHOLD_LIFT) / k * state[SCORE_STD]
+        )
         lead_over_chance = max(0, threshold - index.median_offset - index.chance_lead * state[SCORE_STD])
         threshold += float32(early_stop_margin * lead_over_chance)
         count = _choose_nodes(nodes, scored_tiles, threshold, best_first_rounds > 0, chosen, work.scratch_lanes)
@@ -148,7 +150,7 @@ def _adaptive_search(
             first_child = spans[node_tiles[chosen[i] // LANES], chosen[i] % LANES, 0]
             if first_child >= first_label_tile:
                 visited_groups += 1
-        max_groups = min(MOST_WANTED * index.group_count, max(MOST_WANTED / 2 * index.group_count, MANY_GROUPS))
+        max_groups = min(FULL_SCAN_SHARE * index.group_count, max(FULL_SCAN_SHARE / 2 * index.group_count, MANY_GROUPS))
         if visited_groups > max_groups:
             return False
 
@@ -188,7 +190,7 @@ def _adaptive_search(
     return True
 
 
-@called
+@not_inlined
 def _full_scan(
     examples: Array, masks: Array, mask_ids: Array, work: Workspace, weights: WeightArrays, index: SearchIndex
 ) -> None:
@@ -224,7 +226,7 @@ def search(
     weights: WeightArrays,
     index: SearchIndex,
 ) -> None:
-    """Write each example's top k, normaliser and status. `exact.Scores.run` describes the arguments."""
+    """Write each example's top k, normaliser and status. `exact.ExactSearch.run` describes the arguments."""
     label_count = len(weights.bias)
     examples = work.examples
     batch_size, k = work.top_logits.shape

@@ -13,8 +13,8 @@ from numba.extending import overload
 from numpy import float32
 from torch import Tensor
 
-from ..bounds import PART, RADIX, RUN, Digits
-from .compiling import CACHE_LINE, Array, Kernel, compiled, dot, in_threads, inlined, number, view
+from ..bounds import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
+from .compiling import CACHE_LINE, Array, Kernel, as_float32, compiled, dot, in_threads, inlined, view
 from .simd import Vector, load, load_int8, prefetch, store, total
 
 # Chosen by hand.
@@ -34,7 +34,7 @@ class DigitArrays(NamedTuple):
     centroid_scales: Array
 
 
-def viewed(rows: Tensor | Digits) -> Array | DigitArrays:
+def table_arrays(rows: Tensor | Digits) -> Array | DigitArrays:
     """Return a table as the kernels read it. The memory is shared."""
     if not isinstance(rows, Digits):
         return view(rows)
@@ -46,7 +46,7 @@ def viewed(rows: Tensor | Digits) -> Array | DigitArrays:
 
 def _check_stages(table: DigitArrays) -> None:
     """Refuse a table that would make the kernels read outside its arrays."""
-    first_stages = table.starts.astype(np.int64).repeat(RUN)[: len(table.offsets)] + table.offsets
+    first_stages = table.starts.astype(np.int64).repeat(ROWS_PER_START)[: len(table.offsets)] + table.offsets
     stage_counts = np.diff(first_stages)
     within_digits = first_stages[0] == 0 and first_stages[-1] <= len(table.digits)
     if not (within_digits and 1 <= stage_counts.min() <= stage_counts.max() <= len(table.centroids)):
@@ -75,8 +75,8 @@ def _stages_of(table: DigitArrays, row: int) -> tuple[int, int]:
     """Return where a row's stages start in `table.digits`, and how many it has."""
     this_row = np.uintp(row)
     next_row = np.uintp(row + 1)
-    start = table.starts[this_row // np.uintp(RUN)] + table.offsets[this_row]
-    end = table.starts[next_row // np.uintp(RUN)] + table.offsets[next_row]
+    start = table.starts[this_row // np.uintp(ROWS_PER_START)] + table.offsets[this_row]
+    end = table.starts[next_row // np.uintp(ROWS_PER_START)] + table.offsets[next_row]
     return start, end - start
 
 
@@ -85,14 +85,14 @@ def _decode_subspace(table: DigitArrays, start: int, stage: int, subspace: int) 
     """Return one stage's 16 weights in one subspace, for the row whose stages begin at `start`."""
     digit = table.digits[np.uintp(start + stage), np.uintp(subspace)]
     codebook = stage * table.digits.shape[1] + subspace
-    centroid = load_int8(table.centroids, (codebook * RADIX + digit) * PART)
+    centroid = load_int8(table.centroids, (codebook * CENTROIDS + digit) * SUBSPACE_WIDTH)
     return centroid * table.centroid_scales[np.uintp(stage), np.uintp(subspace)]
 
 
 @inlined
 def _decode_column(table: DigitArrays, start: int, stage: int, column: int) -> float32:
     """Like `_decode_subspace`, for a single weight. It serves a last subspace of under 16 columns."""
-    subspace, position = divmod(column, PART)
+    subspace, position = divmod(column, SUBSPACE_WIDTH)
     digit = table.digits[start + stage, subspace]
     return float32(table.centroids[stage, subspace, digit, position]) * table.centroid_scales[stage, subspace]
 
@@ -102,13 +102,13 @@ def _dot_digits(table: DigitArrays, row: int, vectors: Array, vector: int) -> fl
     start, stages = _stages_of(table, row)
     width = vectors.shape[1]
     sums = load_int8(table.centroids, 0) * float32(0)  # A vector of zeros.
-    for subspace in range(width // PART):
+    for subspace in range(width // SUBSPACE_WIDTH):
         weights = _decode_subspace(table, start, 0, subspace)
         for stage in range(1, stages):
             weights = weights + _decode_subspace(table, start, stage, subspace)
-        sums = sums + weights * load(vectors, vector * width + subspace * PART)
+        sums = sums + weights * load(vectors, vector * width + subspace * SUBSPACE_WIDTH)
     remainder = float32(0)
-    for column in range(width - width % PART, width):
+    for column in range(width - width % SUBSPACE_WIDTH, width):
         for stage in range(stages):
             remainder += _decode_column(table, start, stage, column) * vectors[vector, column]
     return remainder + total(sums)
@@ -119,17 +119,17 @@ def _add_digits(table: DigitArrays, row: int, factor: float32, sums: Array, vect
     start, stages = _stages_of(table, row)
     width = sums.shape[1]
     for stage in range(stages):
-        for subspace in range(width // PART):
-            at = vector * width + subspace * PART
+        for subspace in range(width // SUBSPACE_WIDTH):
+            at = vector * width + subspace * SUBSPACE_WIDTH
             store(sums, at, load(sums, at) + _decode_subspace(table, start, stage, subspace) * factor)
-        for column in range(width - width % PART, width):
+        for column in range(width - width % SUBSPACE_WIDTH, width):
             sums[vector, column] += _decode_column(table, start, stage, column) * factor
 
 
 @inlined
 def _add_dense(matrix: Array, row: int, factor: float32, sums: Array, vector: int) -> None:
     for column in range(matrix.shape[1]):
-        sums[vector, column] += factor * number(matrix[row, column])
+        sums[vector, column] += factor * as_float32(matrix[row, column])
 
 
 @inlined

@@ -20,15 +20,15 @@ from .blocks import (
 )
 from .queries import BEST_LOGIT, MEAN_LOGIT, NUM_STATS, QUERY_RMS, THRESHOLD
 
-DEVIATIONS = tl.constexpr(bounds.DEVIATIONS)
-LIFT = tl.constexpr(bounds.LIFT)
-MOST_WANTED = tl.constexpr(bounds.MOST_WANTED)
+SLACK_DEVIATIONS = tl.constexpr(bounds.SLACK_DEVIATIONS)
+THRESHOLD_LIFT = tl.constexpr(bounds.THRESHOLD_LIFT)
+FULL_SCAN_SHARE = tl.constexpr(bounds.FULL_SCAN_SHARE)
 
 # The rows of the `[5, groups]` `summaries`, which are fields of `bounds.Summary`.
 SLOPES = tl.constexpr(0)
-CEILINGS = tl.constexpr(1)
-LENGTHS = tl.constexpr(2)
-MASSES = tl.constexpr(3)
+MAX_OFFSETS = tl.constexpr(1)
+MEAN_PROJECTIONS = tl.constexpr(2)
+LOG_MASSES = tl.constexpr(3)
 VARIANCES = tl.constexpr(4)
 
 # Chosen by hand.
@@ -70,8 +70,8 @@ def score_directions(
     scores = half_products(half_queries, examples, n, directions, group_ids, WIDTH, BLOCK_COLUMNS)
     tl.store(direction_scores + examples[:, None] * num_groups + group_ids[None, :], scores, mask=examples[:, None] < n)
 
-    log_masses = scores * tl.load(summaries + LENGTHS * num_groups + group_ids)[None, :]
-    log_masses += tl.load(summaries + MASSES * num_groups + group_ids)[None, :]
+    log_masses = scores * tl.load(summaries + MEAN_PROJECTIONS * num_groups + group_ids)[None, :]
+    log_masses += tl.load(summaries + LOG_MASSES * num_groups + group_ids)[None, :]
     winners = tl.max(sort_keys(log_masses, group_ids[None, :]), 1)
     num_blocks = num_groups // BLOCK_ROWS
     tl.store(block_winners + examples * num_blocks + block, winners, mask=examples < n)
@@ -109,7 +109,7 @@ def set_threshold(
     example_stats = stats + NUM_STATS * example
     query_rms = tl.load(example_stats + QUERY_RMS)
     mean_logit = tl.load(example_stats + MEAN_LOGIT)
-    lift = tl.minimum((best_logit - kth_logit) / 2, LIFT / k * query_rms)
+    lift = tl.minimum((best_logit - kth_logit) / 2, THRESHOLD_LIFT / k * query_rms)
     threshold = kth_logit + lift - mean_logit
 
     # If most groups pass, the bounds say little about this query, so all are scored.
@@ -117,7 +117,7 @@ def set_threshold(
     is_group = sample < num_groups
     scores = tl.load(direction_scores + example * num_groups + sample, mask=is_group, other=0)
     passes = _may_reach(scores, query_rms, threshold, summaries, sample, num_groups) & is_group
-    most_pass = tl.sum(passes.to(tl.int32)) > MOST_WANTED * tl.minimum(num_groups, SAMPLED_GROUPS)
+    most_pass = tl.sum(passes.to(tl.int32)) > FULL_SCAN_SHARE * tl.minimum(num_groups, SAMPLED_GROUPS)
     tl.store(example_stats + THRESHOLD, tl.where(most_pass, 2 * NO_LABEL, threshold))
     tl.store(example_stats + BEST_LOGIT, best_logit)
 
@@ -133,10 +133,10 @@ def _may_reach(
 ) -> tl.tensor:
     """Return whether groups whose directions got these scores may hold a label that reaches the threshold."""
     is_group = (group_ids >= 0) & (group_ids < num_groups)
-    gap = threshold - tl.load(summaries + CEILINGS * num_groups + group_ids, mask=is_group, other=0)
+    gap = threshold - tl.load(summaries + MAX_OFFSETS * num_groups + group_ids, mask=is_group, other=0)
     slopes = tl.load(summaries + SLOPES * num_groups + group_ids, mask=is_group, other=0)
     # No comparison holds for NaN, so a non-finite query prunes nothing, and gets NaN as it would from exact scoring.
-    is_pruned = (gap > 0) & (scores + DEVIATIONS * query_rms <= slopes * gap)
+    is_pruned = (gap > 0) & (scores + SLACK_DEVIATIONS * query_rms <= slopes * gap)
     return ~is_pruned
 
 
@@ -168,9 +168,9 @@ def _select_groups(
         selected &= _may_reach(scores, query_rms, threshold, summaries, group, num_groups)
 
         # The mean of a log-normal: the group's logits are taken to be Gaussian around that of its mean row.
-        lengths = tl.load(summaries + LENGTHS * num_groups + group, mask=is_group, other=0)
+        lengths = tl.load(summaries + MEAN_PROJECTIONS * num_groups + group, mask=is_group, other=0)
         estimate = lengths * scores + tl.load(example_stats + MEAN_LOGIT, mask=is_example, other=0)
-        estimate += tl.load(summaries + MASSES * num_groups + group, mask=is_group, other=NO_LABEL)
+        estimate += tl.load(summaries + LOG_MASSES * num_groups + group, mask=is_group, other=NO_LABEL)
         variances = tl.load(summaries + VARIANCES * num_groups + group, mask=is_group, other=0)
         estimate += variances * query_rms * query_rms / 2
         estimate = tl.minimum(estimate, tl.load(example_stats + BEST_LOGIT, mask=is_example, other=0))

@@ -6,7 +6,7 @@ import triton.language as tl
 from .. import reference
 
 SCALE = tl.constexpr(reference.SCALE)
-SHORTEST = tl.constexpr(reference.SHORTEST)
+MIN_NORM = tl.constexpr(reference.MIN_NORM)
 
 # The columns of `stats`, in which an adaptive search keeps a few numbers for each example.
 QUERY_RMS = tl.constexpr(0)
@@ -70,7 +70,7 @@ def prepare_queries(
     query = tl.load(projected + offsets, mask=is_column, other=0).to(tl.float32)
     if NORMALISE:
         norm = tl.sqrt(tl.sum(query * query))
-        query *= SCALE / tl.maximum(norm, SHORTEST)
+        query *= SCALE / tl.maximum(norm, MIN_NORM)
     tl.store(queries + offsets, query, mask=is_column)
     tl.store(half_queries + offsets, query, mask=is_column)
     if mean_row is not None:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from ..bounds import LEAST_K, Found, Rows, Weights, members, sample_of, summarise
+from ..bounds import MIN_K, Rows, SearchResult, Weights, sample_rows, summarise, tile_members
 from ..reference import NO_LABEL, joined
 from .groups import BLOCK_ROWS, score_directions, score_groups, set_threshold
 from .queries import NUM_STATS, PROJECTION_BLOCK, prepare_queries, project_features
@@ -93,22 +93,24 @@ class GroupSearch:
 
     def _summarise(self, rows: Rows, groups: Tensor) -> Tensor:
         """Set `mean_row`, `directions` and `summaries`, and return the shuffled, padded groups that they describe."""
-        self.mean_row = sample_of(rows).mean(0)
+        self.mean_row = sample_rows(rows).mean(0)
         label_groups, summary = summarise(rows, groups, self.mean_row, torch.zeros_like(self.mean_row))
-        groups = members(label_groups, len(summary.directions), groups.shape[1])[0]
+        groups = tile_members(label_groups, len(summary.directions), groups.shape[1])[0]
         # Similar groups are selected together, so shuffling spreads the work over the programs.
         order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(0)).to(groups.device)
         padding = -len(groups) % BLOCK_ROWS.value
 
         self.directions = F.pad(summary.directions[order], (0, 0, 0, padding)).to(self.half_dtype)
-        fields = torch.stack([summary.slopes, summary.ceilings, summary.lengths, summary.masses, summary.variances])
+        fields = torch.stack(
+            [summary.slopes, summary.max_offsets, summary.mean_projections, summary.log_masses, summary.variances]
+        )
         empty_group = self.mean_row.new_tensor([1, NO_LABEL, 0, NO_LABEL, 0])
         self.summaries = torch.cat([fields[:, order], empty_group[:, None].expand(-1, padding)], 1)
         return F.pad(groups[order], (0, 0, 0, padding), value=-1)
 
     def search(
         self, features: Tensor, k: int, full_scan: bool, mask: None = None, early_stop_margin: float = 0.0
-    ) -> Found:
+    ) -> SearchResult:
         """Return the best `k` labels for `[n, hidden]` features.
 
         `mask` and `early_stop_margin` are there to match the CPU's search, and are not used.
@@ -116,10 +118,10 @@ class GroupSearch:
         adaptive = self.has_summaries and not full_scan
         chunk_examples = max(MAX_BLOCK_EXAMPLES, MAX_GROUP_SCORES // self.num_groups)
         if len(features) <= chunk_examples:
-            return Found(*self._search(features, k, adaptive))
+            return SearchResult(*self._search(features, k, adaptive))
         results = (self._search(chunk, k, adaptive) for chunk in features.split(chunk_examples))
         log_probs, labels, normalisers = joined(results)
-        return Found(log_probs, labels, normalisers)
+        return SearchResult(log_probs, labels, normalisers)
 
     def _search(self, features: Tensor, k: int, adaptive: bool) -> tuple[Tensor, Tensor, Tensor]:
         queries = self._queries(features.contiguous(), adaptive)
@@ -177,7 +179,7 @@ class GroupSearch:
             self.summaries,
             block_winners,
             queries.stats,
-            max(k, LEAST_K),
+            max(k, MIN_K),
             **self.table,
             PADDED_BLOCKS=max(kept, triton.next_power_of_2(num_blocks)),
             KEPT=kept,
