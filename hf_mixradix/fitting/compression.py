@@ -17,7 +17,7 @@ from ..heads.digit_sizes import DEFAULT_BITS, MAX_LOSS, checked_bits
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.labels import IGNORED
 from ..heads.promises import Calibration
-from ..kernels.bounds import CENTROIDS, SUBSPACE_WIDTH
+from ..kernels.types import CENTROIDS, SUBSPACE_WIDTH
 from ..models.network import MixedRadixNetwork
 from .calibration import can_calibrate
 from .collator import LabelCollator

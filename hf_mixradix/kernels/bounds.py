@@ -1,4 +1,4 @@
-"""Summaries of groups of label rows, by which a search skips groups; and the types that the searches share.
+"""Summaries of groups of label rows, by which a search skips groups.
 
 A group's *direction* is its normalised mean row. A label that scores well points along the query, and it also points
 along its group's direction, so the direction scores well too. The adaptive search therefore scores a few groups, takes
@@ -12,13 +12,14 @@ so it gets a full scan.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .reference import BLOCK, NO_LABEL
+from .types import Rows
 
 # Chosen by hand. A standard deviation here is that of the query's product with a random unit vector.
 THRESHOLD_LIFT = 12.0
@@ -50,70 +51,8 @@ SHORT_ROW_RATIO = 0.25
 """A row with under this share of the mean norm can win only by its bias, so its cosine is ignored."""
 SAMPLED_ROWS = 4096
 
-# The saved format of a compressed table.
-CENTROIDS = 256
-"""The centroids of one stage in one subspace."""
-SUBSPACE_WIDTH = 16
-"""The columns of one subspace."""
-ROWS_PER_START = 16
-"""The rows that share one entry of `Digits.starts`."""
-
 Nearest = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 """The signature of `cpu.kmeans.nearest`."""
-
-
-class Rows(Protocol):
-    """A table with a row and a bias for each label."""
-
-    @property
-    def bias(self) -> Tensor: ...
-
-    def read(self, ids: Tensor | slice) -> Tensor: ...
-
-
-class Digits(NamedTuple):
-    """Rows compressed by residual product quantisation, as `cpu.digit_fitting` explains."""
-
-    digits: Tensor
-    """uint8 `[all rows' stages, subspaces]`: the index of a centroid."""
-    starts: Tensor
-    """`[rows // 16 + 1]`."""
-    offsets: Tensor
-    """uint8 `[rows + 1]`. Row r's first stage is at `starts[r // 16] + offsets[r]` in `digits`."""
-    centroids: Tensor
-    """int8 `[stages, subspaces, 256, 16]`: the centroids."""
-    centroid_scales: Tensor
-    """`[stages, subspaces]`: the centroids' scales."""
-
-
-class Weights(NamedTuple):
-    """A tree's own tensors, from which a kernel computes exact logits. One that the tree lacks has length 0."""
-
-    centre: Tensor
-    """`[hidden]`: the mean of the features."""
-    projection: Tensor
-    """`[width, hidden]`."""
-    rows: Any
-    """`[labels, width]`; on a CPU it may also be `Digits`."""
-    scales: Tensor
-    """`[labels, 1]`, for quantised or compressed rows."""
-    bias: Tensor
-    """`[labels]`."""
-
-
-class SearchResult(NamedTuple):
-    """What a kernel's `search` returns."""
-
-    log_probs: Tensor
-    """`[n, k]`, best first."""
-    labels: Tensor
-    """`[n, k]`."""
-    normalisers: Tensor
-    """`[n]`: the logsumexp of the logits."""
-    unfinished: Tensor | None = None
-    """The examples, if any, that need exact scoring: those that are not finite, or for which it is cheaper."""
-    saw_edit: bool = False
-    """Whether a row that was read differs from the one that the kernel was built from."""
 
 
 class Summary(NamedTuple):

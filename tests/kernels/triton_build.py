@@ -9,9 +9,9 @@ from triton.backends.compiler import GPUTarget
 from hf_mixradix import MixedRadixClassificationHead
 from hf_mixradix.heads.digits.compiled import on_gpu
 from hf_mixradix.heads.tree.table import Table
-from hf_mixradix.kernels.bounds import Weights
 from hf_mixradix.kernels.devices import gpu_kernels
 from hf_mixradix.kernels.reference import RowStep
+from hf_mixradix.kernels.types import Weights
 
 MAX_SHARED_MEMORY = 99 * 1024
 """The least that a program can have on any supported GPU."""

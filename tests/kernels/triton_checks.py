@@ -11,8 +11,8 @@ from hf_mixradix.heads.digits.compiled import on_gpu
 from hf_mixradix.heads.digits.masks import Tempered
 from hf_mixradix.heads.digits.walk import follow
 from hf_mixradix.kernels import reference
-from hf_mixradix.kernels.bounds import Weights
 from hf_mixradix.kernels.devices import gpu_kernels
+from hf_mixradix.kernels.types import Weights
 from tests.helpers import clustered, random_head
 
 gpu = gpu_kernels()

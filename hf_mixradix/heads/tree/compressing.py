@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.bounds import SUBSPACE_WIDTH, sample_rows
+from ...kernels.bounds import sample_rows
+from ...kernels.types import SUBSPACE_WIDTH
 from ..digit_sizes import ROUTING_BITS
 from .digit_table import DigitTable, allocate_stages
 from .table import Table

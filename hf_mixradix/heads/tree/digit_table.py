@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...kernels.bounds import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
 from ...kernels.devices import is_transformed
 from ...kernels.reference import BLOCK
+from ...kernels.types import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
 from ..digit_sizes import MAX_STAGES
 from .table import Table
 

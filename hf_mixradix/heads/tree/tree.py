@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.bounds import EARLY_STOP_MARGINS, MIN_K, SearchResult, Weights
+from ...kernels.bounds import EARLY_STOP_MARGINS, MIN_K
 from ...kernels.devices import gpu_kernels, is_transformed
 from ...kernels.ood import mix_uniform
 from ...kernels.reference import BLOCK, exact_topk, joined
+from ...kernels.types import SearchResult, Weights
 from ..fitted import OodWeights
 from ..options import HeadPlan
 from ..scorer import Searched, TopK

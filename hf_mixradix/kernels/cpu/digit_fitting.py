@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from numpy import float32
 from torch import Tensor
 
-from ..bounds import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
 from ..reference import BLOCK
+from ..types import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
 from .compiling import Array, compiled, in_threads, not_inlined, view
 from .heap import replace_min
 from .simd import LANES, above, count_bits, first_bit, load, store, total

@@ -10,8 +10,8 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from ..bounds import SearchResult, Weights
 from ..reference import MIN_NORM, NO_LABEL, SCALE
+from ..types import SearchResult, Weights
 from .compiling import Array, aligned, as_float32, dot, in_threads, inlined, lean, not_inlined, view
 from .heap import offer, sort
 from .search_data import EDITED, SearchIndex, WeightArrays, Workspace

@@ -9,8 +9,8 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from ..bounds import Digits
 from ..ngrams import KEYS, LONGEST, PAIR_FACTOR, SPACE, WORD_PLACES, WORD_WEIGHT, Vocabulary
+from ..types import Digits
 from .compiling import Array, as_float32, compiled, in_threads, inlined, view
 from .rows import PREFETCH_DISTANCE
 from .tables import add_row, prefetch_row

@@ -14,15 +14,14 @@ from ..bounds import (
     MIN_K,
     STRAY_COSINE_RATIO,
     MemberTerms,
-    Rows,
     Summary,
-    Weights,
     aggregate,
     sample_rows,
     summarise,
     tile_members,
 )
 from ..reference import BLOCK, NO_LABEL
+from ..types import Rows, Weights
 from .compiling import Array, view
 from .exact import ExactSearch, ExactWorkspace
 from .four_bits import empty_tiles, pack, quantise_rows

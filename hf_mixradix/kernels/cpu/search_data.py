@@ -80,7 +80,7 @@ NODE_VALUES = 3
 
 
 class WeightArrays(NamedTuple):
-    """Views of `bounds.Weights`. They share the tree's memory, so they show any edit."""
+    """Views of `types.Weights`. They share the tree's memory, so they show any edit."""
 
     centre: Array
     projection: Array

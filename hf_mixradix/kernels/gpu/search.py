@@ -13,8 +13,9 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from ..bounds import MIN_K, Rows, SearchResult, Weights, sample_rows, summarise, tile_members
+from ..bounds import MIN_K, sample_rows, summarise, tile_members
 from ..reference import NO_LABEL, joined
+from ..types import Rows, SearchResult, Weights
 from .groups import BLOCK_ROWS, score_directions, score_groups, set_threshold
 from .queries import NUM_STATS, PROJECTION_BLOCK, prepare_queries, project_features
 from .topk import select_topk
