@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from hf_mixradix import MixedRadixForSequenceClassification
-from hf_mixradix.fitting.sampling import DatasetEncoder
+from hf_mixradix.fitting.dataset_encoder import DatasetEncoder
 
 from .common import MINILM
 

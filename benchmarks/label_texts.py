@@ -12,8 +12,8 @@ import torch
 from transformers import AutoTokenizer, set_seed
 
 import hf_mixradix as mr
+from hf_mixradix.fitting.collator import padding_collator
 from hf_mixradix.fitting.label_texts import LabelTexts
-from hf_mixradix.fitting.sampling import padding_collator
 
 from .common import MINILM, parser, report
 from .features import first_of_each_label, load_features, read_rows
@@ -72,7 +72,7 @@ class Runs:
         seen = {row["label"] for row in train}
         held_out = [row for row in self.rows["validation"] if row["label"] in seen]
         if with_texts and self.backbone != "ngrams":  # The frozen backbone reads the texts once for all runs.
-            model.texts_read = self.read = self.read or LabelTexts(model)
+            model.label_text_cache = self.read = self.read or LabelTexts(model)
         found = predictions(model, encoded(train), encoded(held_out), encoded(self.scored))
         return torch.tensor([label == row["label"] for label, row in zip(found, self.scored, strict=True)]) * 100.0
 

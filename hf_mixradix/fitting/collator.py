@@ -139,3 +139,9 @@ class LabelCollator:
             is_grid = labels.shape[self.dimensions :] == (len(self.shape),)
             ids = checked_labels(labels.cpu(), labels.shape[:-1] if is_grid else None, self.shape)
             check_not_removed(ids, self.removed, self.names)
+
+
+def padding_collator(model: MixedRadixNetwork) -> Collator:
+    """Return a collator that keeps the model's inputs, pads them on the right, and takes labels by name."""
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
+    return LabelCollator(lambda rows: padded(rows, model.input_names, pad), model)

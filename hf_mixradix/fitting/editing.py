@@ -16,10 +16,10 @@ from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
 from .collator import LabelCollator, check_not_removed
 from .corrections import teach
+from .dataset_encoder import MAX_SAMPLE_VALUES
 from .encoded import EncodedExamples
 from .finishing import encode_held_out, finish
 from .label_texts import SAMPLE_ROWS, LabelTexts, unit_queries
-from .sampling import MAX_SAMPLE_VALUES
 
 
 def add_labels(

@@ -12,7 +12,8 @@ from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
 from ..heads.torch_utils import evaluating
 from ..models.network import MixedRadixNetwork
-from .sampling import UNLIMITED, DatasetEncoder, check_class_names
+from .dataset_encoder import UNLIMITED, DatasetEncoder
+from .dataset_labels import check_class_names
 
 TOKEN_INPUTS = ("input_ids", "attention_mask")
 

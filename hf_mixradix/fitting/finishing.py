@@ -14,11 +14,12 @@ from ..heads.promises import Calibration
 from ..heads.settle import BeamReport
 from ..models.network import MixedRadixNetwork
 from .calibration import check_can_calibrate, fit_calibration
+from .dataset_encoder import DatasetEncoder
 from .encoded import EncodedExamples
 from .hybrid import choose_mix
 from .label_texts import blend_texts
 from .metrics import rank_labels
-from .sampling import DatasetEncoder
+from .sampling import random_sample
 
 # How many held-out examples each step reads, at most. Chosen by hand: more would not change what it fits.
 CALIBRATION_EXAMPLES = 2**15
@@ -212,4 +213,5 @@ def blend_label_texts(
     if not model.reads_label_texts:
         raise ValueError("blend_label_texts needs label_texts, and a new tree head that labels whole texts")
     encoder = DatasetEncoder(model, data_collator, batch_size, progress=False)
-    blend_texts(encoder, dataset, None if held_out is None else encoder.sample(held_out, BLEND_EXAMPLES, "held_out"))
+    sample = None if held_out is None else random_sample(encoder, held_out, BLEND_EXAMPLES, "held_out")
+    blend_texts(encoder, dataset, sample)

@@ -13,9 +13,9 @@ from ..backbones.ngrams.hybrid import fitted_state
 from ..heads.torch_utils import evaluating
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
+from .collator import padding_collator
 from .label_texts import LabelTexts
 from .metrics import rank_labels
-from .sampling import padding_collator
 
 VOCABULARY_ROWS = 2**19
 CENTRE_ROWS = 512
@@ -23,7 +23,7 @@ MIXES = (1.0, 0.35, 0.5, 0.7, 1.4, 2.0)
 
 
 @torch.no_grad()
-def fit_beside(model: MixedRadixNetwork, dataset: Any, data_collator: Collator | None, batch_size: int) -> None:
+def fit_hybrid_ngrams(model: MixedRadixNetwork, dataset: Any, data_collator: Collator | None, batch_size: int) -> None:
     """Choose the n-grams, unless the model has none or has chosen them. With several processes, call it on all."""
     if model.ngrams is None or model.ngrams.is_fitted:
         return

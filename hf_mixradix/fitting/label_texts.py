@@ -20,7 +20,8 @@ from ..heads.tree.blending import HeldOut, blend
 from ..heads.tree.rescaling import rescale
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
-from .sampling import DatasetEncoder
+from .dataset_encoder import DatasetEncoder
+from .sampling import count_labels, random_sample
 
 MAX_TOKENS = 128
 TOKENS_AT_ONCE = 2**13
@@ -57,9 +58,9 @@ class LabelTexts:
     def of(cls, model: Any) -> "LabelTexts":
         """Return those that the model holds, unless its labels have changed."""
         source = model.config.label_names_sha256, model.config.label_texts_sha256
-        if model.texts_read is None or model.texts_read.source != source:
-            model.texts_read = cls(model)
-        return model.texts_read
+        if model.label_text_cache is None or model.label_text_cache.source != source:
+            model.label_text_cache = cls(model)
+        return model.label_text_cache
 
     def _inputs(self, model: MixedRadixNetwork, ids: Tensor) -> dict[str, Tensor]:
         lengths = self.lengths[ids]
@@ -119,7 +120,7 @@ class LabelTexts:
 
 
 def with_texts(model: MixedRadixNetwork, features: Any, labels: Any, counts: Any) -> tuple[Tensor, Tensor, Any]:
-    """Return `DatasetEncoder.labelled`'s three results, which may be None, with each label's text as one more example."""
+    """Return `labelled_sample`'s three results, which may be None, with each label's text as one more example."""
     texts, ids = LabelTexts.of(model).features(model), torch.arange(model.head.num_labels)
     ids = F.pad(ids[:, None], (0, 1), value=IGNORED) if model.head.plan.multi_label else ids
     if features is None:
@@ -147,7 +148,7 @@ def blend_texts(encoder: DatasetEncoder, train: Examples, held_out: Sequence[Ten
     tree = head.tree
     head.plan.check_trainable()
     if not is_read_once(train):
-        head.label_counts.copy_(head.label_counts.maximum(encoder.counts(train).to(head.device)))
+        head.label_counts.copy_(head.label_counts.maximum(count_labels(encoder, train).to(head.device)))
     counts = head.label_counts[:-1]
     text_features = LabelTexts.of(model).features(model)
     # The rows of labels with no example are made anew, and lie elsewhere than those that the groups were made of.
@@ -159,7 +160,7 @@ def blend_texts(encoder: DatasetEncoder, train: Examples, held_out: Sequence[Ten
     held = None if held_out is None else on_head(*held_out)
     typical = held
     if (must_place or (head.plan.multi_label and held is None)) and not is_read_once(train):
-        typical = on_head(*encoder.sample(train, SAMPLE_ROWS, "dataset"))
+        typical = on_head(*random_sample(encoder, train, SAMPLE_ROWS, "dataset"))
     with without_autocast(head.status):
         judge = None if held is None else HeldOut(tree.queries(held[0]).float(), held[1])
         extras = blend(tree.rows, unit_queries(model, text_features), counts, judge, head.fitted.blend)
@@ -174,4 +175,4 @@ def blend_texts(encoder: DatasetEncoder, train: Examples, held_out: Sequence[Ten
             rescale(tree, *examples)
     if dist.is_initialized():
         head.broadcast()
-    model.texts_read = None
+    model.label_text_cache = None

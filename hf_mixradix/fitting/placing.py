@@ -8,10 +8,11 @@ from ..backbones.batches import Collator, Examples, row_count
 from ..backbones.ngrams.model import NgramModel
 from ..heads.head import MixedRadixClassificationHead
 from ..models.network import MixedRadixNetwork
+from .dataset_encoder import DatasetEncoder
 from .finishing import SEARCH_EXAMPLES
-from .hybrid import fit_beside
+from .hybrid import fit_hybrid_ngrams
 from .label_texts import LabelTexts, with_texts
-from .sampling import DatasetEncoder
+from .sampling import labelled_sample
 
 HELD_OUT_SHARE = 8
 """One in this many of a trained head's examples measures its new routing."""
@@ -55,11 +56,11 @@ def place_labels(
     if restarts and not head.adopted:
         encoder.estimate_batch_norm(dataset)
     if restarts or not is_trained:
-        fit_beside(model, dataset, data_collator, batch_size)
+        fit_hybrid_ngrams(model, dataset, data_collator, batch_size)
     if from_texts_alone:
         features, labels, counts = with_texts(model, None, None, None)
     else:
-        features, labels, counts = _labelled_sample(encoder, dataset)
+        features, labels, counts = _sample_and_counts(encoder, dataset)
         if restarts and model.reads_label_texts:
             features, labels, counts = with_texts(model, features, labels, counts)
 
@@ -72,10 +73,10 @@ def place_labels(
         head.broadcast()
 
 
-def _labelled_sample(encoder: DatasetEncoder, dataset: Examples) -> tuple[Tensor, Tensor, Tensor | None]:
+def _sample_and_counts(encoder: DatasetEncoder, dataset: Examples) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return features, their labels and each label's count, which a head that saves its counts is given too."""
     head = encoder.model.head
-    features, labels, counts = encoder.labelled(dataset)
+    features, labels, counts = labelled_sample(encoder, dataset)
     if counts is None:
         return features, labels, None
     if hasattr(head, "label_counts"):

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ..backbones.batches import Collator, Example, Examples, own_values, row_count
 from ..models.network import MixedRadixNetwork
-from .sampling import MAX_SAMPLE_VALUES, DatasetEncoder, check_class_names
+from .dataset_encoder import MAX_SAMPLE_VALUES, DatasetEncoder
+from .dataset_labels import check_class_names
 
 
 def precompute_features(

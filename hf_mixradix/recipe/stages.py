@@ -75,5 +75,5 @@ def _tries_hybrid(model: MixedRadixModel, options: FitOptions, data: TrainingDat
 def _hybrid_of(model: MixedRadixModel, options: FitOptions) -> MixedRadixModel:
     hybrid = model.with_new_head(ngrams=True, kind=options.kind, rank=options.rank)
     if model.reads_label_texts:
-        hybrid.texts_read = LabelTexts.of(model)  # Shared, so that the frozen backbone reads them once.
+        hybrid.label_text_cache = LabelTexts.of(model)  # Shared, so that the frozen backbone reads them once.
     return hybrid

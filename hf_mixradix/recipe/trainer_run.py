@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..fitting.sampling import padding_collator
+from ..fitting.collator import padding_collator
 from ..messages import shows_bars
 from ..tasks.base import MixedRadixModel
 from ..training.arguments import MixedRadixTrainingArguments

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from ..backbones.ngrams.model import NgramModel
-from ..fitting.sampling import DatasetEncoder
+from ..fitting.dataset_encoder import DatasetEncoder
 from ..serving.evaluation import evaluate
 from ..serving.predictor import ROWS_AT_ONCE, Predictor
 from ..tables.examples import Examples

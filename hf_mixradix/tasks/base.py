@@ -59,7 +59,7 @@ def _take_out(weights: dict[str, Tensor], suffix: str, placeholder: Tensor) -> T
 class MixedRadixModel(MixedRadixNetwork):
     """The base of the task classes."""
 
-    texts_read: LabelTexts | None = None
+    label_text_cache: LabelTexts | None = None
 
     # These are written as functions of a model, each in the module that does its work.
     with_new_head = loading.with_new_head

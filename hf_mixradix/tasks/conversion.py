@@ -16,7 +16,8 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..backbones.batches import Collator, batches, shuffled_rows
-from ..fitting.sampling import MAX_SAMPLE_VALUES, DatasetEncoder, padding_collator
+from ..fitting.collator import padding_collator
+from ..fitting.dataset_encoder import MAX_SAMPLE_VALUES, DatasetEncoder
 from ..heads.fitted import SearchSettings
 from ..heads.settle import record_search
 from ..models.loading import STOCK_MODELS

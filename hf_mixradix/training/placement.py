@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback
 from ..backbones.batches import Collator, is_read_once
 from ..backbones.inspection import is_pretrained
 from ..backbones.ngrams.model import NgramModel
-from ..fitting.hybrid import fit_beside
+from ..fitting.hybrid import fit_hybrid_ngrams
 from ..tasks.base import MixedRadixModel
 from .arguments import option
 from .callbacks import core_model
@@ -64,7 +64,8 @@ class Placement(TrainerCallback):
         """Place the labels now, or after a warm-up if the features of an untrained backbone would mean nothing yet."""
         trainer = self.trainer
         head, mode, self.action = self.model.head, option(trainer.args, "place_labels"), None
-        fit_beside(self.model, trainer.train_dataset, **self.sampling())  # Before the table is wrapped or sharded.
+        # Before the table is wrapped or sharded.
+        fit_hybrid_ngrams(self.model, trainer.train_dataset, **self.sampling())
         from_book_alone = self.model.reads_label_texts and not (head.is_trained or head.label_counts.any())
         again = (mode == "again" or (from_book_alone and head.is_placed)) and not resuming
         useful = head.plan.has_rows or head.plan.options.placement == "learned"

@@ -16,7 +16,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, default_comp
 
 from ..backbones.batches import is_table, row_count
 from ..fitting.collator import LabelCollator
-from ..fitting.sampling import check_class_names, table_labels
+from ..fitting.dataset_labels import check_class_names, table_labels
 from ..heads.labels import IGNORED, checked_labels
 from ..hub.staging import staged
 from ..models.saving import write_card

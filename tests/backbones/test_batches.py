@@ -2,7 +2,7 @@ import torch
 from torch.testing import assert_close
 
 from hf_mixradix.backbones.batches import batches, is_batch
-from hf_mixradix.fitting.sampling import DatasetEncoder
+from hf_mixradix.fitting.dataset_encoder import DatasetEncoder
 from tests.helpers import tiny_model
 
 LENGTHS = [3, 40, 5, 4, 12, 3, 11, 6]

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import hf_mixradix as mr
-from hf_mixradix.fitting.sampling import MAX_PER_LABEL, DatasetEncoder
+from hf_mixradix.fitting.dataset_encoder import DatasetEncoder
+from hf_mixradix.fitting.sampling import MAX_PER_LABEL, labelled_sample
 from tests.helpers import batch, rows, text_of, tiny_model, tokenizer
 
 NAMES = [f"name {index}" for index in range(30)]
@@ -69,7 +70,7 @@ def test_place_labels_takes_any_kind_of_data_set(wrap):
 @pytest.mark.parametrize("wrap", [list, datasets.Dataset.from_list])
 def test_the_sample_is_bounded_for_each_label_and_misses_no_rare_one(wrap):
     data = [*rows(2, 500), {"input_ids": [2, 9, 3], "labels": 29}]
-    _, labels, counts = DatasetEncoder(tiny_model(num_labels=30), progress=False).labelled(wrap(data))
+    _, labels, counts = labelled_sample(DatasetEncoder(tiny_model(num_labels=30), progress=False), wrap(data))
     assert labels.bincount()[[0, 1, 29]].tolist() == [MAX_PER_LABEL, MAX_PER_LABEL, 1]
     assert counts[:-1].sum() == counts[-1] == 501
 
@@ -80,7 +81,7 @@ def test_rare_labels_are_found_far_into_sorted_data(monkeypatch, wrap):
     monkeypatch.setattr("hf_mixradix.fitting.sampling.PATIENCE", 100)
     ids = [0] * 3000 + [1] * 2000 + [2, 3, 3]
     data = [{"features": torch.full([32], float(label)), "labels": label} for label in ids]
-    features, labels, counts = DatasetEncoder(tiny_model(num_labels=5), progress=False).labelled(wrap(data))
+    features, labels, counts = labelled_sample(DatasetEncoder(tiny_model(num_labels=5), progress=False), wrap(data))
     assert labels.bincount().tolist() == [MAX_PER_LABEL, MAX_PER_LABEL, 1, 2]
     assert features[:, 0].tolist() == labels.tolist()
     assert counts.tolist() == [3000, 2000, 1, 2, 0, 5003]
@@ -91,7 +92,7 @@ def test_a_rare_token_label_is_found_and_an_endless_stream_is_left(monkeypatch):
     monkeypatch.setattr("hf_mixradix.fitting.sampling.PATIENCE", 2000)
     common, rare = ({"input_ids": [2, 7, 8, 3], "labels": [-100, 0, label, -100]} for label in (1, 2))
     model = tiny_model(mr.MixedRadixForTokenClassification, num_labels=4)
-    labels = DatasetEncoder(model, progress=False).labelled(itertools.cycle([common] * 400 + [rare]))[1]
+    labels = labelled_sample(DatasetEncoder(model, progress=False), itertools.cycle([common] * 400 + [rare]))[1]
     assert labels.bincount().tolist() == [MAX_PER_LABEL, MAX_PER_LABEL, 1]
 
 
