@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ..fitting.decisions import Decider
 from ..heads.promises import Calibration, PrecisionLevel
 from ..messages import say
 from ..serving.predictor import ROWS_AT_ONCE, Predictor
@@ -19,9 +20,10 @@ def predict_file(
     k = min(top_k, predictor.model.head.num_labels)
     decider = None
     if precision is not None:
-        decider = predictor.decider(precision, back_off)
+        decider = Decider(predictor.model, precision, back_off)
         calibration = predictor.model.calibration
-        _say_promise(calibration, calibration.level(precision), back_off)
+        assert calibration is not None  # The Decider refuses a model without one.
+        _say_promise(calibration, decider.level, back_off)
 
     def predict(texts: list[str]) -> Predictions:
         features = predictor.features(texts)
