@@ -5,9 +5,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypeAlias, TypedDict, cast, overload
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast, overload
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from ..codes.planner import whole_number
+from ..fitting.decisions import Decider, Decision
 from ..fitting.metrics import top_labels
 from ..heads.head import MixedRadixClassificationHead
 from ..hub.files import find_file
@@ -32,10 +33,6 @@ HUB_ID = r"\w[^/]*/[^/]+"
 # Chosen by hand.
 ROWS_AT_ONCE = 2048
 """The inputs in a block, whose features are held in memory together."""
-
-Decision: TypeAlias = str | list[str] | None
-"""A label or its ancestor; a multi-label model's labels; or None, where the precision would not hold."""
-Decide: TypeAlias = Callable[[Tensor], list[Decision]]
 
 
 class Prediction(TypedDict):
@@ -113,9 +110,9 @@ class Predictor:
         texts = self.texts
         return {"label": name, "label_text": texts.get(name, "")} if texts else {"label": name}
 
-    def decider(self, precision: float, back_off: bool) -> Decide:
+    def decider(self, precision: float, back_off: bool) -> Decider:
         """Return a function from `[n, hidden]` features to decisions, for the model as it is now."""
-        return self.model.decider(precision, back_off)
+        return Decider(self.model, precision, back_off)
 
     @overload
     def predict(  # type: ignore[overload-overlap]  # A string is an iterable of strings too.
@@ -138,7 +135,7 @@ class Predictor:
         """
         if back_off and precision is None:
             raise ValueError("back_off changes only decisions, so give a precision too")
-        decide = None if precision is None else self.decider(precision, back_off)
+        decide = None if precision is None else Decider(self.model, precision, back_off)
         if isinstance(inputs, str) or (self.reads_images and not isinstance(inputs, Iterable)):
             return self._answers([inputs], top_k, decide)[0]
         if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):
@@ -175,7 +172,7 @@ class Predictor:
         labels, scores = top_labels(self.model.head, features, whole_number("top_k", top_k, 1))
         return Shortlists(labels.numpy(), scores.numpy())
 
-    def _answers(self, inputs: Sequence[RawInput], top_k: int, decide: Decide | None) -> list[Answer]:
+    def _answers(self, inputs: Sequence[RawInput], top_k: int, decide: Decider | None) -> list[Answer]:
         features = self.features(inputs)
         shortlists = self._named_shortlists(features, top_k)
         if decide is None:
