@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from ..recipe.data import TrainingData
-from ..recipe.validation import Validation
+from ..recipe.held_out import Validation
 from ..tables.examples import Examples
 from ..tables.reading import InputTable
-from .finishing import save, summary
 from .predictor import Predictor, file_name, table_for
+from .summary import save, summary
 
 
 def compress_and_save(

@@ -9,8 +9,8 @@ from ..messages import is_main_process
 from ..recipe.checkpoints import Checkpoints
 from ..recipe.options import FitOptions
 from ..recipe.training import train_model
-from .finishing import save, summary
 from .predictor import quiet_libraries
+from .summary import save, summary
 from .training_files import TrainingFiles
 
 

@@ -8,13 +8,13 @@ from ..fitting.set_metrics import LARGEST_SET
 from ..messages import say
 from ..recipe.data import TrainingData
 from ..recipe.dataset import ExampleDataset
-from ..recipe.holdout import count_repeated
-from ..recipe.validation import Validation, live_labels
+from ..recipe.held_out import Validation, live_labels
+from ..recipe.splitting import count_repeated
 from ..tables.examples import Examples
 from ..tables.label_file import LabelFile
 from ..tables.reading import InputTable, plain_label
-from .finishing import save, summary
 from .predictor import Predictor, file_name, table_for
+from .summary import save, summary
 
 SHOWN = 8
 

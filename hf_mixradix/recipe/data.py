@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..messages import say, worded
 from ..tables.examples import Examples
-from .holdout import count_repeated, hold_out, sample_of_repeats
+from .splitting import count_repeated, hold_out, sample_of_repeats
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from ..messages import say
 from ..tasks.base import MixedRadixModel
 from .data import TrainingData
 from .dataset import ExampleDataset
+from .held_out import Validation
 from .options import FitOptions
 from .trainer_run import TrainingSet, precomputed, run_trainer
-from .validation import Validation
 
 # Chosen by hand.
 MIN_HELD_OUT_TO_COMPARE = 100

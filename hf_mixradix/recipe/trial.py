@@ -13,8 +13,8 @@ from ..messages import say, worded
 from ..tables.examples import Examples
 from .data import TrainingData
 from .first_model import first_model
-from .holdout import hold_out
 from .options import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, FitOptions
+from .splitting import hold_out
 from .stages import train_candidates
 from .tokens import unknown_share
 

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from hf_mixradix.recipe import holdout
+from hf_mixradix.recipe import splitting
 from hf_mixradix.tables.examples import Examples
 from hf_mixradix.tables.reading import Row
 
@@ -10,7 +10,7 @@ def numbered(pairs):
 
 
 def hold_out(rows, seed):
-    return tuple([row._replace(number=0) for row in part] for part in holdout.hold_out(Examples.of(rows), seed))
+    return tuple([row._replace(number=0) for row in part] for part in splitting.hold_out(Examples.of(rows), seed))
 
 
 def test_a_tenth_is_held_out_and_no_row_is_lost():
@@ -52,6 +52,6 @@ def test_multi_label_rows_are_drawn_at_random_with_their_repeats():
 
 def test_a_random_draw_spares_the_common_texts():
     rows = numbered([*((f"title {n % 10}", "a") for n in range(600)), *((f"rare {n}", "b") for n in range(190))])
-    train, held = holdout.hold_out(Examples.of(rows), 0, at_random=True)
+    train, held = splitting.hold_out(Examples.of(rows), 0, at_random=True)
     assert (train.counts(), held.counts()) == ({"a": 600, "b": 170}, {"b": 20})
-    assert holdout.sample_of_repeats(train, 20, 0).counts() == {"a": 20 * 590 // 180}
+    assert splitting.sample_of_repeats(train, 20, 0).counts() == {"a": 20 * 590 // 180}

@@ -7,8 +7,8 @@ from typing import Any
 from ..hub.staging import staged
 from ..models.saving import write_card
 from ..recipe.data import TrainingData
-from ..recipe.holdout import KEPT_TEXTS, MIN_EXAMPLES, count_distinct
-from ..recipe.validation import live_labels, top_accuracy
+from ..recipe.held_out import live_labels, top_accuracy
+from ..recipe.splitting import KEPT_TEXTS, MIN_EXAMPLES, count_distinct
 from ..serving.predictor import RECORD_FILE
 
 SHOWN_PRECISIONS = (0.9, 0.95)
