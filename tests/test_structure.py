@@ -52,7 +52,7 @@ def test_imports_form_no_circle_and_never_reach_a_higher_layer():
 def test_only_the_command_imports_click_and_nothing_looks_at_how_python_was_started():
     sources = {path.relative_to(ROOT): path.read_text() for path in ROOT.glob("hf_mixradix/**/*.py")}
     with_click = [path for path, source in sources.items() if re.search(r"(import|from) click\b", source)]
-    assert [path for path in with_click if path.parts[1] not in ("cli", "tables")] == []
+    assert [path for path in with_click if path.parts[1] != "cli"] == []
     sniffing = re.compile(r"sys\.argv|os\._exit|modules\W+__main__")
     assert [path for path, source in sources.items() if sniffing.search(source)] == []
 

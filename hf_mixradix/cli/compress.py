@@ -1,36 +1,27 @@
-"""`compress`: a saved model, in a fraction of the bytes."""
+"""`compress`: reading its file, saving the smaller model, and saying what it lost."""
 
 from pathlib import Path
 
-from ..recipe.data import TrainingData
-from ..recipe.held_out import Validation
-from ..tables.examples import Examples
+from ..recipe.compressing import compress_model
+from ..recipe.saving import save_model
+from ..serving.predictor import Predictor
 from ..tables.reading import InputTable
-from .predictor import Predictor, file_name, table_for
-from .summary import save, summary
+from .predictor import examples_for, file_name, model_of, usual_accuracy
+from .summary import THRESHOLDS_DROPPED, quality
 
 
 def compress_and_save(
-    predictor: Predictor, validation: InputTable | None, max_loss: float, bits: float | None, folder: Path
+    predictor: Predictor, validation_table: InputTable | None, max_loss: float, bits: float | None, output_dir: Path
 ) -> str:
-    """Save the compressed model in `folder`, and return its size and what it lost."""
-    model, nothing = predictor.model, Examples.of((), predictor.multi_label)
-    held = Examples.read(table_for(predictor, validation)) if validation else nothing
-    data = TrainingData(nothing, held, [])
-    was_calibrated, model.processing_class = model.calibration is not None, predictor.processor
-    rows = Validation(model, held).precompute(model)
-    if validation and not rows.known:
-        raise ValueError(f"no row of {validation.name} has one of the model's labels, so no loss can be measured")
-    rows.unseen_accuracy(predictor)
-    model.config.calibration = None  # The thresholds are found below, on the rows with unknown labels too.
-    report = model.compress(rows.known or None, max_loss=max_loss, bits=bits, batch_size=128)
-    rows.calibrate(model)
-    sizes = {"bits for a label's weight": report.label_bits, "bits for an n-gram's weight": report.ngram_bits}
-    details = {name: size for name, size in sizes.items() if size}
-    save(model, folder, predictor.record, str(folder), dataset=file_name(validation), training=details)
-    lines = [f"Saved {folder}.", str(report)]
-    if validation:
-        lines.append(f"It is now {summary(model, data)}")
+    model = model_of(predictor)
+    validation = None if validation_table is None else examples_for(predictor, validation_table)
+    was_calibrated = model.calibration is not None
+    report = compress_model(model, validation, max_loss, bits, usual_accuracy(predictor))
+    save_model(model, output_dir, predictor.record, file_name(validation_table))
+
+    lines = [f"Saved {output_dir}.", str(report)]
+    if validation is not None:
+        lines.append(f"It is now {quality(model, validation)}")
     elif was_calibrated:
-        lines.append("The old thresholds no longer hold, and are dropped. For new ones, give --validation-file.")
+        lines.append(THRESHOLDS_DROPPED)
     return "\n".join(lines)

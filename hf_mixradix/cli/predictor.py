@@ -5,15 +5,28 @@ from pathlib import Path
 
 import transformers
 
+from ..recipe.held_out import recorded_accuracy
 from ..recipe.tokens import warn_of_unknown_tokens
 from ..serving.predictor import Predictor as Predictor
 from ..tables.examples import Examples
 from ..tables.reading import InputTable
+from ..tasks.base import MixedRadixModel
 
 
 def quiet_libraries() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def model_of(predictor: Predictor) -> MixedRadixModel:
+    """Return the model with its tokenizer or processor attached, as the recipe needs it."""
+    predictor.model.processing_class = predictor.processor
+    return predictor.model
+
+
+def usual_accuracy(predictor: Predictor) -> float | None:
+    """Return the model's latest held-out accuracy. The folder's record keeps it through updates that measure none."""
+    return predictor.record.get("accuracy", recorded_accuracy(predictor.model))
 
 
 def table_for(predictor: Predictor, table: InputTable) -> InputTable:

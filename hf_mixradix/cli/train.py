@@ -8,9 +8,10 @@ from ..hub.upload import upload
 from ..messages import is_main_process
 from ..recipe.checkpoints import Checkpoints
 from ..recipe.options import FitOptions
+from ..recipe.saving import save_model
 from ..recipe.training import train_model
 from .predictor import quiet_libraries
-from .summary import save, summary
+from .summary import quality, why_unmeasured
 from .training_files import TrainingFiles
 
 
@@ -30,9 +31,10 @@ def train_and_save(
 
     counts = data.train.counts()
     record = {"columns": files.columns, "counts": [counts[name] for name in model.config.id2label.values()]}
-    saved_files = save(model, output_dir, record, repo_id or str(output_dir), dataset=files.held_out_origin)
+    saved_files = save_model(model, output_dir, record, files.held_out_origin, repo_id)
     checkpoints.remove(spared=options.model)
     if repo_id:
         upload(output_dir, repo_id, allow_patterns=saved_files, commit_message="Upload model")
     sizes = f"{len(data.label_names):,} labels from {len(data.train):,} rows"
-    return f"Saved {output_dir}: {sizes}; {summary(model, data)}"
+    outcome = quality(model, data.held_out) if len(data.held_out) else why_unmeasured(data.train)
+    return f"Saved {output_dir}: {sizes}; {outcome}"

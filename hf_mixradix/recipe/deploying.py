@@ -25,9 +25,7 @@ def convert_saved_model(
     tokenizer = AutoTokenizer.from_pretrained(source)
     prepare_tokenizer(tokenizer, flat.base_model)
     model = from_flat(flat, calibration_texts, agreement=agreement, tokenizer=tokenizer)
-    with staged(output_dir) as staging:
-        model.save_pretrained(staging)
-        tokenizer.save_pretrained(staging)
+    model.save_pretrained(output_dir)
     return model
 
 

@@ -1,94 +1,90 @@
-"""A command's held-out rows, which a backbone reads once for all the comparing, calibrating and measuring."""
+"""Examples that measure a model. A backbone reads them once, for all the comparing, tuning and calibrating."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import Subset
 
-from ..backbones.ngrams.model import NgramModel
-from ..fitting.dataset_encoder import DatasetEncoder
-from ..serving.evaluation import evaluate
-from ..serving.predictor import ROWS_AT_ONCE, Predictor
+from ..fitting.encoded import EncodedExamples
+from ..fitting.metrics import Rankings, rank_labels
+from ..heads.labels import IGNORED
+from ..messages import shows_bars, worded
 from ..tables.examples import Examples
+from ..tasks.base import MixedRadixModel
 from .dataset import ExampleDataset
-from .trainer_run import precomputed
 
-BATCH_SIZE = 128
-LEAST_ERRORS, SEEN_ERRORS = 50, 0.25
-"""Rows that should give at least so many errors, and give under this share of those, were seen in training."""
-
-
-def live_labels(model: Any) -> set[str]:
-    names = model.config.id2label
-    return set(names.values()) - {names[index] for index in model.removed_ids.tolist()}
+# Chosen by hand.
+ENCODING_BATCH_SIZE = 128
+MIN_EXPECTED_ERRORS = 50
+SEEN_ERROR_RATIO = 0.25
+"""Examples that should give at least so many errors, and give under this share of those, were seen in training."""
 
 
-def top_accuracy(metrics: dict[str, Any]) -> float:
-    return float(metrics.get("accuracy", metrics.get("precision_at_1", 0)))
+def live_label_ids(model: MixedRadixModel) -> dict[str, int]:
+    """Return `label2id` without the labels that were removed."""
+    removed = set(model.removed_ids.tolist())
+    return {name: index for index, name in model.config.id2label.items() if index not in removed}
 
 
-class _RowPredictor(Predictor):
-    """Takes rows of precomputed features in place of texts."""
-
-    def blocks(self, inputs: Any) -> Iterator[list[Any]]:
-        return (inputs[start : start + ROWS_AT_ONCE] for start in range(0, len(inputs), ROWS_AT_ONCE))
-
-    def features(self, inputs: Sequence[Any]) -> Tensor:
-        return (
-            DatasetEncoder(self.model, None, BATCH_SIZE, progress=False)
-            .features(inputs)[0]
-            .float()
-            .to(self.model.device)
-        )
+def recorded_accuracy(model: MixedRadixModel) -> float | None:
+    """Return the share of held-out examples whose top label was right when the model was finished."""
+    metrics = model.fitted.metrics
+    return metrics.get("accuracy", metrics.get("precision_at_1"))
 
 
-class Validation:
-    """Held-out rows, for a model and for any other with the same labels and backbone."""
+class HeldOut:
+    """Labelled examples, for one model and for any other that shares its backbone.
 
-    def __init__(self, model: Any, examples: Examples) -> None:
-        live = live_labels(model)
+    The backbone reads them on first use, so its training must be over by then. The labels are looked up at each use,
+    so a model may gain or lose some in between.
+    """
+
+    def __init__(self, examples: Examples) -> None:
         self.examples = examples
-        self._rows: Any = ExampleDataset(examples, model.processing_class, live)
-        self._is_known = np.array([examples.multi_label or label in live for label in examples.labels], bool)
+        self._encoded: EncodedExamples | None = None
 
-    @property
-    def known(self) -> Subset[Any]:
-        """The rows without the labels that the model lacks. A row's only label takes the row with it."""
-        return Subset(self._rows, np.flatnonzero(self._is_known).tolist())
+    def __len__(self) -> int:
+        return len(self.examples)
 
-    def precompute(self, model: Any) -> "Validation":
-        """Run a backbone whose training is over, in its own precision. N-grams are as quick to find again."""
-        if not isinstance(model.backbone, NgramModel):
-            self._rows = precomputed(model, self._rows, rounded=False)
-        return self
+    def encoded(self, model: MixedRadixModel) -> EncodedExamples:
+        """Return all the examples. A label that the model lacks gets an id past its own, and counts as wrong."""
+        if self._encoded is None:
+            inputs = ExampleDataset(self.examples, model.processing_class, labelled=False)
+            self._encoded = EncodedExamples.of(model, inputs, batch_size=ENCODING_BATCH_SIZE, progress=shows_bars())
+        return self._encoded.with_labels(self._label_ids(model))
 
-    def metrics(self, model: Any) -> dict[str, Any]:
-        if not len(self.examples):
-            return {}
-        if isinstance(self._rows, list):
-            return evaluate(_RowPredictor(model), self._rows, self.examples.labels).metrics
-        return evaluate(Predictor(model), self.examples.texts, self.examples.labels).metrics
+    def known(self, model: MixedRadixModel) -> EncodedExamples:
+        """Return the examples without the labels that the model lacks. An only label takes its example with it."""
+        encoded = self.encoded(model)
+        labels = encoded.required_labels("held_out")
+        is_known = labels < model.head.num_labels
+        if self.examples.multi_label:
+            return encoded.with_labels(labels.where(is_known, IGNORED))
+        return encoded.select(is_known[:, 0])
 
-    def accuracy(self, model: Any) -> float:
-        """Return the share of rows whose top label is right."""
-        return top_accuracy(self.metrics(model))
+    def rankings(self, model: MixedRadixModel) -> Rankings:
+        encoded = self.encoded(model)
+        return rank_labels(model.head, encoded.features(model), encoded.required_labels("held_out"))
 
-    def unseen_accuracy(self, predictor: Predictor) -> float:
-        """Return a saved model's `accuracy`, unless that shows that it was trained on these rows."""
-        found, usual = self.accuracy(predictor.model), predictor.record.get("accuracy", 1)
-        if (1 - usual) * len(self.examples) >= LEAST_ERRORS and 1 - found < SEEN_ERRORS * (1 - usual):
+    def accuracy(self, model: MixedRadixModel) -> float:
+        """Return the share of the examples whose top label is right, or 0 if there is none."""
+        return self.rankings(model).accuracy if len(self) else 0.0
+
+    def check_unseen(self, accuracy: float, usual_accuracy: float | None) -> None:
+        """Refuse these examples if a model's `accuracy` on them shows that it was trained on them."""
+        if usual_accuracy is None:
+            return
+        usual_error = 1 - usual_accuracy
+        if usual_error * len(self) >= MIN_EXPECTED_ERRORS and 1 - accuracy < SEEN_ERROR_RATIO * usual_error:
             raise ValueError(
-                f"--validation-file is {found:.1%} right, where the model's own held-out rows were {usual:.1%}, so its "
-                "rows look like training rows, on which no precision can be promised; give rows that are new to it"
+                f"{worded('held_out', '--validation-file')} is {accuracy:.1%} right, where the model's own held-out "
+                f"rows were {usual_accuracy:.1%}, so its rows look like training rows, on which no precision can be "
+                "promised; give rows that are new to it"
             )
-        return found
 
-    def calibrate(self, model: Any, repeats: Examples | None = None) -> None:
-        """Calibrate a model, and give it its results. A row whose label it lacks counts as wrong."""
-        if self._is_known.any():
-            others = Subset(self._rows, np.flatnonzero(~self._is_known).tolist())
-            more = ExampleDataset(repeats, model.processing_class) if repeats else None
-            model.calibrate(self.known, others=others, repeats=more, batch_size=BATCH_SIZE)
-        model.results = {name: value for name, value in self.metrics(model).items() if isinstance(value, float)}
+    def _label_ids(self, model: MixedRadixModel) -> Tensor:
+        """Return `[n, most]` ids, padded with -100."""
+        ids = live_label_ids(model)
+        unknown = sorted(self.examples.counts().keys() - ids.keys())
+        ids |= {name: index for index, name in enumerate(unknown, model.head.num_labels)}
+        name_lists = [[label] if isinstance(label, str) else label for label in self.examples.labels]
+        most = max(1, *map(len, name_lists))
+        return torch.tensor([[ids[name] for name in names] + [IGNORED] * (most - len(names)) for names in name_lists])

@@ -13,7 +13,7 @@ from ..messages import say
 from ..tasks.base import MixedRadixModel
 from .data import TrainingData
 from .dataset import ExampleDataset
-from .held_out import Validation
+from .held_out import HeldOut
 from .options import FitOptions
 from .trainer_run import TrainingSet, precomputed, run_trainer
 
@@ -28,7 +28,7 @@ MAX_HYBRID_EXAMPLES = 1_000_000
 class Candidates(NamedTuple):
     plain: MixedRadixModel
     hybrid: MixedRadixModel | None
-    held_out: Validation
+    held_out: HeldOut
 
 
 def train_candidates(
@@ -40,25 +40,22 @@ def train_candidates(
 ) -> Candidates:
     """Train `model`, and a hybrid one if n-grams may help. Only the first stage writes checkpoints."""
     inputs = ExampleDataset(data.train, model.processing_class)
-    held_out = Validation(model, data.held_out)
+    held_out = HeldOut(data.held_out)
     hybrid = _hybrid_of(model, options) if _tries_hybrid(model, options, data) else None
 
     train: TrainingSet = inputs
     if options.freeze_backbone:
         train = precomputed(hybrid or model, inputs)
-        held_out.precompute(hybrid or model)
     elif hybrid is not None:
         say("Fine-tuning comes first. Adding n-grams then takes about half as long.")
-    run_trainer(model, options, train, held_out.known, "Training", checkpoint_folder, resume)
+    run_trainer(model, options, train, held_out, "Training", checkpoint_folder, resume)
 
-    if not options.freeze_backbone:
-        if hybrid is not None:
-            train = precomputed(hybrid, inputs)
-        held_out.precompute(hybrid or model)
-        # The user's settings were meant for fine-tuning.
-        options = replace(options, model=None, freeze_backbone=True, epochs=None, batch_size=None, learning_rate=None)
     if hybrid is not None:
-        run_trainer(hybrid, options, train, held_out.known, "Adding n-grams")
+        if not options.freeze_backbone:
+            train = precomputed(hybrid, inputs)
+            # The user's settings were meant for fine-tuning.
+            options = replace(options, freeze_backbone=True, epochs=None, batch_size=None, learning_rate=None)
+        run_trainer(hybrid, options, train, held_out, "Adding n-grams")
     return Candidates(model, hybrid, held_out)
 
 

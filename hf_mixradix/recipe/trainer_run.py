@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from ..fitting.collator import padding_collator
+from ..fitting.finishing import finish
 from ..messages import shows_bars
 from ..tasks.base import MixedRadixModel
 from ..training.arguments import MixedRadixTrainingArguments
 from ..training.trainer import MixedRadixTrainer
 from .dataset import ExampleDataset
+from .held_out import ENCODING_BATCH_SIZE, HeldOut
 from .hyperparameters import LARGE_DATASET, hyperparameters, is_fine_tuning
 from .options import FitOptions
 from .progress import Progress
 
 # Chosen by hand.
-ENCODING_BATCH_SIZE = 128
 LOGGING_INTERVAL = 0.1
 CHECKPOINT_INTERVALS = {"long": 0.2, "short": 0.5}
 """Both are shares of a run's steps."""
@@ -36,26 +37,43 @@ def has_fast_bfloat16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def precomputed(model: MixedRadixModel, dataset: ExampleDataset, rounded: bool = True) -> list[dict[str, Tensor]]:
+def precomputed(model: MixedRadixModel, dataset: ExampleDataset) -> list[dict[str, Tensor]]:
     """Run the backbone over the training examples once, in bf16 where that is quicker."""
     if len(dataset) == 0:
         return []
     device = training_device()
     model.to(device)
-    with torch.autocast(device.type, torch.bfloat16, enabled=rounded and has_fast_bfloat16()):
+    with torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bfloat16()):
         return model.precompute_features(dataset, batch_size=ENCODING_BATCH_SIZE, progress=shows_bars())
+
+
+class _RecipeTrainer(MixedRadixTrainer):
+    """Finishes on held-out examples that it shares with other runs, so that the backbone reads them only once."""
+
+    held_out: HeldOut
+
+    def finish(self) -> None:
+        if len(self.held_out) == 0:
+            super().finish()
+            return
+        model = self.core
+        known = self.held_out.known(model)  # Outside autocast, since the thresholds will be found on these features.
+        train = self.train_dataset if len(self.train_dataset) else None
+        with self.accelerator.autocast():
+            # Only the model that is kept will be calibrated.
+            finish(model, known, train=train, calibrate=False, batch_size=self.args.per_device_eval_batch_size)
 
 
 def run_trainer(
     model: MixedRadixModel,
     options: FitOptions,
     train: TrainingSet,
-    held_out,
+    held_out: HeldOut,
     title: str,
     checkpoint_folder: Path | None = None,
     resume: bool = False,
 ) -> None:
-    """Train the model in place, and leave it in eval mode."""
+    """Train the model in place, and leave it in eval mode, finished except for its calibration."""
     fine_tunes = is_fine_tuning(model, options)
     length = "long" if fine_tunes or len(train) > LARGE_DATASET else "short"
     with tempfile.TemporaryDirectory() as scratch:
@@ -71,14 +89,12 @@ def run_trainer(
             use_cpu=not torch.accelerator.is_available(),
             bf16=fine_tunes and has_fast_bfloat16(),
             remove_unused_columns=False,
-            calibrate=False,
             **hyperparameters(model, options, len(train)),
         )
         model.backbone.requires_grad_(not options.freeze_backbone)
         model.freeze_unused()
-        trainer = MixedRadixTrainer(
-            model, args, padding_collator(model), train, held_out or None, model.processing_class
-        )
+        trainer = _RecipeTrainer(model, args, padding_collator(model), train, processing_class=model.processing_class)
+        trainer.held_out = held_out
         Progress(title).attach(trainer)
         trainer.train(resume_from_checkpoint=resume)
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()

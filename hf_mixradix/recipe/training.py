@@ -6,11 +6,13 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedTokenizerBase, set_seed
 
+from ..fitting.finishing import finish
 from ..messages import option_name, say
 from ..tasks.base import MixedRadixModel
 from .checkpoints import CHOSEN_MODEL, Checkpoints
 from .data import TrainingData
 from .first_model import first_model
+from .held_out import HeldOut
 from .hyperparameters import Hyperparameters, hyperparameters
 from .options import FitOptions
 from .stages import Candidates, train_candidates
@@ -43,7 +45,9 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
         candidates = train_candidates(model, options, data, folder, checkpoints.resume)
 
     model = _best(candidates, options, data)
-    candidates.held_out.calibrate(model, data.repeats)
+    if len(data.held_out):
+        repeats = HeldOut(data.repeats).encoded(model) if data.repeats else None
+        finish(model, candidates.held_out.encoded(model), repeats=repeats, tune_search=False)
     model.trained_with = _card_details(options, data, settings)
     # The recipe's freezing must not carry over into a user's own training.
     model.backbone.requires_grad_(True)

@@ -243,7 +243,7 @@ def test_overwriting_loses_nothing_before_the_new_model_is_whole(folder, tmp_pat
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("hf_mixradix.cli.summary.write_card", full_disk)
+        patch.setattr("hf_mixradix.recipe.saving.write_card", full_disk)
         assert "No space" in command(*arguments, "--resume", code=1).output
     assert before.items() <= contents(tmp_path).items()
     command(*arguments, "--resume")

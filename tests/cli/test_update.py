@@ -94,11 +94,13 @@ def test_multi_label_corrections_give_their_whole_sets(tmp_path):
         ("0120", ["--retire", "0120"], "give those rows a new code"),
         ("0120", ["--retire", "9"], "which the model lacks"),
         ("0120", ["--validation-file", "a.csv"], "among the corrections"),
+        ("0120", ["--validation-file", "b.csv"], "no row of --validation-file has one of the model's labels"),
     ],
 )
 def test_an_update_that_contradicts_itself_writes_nothing(old, tmp_path, monkeypatch, label, flags, message):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "a.csv", [("text", "label"), ("Pastry chef", label)])
+    write(tmp_path / "b.csv", [("text", "label"), ("Baker", "110")])
     assert message in command("update", old, "--train-file", "a.csv", "--output-dir", "new", *flags, code=1).output
     assert not (tmp_path / "new").exists()
 

@@ -71,7 +71,6 @@ def test_the_model_can_be_saved_updated_and_compressed(tmp_path):
     model = fit(*columns("jobs.csv", "text", "label"), model="ngrams", epochs=1)
     answer = Predictor(model).predict("night nurse", precision=0.8)
     model.save_pretrained(tmp_path / "saved")
-    model.processing_class.save_pretrained(tmp_path / "saved")
     assert Predictor(tmp_path / "saved").predict("night nurse", precision=0.8) == answer
     assert "| held-out rows |" in (tmp_path / "saved/README.md").read_text()
     command("update", tmp_path / "saved", "--train-file", JOBS / "corrections.csv", "--output-dir", tmp_path / "next")

@@ -5,10 +5,10 @@ import random
 import pytest
 import transformers as tf
 
-from hf_mixradix import MixedRadixForSequenceClassification, Predictor, evaluate
+from hf_mixradix import MixedRadixForSequenceClassification, Predictor, evaluate, fit
 from hf_mixradix.recipe import stages, trial
 from tests.cli.test_commands import best_labels, command, write
-from tests.helpers import save_backbone, text_of
+from tests.helpers import WORDS, save_backbone, text_of
 
 
 @pytest.fixture
@@ -61,6 +61,54 @@ def test_a_frozen_backbone_reads_each_text_once_and_the_reported_accuracy_is_eva
     assert 400 <= sum(read) < 410  # A few more find the backbone's width.
     accuracy = evaluate(Predictor(tmp_path / "out"), *zip(*held, strict=True)).metrics["accuracy"]
     assert f"{accuracy:.1%} right on 200 held-out rows, of which 9 have a label that the model lacks" in said
+
+
+def test_the_backbone_reads_each_held_out_text_once_in_train_update_and_compress(backbone, tmp_path, monkeypatch):
+    marker = WORDS.index("[MASK]")
+    reads = []
+    forward = tf.BertModel.forward
+
+    @functools.wraps(forward)
+    def counted(self, input_ids=None, **others):
+        reads.append(int((input_ids == marker).any(1).sum()))
+        return forward(self, input_ids, **others)
+
+    def held_out_reads():
+        count = sum(reads)
+        reads.clear()
+        return count
+
+    monkeypatch.setattr(tf.BertModel, "forward", counted)
+    rng = random.Random(0)
+    rows = [(noisy(n % 20, rng), f"job {n % 20}") for n in range(100)]
+    held = [(f"{noisy(n % 21, rng)} [MASK]", f"job {n % 21}") for n in range(42)]
+    validation = "--validation-file", write(tmp_path / "held.csv", [("text", "label"), *held])
+    assert "Keeping the model with." in trained(tmp_path, rows, "--model", backbone, "--ngrams", *validation)[1]
+    assert held_out_reads() == 42
+
+    corrections = write(tmp_path / "new.csv", [("text", "label"), (noisy(20, rng), "job 20")])
+    flags = "--train-file", corrections, "--retire", "job 3", "--output-dir", tmp_path / "next"
+    said = command("update", tmp_path / "out", *flags, *validation).stdout
+    assert held_out_reads() == 42
+    assert "42 held-out rows, of which 2 have a label that the model lacks" in said
+
+    command("compress", tmp_path / "next", *validation, "--output-dir", tmp_path / "small")
+    assert held_out_reads() == 42
+    assert Predictor(tmp_path / "small").model.calibration.rows == 42
+
+
+def test_multi_label_validation_may_have_labels_that_training_lacks():
+    words = ["apple", "brick", "cloud", "drum"]
+    labels = [sorted({words[n % 4], words[n // 4 % 4]}) for n in range(160)]
+    texts = [" ".join([*own, f"n{n}"]) for n, own in enumerate(labels)]
+    validation = (
+        ["apple eagle", "eagle", "nothing", "drum brick"],
+        [["apple", "eagle"], ["eagle"], [], ["drum", "brick"]],
+    )
+    model = fit(texts, labels, validation=validation, label_texts={word: word for word in words}, model="ngrams")
+    assert model.calibration.rows == 4
+    measured = evaluate(Predictor(model), *validation).metrics
+    assert model.fitted.metrics == pytest.approx({name: measured[name] for name in model.fitted.metrics})
 
 
 @pytest.mark.parametrize("wanted", [False, True])
