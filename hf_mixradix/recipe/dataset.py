@@ -20,7 +20,6 @@ class ExampleDataset(torch.utils.data.Dataset[Example]):
     def __init__(
         self, examples: Examples, processor: PreTrainedTokenizerBase | BaseImageProcessor, labelled: bool = True
     ) -> None:
-        self.are_images = examples.are_images
         self.processor = processor
         self.labelled = labelled
         # `take` would join a column's chunks again for each batch.
@@ -39,7 +38,7 @@ class ExampleDataset(torch.utils.data.Dataset[Example]):
         return self._processed(self.texts.take(indices).to_pylist(), self.labels.take(indices).to_pylist())
 
     def _processed(self, texts: list[str], labels: list[Label]) -> list[Example]:
-        if self.are_images:
+        if isinstance(self.processor, BaseImageProcessor):
             columns = dict(self.processor(opened_images(texts), return_tensors="pt"))
         else:
             columns = dict(self.processor(texts, truncation=True, return_attention_mask=False))

@@ -49,7 +49,7 @@ def fit(
         checkpoint_dir: A folder for checkpoints, which are removed on success. By default none are written.
         resume: Go on from the last whole checkpoint in `checkpoint_dir`.
     """
-    fit_options = FitOptions.from_keywords(options)
+    fit_options = FitOptions.from_keywords(options, others=fit.__kwdefaults__ or ())
     if resume and checkpoint_dir is None:
         raise ValueError("resume=True needs the checkpoint_dir of the interrupted run")
     data = _training_data(texts, labels, validation, label_texts, label_parents, fit_options.seed)

@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -26,9 +26,9 @@ class OptionSpec:
 
     value_type: type
     help: str
-    minimum: float | None = None
+    minimum: int | None = None
     excludes_minimum: bool = False
-    maximum: float | None = None
+    maximum: int | None = None
     choices: tuple[str, ...] = ()
 
     def checked(self, name: str, value: object) -> object:
@@ -124,14 +124,15 @@ class FitOptions:
             raise ValueError(f"{model} reads nothing else, so leave out {no_ngrams} or choose a backbone")
 
     @classmethod
-    def from_keywords(cls, keywords: Mapping[str, Any]) -> "FitOptions":
-        """Build the options from those of `fit`'s keywords that it does not name itself."""
+    def from_keywords(cls, keywords: Mapping[str, Any], others: Iterable[str]) -> "FitOptions":
+        """Build the options from `fit`'s keywords. An error lists its `others` too, which are not options."""
+        known = [*OPTION_SPECS, *others]
         for name in keywords:
             if name not in OPTION_SPECS:
-                similar = difflib.get_close_matches(name, OPTION_SPECS, n=1)
+                similar = difflib.get_close_matches(name, known, n=1)
                 hint = f" (did you mean {similar[0]!r}?)" if similar else ""
                 raise TypeError(
-                    f"fit got an unexpected keyword argument {name!r}{hint}; its options are {', '.join(OPTION_SPECS)}"
+                    f"fit got an unexpected keyword argument {name!r}{hint}; its keywords are {', '.join(known)}"
                 )
         return cls(**keywords)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..backbones.batches import row_count
 from ..fitting.collator import padding_collator
 from ..fitting.finishing import finish
 from ..messages import shows_bars
@@ -58,7 +59,7 @@ class _RecipeTrainer(MixedRadixTrainer):
             return
         model = self.core
         known = self.held_out.known(model)  # Outside autocast, since the thresholds will be found on these features.
-        train = self.train_dataset if len(self.train_dataset) else None
+        train = self.train_dataset if row_count(self.train_dataset) else None
         with self.accelerator.autocast():
             # Only the model that is kept will be calibrated.
             finish(model, known, train=train, calibrate=False, batch_size=self.args.per_device_eval_batch_size)

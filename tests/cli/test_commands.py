@@ -262,14 +262,20 @@ def test_a_saved_model_keeps_its_head_only_for_its_own_labels(folder, tmp_path):
         assert best_labels(tmp_path / str(index), file) == labels
 
 
-def test_pushing_sends_the_columns_and_leaves_visibility_to_the_owner(folder, tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
+def run_with_hub(folder, *args):
+    """Run Python against a stand-in for the Hub, and return that."""
     with StandInHub() as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
+        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(folder / "home"), "no_proxy": "127.0.0.1"}
         env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        run_python("-m", "hf_mixradix", *train(folder, tmp_path), "--overwrite", "--push-to-hub", "org/m", env=env)
+        run_python(*args, env=env)
         hub.shutdown()
+    return hub
+
+
+def test_pushing_sends_the_columns_and_leaves_visibility_to_the_owner(folder, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    hub = run_with_hub(tmp_path, "-m", "hf_mixradix", *train(folder, tmp_path), "--overwrite", "--push-to-hub", "org/m")
     files = hub.commits["org/m"]["main"]
     assert not hub.created["org/m"].keys() & {"visibility", "private"}
     assert files.keys() == {path.name for path in (folder / "out").iterdir()} - {"training_args.bin"}

@@ -10,12 +10,12 @@ import torch
 import transformers as tf
 from PIL import Image
 
-import hf_mixradix
 from hf_mixradix import MixedRadixTrainer, Predictor, fit
+from hf_mixradix.cli.main import train
 from hf_mixradix.recipe import stages, trial
 from hf_mixradix.recipe.inputs import read_examples
 from hf_mixradix.recipe.options import OPTION_SPECS
-from tests.cli.test_commands import command, write
+from tests.cli.test_commands import command, run_with_hub, write
 from tests.helpers import ROOT, save_backbone, text_of
 
 JOBS = ROOT / "examples/jobs"
@@ -78,6 +78,12 @@ def test_the_model_can_be_saved_updated_and_compressed(tmp_path):
     model.update([{**model.processing_class("lion tamer"), "label": "circus"}], add=["circus"])
     model.compress()
     assert top_labels(model, ["lion tamer"]) == ["circus"]
+
+
+def test_pushing_the_model_sends_its_tokenizer(tmp_path):
+    code = f"import hf_mixradix; hf_mixradix.fit({TEXTS}, {LABELS}, model='ngrams').push_to_hub('org/m')"
+    files = run_with_hub(tmp_path, "-c", code).commits["org/m"]["main"]
+    assert {"model.safetensors", "label_names.json", "tokenizer_config.json", "README.md"} <= files.keys()
 
 
 def test_fit_leaves_files_logging_and_random_state_as_they_were(tmp_path, monkeypatch, capsys):
@@ -238,10 +244,12 @@ def test_a_fault_is_named_in_pythons_terms(arguments, message):
 def test_an_unknown_keyword_gets_a_hint():
     with pytest.raises(TypeError, match="'epoch' .did you mean 'epochs'"):
         fit(TEXTS, LABELS, epoch=2)
+    with pytest.raises(TypeError, match="did you mean 'validation'"):
+        fit(TEXTS, LABELS, validation_file="test.csv")
 
 
 def test_each_option_has_one_help_for_python_the_command_and_the_manual():
-    flags = {option.name: option.help for option in hf_mixradix.cli.main.train.params}
+    flags = {option.name: option.help for option in train.params}
     manual = (ROOT / "docs/fit.md").read_text()
     for name, spec in OPTION_SPECS.items():
         assert flags[name] == spec.help
