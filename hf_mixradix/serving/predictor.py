@@ -110,10 +110,6 @@ class Predictor:
         texts = self.texts
         return {"label": name, "label_text": texts.get(name, "")} if texts else {"label": name}
 
-    def decider(self, precision: float, back_off: bool) -> Decider:
-        """Return a function from `[n, hidden]` features to decisions, for the model as it is now."""
-        return Decider(self.model, precision, back_off)
-
     @overload
     def predict(  # type: ignore[overload-overlap]  # A string is an iterable of strings too.
         self, inputs: RawInput, top_k: int = 5, precision: float | None = None, back_off: bool = False
