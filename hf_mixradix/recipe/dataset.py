@@ -8,18 +8,21 @@ from transformers import BaseImageProcessor, PreTrainedTokenizerBase
 from ..backbones.batches import Example
 from ..serving.inputs import opened_images
 from ..tables.examples import Examples, Label
+from ..tasks.base import MixedRadixModel
 
 
 class ExampleDataset(torch.utils.data.Dataset[Example]):
     """Tokenizes texts, or opens images, as they are read, so that only the texts or paths stay in memory.
 
     Args:
+        model: Only its `processing_class` is used.
         labelled: Whether each item has its `labels`, by name.
     """
 
-    def __init__(
-        self, examples: Examples, processor: PreTrainedTokenizerBase | BaseImageProcessor, labelled: bool = True
-    ) -> None:
+    def __init__(self, examples: Examples, model: MixedRadixModel, labelled: bool = True) -> None:
+        processor = model.processing_class
+        if not isinstance(processor, PreTrainedTokenizerBase | BaseImageProcessor):
+            raise ValueError("the model needs its tokenizer or image processor as processing_class")
         self.processor = processor
         self.labelled = labelled
         # `take` would join a column's chunks again for each batch.

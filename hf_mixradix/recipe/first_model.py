@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypedDict
 
-from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedConfig
+from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..backbones.ngrams.fitting import fit_ngrams
 from ..backbones.ngrams.model import NgramModel, usual_options
@@ -31,7 +31,7 @@ def first_model(options: FitOptions, data: TrainingData) -> MixedRadixModel:
         model = _pretrained_model(str(options.model), options, data)
         auto_class = AutoImageProcessor if data.are_images else AutoTokenizer
         model.processing_class = auto_class.from_pretrained(options.model)
-    if not data.are_images:
+    if isinstance(model.processing_class, PreTrainedTokenizerBase):
         max_length = options.max_length
         if max_length is None and not isinstance(model.backbone, NgramModel):
             max_length = DEFAULT_MAX_LENGTH

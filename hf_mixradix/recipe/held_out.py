@@ -47,7 +47,7 @@ class HeldOut:
     def encoded(self, model: MixedRadixModel) -> EncodedExamples:
         """Return all the examples. A label that the model lacks gets an id past its own, and counts as wrong."""
         if self._encoded is None:
-            inputs = ExampleDataset(self.examples, model.processing_class, labelled=False)
+            inputs = ExampleDataset(self.examples, model, labelled=False)
             self._encoded = EncodedExamples.of(model, inputs, batch_size=ENCODING_BATCH_SIZE, progress=shows_bars())
         return self._encoded.with_labels(self._label_ids(model))
 

@@ -39,7 +39,7 @@ def train_candidates(
     resume: bool = False,
 ) -> Candidates:
     """Train `model`, and a hybrid one if n-grams may help. Only the first stage writes checkpoints."""
-    inputs = ExampleDataset(data.train, model.processing_class)
+    inputs = ExampleDataset(data.train, model)
     held_out = HeldOut(data.held_out)
     hybrid = _hybrid_of(model, options) if _tries_hybrid(model, options, data) else None
 

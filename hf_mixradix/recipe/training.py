@@ -35,7 +35,7 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
 
     set_seed(options.seed)
     model = first_model(options, data)
-    if not data.are_images:
+    if isinstance(model.processing_class, PreTrainedTokenizerBase):
         warn_of_unknown_tokens(model.processing_class, data.train.texts)
     settings = hyperparameters(model, options, len(data.train))
     if checkpoints is None:
@@ -85,7 +85,7 @@ def _backbone_digest(model: MixedRadixModel) -> str:
     vocabulary = processor.get_vocab() if isinstance(processor, PreTrainedTokenizerBase) else {}
     digest = hashlib.sha256(repr(sorted(vocabulary.items())).encode())
     for weight in model.backbone.parameters():
-        digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy())
+        digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

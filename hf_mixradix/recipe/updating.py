@@ -55,7 +55,7 @@ def update_model(
     if code_book:
         parents = {name: code_book.parents.get(name) for name in code_book.texts}
         model.config.code_book = model.config.code_book.updated((), code_book.texts, parents)
-    dataset = ExampleDataset(corrections, model.processing_class)
+    dataset = ExampleDataset(corrections, model)
     model.update(dataset, add=added, remove=retired, batch_size=ENCODING_BATCH_SIZE)
     if len(held_out):
         finish(model, held_out.encoded(model))
