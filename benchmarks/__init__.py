@@ -1,1 +1,1 @@
-"""Benchmarks. Each module is one command that prints a table and writes it as JSON."""
+"""Benchmarks. Each is a command that prints a table and, with `--save`, keeps its rows in `results/`."""

@@ -1,69 +1,88 @@
-"""Top-5 and sampling time of a chained head on directions, beside a flat head and the plain torch walk."""
+"""Top-5 and sampling time of a chained head on directions, beside a flat head and the same search in plain torch."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hf_mixradix import MixedRadixClassificationHead
-from hf_mixradix.demo.directions import WIDTH
+from hf_mixradix.demo.directions import BATCH_SIZE, BODY_LEARNING_RATE, CHAINED_LEARNING_RATE, WIDTH
 from hf_mixradix.heads.digits.walk import root, search
 
-from .angles import Batch, Plain, fit
-from .common import hit_rates, milliseconds, parser, report
+from .angles import Batch, Plain, train_together, unit_vectors
+from .common import TIMED_BATCH_SIZES, cycling, hit_rates, milliseconds, parser, report
+from .results import Measurements
 
-CASES = {"sure": (0.0, 600), "10 degrees of noise": (10.0, 600), "untrained": (0.0, 0)}
-"""The labels' noise, and the training steps. The less sure a head is, the more prefixes its search scores."""
+# Chosen by hand.
+FLAT_LEARNING_RATE = 0.03
+TEST_EXAMPLES = 4096
 
 
-def trained(head: Any, rate: float, count: int, noise: float, steps: int) -> tuple[Tensor, float]:
-    """Train a head on `count` directions, and return new features and its top-5 accuracy on them."""
+class Training(NamedTuple):
+    noise_degrees: float
+    steps: int
 
-    def batch(size: int = 128) -> Batch:
-        angles = 360 * torch.rand(size)
-        labels = ((angles + noise * torch.randn(size)) * count / 360).round().long() % count
-        return torch.view_as_real((1j * angles.deg2rad()).exp()), labels
 
-    body, (inputs, labels) = nn.Sequential(nn.Linear(2, WIDTH), nn.GELU(), nn.LayerNorm(WIDTH)), batch(4096)
-    if steps:
-        fit(body, head, batch, steps, (5e-3, rate))
+TRAININGS = {"no noise": Training(0.0, 600), "noise": Training(10.0, 600), "untrained": Training(0.0, 0)}
+"""The less sure a head is, the more prefixes its search scores."""
+
+
+def train(head: nn.Module, rate: float, num_labels: int, training: Training) -> tuple[Tensor, float]:
+    """Train a head on `num_labels` directions, and return new features and its top-5 accuracy on them."""
+
+    def draw(count: int = BATCH_SIZE) -> Batch:
+        degrees = 360 * torch.rand(count)
+        noisy_degrees = degrees + training.noise_degrees * torch.randn(count)
+        labels = (noisy_degrees * num_labels / 360).round().long() % num_labels
+        return unit_vectors(degrees), labels
+
+    body = nn.Sequential(nn.Linear(2, WIDTH), nn.GELU(), nn.LayerNorm(WIDTH))
+    inputs, labels = draw(TEST_EXAMPLES)
+    if training.steps:
+        train_together(body, head, draw, training.steps, BODY_LEARNING_RATE, rate)
     features = body(inputs).detach()
-    return features, hit_rates(head.topk(features, 5)[1], labels)["top5"]
+    return features, hit_rates(head.topk(features, 5)[1], labels)["top-5"]
 
 
 @torch.no_grad()
-def microseconds(ours: Any, flat: Plain, own: Tensor, flats: Tensor, size: int) -> dict[str, float]:
-    def varied(call: Callable[[Tensor], Any], features: Tensor) -> Callable[[int], Any]:
-        batches = features.split(size)
-        return lambda counter: call(batches[counter % len(batches)])
+def microseconds(
+    ours: MixedRadixClassificationHead, flat: Plain, our_features: Tensor, flat_features: Tensor, batch_size: int
+) -> dict[str, float]:
+    def torch_search(features: Tensor) -> object:
+        return search(ours.scorer, ours.scorer.begin(features), root(features), ours.beam_width, 5)
 
     calls = {
-        "top-5": varied(lambda x: ours.topk(x, 5), own),
-        "flat top-5": varied(lambda x: flat.topk(x, 5), flats),
-        "walk top-5": varied(lambda x: search(ours.scorer, ours.scorer.begin(x), root(x), ours.beam_width, 5), own),
-        "sample": varied(lambda x: ours.distribution(x).sample(), own),
-        "flat sample": varied(lambda x: torch.multinomial(nn.Linear.forward(flat, x).softmax(-1), 1), flats),
+        "top-5, µs": cycling(lambda features: ours.topk(features, 5), our_features, batch_size),
+        "flat top-5, µs": cycling(lambda features: flat.topk(features, 5), flat_features, batch_size),
+        "top-5 in torch, µs": cycling(torch_search, our_features, batch_size),
+        "sample, µs": cycling(lambda features: ours.distribution(features).sample(), our_features, batch_size),
+        "flat sample, µs": cycling(flat.sample, flat_features, batch_size),
     }
-    return {f"{name} us": 1000 * time for name, time in milliseconds(calls, 0.06).items()}
+    return {column: 1000 * time for column, time in milliseconds(calls, 0.06).items()}
+
+
+def measure(num_labels: int, name: str) -> list[Measurements]:
+    torch.manual_seed(0)
+    ours = MixedRadixClassificationHead(WIDTH, num_labels, label_order="circular")
+    flat = Plain(WIDTH, num_labels)
+    our_features, our_accuracy = train(ours, CHAINED_LEARNING_RATE, num_labels, TRAININGS[name])
+    flat_features, flat_accuracy = train(flat, FLAT_LEARNING_RATE, num_labels, TRAININGS[name])
+    row = {"labels": num_labels, "training": name, "top-5, %": our_accuracy, "flat top-5, %": flat_accuracy}
+    return [
+        {**row, "batch": batch_size, **microseconds(ours, flat, our_features, flat_features, batch_size)}
+        for batch_size in TIMED_BATCH_SIZES
+    ]
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--labels", type=int, nargs="+", default=[77, 360, 1000])
-    args, rows = arguments.parse_args(), []
-    for count in args.labels:
-        for case, settings in CASES.items():
-            torch.manual_seed(0)
-            ours, flat = MixedRadixClassificationHead(WIDTH, count, label_order="circular"), Plain(WIDTH, count)
-            (own, hits), (flats, flat_hits) = (
-                trained(ours, 0.01, count, *settings),
-                trained(flat, 0.03, count, *settings),
-            )
-            for size in (1, 64):
-                row = {"labels": count, "head": case, "top-5 %": hits, "flat top-5 %": flat_hits, "batch": size}
-                rows.append(row | microseconds(ours, flat, own, flats, size))
-    report(rows, args.output)
+    args = arguments.parse_args()
+    rows = []
+    for num_labels in args.labels:
+        for name in TRAININGS:
+            rows += measure(num_labels, name)
+    report(args, "chain_speed", ["labels", "training", "batch"], rows)
 
 
 if __name__ == "__main__":

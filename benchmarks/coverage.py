@@ -17,12 +17,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hf_mixradix as mr
 
 from .common import parser, report
+from .results import Measurements
 
 TASKS = {
     "sequence": mr.MixedRadixForSequenceClassification,
@@ -80,11 +81,13 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
         elif key in ("out_features", "out_indices", "stage_names"):
             continue
         elif key == "pad_token_id":
-            small[key] = min(value or 0, 1)
+            small[key] = 0 if value is None else min(value, 1)
         elif key in ("layer_types", "mlp_layer_types") and value:
             small[key] = [value[0], value[-1]]
+        elif size is not None and type(value) is int:
+            small[key] = min(value, size)
         else:
-            small[key] = min(value, size) if size and type(value) is int else value
+            small[key] = value
     return small
 
 
@@ -93,32 +96,46 @@ def tiny_config(model_type: str) -> PreTrainedConfig:
     return type(config).from_dict(_shrunk(config.to_dict()))
 
 
-def example_inputs(task: str, config: Any, main_input: str) -> Iterator[dict[str, torch.Tensor]]:
+def _setting(config: PreTrainedConfig, name: str, default: int) -> int:
+    """Return a setting that some types lack, and others leave empty."""
+    value = getattr(config, name, None)
+    return value if value else default
+
+
+def example_inputs(task: str, config: PreTrainedConfig, main_input: str) -> Iterator[dict[str, torch.Tensor]]:
     """Yield batches of two; an audio model takes only one of the forms."""
     if task == "image":
         config = getattr(config, "vision_config", config)
-        size = getattr(config, "image_size", None) or 64
+        size = _setting(config, "image_size", 64)
         sides = size if isinstance(size, list | tuple) else (size, size)
         yield {"pixel_values": torch.randn(2, getattr(config, "num_channels", 3), *sides)}
     elif task == "audio":
-        bins = getattr(config, "num_mel_bins", None) or getattr(config, "feature_projection_input_dim", 80)
+        bins = _setting(config, "num_mel_bins", getattr(config, "feature_projection_input_dim", 80))
         frames = 2 * getattr(config, "max_source_positions", 32)
-        for shape in ((8000,), (bins, frames), (getattr(config, "max_length", None) or 64, bins)):
+        for shape in ((8000,), (bins, frames), (_setting(config, "max_length", 64), bins)):
             yield {main_input: torch.randn(2, *shape)}
     else:
         ids = torch.randint(5, 30, (2, 16))
-        ids[:, -1] = getattr(config, "eos_token_id", None) or 2 if config.is_encoder_decoder else 7
+        ids[:, -1] = _setting(config, "eos_token_id", 2) if config.is_encoder_decoder else 7
         yield {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-def train_save_reload(task: str, model: Any, config: Any) -> None:
+def backward(
+    model: PreTrainedModel, forms: list[dict[str, torch.Tensor]], labels: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """Run a backward pass on the first form of input that the model takes, and return that form."""
+    for inputs in forms[:-1]:
+        with contextlib.suppress(Exception):
+            model.train()(**inputs, labels=labels).loss.backward()
+            return inputs
+    model.train()(**forms[-1], labels=labels).loss.backward()
+    return forms[-1]
+
+
+def train_save_reload(task: str, model: PreTrainedModel, config: PreTrainedConfig) -> None:
     """Raise unless a step gives the backbone a gradient, and the reloaded model gives the same scores."""
     labels = torch.randint(NUM_LABELS, (2, 16) if task == "token" else (2,))
-    *others, last = example_inputs(task, config, model.main_input_name)
-    for inputs in (*others, last):
-        with contextlib.suppress(*([] if inputs is last else [Exception])):
-            model.train()(**inputs, labels=labels).loss.backward()
-            break
+    inputs = backward(model, list(example_inputs(task, config, model.main_input_name)), labels)
     if not any(p.grad is not None and p.grad.any() for p in model.base_model.parameters()):
         raise AssertionError("the backbone has no gradient")
     torch.optim.SGD(model.parameters(), 1e-4).step()
@@ -131,7 +148,7 @@ def train_save_reload(task: str, model: Any, config: Any) -> None:
     torch.testing.assert_close(*scores, atol=1e-3, rtol=1e-3)
 
 
-def _build(auto_class: Any, config: PreTrainedConfig) -> Any:
+def _build(auto_class: type[AutoModel], config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
         if auto_class.from_config(copy.deepcopy(config)).num_parameters() > MAX_PARAMETERS:
             raise ValueError("still too large")
@@ -153,10 +170,11 @@ def check_ours(task: str, model_type: str, folder: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as bare:
         if folder is None:
             _build(AutoModel, config).save_pretrained(bare)
-        train_save_reload(task, TASKS[task].from_pretrained(folder or bare, num_labels=NUM_LABELS), config)
+            folder = bare
+        train_save_reload(task, TASKS[task].from_pretrained(folder, num_labels=NUM_LABELS), config)
 
 
-def language_results(model: Any) -> dict[str, torch.Tensor]:
+def language_results(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     """Return the loss and log-probabilities of a batch, and the greedy text of one that is padded on the left."""
     ids = torch.randint(5, 100, (2, 8), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)
@@ -168,7 +186,7 @@ def language_results(model: Any) -> dict[str, torch.Tensor]:
     return {"loss": output.loss, "log_probs": output.logits.float().log_softmax(-1), "text": text}
 
 
-def stock_language_model(model_type: str, keep_layers: bool = False) -> Any:
+def stock_language_model(model_type: str, keep_layers: bool = False) -> PreTrainedModel:
     """Return a tiny model. Some list a setting for each layer, and can only be built with all of them."""
 
     def adjusted(full: dict[str, Any], small: dict[str, Any]) -> dict[str, Any]:
@@ -184,7 +202,7 @@ def stock_language_model(model_type: str, keep_layers: bool = False) -> Any:
     return _build(AutoModelForCausalLM, type(config).from_dict(small)).eval()
 
 
-def check_converted(flat: Any, converted: Any) -> None:
+def check_converted(flat: PreTrainedModel, converted: mr.MixedRadixForCausalLM) -> None:
     expected = language_results(flat)
     with tempfile.TemporaryDirectory() as folder:
         converted.save_pretrained(folder)
@@ -207,26 +225,34 @@ def language_outcome(model_type: str) -> tuple[str, str]:
         nonlocal converted
         converted = mr.from_flat(flat, torch.randint(5, 100, (8, 16)), agreement=0.5, progress=False)
 
-    if error := _failure(build, False) and _failure(build, True):
+    error = _failure(build, False)
+    if error:
+        error = _failure(build, True)
+    if error:
         return "not buildable", error
-    if error := _failure(convert):
-        return "refused" if re.match(
-            r"ValueError: \w+ (cannot be converted|is not a causal)", error
-        ) else "wrong", error
+    error = _failure(convert)
+    if error:
+        is_refusal = re.match(r"ValueError: \w+ (cannot be converted|is not a causal)", error)
+        return ("refused" if is_refusal else "wrong"), error
     error = _failure(check_converted, flat, converted)
-    return ("wrong", error) if error else ("match", "")
+    if error:
+        return "wrong", error
+    return "match", ""
 
 
-def causal_table(types: list[str] | None) -> list[dict[str, Any]]:
+def causal_table(types: list[str] | None) -> list[Measurements]:
     found: dict[str, list[str]] = {outcome: [] for outcome in ("match", "refused", "not buildable", "wrong")}
-    for model_type in types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if types is None else types:
         outcome, reason = language_outcome(model_type)
         found[outcome].append(model_type)
         print(f"{model_type}: {outcome}. {reason}", flush=True)
-    return [{"outcome": outcome, "count": len(names), "types": ", ".join(names)} for outcome, names in found.items()]
+    return [
+        {"outcome": outcome, "model types": len(names), "names": ", ".join(names)} for outcome, names in found.items()
+    ]
 
 
 def _failure(check: Callable[..., None], *arguments: Any) -> str | None:
+    """Run a check within the time limit, and return what went wrong, if anything."""
     signal.alarm(SECONDS)
     try:
         check(*arguments)
@@ -237,47 +263,58 @@ def _failure(check: Callable[..., None], *arguments: Any) -> str | None:
     return None
 
 
-def _time_out(*_: Any) -> None:
+def _time_out(*_: object) -> None:
     raise TimeoutError
 
 
-def classifier_table(types: list[str] | None) -> list[dict[str, Any]]:
-    rows = []
-    for task, model_class in TASKS.items():
-        stock_types = list(model_class.auto_model._model_mapping._model_mapping)
-        passed, failed, extra = 0, [], []
-        for model_type in (*stock_types, *WITHOUT_STOCK_HEAD.get(task, [])):
-            if types and model_type not in types:
+def passes_with_ours(task: str, model_type: str, folder: str | None = None) -> bool:
+    error = _failure(check_ours, task, model_type, folder)
+    if error:
+        print(f"{task}, {model_type}: {error}", flush=True)
+    return error is None
+
+
+def task_coverage(task: str, types: list[str] | None) -> Measurements:
+    stock_types = list(TASKS[task].auto_model._model_mapping._model_mapping)
+    bare_types = WITHOUT_STOCK_HEAD.get(task, [])
+    if types is not None:
+        stock_types = [name for name in stock_types if name in types]
+        bare_types = [name for name in bare_types if name in types]
+    passed = []
+    failed = []
+    for model_type in stock_types:
+        with tempfile.TemporaryDirectory() as folder:
+            if _failure(check_stock, task, model_type, folder):
                 continue
-            has_head = model_type in stock_types
-            with tempfile.TemporaryDirectory() as folder:
-                if has_head and _failure(check_stock, task, model_type, folder):
-                    continue
-                if error := _failure(check_ours, task, model_type, folder if has_head else None):
-                    print(f"{task}, {model_type}: {error}", flush=True)
-            passed += has_head and not error
-            failed += [model_type] * bool(error and has_head)
-            extra += [model_type] * (not error and not has_head)
-        counts = {
-            "stock types": len(stock_types),
-            "pass with stock head": passed + len(failed),
-            "and with ours": passed,
-        }
-        rows.append({"task": task, **counts, "fail": ", ".join(failed), "pass with no stock head": ", ".join(extra)})
-    return rows
+            if passes_with_ours(task, model_type, folder):
+                passed.append(model_type)
+            else:
+                failed.append(model_type)
+    return {
+        "task": task,
+        "stock types": len(stock_types),
+        "pass with the stock head": len(passed) + len(failed),
+        "pass with ours": len(passed),
+        "fail": ", ".join(failed),
+        "pass with no stock head": ", ".join(name for name in bare_types if passes_with_ours(task, name)),
+    }
 
 
 def main() -> None:
-    tables = {"classifiers": classifier_table, "causal": causal_table}
     arguments = parser(__doc__)
-    arguments.add_argument("table", nargs="?", choices=list(tables), default="classifiers")
+    arguments.add_argument("table", nargs="?", choices=["classifiers", "causal"], default="classifiers")
     arguments.add_argument("--types", nargs="+", help="check only these model types")
     args = arguments.parse_args()
+    if args.save and args.types:
+        arguments.error("--save would replace the counts of all types with those of --types; use --output instead")
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     signal.signal(signal.SIGALRM, _time_out)
-    report(tables[args.table](args.types), args.output)
+    if args.table == "causal":
+        report(args, "coverage-causal", ["outcome"], causal_table(args.types))
+    else:
+        report(args, "coverage-classifiers", ["task"], [task_coverage(task, args.types) for task in TASKS])
 
 
 if __name__ == "__main__":

@@ -3,65 +3,94 @@
 import random
 import string
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from hf_mixradix import Predictor, evaluate
+from hf_mixradix import NgramModel, Predictor, evaluate
 from hf_mixradix.fitting.calibration import lowest_threshold
 
-from .common import parser, report
-from .features import read_rows
+from .common import parser, percent, report
+from .features import labels_of, read_examples, texts_of
+from .results import Measurements
 
-PRECISION, DRAWS, DRAWN_ROWS, STRANGE_ROWS = 0.9, 500, 2000, 2000
+PRECISION = 0.9
+CONFIDENCE = 0.95
+SAMPLES = 500
+SAMPLE_SIZE = 2000
+OOD_TEXTS = 2000
 OFF_TOPIC = {"banking77": "icd10cm", "icd10cm": "onet"}
 """Whose texts each set's model is asked; banking77's for the others."""
 
 
-def broken_share(scores: torch.Tensor, right: torch.Tensor) -> float:
-    """Take these rows for the whole population, calibrate on samples of it, and count the promises that fail on it."""
-    generator, wrong, broken = torch.Generator().manual_seed(0), scores.masked_fill(right, -1), 0
-    for rows in torch.randint(len(scores), (DRAWS, DRAWN_ROWS), generator=generator):
-        if (threshold := lowest_threshold(scores[rows], wrong[rows], PRECISION, 0.95)) is not None:
-            broken += bool(right[scores >= threshold].double().mean() < PRECISION)
-    return broken / DRAWS
+def broken_promises(scores: Tensor, right: Tensor) -> float:
+    """Take these examples for the whole population, calibrate on samples of it, and return the percentage that fail."""
+    generator = torch.Generator().manual_seed(0)
+    wrong_scores = scores.masked_fill(right, -1)
+    broken = 0
+    for sample in torch.randint(len(scores), (SAMPLES, SAMPLE_SIZE), generator=generator):
+        threshold = lowest_threshold(scores[sample], wrong_scores[sample], PRECISION, CONFIDENCE)
+        if threshold is not None and right[scores >= threshold].double().mean() < PRECISION:
+            broken += 1
+    return 100 * broken / SAMPLES
 
 
-def gibberish() -> list[str]:
+def random_letters() -> list[str]:
+    """Return texts of one to three random words."""
     rng = random.Random(0)
-    words = ("".join(rng.choices(string.ascii_lowercase, k=rng.randint(3, 9))) for _ in range(3 * STRANGE_ROWS))
-    return [" ".join(next(words) for _ in range(1 + row % 3)) for row in range(STRANGE_ROWS)]
+
+    def word() -> str:
+        return "".join(rng.choices(string.ascii_lowercase, k=rng.randint(3, 9)))
+
+    return [" ".join(word() for _ in range(1 + index % 3)) for index in range(OOD_TEXTS)]
 
 
-def measure(data: Path, name: str, folder: str) -> dict[str, Any]:
-    predictor, rows = Predictor(folder), read_rows(data / name / "test.jsonl.gz")
-    texts, labels = [row["text"] for row in rows], [row["label"] for row in rows]
-    metrics, answers = evaluate(predictor, texts, labels).metrics, predictor.predict(texts, 1, PRECISION)
-    tops = [(answer["predictions"] or [{"label": None, "score": 0}])[0] for answer in answers]
-    right = torch.tensor([top["label"] == label for top, label in zip(tops, labels, strict=True)])
-    decided = torch.tensor([answer["decision"] is not None for answer in answers])
-    others = [row["text"] for row in read_rows(data / OFF_TOPIC.get(name, "banking77") / "test.jsonl.gz")]
+def is_decided(predictor: Predictor, texts: list[str]) -> Tensor:
+    return torch.tensor([answer["decision"] is not None for answer in predictor.predict(texts, 1, PRECISION)])
 
-    def percent_decided(strange: list[str]) -> float:
-        return 100 * sum(one["decision"] is not None for one in predictor.predict(strange, 1, PRECISION)) / len(strange)
 
+def top_scores(predictor: Predictor, texts: list[str], labels: list[str]) -> tuple[Tensor, Tensor]:
+    """Return each text's top score and whether its label is right. A text with no prediction is wrong, at 0."""
+    scores = torch.zeros(len(texts))
+    right = torch.zeros(len(texts), dtype=torch.bool)
+    for index, answer in enumerate(predictor.predict(texts, 1, PRECISION)):
+        if answer["predictions"]:
+            top = answer["predictions"][0]
+            scores[index] = top["score"]
+            right[index] = top["label"] == labels[index]
+    return scores, right
+
+
+def measure(data: Path, name: str, folder: str) -> Measurements:
+    predictor = Predictor(folder)
+    examples = read_examples(data / name, "test")
+    texts = texts_of(examples)
+    labels = labels_of(examples)
+    metrics = evaluate(predictor, texts, labels).metrics
+    scores, right = top_scores(predictor, texts, labels)
+    decided = is_decided(predictor, texts)
+    off_topic = texts_of(read_examples(data / OFF_TOPIC.get(name, "banking77"), "test"))[:OOD_TEXTS]
     return {
+        "data": name,
+        "model": "ngrams" if isinstance(predictor.model.backbone, NgramModel) else "default",
         "top-1": 100 * metrics["accuracy"],
-        "calibration error": f"{metrics['calibration_error']:.3f}",
-        "decided": 100 * float(decided.double().mean()),
-        "of those, right": 100 * float(right[decided].double().mean()),
-        "promises broken": 100 * broken_share(torch.tensor([top["score"] for top in tops]), right),
-        "off-topic decided": percent_decided(others[:STRANGE_ROWS]),
-        "gibberish decided": percent_decided(gibberish()),
+        "calibration error": metrics["calibration_error"],
+        "decided, %": percent(decided),
+        "of those, right, %": percent(right[decided]),
+        "promises broken, % (5 allowed)": broken_promises(scores, right),
+        "another set's texts decided, %": percent(is_decided(predictor, off_topic)),
+        "random letters decided, %": percent(is_decided(predictor, random_letters())),
     }
 
 
 def main() -> None:
     arguments = parser(__doc__, data=True)
-    arguments.add_argument("models", nargs="+", metavar="SET=FOLDER", help="a model that `train` made from that set")
+    arguments.add_argument(
+        "models", nargs="+", metavar="SET=FOLDER", help="what `train` made from that set: its default model or n-grams"
+    )
     args = arguments.parse_args()
-    pairs = [model.split("=", 1) for model in args.models]
-    report([{"model": Path(folder).name, **measure(args.data, name, folder)} for name, folder in pairs], args.output)
+    rows = [measure(args.data, *model.split("=", 1)) for model in args.models]
+    report(args, "decisions", ["data", "model"], rows)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import os
 import statistics
 import time
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,38 +10,48 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hf_mixradix import MixedRadixClassificationHead, RowAdamW
 
-from .baselines import Flat
+from .baselines import Flat, skip_placement
 from .common import parser, report
+from .results import Measurements
 
-HIDDEN = 384
+HIDDEN_SIZE = 384
 BATCH_SIZE = 64
+STEPS = {"ours": 20, "flat": 4}
 
 
-def measure(name: str, labels: int, device: torch.device, steps: int) -> dict[str, Any]:
+def measure(name: str, num_labels: int, device: torch.device) -> Measurements:
     """Return the median step time, and the gradient bytes that one process hands to the others in a step."""
     if name == "ours":
-        head: Any = MixedRadixClassificationHead(HIDDEN, labels).to(device)
-        head.write_status(placed=True, beam=0)
-        optimizer: Any = RowAdamW(head)
+        head = MixedRadixClassificationHead(HIDDEN_SIZE, num_labels).to(device)
+        skip_placement(head)
+        optimizer = RowAdamW(head)
     else:
-        head = Flat(HIDDEN, labels).to(device)
+        head = Flat(HIDDEN_SIZE, num_labels).to(device)
         optimizer = torch.optim.AdamW(head.parameters(), fused=True)
-    model, times = DistributedDataParallel(head, gradient_as_bucket_view=True), []
-    for _ in range(steps):
+    model = DistributedDataParallel(head, gradient_as_bucket_view=True)
+
+    times = []
+    for _ in range(STEPS[name]):
         start = time.perf_counter()
-        loss = model(
-            torch.randn(BATCH_SIZE, HIDDEN, device=device), torch.randint(labels, (BATCH_SIZE,), device=device)
-        ).loss
+        features = torch.randn(BATCH_SIZE, HIDDEN_SIZE, device=device)
+        labels = torch.randint(num_labels, (BATCH_SIZE,), device=device)
+        loss = model(features, labels).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        loss.item()
+        loss.item()  # Waits for a GPU.
         times.append(time.perf_counter() - start)
-    in_ddp = sum(
-        parameter.nbytes for key, parameter in head.named_parameters() if key not in model.parameters_to_ignore
-    )
-    megabytes = (in_ddp + getattr(optimizer, "bytes_sent", 0) / steps) / 1e6
-    return {f"{name} MB": megabytes, f"{name} ms": 1000 * statistics.median(times[1:])}
+
+    in_ddp = [parameter for key, parameter in head.named_parameters() if key not in model.parameters_to_ignore]
+    sent_bytes = sum(parameter.nbytes for parameter in in_ddp)
+    if isinstance(optimizer, RowAdamW):
+        sent_bytes += optimizer.bytes_sent / STEPS[name]
+    return {
+        "labels": num_labels,
+        "head": name,
+        "MB sent a step": sent_bytes / 1e6,
+        "ms a step": 1000 * statistics.median(times[1:]),
+    }
 
 
 def main() -> None:
@@ -53,11 +62,9 @@ def main() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if args.device.type == "cuda" else "gloo")
     torch.manual_seed(dist.get_rank())
-    rows = [
-        {"labels": n, **measure("ours", n, args.device, 20), **measure("flat", n, args.device, 4)} for n in args.labels
-    ]
+    rows = [measure(name, num_labels, args.device) for num_labels in args.labels for name in STEPS]
     if dist.get_rank() == 0:
-        report(rows, args.output)
+        report(args, "distributed", ["labels", "head"], rows, f"torchrun --nproc-per-node {dist.get_world_size()}")
     dist.destroy_process_group()
 
 

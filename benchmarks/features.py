@@ -1,4 +1,4 @@
-"""Frozen all-MiniLM-L6-v2 features of a text data set, computed once."""
+"""Reading a text data set, and its frozen all-MiniLM-L6-v2 features, which are computed once."""
 
 import gzip
 import json
@@ -16,44 +16,59 @@ from hf_mixradix.fitting.dataset_encoder import DatasetEncoder
 
 from .common import MINILM
 
+SPLITS = ("train", "validation", "test")
+EXAMPLES_PER_LABEL = {"geonames": 3}
+"""The training examples kept for each label, so that a flat head can be tuned on a CPU."""
+
+Example = dict[str, Any]
+"""A line of a data set's file: `text`, and `label` or `labels`."""
 Splits = dict[str, tuple[Tensor, Tensor]]
-ROWS_PER_LABEL = {"geonames": 3}
-"""Training rows kept for each label, so that a flat head can be tuned on a CPU."""
+"""Each split's features, `[n, 384]`, and label ids, `[n]`."""
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    with gzip.open(path, "rt", encoding="utf-8") as lines:
+def read_examples(folder: Path, split: str) -> list[Example]:
+    with gzip.open(folder / f"{split}.jsonl.gz", "rt", encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
 
 
-def first_of_each_label(rows: list[dict[str, Any]], count: int) -> Iterator[dict[str, Any]]:
+def texts_of(examples: list[Example]) -> list[str]:
+    return [example["text"] for example in examples]
+
+
+def labels_of(examples: list[Example]) -> list[str]:
+    return [example["label"] for example in examples]
+
+
+def first_of_each_label(examples: list[Example], count: int) -> Iterator[Example]:
     seen: Counter[str] = Counter()
-    for row in rows:
-        seen[row["label"]] += 1
-        if seen[row["label"]] <= count:
-            yield row
+    for example in examples:
+        seen[example["label"]] += 1
+        if seen[example["label"]] <= count:
+            yield example
 
 
 def embed(texts: list[str], device: torch.device) -> Tensor:
     """Return `[texts, 384]` mean-pooled features."""
     model = MixedRadixForSequenceClassification.from_pretrained(MINILM, num_labels=2).to(device)
-    ids = AutoTokenizer.from_pretrained(MINILM)(texts, truncation=True, max_length=128)["input_ids"]
-    return DatasetEncoder(model, batch_size=128).features([{"input_ids": row} for row in ids])[0]
+    token_ids = AutoTokenizer.from_pretrained(MINILM)(texts, truncation=True, max_length=128)["input_ids"]
+    return DatasetEncoder(model, batch_size=128).features([{"input_ids": ids} for ids in token_ids])[0]
 
 
 def load_features(name: str, data: Path, cache: Path, device: torch.device) -> Splits:
-    """Return the features and label ids of the splits `train`, `validation` and `test`."""
     path = cache / f"{name}.pt"
     if not path.exists():
-        rows = {split: read_rows(data / name / f"{split}.jsonl.gz") for split in ("train", "validation", "test")}
-        if name in ROWS_PER_LABEL:
-            rows["train"] = list(first_of_each_label(rows["train"], ROWS_PER_LABEL[name]))
-        ids = {label: index for index, label in enumerate(sorted({row["label"] for row in rows["train"]}))}
-        made = {
-            split: (embed([row["text"] for row in part], device), torch.tensor([ids[row["label"]] for row in part]))
-            for split, part in rows.items()
-        }
         cache.mkdir(parents=True, exist_ok=True)
-        torch.save(made, path)
-    splits: Splits = torch.load(path, mmap=True, map_location=device)
+        torch.save(_compute_features(name, data, device), path)
+    return torch.load(path, mmap=True, map_location=device)
+
+
+def _compute_features(name: str, data: Path, device: torch.device) -> Splits:
+    examples = {split: read_examples(data / name, split) for split in SPLITS}
+    if name in EXAMPLES_PER_LABEL:
+        examples["train"] = list(first_of_each_label(examples["train"], EXAMPLES_PER_LABEL[name]))
+    label_ids = {label: index for index, label in enumerate(sorted(set(labels_of(examples["train"]))))}
+    splits = {}
+    for split, part in examples.items():
+        labels = torch.tensor([label_ids[label] for label in labels_of(part)])
+        splits[split] = (embed(texts_of(part), device), labels)
     return splits

@@ -1,114 +1,160 @@
 """Top-5 search on trained heads, beside the quickest flat layout of the same rows, with what the search loses.
 
 The flat head is handed our queries ready made and is spared the softmax. `--sets` takes data sets, and label counts
-for synthetic ones. Heads are settled as the Trainer does it.
-*Unlike* inputs are another data set's texts, or for synthetic labels pure noise.
+for synthetic ones. `settle_beam` tunes each head's search as the Trainer does it.
+Out-of-distribution (OOD) inputs are another data set's texts, or for synthetic labels pure noise.
 """
 
+import argparse
 import copy
 import time
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from hf_mixradix import MixedRadixClassificationHead
-from hf_mixradix.training.placement import LEAST_BEAM
+from hf_mixradix.fitting.finishing import LEAST_BEAM
 
-from .accuracy import Runs
-from .baselines import in_onednn, top5
-from .common import hit_rates, milliseconds, parser, report
+from .accuracy import TrainedHeads
+from .baselines import in_onednn, probability_error, top5
+from .common import TIMED_BATCH_SIZES, cycling, hit_rates, milliseconds, parser, percent, report
 from .features import load_features
+from .results import Measurements
 from .synthetic import Labels
 
-TEST_ROWS = 8192
-UNLIKE_ROWS = 2048
-STEPS = 500
+TEST_EXAMPLES = 8192
+OOD_EXAMPLES = 2048
+SYNTHETIC_TEST_EXAMPLES = 2048
+SYNTHETIC_OOD_EXAMPLES = 512
+SYNTHETIC_SETTLING_EXAMPLES = 1024
+SYNTHETIC_STEPS = 500
 
 
-def trained_head(name: str, args: Any) -> tuple[MixedRadixClassificationHead, Tensor, Tensor, Tensor]:
-    """Return a settled head, test features and their labels, and unlike features."""
-    if not name.isdigit():
-        splits, other = (load_features(each, args.data, args.cache, args.device) for each in (name, args.unlike))
-        features, labels = (part[:TEST_ROWS].clone() for part in splits["test"])
-        return (
-            Runs(name, splits, args.cache).best("ours"),
-            features,
-            labels,
-            other["test"][0][:UNLIKE_ROWS].clone(),
-        )
-    data, path = Labels(int(name), args.hidden, args.device), args.cache / f"synthetic-{name}-{args.hidden}.pt"
-    features, labels = data.draw(UNLIKE_ROWS)
-    if not path.exists():
-        start, head = time.perf_counter(), data.placed_head()
-        print(f"{name} labels: placed in {time.perf_counter() - start:.0f} s", flush=True)
-        torch.save(data.train(head, STEPS).state_dict(), path)
-    head = MixedRadixClassificationHead(args.hidden, data.count)
+@dataclass
+class Case:
+    """A head after `settle_beam`, and what it is tested on."""
+
+    description: Measurements
+    head: MixedRadixClassificationHead
+    features: Tensor
+    labels: Tensor
+    ood_features: Tensor
+
+
+def real_case(name: str, args: argparse.Namespace) -> Case:
+    heads = TrainedHeads(name, args)
+    features, labels = (part[:TEST_EXAMPLES].clone() for part in heads.splits["test"])
+    ood_features, _ = load_features(args.ood, args.data, args.cache, args.device)["test"]
+    return Case({"data": name}, heads.best("ours"), features, labels, ood_features[:OOD_EXAMPLES].clone())
+
+
+def synthetic_case(num_labels: int, args: argparse.Namespace) -> Case:
+    data = Labels(num_labels, args.hidden, args.device)
+    features, labels = data.draw(SYNTHETIC_TEST_EXAMPLES)
+    path = args.cache / f"synthetic-{num_labels}-{args.hidden}.pt"
+    timing = path.with_suffix(".placement-seconds")
+    if not (path.exists() and timing.exists()):
+        args.cache.mkdir(parents=True, exist_ok=True)
+        start = time.perf_counter()
+        placed = data.placed_head()
+        timing.write_text(str(time.perf_counter() - start))
+        torch.save(data.train(placed, SYNTHETIC_STEPS).state_dict(), path)
+    head = MixedRadixClassificationHead(args.hidden, num_labels)
     head.load_state_dict(torch.load(path))
-    head.settle_beam(data.draw(1024)[0], least=LEAST_BEAM)
-    return head.eval(), features, labels, torch.randn_like(features[:512])
+    head.settle_beam(data.draw(SYNTHETIC_SETTLING_EXAMPLES)[0], least=LEAST_BEAM)
+    description = {"data": "synthetic", "placement, s": float(timing.read_text())}
+    return Case(description, head.eval(), features, labels, torch.randn_like(features[:SYNTHETIC_OOD_EXAMPLES]))
 
 
-@torch.no_grad()
-def small_head(count: int, hidden: int) -> dict[str, Any]:
-    """Time a head that scores every label, which takes as long with any weights, beside `nn.Linear` and a softmax."""
-    head, flat, row = MixedRadixClassificationHead(hidden, count).eval(), nn.Linear(hidden, count), {"labels": count}
-    for size in (1, 64):
-        x = torch.randn(size, hidden)
-        calls = {"ours": lambda _, x=x: head.topk(x, 5), "flat": lambda _, x=x: flat(x).log_softmax(1).topk(5)}
-        times = milliseconds(calls, 0.2)
-        row |= {f"ms, {size}": times["ours"], f"x flat, {size}": times["flat"] / times["ours"]}
-    return row
+def agreement(head: MixedRadixClassificationHead, features: Tensor) -> float:
+    """Return how often the search finds the exact top label, in percent."""
+    _, found = top5(head, features)
+    _, exact = top5(head, features, exact=True)
+    return percent(found[:, 0] == exact[:, 0])
 
 
-@torch.no_grad()
-def measure(head: MixedRadixClassificationHead, features: Tensor, labels: Tensor, unlike: Tensor) -> dict[str, Any]:
-    (probabilities, found), (exact_probabilities, exact) = top5(head, features), top5(head, features, exact=True)
-    row = hit_rates(found, labels) | {f"exact {name}": value for name, value in hit_rates(exact, labels).items()}
-    own = torch.where(exact == found[:, :1], exact_probabilities, 0).sum(1)
-    row |= {
-        "agreement": hit_rates(found, exact[:, 0])["top1"],
-        "probability error": float((probabilities[:, 0] - own).abs().mean()),
+def accuracy(case: Case, unsettled: MixedRadixClassificationHead) -> dict[str, float]:
+    searched = top5(case.head, case.features)
+    exact = top5(case.head, case.features, exact=True)
+    exact_rates = hit_rates(exact[1], case.labels)
+    return {
+        **hit_rates(searched[1], case.labels),
+        "exact top-1": exact_rates["top-1"],
+        "exact top-5": exact_rates["top-5"],
+        "agreement, %": agreement(case.head, case.features),
+        "agreement on OOD inputs, %": agreement(case.head, case.ood_features),
+        "agreement before settle_beam, %": agreement(unsettled, case.features),
+        "probability error": probability_error(searched, exact),
     }
-    row["agreement, unlike"] = hit_rates(top5(head, unlike)[1], top5(head, unlike, exact=True)[1][:, 0])["top1"]
 
-    unsettled = copy.deepcopy(head)
-    unsettled.scorer.search.haste = 0
-    row["agreement, unsettled"] = hit_rates(top5(unsettled, features)[1], exact[:, 0])["top1"]
 
+def speed(case: Case, unsettled: MixedRadixClassificationHead, batch_size: int) -> dict[str, float]:
+    head = case.head
     flat = nn.Linear(head.plan.width, head.num_labels, device="meta")
-    flat.load_state_dict(head.scorer.rows.state_dict(), assign=True)
-    columns, packed = flat.weight.T.contiguous(), in_onednn(flat)
-    queries = 20 * nn.functional.normalize((features - head.scorer.centre) @ head.scorer.projection.T)
-    for size in (1, 64):
-        cases = {
-            "ours": (lambda x: head.topk(x, 5), features),
-            "unsettled": (lambda x: unsettled.topk(x, 5), features),
-            "unlike": (lambda x: head.topk(x, 5), unlike),
-            "plain": (lambda x: flat(x).topk(5), queries),
-            "columns": (lambda x: torch.addmm(flat.bias, x, columns).topk(5), queries),
-            "oneDNN": (lambda x: packed(x).topk(5), queries),
-        }
-        calls = {name: lambda i, f=f, x=x.split(size): f(x[i % len(x)]) for name, (f, x) in cases.items()}  # noqa: B008
-        times = milliseconds(calls, 0.6, average=True)
-        best = min(times[name] for name in ("plain", "columns", "oneDNN"))
-        row |= {f"ms, {size}": times["ours"], f"unsettled ms, {size}": times["unsettled"]}
-        row |= {f"x plain, {size}": times["plain"] / times["ours"]}
-        row |= {f"x best flat, {size}": best / times["ours"], f"unlike x, {size}": best / times["unlike"]}
-    return row
+    flat.load_state_dict(head.tree.rows.state_dict(), assign=True)
+    by_columns = flat.weight.T.contiguous()
+    packed = in_onednn(flat)
+    queries = head.tree.queries(case.features)
+    calls = {
+        "ours": cycling(lambda batch: head.topk(batch, 5), case.features, batch_size),
+        "unsettled": cycling(lambda batch: unsettled.topk(batch, 5), case.features, batch_size),
+        "ood": cycling(lambda batch: head.topk(batch, 5), case.ood_features, batch_size),
+        "linear": cycling(lambda batch: flat(batch).topk(5), queries, batch_size),
+        "columns": cycling(lambda batch: torch.addmm(flat.bias, batch, by_columns).topk(5), queries, batch_size),
+        "onednn": cycling(lambda batch: packed(batch).topk(5), queries, batch_size),
+    }
+    times = milliseconds(calls, 0.6, average=True)
+    best_flat = min(times["linear"], times["columns"], times["onednn"])
+    return {
+        "ms": times["ours"],
+        "times as fast as best flat": best_flat / times["ours"],
+        "times as fast as nn.Linear": times["linear"] / times["ours"],
+        "times as fast as best flat, on OOD inputs": best_flat / times["ood"],
+        "ms before settle_beam": times["unsettled"],
+    }
+
+
+@torch.no_grad()
+def measure(case: Case) -> list[Measurements]:
+    unsettled = copy.deepcopy(case.head)
+    unsettled.clear_fitted()
+    row = {**case.description, "labels": case.head.num_labels, **accuracy(case, unsettled)}
+    return [{**row, "batch": size, **speed(case, unsettled, size)} for size in TIMED_BATCH_SIZES]
+
+
+@torch.no_grad()
+def measure_small_head(num_labels: int, hidden_size: int, batch_size: int) -> Measurements:
+    """Time a head that scores every label, which takes as long with any weights, beside `nn.Linear` and a softmax."""
+    head = MixedRadixClassificationHead(hidden_size, num_labels).eval()
+    flat = nn.Linear(hidden_size, num_labels)
+    features = torch.randn(batch_size, hidden_size)
+    calls = {"ours": lambda _: head.topk(features, 5), "flat": lambda _: flat(features).log_softmax(1).topk(5)}
+    times = milliseconds(calls, 0.2)
+    return {
+        "labels": num_labels,
+        "batch": batch_size,
+        "ms": times["ours"],
+        "times as fast as flat": times["flat"] / times["ours"],
+    }
 
 
 def main() -> None:
     arguments = parser(__doc__, data=True)
     arguments.add_argument("--sets", nargs="+", default=["icd10cm", "geonames", "100000", "1000000"])
-    arguments.add_argument("--unlike", default="onet")
+    arguments.add_argument("--ood", default="onet", help="the data set whose texts are the OOD inputs")
     arguments.add_argument("--hidden", type=int, default=384)
     arguments.add_argument("--small", type=int, nargs="+", help="time heads of these few labels instead")
     args = arguments.parse_args()
     torch.manual_seed(0)
     if args.small:
-        return report([small_head(count, args.hidden) for count in args.small], args.output)
-    return report([{"data": name, **measure(*trained_head(name, args))} for name in args.sets], args.output)
+        rows = [measure_small_head(count, args.hidden, size) for count in args.small for size in TIMED_BATCH_SIZES]
+        report(args, "search-small", ["labels", "batch"], rows)
+        return
+    rows = []
+    for name in args.sets:
+        rows += measure(synthetic_case(int(name), args) if name.isdigit() else real_case(name, args))
+    report(args, "search", ["data", "labels", "batch"], rows)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 import multiprocessing
 import resource
 import time
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,31 +10,34 @@ from torch import nn
 
 from hf_mixradix import MixedRadixClassificationHead, RowAdamW
 
-from .baselines import Adaptive, Flat, Sampled
-from .common import milliseconds, parser, report
+from .accuracy import HEADS
+from .baselines import Adaptive, Flat, skip_placement
+from .common import TimedCall, milliseconds, parser, report
+from .results import Measurements
 
 BATCH_SIZE = 64
+WARM_UP_LABELS = 4096
 
 
-def training_step(name: str, hidden: int, labels: int, device: torch.device) -> Callable[[int], None]:
+def training_step(name: str, hidden_size: int, num_labels: int, device: torch.device) -> TimedCall:
     """Return one step of a head and its optimizer, which also passes a gradient back to the features."""
     if name == "ours" or name.startswith("sampled"):
-        drawn = name.partition("-")[2]
-        head: Any = Sampled(hidden, labels, int(drawn)) if drawn else MixedRadixClassificationHead(hidden, labels)
-        head.to(device).write_status(1, 0)  # A step costs the same under any placement.
-        optimizer: torch.optim.Optimizer = RowAdamW(head)
+        head = HEADS[name](hidden_size, num_labels).to(device)
+        skip_placement(head)
+        optimizer = RowAdamW(head)
     else:
-        head = (Adaptive if name == "adaptive" else Flat)(hidden, labels).to(device)
+        head_class = Adaptive if name == "adaptive" else Flat
+        head = head_class(hidden_size, num_labels).to(device)
         optimizer = torch.optim.AdamW(head.parameters(), fused=True)
 
     def step(counter: int) -> None:
-        features = torch.randn(BATCH_SIZE, hidden, device=device, requires_grad=True)
-        targets = torch.randint(labels, (BATCH_SIZE,), device=device)
-        if name == "flat chunked":
+        features = torch.randn(BATCH_SIZE, hidden_size, device=device, requires_grad=True)
+        labels = torch.randint(num_labels, (BATCH_SIZE,), device=device)
+        if name == "flat-chunked":
             options = nn.LinearCrossEntropyOptions()
-            loss = F.linear_cross_entropy(head.state(features), head.linear.weight, targets, options=options)
+            loss = F.linear_cross_entropy(head.queries(features), head.linear.weight, labels, options=options)
         else:
-            loss = head(features, targets).loss
+            loss = head(features, labels).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -44,59 +45,72 @@ def training_step(name: str, hidden: int, labels: int, device: torch.device) -> 
     return step
 
 
-def peak_megabytes(name: str, hidden: int, labels: int, device: torch.device) -> float:
+def peak_bytes() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def training_megabytes(name: str, hidden_size: int, num_labels: int, device: torch.device) -> float:
     """Return what building a head and training it adds to this process's peak memory."""
-    training_step(name, hidden, 4096, device)(0)  # Loads the libraries' code.
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    step = training_step(name, hidden, labels, device)
+    training_step(name, hidden_size, WARM_UP_LABELS, device)(0)  # Loads the libraries' code.
+    before = peak_bytes()
+    step = training_step(name, hidden_size, num_labels, device)
     for counter in range(2):
         step(counter)
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated() / 1e6
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e6
+    return (peak_bytes() - before) / 1e6
 
 
-def training(hidden: int, labels: int, device: torch.device) -> dict[str, Any]:
+def measure_training(hidden_size: int, num_labels: int, device: torch.device) -> Measurements:
+    settings = (hidden_size, num_labels, device)
     # A process's peak is inherited, so each head is measured in a child of a small server process.
     with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
-        memory = {name: pool.apply(peak_megabytes, (name, hidden, labels, device)) for name in ("ours", "flat")}
+        memory = {name: pool.apply(training_megabytes, (name, *settings)) for name in ("ours", "flat")}
     times = {}
-    for name in ("ours", "flat", "flat chunked", "adaptive", "sampled-1024", "sampled-4096"):
-        times |= milliseconds({name: training_step(name, hidden, labels, device)}, 1.5, rounds=2)
-    flat = min(times["flat"], times["flat chunked"])
-    return {
-        "hidden": hidden,
-        "labels": labels,
-        "ours ms": times["ours"],
-        "flat ms": flat,
-        "x flat": flat / times["ours"],
-        "x adaptive": times["adaptive"] / times["ours"],
-        **{f"x {name}": times[name] / times["ours"] for name in ("sampled-1024", "sampled-4096")},
-        "ours MB": memory["ours"],
-        "share of flat's memory": memory["ours"] / memory["flat"],
+    for name in ("ours", "flat", "flat-chunked", "adaptive", "sampled-1024", "sampled-4096"):
+        times |= milliseconds({name: training_step(name, *settings)}, 1.5, rounds=2)
+    ours = times["ours"]
+    flat = min(times["flat"], times["flat-chunked"])
+    row = {
+        "labels": num_labels,
+        "hidden size": hidden_size,
+        "our step, ms": ours,
+        "flat's step, ms": flat,
+        "times as fast as flat": flat / ours,
+        "times as fast as adaptive": times["adaptive"] / ours,
+        "times as fast as sampled-4096": times["sampled-4096"] / ours,
+        "times as fast as sampled-1024": times["sampled-1024"] / ours,
+        "our peak memory, MB": memory["ours"],
     }
+    if memory["flat"]:  # A head no larger than the warm-up's adds nothing to the peak.
+        row["share of flat's memory"] = memory["ours"] / memory["flat"]
+    return row
 
 
-def ten_million(device: torch.device, hidden: int = 384, labels: int = 10_000_000) -> dict[str, Any]:
+def measure_ten_million(device: torch.device, hidden_size: int = 384, num_labels: int = 10_000_000) -> Measurements:
     """Place, train and query a head of rank 64. A tenth of the labels have an example."""
-    head = MixedRadixClassificationHead(hidden, labels, rank=64).to(device)
-    features, targets = torch.randn(labels // 10, hidden, device=device), torch.arange(0, labels, 10, device=device)
-    start = time.perf_counter()
-    head.place_labels(features, targets)
-    seconds, optimizer = time.perf_counter() - start, RowAdamW(head)
+    head = MixedRadixClassificationHead(hidden_size, num_labels, rank=64).to(device)
+    labels = torch.arange(0, num_labels, 10, device=device)
+    features = torch.randn(len(labels), hidden_size, device=device)
+    start = time.process_time()
+    head.place_labels(features, labels)
+    row = {"labels": num_labels, "placement, CPU s": time.process_time() - start}
+    optimizer = RowAdamW(head)
 
     def step(counter: int) -> None:
-        rows = torch.randint(len(targets), (BATCH_SIZE,))
-        head(features[rows], targets[rows]).loss.backward()
+        batch = torch.randint(len(labels), (BATCH_SIZE,))
+        head(features[batch], labels[batch]).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    row = {"labels": labels, "placing s": seconds, **milliseconds({"step ms": step})}
+    def search(counter: int) -> None:
+        head.topk(features[torch.randint(len(labels), (BATCH_SIZE,))], 5)
+
+    row |= milliseconds({"ms a step": step})
     head.eval()
-    row |= milliseconds(
-        {"top-5 ms": lambda counter: head.topk(features[torch.randint(len(targets), (BATCH_SIZE,))], 5)}
-    )
-    return row | {"peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}
+    row |= milliseconds({"top-5, ms": search})
+    row["peak memory, GB"] = peak_bytes() / 1e9
+    return row
 
 
 def main() -> None:
@@ -106,11 +120,11 @@ def main() -> None:
     arguments.add_argument("--hidden", type=int, nargs="+", default=[384, 768])
     args = arguments.parse_args()
     torch.manual_seed(0)
-    sizes = [(hidden, labels) for hidden in args.hidden for labels in args.labels]
     if args.table == "training":
-        report([training(*size, args.device) for size in sizes], args.output)
+        rows = [measure_training(hidden, labels, args.device) for hidden in args.hidden for labels in args.labels]
+        report(args, "speed-training", ["labels", "hidden size"], rows)
     else:
-        report([ten_million(args.device)], args.output)
+        report(args, "speed-ten-million", ["labels"], [measure_ten_million(args.device)])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""From raw text to the top 5 labels, beside tuned peers: accuracy, training time, time a row and bytes.
+"""From raw text to the top 5 labels, beside tuned peers: accuracy, training time, time a text and bytes.
 
 docs/text-benchmarks.md has the method, and says how to install the peers.
 """
@@ -22,30 +22,45 @@ from typing import Any
 import torch
 
 from .common import parser, report
+from .results import Measurements
 from .text_grids import MULTI_LABEL, SETS, SYSTEMS, Grid, Settings
 from .text_worker import read_split
 
-VALIDATION_ROWS = 5000
+VALIDATION_EXAMPLES = 5000
 USUAL_BEAM = 10
 TOLERANCE = 0.3
+PROPENSITY_A = 0.55
+PROPENSITY_B = 1.5
+"""The usual constants of Jain et al. (2016)."""
+
+
+def hit_rate(answers: list[list[str]], truth: list[list[str]], k: int) -> float:
+    """Return the percentage of answers that have a true label among their first `k`."""
+    hits = [not set(labels).isdisjoint(answer[:k]) for answer, labels in zip(answers, truth, strict=True)]
+    return 100 * hits.count(True) / len(hits)
+
+
+def propensity_scored_precision(answers: list[list[str]], truth: list[list[str]], training: list[list[str]]) -> float:
+    """Return PSP@5: hits weighted by their labels' inverse propensities, over the most that any answers could get."""
+    counts = Counter(label for labels in training for label in set(labels))
+
+    def weight(label: str) -> float:
+        rarity = ((PROPENSITY_B + 1) / (counts[label] + PROPENSITY_B)) ** PROPENSITY_A
+        return 1 + (math.log(len(training)) - 1) * rarity
+
+    gained = 0.0
+    possible = 0.0
+    for answer, labels in zip(answers, truth, strict=True):
+        gained += sum(map(weight, set(labels).intersection(answer)))
+        possible += sum(sorted(map(weight, set(labels)))[-5:])
+    return 100 * gained / possible
 
 
 def figures(answers: list[list[str]], truth: list[list[str]], training: list[list[str]] | None) -> dict[str, float]:
-    """Return top-1 and top-5 accuracy in percent or, given the training rows' labels, P@1 and PSP@5.
-
-    PSP@5 weighs a hit by its label's inverse propensity (Jain et al., 2016), over the most that any answers could get.
-    """
-    pairs = [(answer, set(labels)) for answer, labels in zip(answers, truth, strict=True)]
-    first = 100 * sum(not labels.isdisjoint(answer[:1]) for answer, labels in pairs) / len(pairs)
+    """Return top-1 and top-5 accuracy in percent or, given the training examples' labels, P@1 and PSP@5."""
     if training is None:
-        return {"top-1": first, "top-5": 100 * sum(not labels.isdisjoint(top) for top, labels in pairs) / len(pairs)}
-    counts, a, b = Counter(label for row in training for label in set(row)), 0.55, 1.5
-
-    def weight(label: str) -> float:
-        return 1 + (math.log(len(training)) - 1) * ((b + 1) / (counts[label] + b)) ** a
-
-    gained = sum(weight(label) for answer, labels in pairs for label in labels.intersection(answer))
-    return {"P@1": first, "PSP@5": 100 * gained / sum(sum(sorted(map(weight, labels))[-5:]) for _, labels in pairs)}
+        return {"top-1": hit_rate(answers, truth, 1), "top-5": hit_rate(answers, truth, 5)}
+    return {"P@1": hit_rate(answers, truth, 1), "PSP@5": propensity_scored_precision(answers, truth, training)}
 
 
 def children_seconds() -> float:
@@ -65,7 +80,8 @@ class Trial:
     def __post_init__(self) -> None:
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()
         self.place = Path(self.name, self.grid.kind.lower(), digest[:10])
-        self.data, self.folder = self.args.data / self.name, self.args.models / self.place
+        self.data = self.args.data / self.name
+        self.folder = self.args.models / self.place
         self.file = self.folder.with_suffix(".json")
         if self.file.exists() and self.folder.exists():
             self.record = json.loads(self.file.read_text())
@@ -95,7 +111,8 @@ class Trial:
         self.file.unlink(missing_ok=True)
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
-        start, limit = children_seconds(), self.args.limit
+        limit = self.args.limit
+        start = children_seconds()
         try:
             self.work("train", limit=None if self.grid.kind == "Ours" else limit)
         except subprocess.CalledProcessError as error:
@@ -108,16 +125,22 @@ class Trial:
     def scores(self, split: str, *beams: int | None) -> list[dict[str, float]]:
         """Return the figures at each beam. The missing ones share a worker, since a large model loads slowly."""
         keys = {beam: f"{split}, beam {beam}" if self.grid.beams else split for beam in beams}
-        if missing := [beam for beam, key in keys.items() if key not in self.record]:
-            rows = VALIDATION_ROWS if split == "validation" else None
-            truth = read_split(self.data, split)[1][:rows]
+        missing = [beam for beam, key in keys.items() if key not in self.record]
+        if missing:
+            count = VALIDATION_EXAMPLES if split == "validation" else None
+            truth = read_split(self.data, split)[1][:count]
             training = read_split(self.data, "train")[1] if self.name in MULTI_LABEL else None
-            for beam, answers in zip(missing, self.work("answer", beams=missing, split=split, rows=rows), strict=True):
+            answers_by_beam = self.work("answer", beams=missing, split=split, count=count)
+            for beam, answers in zip(missing, answers_by_beam, strict=True):
                 self.note({keys[beam]: figures(answers, truth, training)})
         return [self.record[key] for key in keys.values()]
 
     def merit(self) -> list[float]:
-        return [] if "failure" in self.record else list(self.scores("validation", USUAL_BEAM)[0].values())
+        """Return the validation figures, by which trials are compared. A failed trial has none, and so comes last."""
+        if "failure" in self.record:
+            return []
+        (scores,) = self.scores("validation", USUAL_BEAM)
+        return list(scores.values())
 
     def least_beam(self) -> int:
         """Return the narrowest beam whose validation figures are both within `TOLERANCE` of the widest one's."""
@@ -132,32 +155,33 @@ class Trial:
 def tuned(args: argparse.Namespace, name: str, grid: Grid) -> Trial:
     """Make each of the grid's changes to the best settings so far, and keep it if validation improves."""
     start, *changes = grid.trials[name]
-    source = grid.source and tuned(args, name, SYSTEMS[grid.source])
-    if source and "failure" in source.record:
-        return source
-    best = Trial(args, name, grid, start | ({"source": str(source.place)} if source else {}))
+    source = None
+    if grid.source is not None:
+        source = tuned(args, name, SYSTEMS[grid.source])
+        if "failure" in source.record:
+            return source
+        start = start | {"source": str(source.place)}
+    best = Trial(args, name, grid, start)
     for change in changes:
         best = max(best, Trial(args, name, grid, best.settings | change), key=Trial.merit)
-    if source and "seconds" in best.record:
+    if source is not None and "seconds" in best.record:
         best.record["source seconds"] = source.record["seconds"]
     return best
 
 
-def measure(trial: Trial, threads: int) -> dict[str, Any]:
+def measure(trial: Trial, threads: int) -> Measurements:
     record = trial.record
     if "failure" in record:
         return {"training, CPU s": record["failure"]}
     beam = trial.least_beam() if trial.grid.beams else None
     (scores,) = trial.scores("test", beam)
-    bulk, alone, file_to_file = trial.work("time", threads, split="test", beam=beam)
+    settings = trial.settings if beam is None else trial.settings | {"beam": beam}
     return {
         **scores,
         "training, CPU s": record["seconds"] + record.get("source seconds", 0),
-        "µs a row, in bulk": bulk,
-        "µs for one text": alone,
-        "µs a row, file to file": file_to_file,
+        **trial.work("time", threads, split="test", beam=beam),
         "MB": record["MB"],
-        "settings": json.dumps(trial.settings | ({"beam": beam} if beam else {})).replace('"', "")[1:-1],
+        "settings": ", ".join(f"{name}: {value}" for name, value in settings.items()),
     }
 
 
@@ -181,7 +205,7 @@ def main() -> None:
     rows = [
         {"data": name, "system": system, **measure(trial, args.threads)} for (name, system), trial in trials.items()
     ]
-    report(rows, args.output)
+    report(args, "text", ["data", "system"], rows)
 
 
 if __name__ == "__main__":

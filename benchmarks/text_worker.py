@@ -16,27 +16,34 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import cycle, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
 
 Predict = Callable[[list[str], int | None], list[list[str]]]
 """From raw texts, and a beam where the system has one, to each text's five likeliest label names, best first."""
 
-STOCK_BATCH, FILE_ROWS = 64, 50_000
+STOCK_BATCH = 64
+FILE_ROWS = 50_000
 BULK = 1024
-ACCENTS, PUNCTUATION = re.compile("[\u0300-\u036f]"), re.compile(r"[\W_]+")
+ACCENTS = re.compile("[\u0300-\u036f]")
+PUNCTUATION = re.compile(r"[\W_]+")
 
 
 def read_split(data: Path, split: str) -> tuple[list[str], list[list[str]]]:
     """Return a split's texts, and the list of each one's labels."""
     with gzip.open(data / f"{split}.jsonl.gz", "rt", encoding="utf-8") as lines:
-        rows = [json.loads(line) for line in lines]
-    return [row["text"] for row in rows], [row["labels"] if "labels" in row else [row["label"]] for row in rows]
+        examples = [json.loads(line) for line in lines]
+    texts = [example["text"] for example in examples]
+    labels = [example["labels"] if "labels" in example else [example["label"]] for example in examples]
+    return texts, labels
 
 
 def fold(text: str) -> str:
-    """Fold case and accents and part words at punctuation, which neither PECOS nor fastText does for itself."""
+    """Fold case and accents and split words at punctuation, which neither PECOS nor fastText does for itself."""
     if not text.isascii():
         text = ACCENTS.sub("", unicodedata.normalize("NFKD", text))
     return PUNCTUATION.sub(" ", text.lower()).strip()
@@ -58,15 +65,16 @@ class System:
     def load(self) -> Predict:
         raise NotImplementedError
 
-    def training_rows(self) -> tuple[list[str], list[list[int]]]:
+    def training_examples(self) -> tuple[list[str], list[list[int]]]:
         """Return the texts and their label ids, and save the labels' names with the model."""
         texts, labels = read_split(self.data, "train")
         if self.multi_label:
             label_texts, own_labels = read_split(self.data, "labels")
-            texts, labels = texts + label_texts, labels + own_labels
-        ids = {name: index for index, name in enumerate(sorted({name for row in labels for name in row}))}
+            texts += label_texts
+            labels += own_labels
+        ids = {name: index for index, name in enumerate(sorted({name for names in labels for name in names}))}
         (self.folder / "labels.json").write_text(json.dumps(list(ids)))
-        return texts, [sorted({ids[name] for name in row}) for row in labels]
+        return texts, [sorted({ids[name] for name in names}) for names in labels]
 
     def names(self) -> list[str]:
         return json.loads((self.folder / "labels.json").read_text())
@@ -80,12 +88,12 @@ class OnTfidf(System):
 
     FEATURES = ("words", "chars", "min_df", "binary")
 
-    def matrices(self) -> tuple[Any, Any]:
-        """Fit and save the vectoriser, and return the sparse `[rows, features]` and `[rows, labels]`."""
+    def matrices(self) -> tuple["csr_matrix", "csr_matrix"]:
+        """Fit and save the vectoriser, and return the sparse `[examples, features]` and `[examples, labels]`."""
         from pecos.utils.featurization.text.vectorizers import Tfidf
         from sklearn.preprocessing import MultiLabelBinarizer
 
-        texts, labels = self.training_rows()
+        texts, labels = self.training_examples()
         texts = list(map(fold, texts))
         counting = {
             "min_df_cnt": self.settings["min_df"],
@@ -102,7 +110,7 @@ class OnTfidf(System):
         targets = MultiLabelBinarizer(sparse_output=True).fit_transform(labels).astype(np.float32)
         return vectoriser.predict(texts, threads=self.threads), targets
 
-    def vectoriser(self) -> Callable[[list[str]], Any]:
+    def vectoriser(self) -> Callable[[list[str]], "csr_matrix"]:
         from pecos.utils.featurization.text.vectorizers import Tfidf
 
         vectoriser = Tfidf.load(str(self.folder / "tfidf"))
@@ -123,12 +131,14 @@ class Pecos(OnTfidf):
         from pecos.xmc.xlinear.model import XLinearModel
 
         model = XLinearModel.load(str(self.folder / "model"), is_predict_only=True)
-        vectorise, names = self.vectoriser(), self.names()
+        vectorise = self.vectoriser()
+        names = self.names()
 
         def predict(texts: list[str], beam: int | None) -> list[list[str]]:
-            # A row's entries come best first.
+            # Each text's entries come best first.
             found = model.predict(vectorise(texts), beam_size=beam, only_topk=5, threads=self.threads)
-            labels, ends = [names[label] for label in found.indices.tolist()], found.indptr.tolist()
+            labels = [names[label] for label in found.indices.tolist()]
+            ends = found.indptr.tolist()
             return [labels[start:end] for start, end in pairwise(ends)]
 
         return predict
@@ -140,8 +150,9 @@ class Omikuji(OnTfidf):
         from sklearn.datasets import dump_svmlight_file
 
         features, targets = self.matrices()
-        filled = features.getnnz(axis=1) > 0  # Its reader refuses a row with no features.
-        features, targets = features[filled], targets[filled]
+        filled = features.getnnz(axis=1) > 0  # Its reader refuses an example with no features.
+        features = features[filled]
+        targets = targets[filled]
         options = omikuji.Model.default_hyper_param()
         for name, value in self.options(*self.FEATURES).items():
             setattr(options, name, value)
@@ -154,15 +165,17 @@ class Omikuji(OnTfidf):
     def load(self) -> Predict:
         import omikuji
 
-        model, vectorise, names = omikuji.Model.load(str(self.folder / "model")), self.vectoriser(), self.names()
+        model = omikuji.Model.load(str(self.folder / "model"))
+        vectorise = self.vectoriser()
+        names = self.names()
         model.init_prediction_thread_pool(self.threads)
         model.densify_weights()
 
         def predict(texts: list[str], beam: int | None) -> list[list[str]]:
             features = vectorise(texts)
             pairs = list(zip(features.indices.tolist(), features.data.tolist(), strict=True))
-            rows = (pairs[start:end] for start, end in pairwise(features.indptr.tolist()))
-            return [[names[label] for label, _ in model.predict(row, beam, 5)] for row in rows]
+            vectors = (pairs[start:end] for start, end in pairwise(features.indptr.tolist()))
+            return [[names[label] for label, _ in model.predict(vector, beam, 5)] for vector in vectors]
 
         return predict
 
@@ -173,7 +186,7 @@ class FastText(System):
     def train(self) -> None:
         import fasttext
 
-        texts, labels = self.training_rows()
+        texts, labels = self.training_examples()
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
             file.writelines(f"__label__{label} {fold(text)}\n" for text, (label,) in zip(texts, labels, strict=True))
             file.flush()
@@ -190,7 +203,12 @@ class FastText(System):
 
         model = fasttext.load_model(str(self.folder / "model.bin"))
         names = {f"__label__{index}": name for index, name in enumerate(self.names())}
-        return lambda texts, _: [[names[label] for label in row] for row in model.predict(list(map(fold, texts)), 5)[0]]
+
+        def predict(texts: list[str], beam: int | None) -> list[list[str]]:
+            answers, _ = model.predict(list(map(fold, texts)), 5)
+            return [[names[label] for label in answer] for answer in answers]
+
+        return predict
 
 
 class Stock(System):
@@ -198,13 +216,14 @@ class Stock(System):
         import torch
         import transformers as tf
 
-        (texts, labels), names = self.training_rows(), self.names()
+        texts, labels = self.training_examples()
+        names = self.names()
         tf.set_seed(0)
         backbone = self.settings["model"]
         model = tf.AutoModelForSequenceClassification.from_pretrained(backbone, id2label=dict(enumerate(names)))
         tokenizer = tf.AutoTokenizer.from_pretrained(backbone, model_max_length=256)
         tokens = tokenizer(texts, truncation=True)["input_ids"]
-        rows = [{"input_ids": ids, "labels": label} for ids, (label,) in zip(tokens, labels, strict=True)]
+        examples = [{"input_ids": ids, "labels": label} for ids, (label,) in zip(tokens, labels, strict=True)]
         args = tf.TrainingArguments(
             str(self.folder),
             bf16=True,
@@ -217,7 +236,9 @@ class Stock(System):
         )
         head = {"params": model.classifier.parameters(), "lr": self.settings["head_learning_rate"]}
         optimizer = torch.optim.AdamW([{"params": model.base_model.parameters()}, head], args.learning_rate, fused=True)
-        trainer = tf.Trainer(model, args, train_dataset=rows, processing_class=tokenizer, optimizers=(optimizer, None))
+        trainer = tf.Trainer(
+            model, args, train_dataset=examples, processing_class=tokenizer, optimizers=(optimizer, None)
+        )
         trainer.train()
         trainer.save_model()
 
@@ -226,16 +247,18 @@ class Stock(System):
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
         model = AutoModelForSequenceClassification.from_pretrained(self.folder)
-        tokenizer, names = AutoTokenizer.from_pretrained(self.folder), list(model.config.id2label.values())
+        tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        names = list(model.config.id2label.values())
 
         @torch.no_grad()
         def predict(texts: list[str], beam: int | None) -> list[list[str]]:
-            order, found = sorted(range(len(texts)), key=lambda row: len(texts[row])), {}
+            by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+            found = {}
             for start in range(0, len(texts), STOCK_BATCH):
-                rows = order[start : start + STOCK_BATCH]
-                batch = tokenizer([texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt")
-                found.update(zip(rows, model(**batch).logits.topk(5).indices.tolist(), strict=True))
-            return [[names[label] for label in found[row]] for row in range(len(texts))]
+                chosen = by_length[start : start + STOCK_BATCH]
+                batch = tokenizer([texts[i] for i in chosen], padding=True, truncation=True, return_tensors="pt")
+                found.update(zip(chosen, model(**batch).logits.topk(5).indices.tolist(), strict=True))
+            return [[names[label] for label in found[index]] for index in range(len(texts))]
 
         return predict
 
@@ -262,11 +285,12 @@ class Ours(System):
         return predict
 
     def file_to_file(self, texts: list[str]) -> float:
-        """Return the microseconds a row of the `predict` command, with loading the model but not Python's imports."""
+        """Return the microseconds a text of the `predict` command, with loading the model but not Python's imports."""
         from hf_mixradix.cli.main import main as command
 
         with tempfile.TemporaryDirectory() as folder:
-            rows, answers = Path(folder, "rows.jsonl"), Path(folder, "answers.jsonl")
+            rows = Path(folder, "rows.jsonl")
+            answers = Path(folder, "answers.jsonl")
             rows.write_text("".join(json.dumps({"text": text}) + "\n" for text in islice(cycle(texts), FILE_ROWS)))
             start = time.perf_counter()
             words = ["predict", self.folder, "--input-file", rows, "--output-file", answers]
@@ -278,26 +302,39 @@ def microseconds(predict: Predict, beam: int | None, texts: list[str], count: in
     """Return the mean time a text, in calls of `count` texts that move through the list."""
     calls = cycle(texts[start : start + count] for start in range(0, len(texts) - count + 1, count))
     predict(next(calls), beam)
-    done, start = 0, time.perf_counter()
+    done = 0
+    start = time.perf_counter()
     while (spent := time.perf_counter() - start) < seconds:
         done += len(predict(next(calls), beam))
     return 1e6 * spent / done
 
 
-def main(task: str, kind: str, system: dict[str, Any], **details: Any) -> Any:
-    kinds = {kind.__name__: kind for kind in (Pecos, Omikuji, FastText, Stock, Ours)}
-    chosen = kinds[kind](**system | {name: Path(system[name]) for name in ("data", "folder")})
+def times(system: System, texts: list[str], beam: int | None) -> dict[str, float]:
+    predict = system.load()
+    found = {
+        "µs a text, in bulk": microseconds(predict, beam, texts, min(BULK, len(texts))),
+        "µs for one text": microseconds(predict, beam, texts, 1),
+    }
+    if isinstance(system, Ours) and system.settings == {"model": "ngrams"}:
+        found["µs a text, file to file"] = system.file_to_file(texts)
+    return found
+
+
+def main(task: str, kind: str, system: dict[str, Any], **details: Any) -> object:
+    """Do the task `train`, `answer` or `time`, and return its result. `system` has the fields of a `System`."""
+    classes = {cls.__name__: cls for cls in (Pecos, Omikuji, FastText, Stock, Ours)}
+    paths = {name: Path(system[name]) for name in ("data", "folder")}
+    chosen = classes[kind](**(system | paths))
     if task == "train":
-        if limit := details["limit"]:
+        limit = details["limit"]
+        if limit:
             resource.setrlimit(resource.RLIMIT_CPU, (limit, limit + 1))
         return chosen.train()
-    predict = chosen.load()
-    texts = read_split(chosen.data, details["split"])[0][: details.get("rows")]
+    texts, _ = read_split(chosen.data, details["split"])
     if task == "answer":
-        return [predict(texts, beam) for beam in details["beams"]]
-    times = [microseconds(predict, details["beam"], texts, count) for count in (min(BULK, len(texts)), 1)]
-    is_ngrams = isinstance(chosen, Ours) and chosen.settings == {"model": "ngrams"}
-    return [*times, chosen.file_to_file(texts) if is_ngrams else ""]
+        predict = chosen.load()
+        return [predict(texts[: details["count"]], beam) for beam in details["beams"]]
+    return times(chosen, texts, details["beam"])
 
 
 if __name__ == "__main__":

@@ -5,38 +5,61 @@ import random
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from hf_mixradix import Predictor, evaluate
 from hf_mixradix.cli.main import main as command
 
 from .common import parser, report
-from .features import read_rows
+from .features import Example, labels_of, read_examples, texts_of
+from .results import Measurements
 
-SHARE = 1 / 20
+ADDED_SHARE = 1 / 20
+FOLDERS = {"before": "before", "updated": "updated", "trained anew": "anew"}
 
 
-def seconds(*words: Any) -> float:
+def command_seconds(*words: str | Path) -> float:
     """Run the command in this process, whose imports and compiled kernels are therefore not counted."""
     start = time.process_time()
     command(list(map(str, words)), standalone_mode=False)
     return time.process_time() - start
 
 
-def written(path: Path, rows: list[dict[str, Any]]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+def write_examples(path: Path, examples: list[Example]) -> None:
+    path.write_text("".join(json.dumps(example) + "\n" for example in examples))
 
 
-def accuracies(folder: Path, test: list[dict[str, Any]], new: set[str]) -> dict[str, float]:
-    parts = {
-        "all": test,
-        "old": [r for r in test if r["label"] not in new],
-        "new": [r for r in test if r["label"] in new],
+def old_and_new(examples: list[Example], new_labels: set[str]) -> tuple[list[Example], list[Example]]:
+    old = [example for example in examples if example["label"] not in new_labels]
+    new = [example for example in examples if example["label"] in new_labels]
+    return old, new
+
+
+def make_models(data: Path, folder: Path, old: list[Example], new: list[Example]) -> dict[str, float]:
+    """Fill `folder` with the three models, and return the CPU seconds of those that were made now."""
+    write_examples(folder / "old.jsonl", old)
+    write_examples(folder / "new.jsonl", new)
+    train = ["train", "--model", "ngrams", "--validation-file", data / "validation.jsonl.gz"]
+    commands = {
+        "before": [*train, "--train-file", folder / "old.jsonl"],
+        "trained anew": [*train, "--train-file", data / "train.jsonl.gz"],
+        "updated": ["update", folder / "before", "--train-file", folder / "new.jsonl"],
     }
-    columns = {name: ([row["text"] for row in rows], [row["label"] for row in rows]) for name, rows in parts.items()}
+    seconds = {}
+    for name, words in commands.items():
+        output = folder / FOLDERS[name]
+        if name == "updated" or not (output / "config.json").exists():
+            seconds[name] = command_seconds(*words, "--output-dir", output, "--overwrite")
+    return seconds
+
+
+def accuracies(folder: Path, test: list[Example], new_labels: set[str]) -> dict[str, float]:
     predictor = Predictor(folder)
-    return {f"top-1, {name}": 100 * evaluate(predictor, *columns[name]).metrics["accuracy"] for name in parts}
+
+    def top_1(examples: list[Example]) -> float:
+        return 100 * evaluate(predictor, texts_of(examples), labels_of(examples)).metrics["accuracy"]
+
+    old, new = old_and_new(test, new_labels)
+    return {"top-1, all labels": top_1(test), "top-1, old labels": top_1(old), "top-1, new labels": top_1(new)}
 
 
 def main() -> None:
@@ -45,27 +68,23 @@ def main() -> None:
     arguments.add_argument("--split", default="test")
     arguments.add_argument("--models", type=Path, help="keep the models here, and do not train those that are there")
     args = arguments.parse_args()
-    train, test = (read_rows(args.data / args.set / f"{split}.jsonl.gz") for split in ("train", args.split))
-    labels = sorted({row["label"] for row in train})
-    new, held = (
-        set(random.Random(0).sample(labels, round(SHARE * len(labels)))),
-        args.data / args.set / "validation.jsonl.gz",
-    )
+    data = args.data / args.set
+    train = read_examples(data, "train")
+    test = read_examples(data, args.split)
+    labels = sorted(set(labels_of(train)))
+    new_labels = set(random.Random(0).sample(labels, round(ADDED_SHARE * len(labels))))
+
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        (folder := args.models or Path(scratch)).mkdir(exist_ok=True)
-        old, added = (
-            written(folder / f"{n}.jsonl", [r for r in train if (r["label"] in new) == n]) for n in (False, True)
-        )
-        fresh = "train", "--model", "ngrams", "--validation-file", held, "--train-file"
-        runs = {"before": (*fresh, old), "anew": (*fresh, args.data / args.set / "train.jsonl.gz")}
-        runs = {name: words for name, words in runs.items() if not (folder / name / "config.json").exists()}
-        runs["updated"] = "update", folder / "before", "--train-file", added
-        times = {name: seconds(*words, "--output-dir", folder / name, "--overwrite") for name, words in runs.items()}
-        rows = [
-            {"model": name, **accuracies(folder / name, test, new), "CPU s": times.get(name, "")}
-            for name in ("before", "updated", "anew")
-        ]
-    report(rows, args.output)
+        folder = Path(scratch) if args.models is None else args.models
+        folder.mkdir(exist_ok=True)
+        seconds = make_models(data, folder, *old_and_new(train, new_labels))
+        for name, subfolder in FOLDERS.items():
+            row: Measurements = {"data": args.set, "model": name, **accuracies(folder / subfolder, test, new_labels)}
+            if name in seconds:
+                row["CPU s"] = seconds[name]
+            rows.append(row)
+    report(args, "update", ["data", "model"], rows)
 
 
 if __name__ == "__main__":

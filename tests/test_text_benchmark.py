@@ -7,7 +7,7 @@ import pytest
 from benchmarks.text import figures
 
 
-def test_one_label_a_row_counts_a_missing_answer_as_wrong():
+def test_one_label_an_example_counts_a_missing_answer_as_wrong():
     answers, truth = [["a", "b"], ["a", "b"], ["a", "b"], []], [["a"], ["b"], ["c"], ["a"]]
     assert figures(answers, truth, None) == {"top-1": 25, "top-5": 50}
 
