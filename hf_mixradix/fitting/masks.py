@@ -1,0 +1,139 @@
+"""Turning the labels that a caller allows, given as names or as booleans, into the bool tensor that a head takes."""
+
+import copy
+from collections import deque
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..models.names import LabelNames
+from ..models.network import MixedRadixNetwork
+
+OneMask: TypeAlias = Collection[str] | Collection[bool] | Tensor
+"""The names of the labels that are allowed, or a boolean for each label."""
+LabelMask: TypeAlias = OneMask | Collection[OneMask | None]
+"""One mask for all inputs, or one for each, where None allows every label."""
+
+# Chosen by hand.
+REMEMBERED_MASKS = 16
+
+
+class _Conversion(NamedTuple):
+    names: LabelNames | None
+    entries: Collection[object]
+    """A copy, since the caller may change a list or a set between calls."""
+    allowed: NDArray[np.bool_]
+
+
+_recent: deque[_Conversion] = deque(maxlen=REMEMBERED_MASKS)
+
+
+def label_mask(model: MixedRadixNetwork, mask: LabelMask, count: int) -> Tensor:
+    """Return a `[1 or count, labels]` bool tensor on the CPU, for `count` inputs. It may be shared: do not write to it.
+
+    Labels that were removed are not taken out, since the head never gives them.
+    """
+    entries = _entries(mask)
+    num_labels = model.config.num_labels
+    if not is_per_input(entries):
+        allowed = _remembered(model, entries)[None]
+    elif len(entries) not in (1, count):
+        raise ValueError(f"mask holds {len(entries)} masks, for {count} inputs; give one for all, or one for each")
+    elif isinstance(entries, np.ndarray) and entries.shape[1] == num_labels:
+        allowed = entries
+    else:
+        allowed = _stacked(model, entries)
+    if not np.logical_or.reduce(allowed, 1).all():
+        raise ValueError("mask allows no label; give each input at least one, or None for all")
+    return torch.from_numpy(allowed)
+
+
+def is_per_input(mask: Any) -> bool:
+    """Whether this is a mask for each input, and not one for all."""
+    if getattr(mask, "ndim", None) == 2:
+        return True
+    if isinstance(mask, Tensor) or not isinstance(mask, Collection) or not len(mask):
+        return False
+    first = next(iter(mask))
+    return first is None or (isinstance(first, Collection) and not isinstance(first, str))
+
+
+def _entries(mask: Any) -> Any:
+    """Return a mask as a bool array that torch can share, or else as a list, a tuple or a set."""
+    if isinstance(mask, list | tuple | set | frozenset):
+        return mask
+    if isinstance(mask, str | Mapping) or not isinstance(mask, Collection) or getattr(mask, "ndim", 1) not in (1, 2):
+        raise ValueError(f"mask is {mask!r:.60}, but must be a list of label names, or a boolean for each label")
+    if not hasattr(mask, "__array__"):
+        return list(mask)
+    array = mask.numpy(force=True) if isinstance(mask, Tensor) else np.asarray(mask)
+    if array.dtype != bool:
+        return array.tolist()
+    return array if array.flags.carray else array.copy()
+
+
+def _stacked(model: MixedRadixNetwork, masks: Collection[object]) -> NDArray[np.bool_]:
+    """Return `[masks, labels]` booleans. A mask that several inputs share is converted once."""
+    allowed = np.empty((len(masks), model.config.num_labels), bool)
+    masks = list(masks)  # This keeps an array's rows alive, so that no two have the same `id`.
+    first_indices: dict[int, int] = {}
+    for index, mask in enumerate(masks):
+        first = first_indices.setdefault(id(mask), index)
+        if first < index:
+            allowed[index] = allowed[first]
+        elif mask is None:
+            allowed[index] = True
+        else:
+            allowed[index] = _remembered(model, _entries(mask))
+    return allowed
+
+
+def _remembered(model: MixedRadixNetwork, entries: Any) -> NDArray[np.bool_]:
+    """Return `_booleans`. Comparing a list with a recent one is many times quicker than converting it again."""
+    config = model.config
+    num_labels = config.num_labels
+    if isinstance(entries, np.ndarray):
+        if entries.shape != (num_labels,):
+            raise ValueError(
+                f"mask has {entries.shape[-1]} booleans, but must have one for each of {num_labels} labels"
+            )
+        return entries
+    names = config.names
+    is_flat = not is_per_input(entries)  # Arrays within a list cannot be compared.
+    for known in _recent.copy():  # Another thread may add to it.
+        same_labels = known.names is names and len(known.allowed) == num_labels
+        if same_labels and is_flat and (known.entries is entries or known.entries == entries):
+            return known.allowed
+    entries = copy.copy(entries)
+    allowed = _booleans(model, entries)
+    _recent.appendleft(_Conversion(names, entries, allowed))
+    return allowed
+
+
+def _booleans(model: MixedRadixNetwork, entries: Collection[Any]) -> NDArray[np.bool_]:
+    """Return `[labels]` booleans for one mask."""
+    num_labels = model.config.num_labels
+    types = set(map(type, entries))
+    if all(issubclass(one, str) for one in types):
+        allowed = np.zeros(num_labels, bool)
+        allowed[_ids(model, entries)] = True
+        return allowed
+    if types <= {bool, np.bool_} and isinstance(entries, list | tuple) and len(entries) == num_labels:
+        return np.fromiter(entries, bool, num_labels)
+    raise ValueError(
+        f"mask is {entries!r:.60}, but must be some label names, or a boolean for each of the {num_labels}"
+    )
+
+
+def _ids(model: MixedRadixNetwork, allowed_names: Collection[str]) -> NDArray[np.intp]:
+    names = model.config.names
+    if names and not names.repeated:
+        try:
+            return np.fromiter(map(names.ids.__getitem__, allowed_names), np.intp, len(allowed_names))
+        except KeyError as error:
+            raise ValueError(f"mask holds {error}, which is not one of the model's label_names") from None
+    return np.array(model.label_ids(list(allowed_names)), np.intp)
