@@ -1,10 +1,13 @@
-"""Making PEFT save a whole, loadable model, although it writes only weights and a config of its own."""
+"""Making PEFT save a whole, loadable model, although it writes only weights and a config of its own.
+
+The model's config, labels and fitted record are saved as a *description*: JSON in a byte tensor of the head's.
+"""
 
 import copy
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,79 +21,109 @@ from .config import MixedRadixConfig
 from .network import MixedRadixNetwork
 from .saving import write_shim
 
-NOT_OUR_MODULES = r"(?#This adapter needs hf_mixradix)(?!backbone\.|dense\.).*"
-"""Every module of a stock model, so that loading our adapter onto one fails, and does not leave its head random."""
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+STOCK_MODULES = r"(?#This adapter needs hf_mixradix)(?!backbone\.|dense\.).*"
+"""Matches every module of a stock model. Excluding them makes it refuse the adapter, and not keep a random head."""
 
 
-def description_of(config: MixedRadixConfig, base_sample: Sample, fitted: Fitted) -> Tensor:
-    labels = {"label_names": config.label_names, "code_book": config.code_book.to_dict()}
-    text = json.dumps({**config.to_diff_dict(), **labels, "base_sample": base_sample, "fitted": fitted.to_dict()})
-    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+def _description(config: MixedRadixConfig, base_sample: Sample, fitted: Fitted) -> Tensor:
+    description = {
+        **config.to_diff_dict(),
+        "label_names": config.label_names,
+        "code_book": config.code_book.to_dict(),
+        "base_sample": base_sample,
+        "fitted": fitted.to_dict(),
+    }
+    return torch.frombuffer(bytearray(json.dumps(description).encode()), dtype=torch.uint8)
 
 
 def check_description(config: MixedRadixConfig, description: Tensor) -> None:
+    """Refuse an adapter whose weights would fit the model, but mean something else in it."""
     saved = read_description(description)
     if config.pooling != saved["pooling"] or config.label_names not in (None, saved["label_names"]):
         raise ValueError("the adapter was trained with other label names or pooling; load it with from_pretrained")
 
 
 def read_adapter_record(head: MixedRadixClassificationHead, description: Tensor) -> None:
-    """Give the head the record that was saved with an adapter. It names the weights that it is true of."""
+    """Give the head the record that was saved with an adapter. It holds fingerprints of its weights."""
     saved = read_description(description)
     if "fitted" in saved:
         head.scorer.state.restore_fitted(Fitted.from_dict(saved["fitted"]))
 
 
 def describe_saved_heads(classifier: nn.Module, config: MixedRadixConfig, base_sample: Sample) -> None:
-    """Make the copies of the head that PEFT saves describe the model, or stop a head that is merged back doing so."""
+    """Have each copy of the head in PEFT's wrapper save a description, or stop a head that was merged back doing so.
+
+    Args:
+        classifier: The module that is being assigned to the model's `classifier`.
+    """
     if DESCRIPTION in dict(classifier.named_buffers(recurse=False)):
         delattr(classifier, DESCRIPTION)
     for head in getattr(classifier, "modules_to_save", {}).values():
+        # The buffer only holds a place in the state dict, which the hooks fill and empty.
         head.register_buffer(DESCRIPTION, torch.zeros(1, dtype=torch.uint8, device=head.device))
-        head.register_state_dict_post_hook(functools.partial(_describe, config, base_sample))
-        head.register_load_state_dict_pre_hook(functools.partial(_take_description, config))
+        head.register_state_dict_post_hook(functools.partial(_save_description, config, base_sample))
+        head.register_load_state_dict_pre_hook(functools.partial(_load_description, config))
 
 
-def _describe(
-    config: MixedRadixConfig, base_sample: Sample, head: Any, state: dict[str, Tensor], prefix: str, *_: Any
+def _save_description(
+    config: MixedRadixConfig,
+    base_sample: Sample,
+    head: MixedRadixClassificationHead,
+    state: dict[str, Tensor],
+    prefix: str,
+    *_: object,
 ) -> None:
-    if prefix + DESCRIPTION in state:
-        state[prefix + DESCRIPTION] = description_of(config, base_sample, head.scorer.state.record)
+    key = prefix + DESCRIPTION
+    if key in state:
+        state[key] = _description(config, base_sample, head.scorer.state.record)
 
 
-def _take_description(config: MixedRadixConfig, head: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    if hasattr(head, DESCRIPTION) and prefix + DESCRIPTION in state:
-        check_description(config, state[prefix + DESCRIPTION])
-        read_adapter_record(head, state[prefix + DESCRIPTION])
-        state[prefix + DESCRIPTION] = head.description  # The buffer only holds a place in the state.
+def _load_description(
+    config: MixedRadixConfig, head: MixedRadixClassificationHead, state: dict[str, Tensor], prefix: str, *_: object
+) -> None:
+    key = prefix + DESCRIPTION
+    if hasattr(head, DESCRIPTION) and key in state:
+        check_description(config, state[key])
+        read_adapter_record(head, state[key])
+        state[key] = getattr(head, DESCRIPTION)
 
 
-def refuse_foreign_weights(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Stop PEFT from loading a stock model's adapter, none of whose weights would be used, with only a warning."""
-    parts = {name for name, _ in (*model.named_children(), *model.named_buffers(recurse=False))}
-    foreign = [
-        name for name in state if name.startswith(prefix) and name.removeprefix(prefix).split(".")[0] not in parts
-    ]
-    check_all_loaded((), foreign, "being loaded")
+def refuse_foreign_weights(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A hook for `load_state_dict`. PEFT would load a stock model's adapter, use none of its weights, and only warn."""
+    own_names = {name for name, _ in (*model.named_children(), *model.named_buffers(recurse=False))}
+    foreign = []
+    for name in state:
+        top_name = name.removeprefix(prefix).split(".")[0]
+        if name.startswith(prefix) and top_name not in own_names:
+            foreign.append(name)
+    check_all_loaded(missing=(), unexpected=foreign, source="being loaded")
 
 
-def save_config_with_adapters(model: MixedRadixNetwork, peft_configs: dict[str, Any]) -> None:
-    """Have each PEFT config write our config.json too, which leads the Auto classes and pipelines to our class.
+def save_config_with_adapters(model: MixedRadixNetwork, peft_configs: "dict[str, PeftConfig]") -> None:
+    """Have each PEFT config write the model's config.json too, by which Auto classes and pipelines find its class.
 
     `PeftModel.save_pretrained` calls no method of the model. The configs are copied, as the user may reuse them.
     """
     for name, given in peft_configs.items():
-        peft_configs[name] = own = copy.copy(given)
-        own.save_pretrained = functools.partial(_save_peft_config, own, model.config, type(model))
+        peft_config = copy.copy(given)
+        vars(peft_config)["save_pretrained"] = functools.partial(_save_configs, peft_config, model.config, type(model))
+        peft_configs[name] = peft_config
 
 
-def _save_peft_config(
-    own: Any, config: MixedRadixConfig, model_class: type[MixedRadixNetwork], folder: str, **options: Any
+def _save_configs(
+    peft_config: "PeftConfig",
+    config: MixedRadixConfig,
+    model_class: type[MixedRadixNetwork],
+    folder: str,
+    **options: Any,
 ) -> None:
-    saved = copy.copy(own)
-    if getattr(saved, "exclude_modules", True) is None:
-        saved.exclude_modules = NOT_OUR_MODULES
-    type(saved).save_pretrained(saved, folder, **options)
-    if not holds_weights(destination(Path(folder))):  # That model's own config.json stays.
+    saved = copy.copy(peft_config)
+    if hasattr(saved, "exclude_modules") and saved.exclude_modules is None:
+        saved.exclude_modules = STOCK_MODULES
+    type(saved).save_pretrained(saved, folder, **options)  # The instance's own method is this function.
+    if not holds_weights(destination(Path(folder))):  # A whole model in the same folder keeps its own config.json.
         write_shim(model_class, config, Path(folder))
         config.save_pretrained(folder)

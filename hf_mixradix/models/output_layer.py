@@ -1,17 +1,21 @@
-"""Taking the output layer out of a stock model, so that its `logits` are the features that the layer read."""
+"""Taking the output layer out of a stock model, so that its `logits` are the features that the layer took."""
 
-from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..backbones.batches import Batch
 from ..heads.torch_utils import evaluating
+
+# Chosen by hand.
+CHECKED_POSITIONS = 4
+"""How many of a model's last logit vectors are compared with its output layer's."""
 
 
 class Removed(nn.Identity):
-    """Stands where the output layer was. Some models read that layer's dtype or device from its `weight`."""
+    """Replaces the output layer. Some models read that layer's dtype or device from its `weight`."""
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -20,7 +24,7 @@ class Removed(nn.Identity):
 
 def output_layer_settings(model: PreTrainedModel) -> dict[str, Any]:
     """Return the config settings under which a head takes over the model's output layer."""
-    name = _find(model)
+    name = _output_layer_name(model)
     layer = cast(nn.Linear, model.get_submodule(name))
     if type(layer) is not nn.Linear or layer.weight.is_meta:
         found = "offloaded" if layer.weight.is_meta else f"a {type(layer).__name__}"
@@ -48,33 +52,35 @@ def check_no_adapter(model: nn.Module) -> None:
 
 def classifier_settings(model: PreTrainedModel) -> dict[str, Any]:
     """Return `output_layer_settings`, and what else a stock classifier says of its labels."""
-    settings, id2label = output_layer_settings(model), cast(dict[int, str], model.config.id2label)
-    named = any(name != f"LABEL_{index}" for index, name in id2label.items())
-    return settings | {"id2label": id2label if named else None, "problem_type": model.config.problem_type}
+    settings = output_layer_settings(model)
+    id2label = cast(dict[int, str], model.config.id2label)
+    has_names = any(name != f"LABEL_{index}" for index, name in id2label.items())
+    return settings | {"id2label": id2label if has_names else None, "problem_type": model.config.problem_type}
 
 
-def _find(model: PreTrainedModel) -> str:
+def _output_layer_name(model: PreTrainedModel) -> str:
     """Return the name of the linear layer that gives a stock classifier's or language model's logits."""
-    layer = model.get_output_embeddings() if model.can_generate() else None
-    inside_body = set(model.base_model.modules()) if model.base_model is not model else set()
-    found = [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear)
-        and (module is layer if layer is not None else module not in inside_body)
-        and (layer is not None or module.out_features == model.config.num_labels)
-    ]
-    if not found:
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    lm_head = model.get_output_embeddings() if model.can_generate() else None
+    if lm_head is not None:
+        candidates = [name for name, layer in layers.items() if layer is lm_head]
+    else:
+        body = set() if model.base_model is model else set(model.base_model.modules())
+        num_labels = model.config.num_labels
+        candidates = [name for name, layer in layers.items() if layer not in body and layer.out_features == num_labels]
+    if not candidates:
         raise ValueError(f"{type(model).__name__} cannot be converted: its logits do not come from one nn.Linear layer")
-    return found[-1]
+    return candidates[-1]
 
 
 def _tied_name(model: PreTrainedModel, output_layer: str) -> str | None:
     """Return the other name of the output layer's weight, if it is tied."""
-    name = f"{output_layer}.weight"
-    weight = model.get_parameter(name)
-    shared = (other for other, parameter in model.named_parameters(remove_duplicate=False) if parameter is weight)
-    return next((other for other in shared if other != name), None)
+    own_name = f"{output_layer}.weight"
+    weight = model.get_parameter(own_name)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter is weight and name != own_name:
+            return name
+    return None
 
 
 def remove_output_layer(model: PreTrainedModel, name: str) -> nn.Linear:
@@ -84,26 +90,37 @@ def remove_output_layer(model: PreTrainedModel, name: str) -> nn.Linear:
         raise ValueError(f"output_layer is {name!r}, which is not a linear layer of {type(model).__name__}")
     ties = model.get_expanded_tied_weights_keys()
     model.set_submodule(name, Removed(layer))
-    model._tied_weights_keys = {a: b for a, b in ties.items() if not any(key.startswith(f"{name}.") for key in (a, b))}
+    prefix = f"{name}."
+    model._tied_weights_keys = {
+        target: source
+        for target, source in ties.items()
+        if not (target.startswith(prefix) or source.startswith(prefix))
+    }
     model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
     return layer
 
 
 @torch.no_grad()
-def check_logits_come_from(model: PreTrainedModel, output_layer: str, inputs: Mapping[str, Any]) -> None:
+def check_logits_come_from(model: PreTrainedModel, output_layer: str, inputs: Batch) -> None:
     """Refuse a model that does more to its output layer's scores than choose among their positions."""
-    seen: list[torch.Tensor] = []
-    with (
-        evaluating(model),
-        model.get_submodule(output_layer).register_forward_hook(
-            lambda layer, features, scores: seen.append(scores.clone())
-        ),
-    ):
+    layer_outputs: list[Tensor] = []
+
+    def record(layer: nn.Module, features: object, scores: Tensor) -> None:
+        layer_outputs.append(scores.clone())  # The model may go on to change them in place.
+
+    with evaluating(model), model.get_submodule(output_layer).register_forward_hook(record):
         logits = model(**inputs).logits
-    scores = seen[0].flatten(0, -2).float() if len(seen) == 1 else None
-    rows = logits.flatten(0, -2)[-4:].float()
-    if scores is None or scores.shape[1] != rows.shape[1] or not all((scores == row).all(1).any() for row in rows):
+    if len(layer_outputs) != 1 or not _is_selection(logits, layer_outputs[0]):
         raise ValueError(
             f"{type(model).__name__} cannot be converted faithfully: its logits are not just its output layer's, "
             "as happens when they are scaled, capped, masked or averaged over two heads"
         )
+
+
+def _is_selection(logits: Tensor, scores: Tensor) -> bool:
+    """Whether each of the last few vectors of `[..., labels]` logits is among those of `[..., labels]` scores."""
+    scores = scores.flatten(0, -2).float()
+    logits = logits.flatten(0, -2)[-CHECKED_POSITIONS:].float()
+    if scores.shape[1] != logits.shape[1]:
+        return False
+    return all((scores == vector).all(1).any() for vector in logits)
