@@ -1,4 +1,4 @@
-"""The labels' texts and parents, which live in a file beside config.json."""
+"""The labels' texts and parents, which are saved in a file of their own."""
 
 import hashlib
 import json
@@ -12,6 +12,8 @@ from ..codes.taxonomy import circle
 from ..hub.files import find_file
 
 BOOK_FILE = "label_texts.json"
+BOOK_KEYS = ("code_book", "label_texts", "label_parents")
+"""The config's keywords that describe its labels."""
 
 LabelEntries = Sequence[str | None] | Mapping[str, str | None]
 """Labels' texts or parents: a list in the order of their names, or a mapping by name."""
@@ -19,33 +21,39 @@ LabelEntries = Sequence[str | None] | Mapping[str, str | None]
 
 @dataclass(frozen=True, repr=False)
 class CodeBook:
-    """Texts and parents by name. A name may be that of a parent which is no label. It never changes."""
+    """Immutable texts and parents, by name. A name may also be that of a parent which is not itself a label."""
 
     texts: dict[str, str] = field(default_factory=dict)
     parents: dict[str, str] = field(default_factory=dict)
 
-    def updated(self, names: Iterable[str], texts: Any = None, parents: Any = None) -> "CodeBook":
+    def updated(
+        self, names: Iterable[str], texts: LabelEntries | None = None, parents: LabelEntries | None = None
+    ) -> "CodeBook":
         """Return a book with these entries too. Each kind is a list in the order of `names`, or a mapping by name."""
         names = list(names)
-        if isinstance(texts, Mapping) and (absent := set(names).difference(map(str, texts), self.texts)):
-            raise ValueError(
-                f"label_texts has no entry for {len(absent):,} label(s), such as {min(absent)!r}; "
-                "give each a text, or None to have its name read"
-            )
-        book = CodeBook(
-            _merged("label_texts", self.texts, texts, names), _merged("label_parents", self.parents, parents, names)
-        )
-        if found := circle(book.parents):
-            raise ValueError(f"label_parents has a circle, {found}; give the top one the parent None")
-        return book
+        if isinstance(texts, Mapping):
+            absent = set(names).difference(map(str, texts), self.texts)
+            if absent:
+                raise ValueError(
+                    f"label_texts has no entry for {len(absent):,} label(s), such as {min(absent)!r}; "
+                    "give each a text, or None to have its name read"
+                )
+        merged_texts = _merged("label_texts", self.texts, texts, names)
+        merged_parents = _merged("label_parents", self.parents, parents, names)
+        cycle = circle(merged_parents)
+        if cycle:
+            raise ValueError(f"label_parents has a circle, {cycle}; give the top one the parent None")
+        return CodeBook(merged_texts, merged_parents)
 
-    def renamed(self, new: Mapping[str, str]) -> "CodeBook":
-        parents = {new.get(name, name): new.get(parent, parent) for name, parent in self.parents.items()}
-        return CodeBook({new.get(name, name): text for name, text in self.texts.items()}, parents)
+    def renamed(self, new_names: Mapping[str, str]) -> "CodeBook":
+        """Return the same entries under `new_names`, which maps old names to new ones."""
 
-    def view(self, part: str) -> Mapping[str, str] | None:
-        """Return the `texts` or `parents` as a read-only mapping, or None if there are none."""
-        return MappingProxyType(entries) if (entries := getattr(self, part)) else None
+        def rename(name: str) -> str:
+            return new_names.get(name, name)
+
+        texts = {rename(name): text for name, text in self.texts.items()}
+        parents = {rename(name): rename(parent) for name, parent in self.parents.items()}
+        return CodeBook(texts, parents)
 
     @classmethod
     def load(cls, source: str, digest: str, **hub_options: Any) -> Self:
@@ -72,27 +80,37 @@ class CodeBook:
     def to_bytes(self) -> bytes:
         return json.dumps(self.to_dict(), indent=0, ensure_ascii=False).encode()
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
 
-def _merged(argument: str, old: dict[str, str], given: Any, names: list[str]) -> dict[str, str]:
-    """Return `old` with the `given` entries. None, NaN or an empty string means that there is none."""
+def read_only(entries: dict[str, str]) -> Mapping[str, str] | None:
+    """Return a read-only view of a book's `texts` or `parents`, or None if there are none."""
+    return MappingProxyType(entries) if entries else None
+
+
+def _merged(argument: str, old: dict[str, str], given: LabelEntries | None, names: list[str]) -> dict[str, str]:
+    """Return `old` with the `given` entries. None, NaN or a blank string removes a name's entry."""
     if given is None:
         return old
-    if not isinstance(given, Mapping):
-        if isinstance(given, str | set) or not hasattr(given, "__len__") or len(given) != len(names):
-            raise ValueError(
-                f"{argument} is {given!r:.60}, but must be a mapping by name, or a list with an entry for each of the "
-                f"{len(names):,} labels"
-            )
-        given = dict(zip(names, given, strict=True))
     merged = dict(old)
-    for name, value in given.items():
+    for name, value in _by_name(argument, given, names).items():
         if isinstance(value, str) and value.strip():
             merged[str(name)] = str(value)
-        elif isinstance(value, str) or value is None or value != value:
+        elif isinstance(value, str) or value is None or value != value:  # Only NaN differs from itself.
             merged.pop(str(name), None)
         else:
             raise ValueError(f"{argument} gives {name!r} the value {value!r:.60}, but each must be a string or None")
     return merged
+
+
+def _by_name(argument: str, given: LabelEntries, names: list[str]) -> Mapping[str, str | None]:
+    if isinstance(given, Mapping):
+        return given
+    is_list = hasattr(given, "__len__") and not isinstance(given, str | set)
+    if not is_list or len(given) != len(names):
+        raise ValueError(
+            f"{argument} is {given!r:.60}, but must be a mapping by name, or a list with an entry for each of the "
+            f"{len(names):,} labels"
+        )
+    return dict(zip(names, given, strict=True))

@@ -101,13 +101,13 @@ class TokenNgrams(nn.Module):
             features: `[batch, hidden_size]`, from the backbone.
             input_ids: `[batch, length]`, the tokens that the backbone was given.
         """
-        character_ids = self._characters(input_ids, attention_mask)
+        character_ids = self.character_ids(input_ids, attention_mask)
         ngram_features = self.mix * F.normalize(self.table(character_ids, self.dropout))
         backbone_features = F.normalize(features - self.centre)
         backbone_features = F.dropout(backbone_features, BACKBONE_DROPOUT_RATIO * self.dropout, self.training)
         return torch.cat([backbone_features, ngram_features], dim=1)
 
-    def _characters(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+    def character_ids(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
         """Concatenate the characters of `[batch, length]` tokens into `[batch, characters]` ids, padded on the right.
 
         A token that was added to the tokenizer after fitting has no characters.
