@@ -9,7 +9,7 @@ from hf_mixradix import MixedRadixConfig, MixedRadixForSequenceClassification
 from tests.helpers import bert_config
 
 
-def test_config_json_stays_small_and_names_go_beside_it(tmp_path):
+def test_config_json_stays_small_and_names_have_their_own_file(tmp_path):
     names = [f"étiquette {index}" for index in range(200_000)]
     config = MixedRadixConfig(backbone_config=bert_config(num_labels=3000), label_names=names)
     config.save_pretrained(tmp_path)

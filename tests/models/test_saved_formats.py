@@ -16,6 +16,7 @@ from tests.helpers import batch, tiny_model
 
 SAVED = Path(__file__).parent / "saved"
 FOLDERS = sorted(path.parent for path in SAVED.glob("format-*/*/expected.json"))
+load = mr.MixedRadixForSequenceClassification.from_pretrained
 
 
 @pytest.mark.parametrize("kind", ["tree", "chained"])
@@ -41,7 +42,7 @@ def test_every_format_has_a_saved_model():
 def test_a_saved_model_predicts_what_it_did_also_when_saved_again(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(folder.parent)  # An adapter names its base model by a relative path.
     expected = json.loads((folder / "expected.json").read_text())
-    ids, load = torch.tensor(expected["input_ids"]), mr.MixedRadixForSequenceClassification.from_pretrained
+    ids = torch.tensor(expected["input_ids"])
     load(folder).save_pretrained(tmp_path)
     for model in (load(folder), load(tmp_path)):
         top = model(input_ids=ids, top_k=3).top_labels
@@ -59,7 +60,6 @@ def test_a_saved_model_predicts_what_it_did_also_when_saved_again(folder, tmp_pa
 
 def test_format_2_keeps_its_blend_and_not_a_calibration_of_other_weights(tmp_path):
     folder = shutil.copytree(SAVED / "format-2/calibrated", tmp_path / "model")
-    load = mr.MixedRadixForSequenceClassification.from_pretrained
     assert list(load(folder).fitted.blend) == json.loads((folder / "config.json").read_text())["unseen_shares"]
     weights = load_file(folder / "model.safetensors")
     weights["classifier.scorer.rows.bias"][0] += 1
@@ -70,7 +70,6 @@ def test_format_2_keeps_its_blend_and_not_a_calibration_of_other_weights(tmp_pat
 @pytest.mark.parametrize("way", ["state dict", "PeftModel", "load_adapter"])
 def test_an_old_status_is_read_by_every_loader(way, monkeypatch):
     monkeypatch.chdir(SAVED / "format-2")
-    load = mr.MixedRadixForSequenceClassification.from_pretrained
     if way == "state dict":
         model = load("backbone", num_labels=2100)
         model.load_state_dict(load_file("settled/model.safetensors"))
@@ -80,7 +79,5 @@ def test_an_old_status_is_read_by_every_loader(way, monkeypatch):
     else:
         model = load("backbone", num_labels=3)
         model.load_adapter("adapter")
-    assert (model.head.index_state, model.head.is_trained) == (
-        "fresh" if way == "state dict" else "stale",
-        way != "state dict",
-    )
+    assert model.head.index_state == ("fresh" if way == "state dict" else "stale")
+    assert model.head.is_trained == (way != "state dict")
