@@ -30,6 +30,7 @@ from ..backbones.batches import Batch, label_column
 from ..backbones.inspection import BackboneOutput
 from ..heads.distribution import Mask
 from ..heads.fitted import Fitted
+from ..heads.head import HeadOutput
 from ..heads.label_sets import checked_sets
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.promises import Calibration
@@ -129,7 +130,7 @@ class MixedRadixNetwork(EncoderWithHead):
             if is_training_step and reduction == "mean" and self.reads_label_texts:
                 labels = self.checked_labels(labels, batch_shape)
                 texts = self.text_features(inputs, labels)
-            result = self.classifier(
+            head_output: HeadOutput = self.classifier(
                 features,
                 self.targets(labels),
                 top_k=top_k,
@@ -138,7 +139,8 @@ class MixedRadixNetwork(EncoderWithHead):
                 sample_weights=sample_weights,
                 reduction=reduction,
                 texts=texts,
-            )._asdict()
+            )
+            result = head_output._asdict()
             backbone_loss = getattr(backbone_output, "loss", None)  # Such as a router's load-balancing loss.
             if reduction == "mean" and backbone_loss is not None:
                 result["loss"] = result["loss"] + backbone_loss.to(result["loss"].device)
