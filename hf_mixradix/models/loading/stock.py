@@ -1,5 +1,7 @@
 """Loading a stock Transformers checkpoint, and giving it a new head or one that takes over its output layer."""
 
+from typing import Any
+
 import transformers
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoModel, PreTrainedConfig, PreTrainedModel
@@ -100,7 +102,8 @@ def _load_root(cls: type[Network], request: LoadRequest, keeps_classifier: bool)
         keeps_classifier or adapter_labels or cls.task == "text-generation" or "output_layer" in request.settings
     )
     auto_class = cls.auto_model if needs_output_layer else AutoModel
-    root, info = auto_class.from_pretrained(request.source, *request.stock_args, output_loading_info=True, **options)
+    stock_loader: Any = auto_class.from_pretrained  # Its signature omits `output_loading_info`.
+    root, info = stock_loader(request.source, *request.stock_args, output_loading_info=True, **options)
     if request.stock_adapter is not None:
         root = _merge_adapter(root, request.stock_adapter, info)
     return root, info
