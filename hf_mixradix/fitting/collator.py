@@ -1,11 +1,15 @@
-"""Making a batch from labelled rows, and checking its labels while they are still on the host."""
+"""Making a batch from labelled examples, and checking its labels while they are still on the CPU."""
 
+import contextlib
 import random
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     DataCollatorForLanguageModeling,
@@ -15,133 +19,225 @@ from transformers import (
     default_data_collator,
 )
 
-from ..backbones.batches import LABEL_COLUMNS, Collator, label_column, padded
+from ..backbones.batches import LABEL_COLUMNS, Batch, Collator, Example, label_column, padded
 from ..heads.label_sets import checked_sets, is_multi_hot, multi_hot
 from ..heads.labels import checked_labels
 from ..models.network import MixedRadixNetwork
 
-PAD_LABELS = (DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, DataCollatorForTokenClassification)
-"""These pad each row's labels, but not a weight for each label."""
+TokenLabelCollator: TypeAlias = (
+    DataCollatorForLanguageModeling | DataCollatorForSeq2Seq | DataCollatorForTokenClassification
+)
+"""These pad a label for each token, but not a weight for each token."""
+_EditableBatch: TypeAlias = dict[str, Any]
+"""What a collator returns: a dict, or a `BatchEncoding`, which acts as one."""
 
 
-def checked_weights(weights: Any) -> np.ndarray:
-    """Return `sample_weights` on the host, as floats."""
-    values = np.array(weights.float().numpy(force=True) if isinstance(weights, torch.Tensor) else weights, np.float32)
-    if (wrong := ~(np.isfinite(values) & (values >= 0))).any():
-        found = "a missing value" if np.isnan(first := values[wrong].flat[0]) else first
+def checked_weights(weights: ArrayLike) -> NDArray[np.float32]:
+    """Return `sample_weights` as an array, or raise a ValueError if one is negative, infinite or missing."""
+    if isinstance(weights, Tensor):
+        weights = weights.float().numpy(force=True)
+    values = np.array(weights, np.float32)
+    is_valid = np.isfinite(values) & (values >= 0)
+    if not is_valid.all():
+        first = values[~is_valid].flat[0]
+        found = "a missing value" if np.isnan(first) else first
         raise ValueError(f"sample_weights holds {found}, but each must be a finite number of 0 or more")
     return values
 
 
-def check_not_removed(labels: torch.Tensor, removed: torch.Tensor, names: Mapping[int, str]) -> None:
-    if len(removed) and len(found := labels[torch.isin(labels, removed)]):
+def check_not_removed(labels: Tensor, removed: Tensor, names: Mapping[int, str]) -> None:
+    """Refuse label ids that are among the `removed` ones."""
+    if not len(removed):
+        return
+    found = labels[torch.isin(labels, removed)]
+    if len(found):
         raise ValueError(
-            f"a row has the label {names[int(found[0])]!r}, which was removed; drop it from the rows, "
+            f"an example has the label {names[int(found[0])]!r}, which was removed; drop it from the examples, "
             "or bring it back with add_labels"
         )
 
 
-def _takes_names(collator: Collator, rows: list[Any]) -> bool:
-    """Try the collator on named rows. Any random draws are undone, since a resumed run tries it at another step."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+def pad_token_id(model: MixedRadixNetwork) -> int:
+    """Return the backbone's padding token, or 0 if it has none: the attention mask hides it either way."""
+    token = getattr(model.config.get_text_config(), "pad_token_id", None)
+    return 0 if token is None else token
+
+
+def padding_collator(model: MixedRadixNetwork) -> Collator:
+    """Return a collator that keeps the model's inputs, pads them on the right, and takes labels by name."""
+    return LabelCollator(_PadRight(model.input_names, pad_token_id(model)), model)
+
+
+@dataclass(frozen=True)
+class _PadRight:
+    """A class, and not a `functools.partial`, so that `_is_library_collator` knows it."""
+
+    input_names: tuple[str, ...]
+    pad_token_id: int
+
+    def __call__(self, examples: list[Example]) -> Batch:
+        return padded(examples, self.input_names, self.pad_token_id)
+
+
+class LabelCollator:
+    """Wraps a collator so that examples may give labels by name, and so that a wrong id is a ValueError on any device.
+
+    A GPU would find that id with a device-side assert, after which the process cannot use it. This class holds no
+    weights, since a DataLoader may copy it to its workers.
+    """
+
+    def __init__(self, collator: Collator, model: MixedRadixNetwork) -> None:
+        self.collator = collator
+        self.label_ids = model.label_ids
+        self.batch_ids = model.batch_ids
+        self.label_shape = model.label_shape
+        self.leading_dims = 2 if model.is_per_position else 1
+        """A batch's label ids are `[batch, length]` or `[batch]`."""
+        self.multi_label = model.head.plan.multi_label
+        self.removed_ids = model.removed_ids
+        self.label_names = model.config.labels_by_id
+        self.takes_raw_labels: bool | None = None
+        """Whether the collator reads names or lists itself, as one for the stock Trainer must. None until tried."""
+
+    def __call__(self, examples: list[Example]) -> _EditableBatch:
+        column = None
+        if examples and isinstance(examples[0], Mapping):
+            if "sample_weights" in examples[0]:
+                checked_weights(np.concatenate([np.ravel(example["sample_weights"]) for example in examples]))
+            column = label_column(examples[0])
+
+        if column is None:
+            batch = self._collate(examples)
+        elif self.multi_label:
+            return self._collate_multi_label(examples, column)
+        else:
+            batch = self._collate_single_label(examples, column)
+        if isinstance(batch, Mapping):
+            for name in (*LABEL_COLUMNS, "shift_labels"):
+                self._check_ids(batch.get(name))
+        return batch
+
+    def _collate_single_label(self, examples: list[Example], column: str) -> _EditableBatch:
+        ids = [self.label_ids(example[column]) for example in examples]
+        if self.takes_raw_labels is None and any(isinstance(example[column], str) for example in examples):
+            self.takes_raw_labels = _accepts_names(self.collator, examples)
+        if not self.takes_raw_labels:
+            return self._collate(_with_column(examples, column, ids))
+
+        # The collator either passes the names on, or looks them up itself. It may also reorder the examples.
+        batch = self._collate(examples)
+        batch_column = str(label_column(batch))
+        labels = torch.as_tensor(self.label_ids(batch[batch_column]))
+        if labels.shape == (len(examples),) and sorted(labels.tolist()) != sorted(ids):
+            raise ValueError("data_collator gives the label names other ids than the model does; use model.label_ids")
+        batch[batch_column] = labels
+        return batch
+
+    def _collate_multi_label(self, examples: list[Example], column: str) -> _EditableBatch:
+        """Return a batch whose labels are padded ids; or floats if they were multi-hot, as a stock loss needs."""
+        (num_labels,) = self.label_shape
+        raw_labels = [example[column] for example in examples]
+        sets = checked_sets(self.batch_ids(raw_labels), None, num_labels)
+        check_not_removed(sets, self.removed_ids, self.label_names)
+
+        if _is_library_collator(self.collator):
+            batch = self._collate(_without_column(examples, column))
+            were_multi_hot = all(is_multi_hot(labels, num_labels) for labels in raw_labels)
+            batch["labels"] = multi_hot(sets, num_labels) if were_multi_hot else sets
+            return batch
+
+        batch = self._collate_sets_with_custom_collator(examples, column, sets)
+        batch_column = label_column(batch)
+        if batch_column is not None:
+            labels = batch.pop(batch_column)
+            are_multi_hot = isinstance(labels, Tensor) and labels.is_floating_point() and labels.numel() > 0
+            batch["labels"] = labels if are_multi_hot else checked_sets(self.batch_ids(labels), None, num_labels)
+        return batch
+
+    def _collate_sets_with_custom_collator(self, examples: list[Example], column: str, sets: Tensor) -> _EditableBatch:
+        """A user's collator may read the labels, or reorder the examples. It gets them raw until it first fails."""
+        if self.takes_raw_labels is not False:
+            try:
+                batch = self._collate([dict(example) for example in examples])
+            except Exception:  # Each collator that needs lists of one length fails in its own way.
+                self.takes_raw_labels = False
+            else:
+                self.takes_raw_labels = True
+                return batch
+        return self._collate(_with_column(examples, column, sets.tolist()))
+
+    def _collate(self, examples: list[Example]) -> _EditableBatch:
+        """Call the wrapped collator, but for the two kinds of example that a stock one cannot take."""
+        collator = self.collator
+        if isinstance(collator, DataCollatorWithPadding) and "features" in examples[0]:
+            return _collate_precomputed(examples)
+        if isinstance(collator, TokenLabelCollator) and _has_token_weights(examples[0]):
+            return _collate_with_token_weights(collator, examples)
+        return cast(_EditableBatch, collator(examples))
+
+    def _check_ids(self, labels: object) -> None:
+        """Check values alone. The head refuses a wrong shape or dtype, and a loss of the user's own may take them."""
+        if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.dtype == torch.bool:
+            return
+        has_components = labels.shape[self.leading_dims :] == (len(self.label_shape),)
+        batch_shape = labels.shape[:-1] if has_components else None
+        ids = checked_labels(labels.cpu(), batch_shape, self.label_shape)
+        check_not_removed(ids, self.removed_ids, self.label_names)
+
+
+def _with_column(examples: list[Example], column: str, values: list[object]) -> list[Example]:
+    return [{**example, column: value} for example, value in zip(examples, values, strict=True)]
+
+
+def _without_column(examples: list[Example], column: str) -> list[Example]:
+    return [{name: example[name] for name in example if name != column} for example in examples]
+
+
+def _is_library_collator(collator: Collator) -> bool:
+    """Whether the collator is Transformers' or ours, which neither need the labels nor reorder the examples."""
+    return getattr(collator, "__module__", "").startswith(("transformers.", "hf_mixradix."))
+
+
+def _accepts_names(collator: Collator, examples: list[Example]) -> bool:
+    """Try the collator on copies of examples whose labels are names."""
     try:
-        with torch.random.fork_rng(devices=[]):
-            return label_column(collator([{**row} for row in rows])) is not None
+        with _random_state_restored():  # A resumed run makes this trial at another step.
+            batch = collator([dict(example) for example in examples])
+        return label_column(batch) is not None
     except Exception:  # Each collator that needs ids fails in its own way.
         return False
+
+
+@contextlib.contextmanager
+def _random_state_restored() -> Iterator[None]:
+    """Undo the block's draws from the global generators of Python, NumPy and torch's CPU."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
 
-class LabelCollator:
-    """Wraps a collator so that rows may give labels by name, and so that a wrong id is a ValueError on any device.
-
-    A GPU would find that id with a device assert, which ends the process's use of it. This holds no weights, since
-    a DataLoader may copy it to its workers.
-    """
-
-    def __init__(self, collator: Collator, model: MixedRadixNetwork) -> None:
-        self.collator, self.label_ids = collator, model.label_ids
-        self.shape, self.dimensions = model.label_shape, 1 + model.is_per_position
-        self.multi_label, self.batch_ids = model.head.plan.multi_label, model.batch_ids
-        self.removed, self.names = model.removed_ids, model.config.labels_by_id
-        self.takes_names: bool | None = None
-        """Whether the collator reads names itself, as one written for the stock Trainer must. None until it is seen."""
-
-    def __call__(self, rows: list[Any]) -> Any:
-        first = rows[0] if rows and isinstance(rows[0], Mapping) else {}
-        if "sample_weights" in first:
-            checked_weights(np.concatenate([np.ravel(row["sample_weights"]) for row in rows]))
-        column = label_column(first)
-        if self.multi_label and column is not None:
-            return self._from_sets(rows, column)
-        batch = self._collated(rows) if column is None else self._from_labelled(rows, column)
-        for name in (*LABEL_COLUMNS, "shift_labels") if isinstance(batch, Mapping) else ():
-            self._check_ids(batch.get(name))
-        return batch
-
-    def _from_sets(self, rows: list[Any], column: str) -> Any:
-        """Return a batch whose labels are padded ids, or floats if the rows were multi-hot, as a stock loss needs."""
-        (count,), given = self.shape, [row[column] for row in rows]
-        sets = checked_sets(self.batch_ids(given), None, count)
-        check_not_removed(sets, self.removed, self.names)
-        if getattr(self.collator, "__module__", "").startswith(("transformers.", "hf_mixradix.")):
-            batch = self._collated([{name: row[name] for name in row if name != column} for row in rows])
-            batch["labels"] = multi_hot(sets, count) if all(is_multi_hot(row, count) for row in given) else sets
-            return batch
-        # A user's own collator may read the labels, or reorder the rows. It gets them as they are until it fails.
-        if self.takes_names is not False:
-            try:
-                batch, self.takes_names = self._collated([{**row} for row in rows]), True
-            except Exception:  # Each collator that needs lists of one length fails in its own way.
-                self.takes_names = False
-        if not self.takes_names:
-            batch = self._collated([{**row, column: ids} for row, ids in zip(rows, sets.tolist(), strict=True)])
-        if (found := label_column(batch)) is not None:
-            labels = batch.pop(found)
-            is_hot = isinstance(labels, torch.Tensor) and labels.is_floating_point() and labels.numel()
-            batch["labels"] = labels if is_hot else checked_sets(self.batch_ids(labels), None, count)
-        return batch
-
-    def _from_labelled(self, rows: list[Any], column: str) -> Any:
-        ids = [self.label_ids(row[column]) for row in rows]
-        if self.takes_names is None and any(isinstance(row[column], str) for row in rows):
-            self.takes_names = _takes_names(self.collator, rows)
-        if not self.takes_names:
-            return self._collated([{**row, column: label} for row, label in zip(rows, ids, strict=True)])
-        batch = self._collated(rows)
-        column = str(label_column(batch))
-        labels = batch[column] = torch.as_tensor(self.label_ids(batch[column]))
-        if labels.shape == (len(rows),) and sorted(labels.tolist()) != sorted(ids):
-            raise ValueError("data_collator gives the label names other ids than the model does; use model.label_ids")
-        return batch
-
-    def _collated(self, rows: list[Any]) -> Any:
-        collator = self.collator
-        # The collator that a Trainer makes for its tokenizer would ask precomputed rows for tokens to pad.
-        if isinstance(collator, DataCollatorWithPadding) and "features" in rows[0]:
-            names = (*rows[0], "attention_mask")
-            return padded(rows, names, 0) if "input_ids" in rows[0] else default_data_collator(rows)
-        if not (isinstance(collator, PAD_LABELS) and isinstance(rows[0], dict)):
-            return collator(rows)
-        if not np.ndim(rows[0].get("sample_weights", 1)):
-            return collator(rows)
-        batch = collator([{name: row[name] for name in row if name != "sample_weights"} for row in rows])
-        weights = [torch.as_tensor(row["sample_weights"], dtype=torch.float32) for row in rows]
-        longest = torch.zeros(batch["input_ids"].shape[1])
-        batch["sample_weights"] = pad_sequence([longest, *weights], True, 0, collator.tokenizer.padding_side)[1:]
-        return batch
-
-    def _check_ids(self, labels: Any) -> None:
-        """Check values alone. The head refuses a wrong shape or dtype, and a loss of the user's own may take them."""
-        if isinstance(labels, torch.Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool:
-            is_grid = labels.shape[self.dimensions :] == (len(self.shape),)
-            ids = checked_labels(labels.cpu(), labels.shape[:-1] if is_grid else None, self.shape)
-            check_not_removed(ids, self.removed, self.names)
+def _collate_precomputed(examples: list[Example]) -> _EditableBatch:
+    """Collate examples of `precompute_features`. The collator that a Trainer makes would ask them for tokens to pad."""
+    if "input_ids" not in examples[0]:
+        return default_data_collator(examples)
+    return padded(examples, (*examples[0], "attention_mask"), 0)
 
 
-def padding_collator(model: MixedRadixNetwork) -> Collator:
-    """Return a collator that keeps the model's inputs, pads them on the right, and takes labels by name."""
-    pad = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
-    return LabelCollator(lambda rows: padded(rows, model.input_names, pad), model)
+def _has_token_weights(example: object) -> bool:
+    return isinstance(example, dict) and "sample_weights" in example and np.ndim(example["sample_weights"]) > 0
+
+
+def _collate_with_token_weights(collator: TokenLabelCollator, examples: list[Example]) -> _EditableBatch:
+    """Collate without `sample_weights`, and then pad those with zeros as the tokens were padded."""
+    batch = collator(_without_column(examples, "sample_weights"))
+    weights = [torch.as_tensor(example["sample_weights"], dtype=torch.float32) for example in examples]
+    # The collator may pad beyond the longest example, so a dummy sequence sets the length.
+    dummy = torch.zeros(batch["input_ids"].shape[1])
+    stacked = pad_sequence([dummy, *weights], batch_first=True, padding_side=collator.tokenizer.padding_side)
+    batch["sample_weights"] = stacked[1:]
+    return batch

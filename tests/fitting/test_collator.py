@@ -1,3 +1,5 @@
+import pickle
+
 import datasets
 import pytest
 import torch
@@ -5,7 +7,7 @@ import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.fitting.collator import LabelCollator
+from hf_mixradix.fitting.collator import LabelCollator, padding_collator
 from tests.helpers import arguments, rows, text_of, tiny_model, tokenizer, trainer
 
 NAMES = ["cook", "nurse", "pilot"]
@@ -81,6 +83,14 @@ def test_trying_a_collator_on_names_draws_no_random_numbers():
         torch.manual_seed(0)
         made.append(LabelCollator(collate, model)([{"label": label}]))
     assert_close(*made)
+
+
+def test_the_default_collator_can_be_sent_to_a_worker():
+    collator = padding_collator(tiny_model(label_names=NAMES, problem_type="multi_label_classification"))
+    examples = [{"input_ids": [2, 7, 3], "labels": NAMES[1:]}, {"input_ids": [2, 3], "labels": []}]
+    made = pickle.loads(pickle.dumps(collator))(examples)
+    assert made["input_ids"].tolist() == [[2, 7, 3], [2, 3, 0]]
+    assert [set(ids) - {-100} for ids in made["labels"].tolist()] == [{1, 2}, set()]
 
 
 def test_labels_that_are_already_shifted_are_checked_too():
