@@ -19,7 +19,7 @@ from .corrections import teach
 from .dataset_encoder import MAX_SAMPLE_VALUES
 from .encoded import EncodedExamples
 from .finishing import encode_held_out, finish
-from .label_texts import SAMPLE_ROWS, LabelTexts, unit_queries
+from .label_texts import SAMPLE_SIZE, LabelTexts, unit_queries
 
 
 def add_labels(
@@ -264,7 +264,7 @@ def _text_rows(model: MixedRadixNetwork, ids: Tensor, features: Tensor, counts: 
     seen = ((head.label_counts[:-1] > 0) & head.tree.live).nonzero()[:, 0].cpu()
     if not len(seen):
         return None
-    seen = seen[:: len(seen) // SAMPLE_ROWS + 1]
+    seen = seen[:: len(seen) // SAMPLE_SIZE + 1]
     seen_texts = unit_queries(model, LabelTexts.of(model).features(model, seen))
     rows = head.tree.rows
     weight, bias = rows_for(

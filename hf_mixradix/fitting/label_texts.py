@@ -1,178 +1,276 @@
-"""Reading the labels' texts with a model's own backbone: in each training step, and to blend them into the rows."""
+"""Encoding the labels' texts with a model's own backbone: in each training step, and to blend them into the rows."""
 
-import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..backbones.batches import Examples, is_read_once
 from ..backbones.ngrams.model import NgramModel
 from ..heads.fitted import Blend, Fitted
-from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
 from ..heads.torch_utils import evaluating, without_autocast
 from ..heads.tree.blending import HeldOut, blend
 from ..heads.tree.rescaling import rescale
+from ..heads.tree.tree import Tree
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
+from .collator import pad_token_id
 from .dataset_encoder import DatasetEncoder
 from .sampling import count_labels, random_sample
 
-MAX_TOKENS = 128
-TOKENS_AT_ONCE = 2**13
-TEXTS_A_STEP = (8, 512)
-"""The least and the most that a training step reads."""
-TOKEN_SHARES = {True: 4, False: 1}
-"""The tokens of text that a step reads for each of its batch's: with n-grams alone to train, and otherwise."""
-SAMPLE_ROWS = 4096
+# Chosen by hand.
+MAX_TEXT_TOKENS = 128
+"""A Transformer reads this many of a label text's tokens."""
+MIN_TEXTS_PER_STEP = 8
+MAX_TEXTS_PER_STEP = 512
+NGRAM_TOKEN_RATIO = 4
+TRANSFORMER_TOKEN_RATIO = 1
+"""The tokens of label text that a step may read for each token of its batch, by what is being trained."""
+SAMPLE_SIZE = 4096
+"""The training examples, or label texts, that stand for all of them."""
+CACHE_PROBES = 8
+CACHE_RTOL = 1e-3
+CACHE_ATOL = 1e-4
+"""Cached features are kept if at most this many texts, encoded again, match them this closely."""
+
+# These bound memory.
+TOKENS_PER_BATCH = 2**13
+QUERIES_PER_BATCH = 4096
+
+
+class _HasLabelTextCache(Protocol):
+    """Every task class. They are defined in a higher layer."""
+
+    label_text_cache: "LabelTexts | None"
 
 
 class LabelTexts:
-    """The labels' tokenized texts, with a frozen backbone's features for them. A label with none has its name read."""
+    """The labels' tokenized texts, with a frozen backbone's features for them. A label with no text uses its name."""
 
     def __init__(self, model: MixedRadixNetwork) -> None:
-        config, tokenizer = model.config, source_processor(model)
-        if tokenizer is None:
-            raise ValueError(
-                "reading the labels' texts needs the tokenizer: pass processing_class to the Trainer, "
-                "or set model.processing_class"
-            )
-        self.source, book = (config.label_names_sha256, config.label_texts_sha256), config.code_book.texts
-        texts = [book.get(name, name) for name in config.labels_by_id.values()]
-        limit = (
-            {}
-            if isinstance(model.backbone, NgramModel)
-            else {"max_length": min(MAX_TOKENS, tokenizer.model_max_length)}
-        )
-        self.rows = [np.array(row or [0], np.int32) for row in tokenizer(texts, truncation=True, **limit)["input_ids"]]
-        self.lengths = torch.tensor([len(row) for row in self.rows])
-        self.pad = getattr(config.get_text_config(), "pad_token_id", None) or 0
+        self.digests = _label_digests(model)
+        self.token_ids = _tokenize_label_texts(model)
+        """One array for each label."""
+        self.lengths = torch.tensor([len(ids) for ids in self.token_ids])
+        self.pad_token_id = pad_token_id(model)
         self.pooled: Tensor | None = None
+        """`[num_labels, hidden]` on the CPU: the backbone's pooled features, without any n-grams'."""
 
     @classmethod
-    def of(cls, model: Any) -> "LabelTexts":
-        """Return those that the model holds, unless its labels have changed."""
-        source = model.config.label_names_sha256, model.config.label_texts_sha256
-        if model.label_text_cache is None or model.label_text_cache.source != source:
-            model.label_text_cache = cls(model)
-        return model.label_text_cache
+    def of(cls, model: MixedRadixNetwork) -> "LabelTexts":
+        """Return the model's cached instance, or make and cache one if it has none or its labels have changed."""
+        owner = cast(_HasLabelTextCache, model)
+        if owner.label_text_cache is None or owner.label_text_cache.digests != _label_digests(model):
+            owner.label_text_cache = cls(model)
+        return owner.label_text_cache
 
-    def _inputs(self, model: MixedRadixNetwork, ids: Tensor) -> dict[str, Tensor]:
-        lengths = self.lengths[ids]
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        tokens = torch.from_numpy(np.concatenate([self.rows[index] for index in ids.tolist()])).long()
-        inputs = {
-            "input_ids": torch.full(mask.shape, self.pad).masked_scatter_(mask, tokens),
-            "attention_mask": mask.long(),
-        }
-        return model.backbone_inputs(inputs)
-
-    @torch.no_grad()
-    def _each(self, model: MixedRadixNetwork, ids: Tensor, read: Any) -> Tensor:
-        """Return `read(ids)` in evaluation mode, on the CPU, from batches of texts of similar length."""
-        order, found = self.lengths[ids].argsort(descending=True), []
-        with evaluating(model):
-            waiting = ids[order]
-            while len(waiting):
-                count = 1 + TOKENS_AT_ONCE // int(self.lengths[waiting[0]])
-                found.append(read(waiting[:count]).cpu())
-                waiting = waiting[count:]
-        return torch.cat(found)[order.argsort()]
-
-    def _pooled(self, model: MixedRadixNetwork, ids: Tensor) -> Tensor:
-        return self._each(model, ids, lambda part: model.pooled(self._inputs(model, part))[0])
-
-    def _from_pooled(self, model: MixedRadixNetwork, ids: Tensor) -> Tensor:
-        if self.pooled is None:
-            self.pooled = self._pooled(model, torch.arange(len(self.rows)))
-        tokens = self._inputs(model, ids) if model.ngrams else {}
-        return model.encode({**tokens, "features": self.pooled[ids].to(model.device)})[0]
-
-    def features(self, model: MixedRadixNetwork, ids: Tensor | None = None) -> Tensor:
-        """Return what the head reads for some labels' texts, or for all, on the CPU."""
-        if ids is not None:
-            return self._each(model, ids, lambda part: model.encode(self._inputs(model, part))[0])
-        ids = torch.arange(len(self.rows))
-        few = ids[:: len(ids) // 8 + 1]
-        if self.pooled is not None and not torch.allclose(self._pooled(model, few), self.pooled[few], 1e-3, 1e-4):
-            self.pooled = None  # The backbone has changed.
-        return self._each(model, ids, lambda part: self._from_pooled(model, part))
+    def features(self, model: MixedRadixNetwork, labels: Tensor | None = None) -> Tensor:
+        """Return the head's `[n, hidden]` inputs for the texts of `[n]` labels, or of all labels, on the CPU."""
+        if labels is not None:
+            return self._in_batches(self._encode, model, labels)
+        self._drop_stale_features(model)
+        return self._in_batches(self._encode_from_cache, model, torch.arange(len(self.token_ids)))
 
     @torch.compiler.disable
-    def for_step(self, model: MixedRadixNetwork, inputs: Mapping[str, Any], labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return as many of a batch's label ids as are cheap to read, and their texts' features with gradients."""
-        ids = labels.cpu().clamp_min(0).max()[None] if (labels < 0).all() else labels[labels >= 0].cpu().unique()
-        ids = ids[torch.randperm(len(ids))[: TEXTS_A_STEP[1]]]
-        weights = itertools.chain(model.backbone.parameters(), getattr(model, "dense", model.backbone).parameters())
-        frozen = inputs.get("features") is not None or not any(weight.requires_grad for weight in weights)
-        if (tokens := inputs.get("input_ids")) is not None and (model.ngrams or not frozen):
-            budget = TOKEN_SHARES[frozen or isinstance(model.backbone, NgramModel)] * tokens.numel()
-            ids = ids[: max(TEXTS_A_STEP[0], int((self.lengths[ids].cumsum(0) <= budget).sum()))]
-        if frozen:
-            return ids.to(model.device), self._from_pooled(model, ids)
-        self.pooled = None
-        return ids.to(model.device), model.encode(self._inputs(model, ids))[0]
+    def for_step(self, model: MixedRadixNetwork, inputs: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Choose as many of a training batch's labels as are cheap to encode.
+
+        Returns:
+            `[n]` distinct label ids, and their texts' `[n, hidden]` features, with gradients.
+        """
+        chosen = labels[labels >= 0].cpu().unique()
+        if not len(chosen):  # The loss needs at least one text.
+            chosen = chosen.new_zeros(1)
+        chosen = chosen[torch.randperm(len(chosen))[:MAX_TEXTS_PER_STEP]]
+
+        is_frozen = inputs.get("features") is not None or not _trains_backbone(model)
+        reads_tokens = model.ngrams is not None or not is_frozen
+        input_ids = inputs.get("input_ids")
+        if reads_tokens and input_ids is not None:
+            only_ngrams = is_frozen or isinstance(model.backbone, NgramModel)
+            ratio = NGRAM_TOKEN_RATIO if only_ngrams else TRANSFORMER_TOKEN_RATIO
+            chosen = self._within_budget(chosen, ratio * input_ids.numel())
+
+        if is_frozen:
+            features = self._encode_from_cache(model, chosen)
+        else:
+            self.pooled = None
+            features = self._encode(model, chosen)
+        return chosen.to(model.device), features
+
+    def _within_budget(self, labels: Tensor, max_tokens: int) -> Tensor:
+        """Return the first labels whose texts together have at most `max_tokens`, but `MIN_TEXTS_PER_STEP` at least."""
+        fits = self.lengths[labels].cumsum(0) <= max_tokens
+        return labels[: max(MIN_TEXTS_PER_STEP, int(fits.sum()))]
+
+    def _model_inputs(self, model: MixedRadixNetwork, labels: Tensor) -> dict[str, Tensor]:
+        """Return the labels' texts as a batch, padded on the right."""
+        lengths = self.lengths[labels]
+        mask = torch.arange(int(lengths.max())) < lengths[:, None]
+        tokens = np.concatenate([self.token_ids[label] for label in labels.tolist()])
+        input_ids = torch.full(mask.shape, self.pad_token_id).masked_scatter_(mask, torch.from_numpy(tokens).long())
+        return model.backbone_inputs({"input_ids": input_ids, "attention_mask": mask.long()})
+
+    def _encode(self, model: MixedRadixNetwork, labels: Tensor) -> Tensor:
+        features, _ = model.encode(self._model_inputs(model, labels))
+        return features
+
+    def _pool(self, model: MixedRadixNetwork, labels: Tensor) -> Tensor:
+        features, _ = model.pooled(self._model_inputs(model, labels))
+        return features
+
+    def _encode_from_cache(self, model: MixedRadixNetwork, labels: Tensor) -> Tensor:
+        """Do `_encode` with the backbone's cached features. N-grams may be training, so theirs are computed anew."""
+        if self.pooled is None:
+            self.pooled = self._in_batches(self._pool, model, torch.arange(len(self.token_ids)))
+        inputs = {} if model.ngrams is None else self._model_inputs(model, labels)
+        inputs["features"] = self.pooled[labels].to(model.device)
+        features, _ = model.encode(inputs)
+        return features
+
+    def _drop_stale_features(self, model: MixedRadixNetwork) -> None:
+        """Forget the cached features if the backbone now gives others for a few of the texts."""
+        if self.pooled is None:
+            return
+        num_labels = len(self.token_ids)
+        probes = torch.arange(0, num_labels, num_labels // CACHE_PROBES + 1)
+        current = self._in_batches(self._pool, model, probes)
+        if not torch.allclose(current, self.pooled[probes], CACHE_RTOL, CACHE_ATOL):
+            self.pooled = None
+
+    @torch.no_grad()
+    def _in_batches(
+        self, encode: Callable[[MixedRadixNetwork, Tensor], Tensor], model: MixedRadixNetwork, labels: Tensor
+    ) -> Tensor:
+        """Return `encode(model, labels)` on the CPU, computed in evaluation mode on texts of similar length."""
+        longest_first = self.lengths[labels].argsort(descending=True)
+        remaining = labels[longest_first]
+        features = []
+        with evaluating(model):
+            while len(remaining):
+                batch_size = 1 + TOKENS_PER_BATCH // int(self.lengths[remaining[0]])
+                features.append(encode(model, remaining[:batch_size]).cpu())
+                remaining = remaining[batch_size:]
+        return torch.cat(features)[longest_first.argsort()]
 
 
-def with_texts(model: MixedRadixNetwork, features: Any, labels: Any, counts: Any) -> tuple[Tensor, Tensor, Any]:
-    """Return `labelled_sample`'s three results, which may be None, with each label's text as one more example."""
-    texts, ids = LabelTexts.of(model).features(model), torch.arange(model.head.num_labels)
-    ids = F.pad(ids[:, None], (0, 1), value=IGNORED) if model.head.plan.multi_label else ids
-    if features is None:
-        return texts, ids, None
-    return torch.cat([features, texts]), joined_labels([labels, ids]), counts + 1
+def required_tokenizer(model: MixedRadixNetwork, purpose: str) -> PreTrainedTokenizerBase:
+    """Return a text model's tokenizer, or raise a ValueError that names what it is needed for."""
+    tokenizer = source_processor(model)
+    if tokenizer is None:
+        raise ValueError(
+            f"{purpose} needs the tokenizer: pass processing_class to the Trainer, or set model.processing_class"
+        )
+    return cast(PreTrainedTokenizerBase, tokenizer)
+
+
+def _label_digests(model: MixedRadixNetwork) -> tuple[str | None, str | None]:
+    return model.config.label_names_sha256, model.config.label_texts_sha256
+
+
+def _tokenize_label_texts(model: MixedRadixNetwork) -> list[NDArray[np.int32]]:
+    tokenizer = required_tokenizer(model, "reading the labels' texts")
+    text_of_name = model.config.code_book.texts
+    texts = [text_of_name.get(name, name) for name in model.config.labels_by_id.values()]
+    if isinstance(model.backbone, NgramModel):
+        encoded = tokenizer(texts, truncation=True)
+    else:
+        encoded = tokenizer(texts, truncation=True, max_length=min(MAX_TEXT_TOKENS, tokenizer.model_max_length))
+    # An empty text gets one token, since pooling needs a position.
+    return [np.array(ids if ids else [0], np.int32) for ids in encoded["input_ids"]]
+
+
+def _trains_backbone(model: MixedRadixNetwork) -> bool:
+    """Whether any weight that the pooled features depend on is being trained."""
+    modules = (model.backbone, model.dense) if model.config.dense_layers else (model.backbone,)
+    return any(weight.requires_grad for module in modules for weight in module.parameters())
+
+
+def texts_as_examples(model: MixedRadixNetwork) -> tuple[Tensor, Tensor]:
+    """Return every label's text as an example of it: `[num_labels, hidden]` features, and their labels."""
+    features = LabelTexts.of(model).features(model)
+    labels = torch.arange(model.head.num_labels)
+    if model.head.plan.multi_label:
+        labels = F.pad(labels[:, None], (0, 1), value=IGNORED)
+    return features, labels
 
 
 def unit_queries(model: MixedRadixNetwork, features: Tensor) -> Tensor:
-    """Return the fp32 queries of features, at length 1, on the head's device."""
-    tree, device = model.head.tree, model.head.device
-    return torch.cat([F.normalize(tree.queries(part.to(device, tree.dtype)).float()) for part in features.split(4096)])
+    """Return the tree's queries for `[n, hidden]` features, L2-normalised, in fp32 and on the head's device."""
+    tree = model.head.tree
+    queries = []
+    for batch in features.split(QUERIES_PER_BATCH):
+        batch = batch.to(model.head.device, tree.dtype)
+        queries.append(F.normalize(tree.queries(batch).float()))
+    return torch.cat(queries)
 
 
 @torch.no_grad()
 def blend_texts(encoder: DatasetEncoder, train: Examples, held_out: Sequence[Tensor] | None) -> None:
-    """Put the labels' texts into the trained rows.
+    """Blend the embeddings of the labels' texts into the trained rows.
 
     Args:
         train: The training set, which says how many examples each label had.
-        held_out: `[n, hidden]` features and `[n, most]` labels, on which the texts' share is chosen.
+        held_out: `[n, hidden]` features and `[n, max labels]` ids, on which the blend's coefficients are fitted.
     """
-    model: Any = encoder.model
+    model = encoder.model
     model.sync_config()
     head = model.head
     tree = head.tree
     head.plan.check_trainable()
-    if not is_read_once(train):
-        head.label_counts.copy_(head.label_counts.maximum(count_labels(encoder, train).to(head.device)))
+    can_read_train = not is_read_once(train)
+    if can_read_train:
+        head.label_counts.copy_(head.label_counts.maximum(count_labels(model, train).to(head.device)))
     counts = head.label_counts[:-1]
     text_features = LabelTexts.of(model).features(model)
-    # The rows of labels with no example are made anew, and lie elsewhere than those that the groups were made of.
-    must_place = head.plan.routed and bool((counts == 0).any())
 
     def on_head(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return features.to(head.device, tree.dtype), labels.to(head.device)
 
+    # The rows of labels with no example are made anew, and so no longer fit the groups that they are in.
+    must_place = head.plan.routed and bool((counts == 0).any())
     held = None if held_out is None else on_head(*held_out)
+    needs_training_sample = must_place or (head.plan.multi_label and held is None)
     typical = held
-    if (must_place or (head.plan.multi_label and held is None)) and not is_read_once(train):
-        typical = on_head(*random_sample(encoder, train, SAMPLE_ROWS, "dataset"))
+    if needs_training_sample and can_read_train:
+        typical = on_head(*random_sample(encoder, train, SAMPLE_SIZE, "dataset"))
+
     with without_autocast(head.status):
-        judge = None if held is None else HeldOut(tree.queries(held[0]).float(), held[1])
-        extras = blend(tree.rows, unit_queries(model, text_features), counts, judge, head.fitted.blend)
-        tree.state.record_fitted(Fitted(blend=Blend(*extras)))
+        _blend_rows(model, text_features, counts, held)
         if must_place:
-            tree.place(text_features if typical is None else typical[0], counts, None, restart=False)
-        examples = held or typical
+            routing_features = text_features if typical is None else typical[0]
+            tree.place(routing_features, counts, None, restart=False)
+        examples = typical if held is None else held
         if head.plan.multi_label and examples is not None:
-            normaliser = tree.best(examples[0], 1).normalisers.median()
-            with tree.state.editing():
-                tree.odds.start(normaliser)
-            rescale(tree, *examples)
+            _refit_log_odds(tree, *examples)
     if dist.is_initialized():
         head.broadcast()
-    model.label_text_cache = None
+    cast(_HasLabelTextCache, model).label_text_cache = None
+
+
+def _blend_rows(
+    model: MixedRadixNetwork, text_features: Tensor, counts: Tensor, held_out: tuple[Tensor, Tensor] | None
+) -> None:
+    """Change the rows, and record the blend, which labels that are added later will use."""
+    tree = model.head.tree
+    validation = None
+    if held_out is not None:
+        features, labels = held_out
+        validation = HeldOut(tree.queries(features).float(), labels)
+    coefficients = blend(tree.rows, unit_queries(model, text_features), counts, validation, model.head.fitted.blend)
+    tree.state.record_fitted(Fitted(blend=Blend(*coefficients)))
+
+
+def _refit_log_odds(tree: Tree, features: Tensor, labels: Tensor) -> None:
+    """Fit a multi-label tree's log-odds again, since blending has changed the scale of its logits."""
+    normaliser = tree.best(features, 1).normalisers.median()
+    with tree.state.editing():
+        tree.odds.start(normaliser)
+    rescale(tree, features, labels)

@@ -7,11 +7,12 @@ from torch import Tensor
 from ..backbones.batches import Collator, Examples, row_count
 from ..backbones.ngrams.model import NgramModel
 from ..heads.head import MixedRadixClassificationHead
+from ..heads.label_sets import joined_labels
 from ..models.network import MixedRadixNetwork
 from .dataset_encoder import DatasetEncoder
 from .finishing import SEARCH_EXAMPLES
 from .hybrid import fit_hybrid_ngrams
-from .label_texts import LabelTexts, with_texts
+from .label_texts import LabelTexts, texts_as_examples
 from .sampling import labelled_sample
 
 HELD_OUT_SHARE = 8
@@ -41,7 +42,7 @@ def place_labels(
     head = model.head
     from_texts_alone = model.reads_label_texts and (dataset is None or row_count(dataset) == 0)
     if from_texts_alone:
-        dataset = [{"input_ids": tokens} for tokens in LabelTexts.of(model).rows]
+        dataset = [{"input_ids": tokens} for tokens in LabelTexts.of(model).token_ids]
         data_collator = None
     elif dataset is None:
         raise ValueError("place_labels needs a dataset, unless the model has label_texts to read")
@@ -58,11 +59,12 @@ def place_labels(
     if restarts or not is_trained:
         fit_hybrid_ngrams(model, dataset, data_collator, batch_size)
     if from_texts_alone:
-        features, labels, counts = with_texts(model, None, None, None)
+        features, labels = texts_as_examples(model)
+        counts = None
     else:
         features, labels, counts = _sample_and_counts(encoder, dataset)
         if restarts and model.reads_label_texts:
-            features, labels, counts = with_texts(model, features, labels, counts)
+            features, labels, counts = _with_label_texts(model, features, labels, counts)
 
     if not dist.is_initialized() or dist.get_rank() == 0:
         if is_trained and head.plan.routed and not restarts:
@@ -82,6 +84,15 @@ def _sample_and_counts(encoder: DatasetEncoder, dataset: Examples) -> tuple[Tens
     if hasattr(head, "label_counts"):
         head.label_counts.copy_(counts.to(head.device).maximum(head.label_counts))
     return features, labels, counts[:-1]
+
+
+def _with_label_texts(
+    model: MixedRadixNetwork, features: Tensor, labels: Tensor, counts: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Add each label's text to the sample, as one more example of it."""
+    assert counts is not None  # Only a tree reads label texts.
+    text_features, text_labels = texts_as_examples(model)
+    return torch.cat([features, text_features]), joined_labels([labels, text_labels]), counts + 1
 
 
 def _place_and_settle(

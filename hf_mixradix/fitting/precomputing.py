@@ -1,6 +1,7 @@
 """Running a frozen backbone over a training set once, so that the head can train without it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import cast
 
 from torch import Tensor
 
@@ -31,7 +32,7 @@ def precompute_features(
         copied["input_ids"] = []
 
     def copying_columns() -> Iterator[Example]:
-        for item in dataset:
+        for item in cast(Iterable[Example], dataset):
             if isinstance(item, Mapping):
                 for name in copied.keys() & item.keys():
                     copied[name] += own_values(item, name)

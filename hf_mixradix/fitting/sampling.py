@@ -1,170 +1,226 @@
-"""Running a model's backbone over a data set, or over a sample of it that has a few rows of every label."""
+"""Drawing a sample of a data set: a stratified one, with a few examples of every label, or a random one."""
 
-import math
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..backbones.batches import (
-    is_batch,
-    is_table,
-    label_column,
-    row_count,
-    shuffled_rows,
-)
+from ..backbones.batches import Batch, Example, Examples, is_table, label_column, row_count, shuffled_rows
 from ..codes.clustering import rank_among_equals
-from ..heads.label_sets import checked_sets
-from ..heads.labels import IGNORED, checked_labels
-from .collator import checked_weights
+from ..heads.labels import IGNORED
+from ..models.network import MixedRadixNetwork
 from .dataset_encoder import MAX_SAMPLE_VALUES, DatasetEncoder
-from .dataset_labels import check_class_names, table_labels
+from .dataset_labels import ItemLabelReader, check_class_names, is_labelled, label_counts, weighted_table_labels
 
+if TYPE_CHECKING:
+    import datasets
+
+# Chosen by hand.
+TARGET_SAMPLE_SIZE = 2**18
+MIN_PER_LABEL = 2
 MAX_PER_LABEL = 32
-USUAL_SAMPLE = 2**18
-LEAST_SCAN = 2**16
+"""The labels share the target size equally, within these bounds. A label's share is its *quota*."""
+MIN_READ = 2**16
+"""At least this many examples are read, if the data set has them and memory allows."""
 PATIENCE = 2**18
-"""Labels that are read from a stream before it may be left with some still unseen."""
-MAX_SCAN = 2**26
+PATIENCE_FACTOR = 4
+"""A stream may be left with labels unseen after this many examples, and this multiple of those to its newest label."""
+MAX_RUNS_PER_LABEL = 2
+"""A stream counts as sorted by label while it has at most this many runs of equal labels for each label seen."""
+
+MAX_READ = 2**26
+"""The most items that are read from any data set."""
 
 
-def _within_quota(labels: Tensor, quota: int) -> Tensor:
-    """Return `[n]` or `[n, most]` labels with only the first `quota` examples of each, and the others ignored."""
-    real = labels[labels != IGNORED]
-    return labels.masked_scatter(labels != IGNORED, real.masked_fill(rank_among_equals(real) >= quota, IGNORED))
+def labelled_sample(encoder: DatasetEncoder, dataset: Examples) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Encode a stratified sample, which has a bounded number of examples of each label.
 
-
-def _is_labelled(labels: Tensor) -> Tensor:
-    return (labels != IGNORED).any(1) if labels.ndim == 2 else labels != IGNORED
-
-
-def _flat_ids(labels: Any, dimensions: int, shape: Sequence[int]) -> list[int]:
-    if type(labels) is int and 0 <= labels < math.prod(shape):  # The usual row, for which a tensor would be slow.
-        return [labels]
-    labels = labels.cpu() if isinstance(labels, Tensor) else labels
-    return checked_labels(labels, np.shape(labels)[:dimensions], shape).flatten().tolist()
-
-
-def _listed_sets(rows: Any, count: int) -> list[Any]:
-    if type(rows) is list and len(rows) == 1:  # Checking the usual row as a tensor would be slow.
-        row = rows[0].tolist() if isinstance(rows[0], Tensor) else rows[0]
-        is_ids = type(row) is list and all(
-            type(label) is int and (0 <= label < count or label == IGNORED) for label in row
-        )
-        if is_ids and not set(row) <= {0, 1}:
-            return [sorted(set(row))]
-    return checked_sets(rows, None, count).tolist()
-
-
-def labelled_sample(encoder: DatasetEncoder, dataset: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return `[n, hidden]` features and their labels, a bounded number for each label, and counts.
-
-    A tree gets `[labels + 1]` counts: how many of the examples read had each label, and how many had any.
+    Returns:
+        `[n, hidden]` features; their `[n]` or `[n, max labels]` ids; and for a tree, `[num_labels + 1]` counts: how
+        many of the examples read had each label, and last, how many had any.
     """
-    model, head = encoder.model, encoder.model.head
+    model = encoder.model
+    head = model.head
     limit = MAX_SAMPLE_VALUES // head.hidden_size
-    quota = max(2, min(MAX_PER_LABEL, USUAL_SAMPLE // head.num_labels))
-    quota = max(1, min(quota, limit // head.num_labels))
-    usual = min(limit, max(LEAST_SCAN, 2 * quota * head.num_labels))
-    rows: Iterable[Any]
-    seen: Counter[int] = Counter()  # The key -1 counts the examples.
+    quota = _quota(head.num_labels, limit)
+    min_read = min(limit, max(MIN_READ, 2 * quota * head.num_labels))
     check_class_names(model, dataset)
-    every = _table_labels(encoder, dataset) if is_table(dataset) else None
-    if model.can_generate():  # Its rows are trained, so it needs typical inputs, and not one of every token.
-        rows, limit = shuffled_rows(dataset, usual), usual
-    elif every is not None and not model.is_per_position:
-        order = torch.randperm(len(every), generator=torch.Generator().manual_seed(0))
-        order = order[_is_labelled(_within_quota(every[order], quota))]
-        rows = dataset.select(order[:limit].sort().values.tolist())
-    else:
-        rows = _covering(encoder, dataset, quota, usual, seen)
+    all_labels = weighted_table_labels(model, dataset) if is_table(dataset) else None
 
-    features, labels = encoder.features(rows, limit, "Placing labels")
+    tally = _LabelTally(head.num_labels, 1 if model.is_per_position else quota)
+    examples: Examples
+    if model.can_generate():  # Its rows are trained, so it needs typical inputs, and not one of every token.
+        examples = shuffled_rows(dataset, min_read)
+        limit = min_read
+    elif all_labels is not None and not model.is_per_position:
+        examples = _stratified_table(dataset, all_labels, quota, limit)
+    else:
+        examples = _stratified_stream(model, dataset, tally, min_read)
+    features, labels = encoder.features(examples, limit, "Placing labels")
     if labels is None:
         raise ValueError("placing labels needs examples with a column named labels, label or label_ids")
-    counts = _counts(encoder, labels if every is None else every, seen) if head.plan.has_rows else None
-    if head.plan.multi_label or not head.is_trained:  # Routing is best fitted to labels as often as they come.
+
+    if not head.plan.has_rows:
+        counts = None
+    elif tally.num_labelled:
+        counts = tally.counts()
+    else:
+        counts = label_counts(labels if all_labels is None else all_labels, head.num_labels)
+
+    # A trained head keeps the surplus, since routing is best fitted to labels as often as they come.
+    if head.plan.multi_label or not head.is_trained:
         labels = _within_quota(labels, quota)
-    kept = _is_labelled(labels)
-    return (features, labels, counts) if kept.all() else (features[kept], labels[kept], counts)
+    kept = is_labelled(labels)
+    if kept.all():  # Indexing would copy the features.
+        return features, labels, counts
+    return features[kept], labels[kept], counts
 
 
-def random_sample(encoder: DatasetEncoder, dataset: Any, rows: int, argument: str) -> tuple[Tensor, Tensor]:
-    """Return the features of some rows drawn at random, and their `[n, most]` labels, padded with -100."""
+def random_sample(encoder: DatasetEncoder, dataset: Examples, size: int, argument: str) -> tuple[Tensor, Tensor]:
+    """Encode up to `size` random examples. Return `[n, hidden]` features, and `[n, max labels]` ids padded with -100.
+
+    Args:
+        argument: What the user calls the data set, for an error's message.
+    """
     check_class_names(encoder.model, dataset)
-    features, labels = encoder.features(shuffled_rows(dataset, rows), rows)
+    features, labels = encoder.features(shuffled_rows(dataset, size), size)
     if labels is None:
         raise ValueError(f"{argument} needs a column named labels, label or label_ids")
     return features, labels.view(len(labels), -1)
 
 
-def count_labels(encoder: DatasetEncoder, dataset: Any) -> Tensor:
-    """Return the counts that `labelled` would, without running the backbone."""
+def count_labels(model: MixedRadixNetwork, dataset: Examples) -> Tensor:
+    """Return counts like those of `labelled_sample`, without running the backbone."""
+    num_labels = model.head.num_labels
     if is_table(dataset):
-        return _counts(encoder, _table_labels(encoder, dataset), Counter())
-    seen: Counter[int] = Counter()
-    deque(_covering(encoder, dataset, 1, LEAST_SCAN, seen), maxlen=0)
-    return _counts(encoder, torch.zeros(0, dtype=torch.long), seen)
+        return label_counts(weighted_table_labels(model, dataset), num_labels)
+    tally = _LabelTally(num_labels, quota=1)
+    for _ in _stratified_stream(model, dataset, tally, MIN_READ):
+        pass
+    return tally.counts()
 
 
-def _table_labels(encoder: DatasetEncoder, dataset: Any) -> Tensor:
-    """Return a table's labels, but for those of rows that have the weight 0."""
-    labels = table_labels(encoder.model, dataset)
-    if "sample_weights" in dataset.column_names and not encoder.model.is_per_position:
-        labels[checked_weights(dataset.with_format(None)["sample_weights"][:]).ravel() == 0] = IGNORED
-    return labels
+def _quota(num_labels: int, limit: int) -> int:
+    """Return how many examples to take of each label, in a sample of at most `limit`."""
+    wanted = max(MIN_PER_LABEL, min(MAX_PER_LABEL, TARGET_SAMPLE_SIZE // num_labels))
+    return max(1, min(wanted, limit // num_labels))
 
 
-def _counts(encoder: DatasetEncoder, labels: Tensor, seen: Counter[int]) -> Tensor:
-    counts = torch.zeros(encoder.model.head.num_labels + 1, dtype=torch.long)
-    if seen:
-        counts[list(seen)] = torch.tensor(list(seen.values()))
-    else:
-        counts += labels[labels != IGNORED].bincount(minlength=len(counts))
-        counts[-1] = _is_labelled(labels).sum()
-    return counts
+def _within_quota(labels: Tensor, quota: int) -> Tensor:
+    """Return `[n]` or `[n, max labels]` ids, with -100 in place of all but each label's first `quota` occurrences."""
+    is_real = labels != IGNORED
+    real = labels[is_real]
+    is_surplus = rank_among_equals(real) >= quota
+    return labels.masked_scatter(is_real, real.masked_fill(is_surplus, IGNORED))
 
 
-def _covering(encoder: DatasetEncoder, dataset: Any, quota: int, usual: int, seen: Counter[int]) -> Iterator[Any]:
-    """Yield up to `quota` examples of each label, reading on until the rarest have come, and count them in `seen`.
+def _stratified_table(dataset: Examples, labels: Tensor, quota: int, limit: int) -> Examples:
+    """Select `quota` random examples of each label from a table whose `labels` are known, in the table's order."""
+    shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    is_needed = is_labelled(_within_quota(labels[shuffled], quota))
+    chosen = shuffled[is_needed][:limit]
+    return cast("datasets.Dataset", dataset).select(chosen.sort().values.tolist())
 
-    A row with a label at every position is taken whole: any until `usual` labels are read, and then only one
-    that has a new label. A stream of no known length may be endless, so it is left once new labels have long
-    stopped coming, unless it is sorted, when they may still lie ahead.
+
+class _LabelTally:
+    """Counts labels as a data set is read. For a model that labels each position, a position counts as an example."""
+
+    def __init__(self, num_labels: int, quota: int) -> None:
+        self.num_labels = num_labels
+        self.quota = quota
+        self.per_label: Counter[int] = Counter()
+        self.num_read = 0
+        self.num_labelled = 0
+        self.num_full_quotas = 0
+        self.newest_label_at = 0
+        """How many examples had been read when a label was last seen for the first time."""
+        self.num_runs = 0
+        """The number of runs of consecutive examples that have the same labels."""
+        self.previous_ids: list[int] | None = None
+
+    def add(self, ids: list[int]) -> bool:
+        """Count one example's distinct label ids, and return whether any of them was still short of its quota."""
+        is_needed = False
+        for label in ids:
+            self.per_label[label] += 1
+            count = self.per_label[label]
+            if count <= self.quota:
+                is_needed = True
+            if count == self.quota:
+                self.num_full_quotas += 1
+            if count == 1:
+                self.newest_label_at = self.num_read
+        if ids:
+            self.num_labelled += 1
+        if ids != self.previous_ids:
+            self.num_runs += 1
+        self.previous_ids = ids
+        self.num_read += 1
+        return is_needed
+
+    def has_every_quota(self) -> bool:
+        return self.num_full_quotas == self.num_labels
+
+    def expects_no_new_labels(self) -> bool:
+        """Whether new labels have long stopped coming. In data that is sorted by label, they may still lie ahead."""
+        if self.num_read <= max(PATIENCE, PATIENCE_FACTOR * self.newest_label_at):
+            return False
+        labels_seen = len(self.per_label)
+        if labels_seen:
+            labels_seen += 1  # Allow for runs of examples that have no label.
+        return self.num_runs > MAX_RUNS_PER_LABEL * labels_seen
+
+    def counts(self) -> Tensor:
+        """Return `[num_labels + 1]` counts, as `label_counts` does."""
+        counts = torch.zeros(self.num_labels + 1, dtype=torch.long)
+        counts[list(self.per_label)] = torch.tensor(list(self.per_label.values()), dtype=torch.long)
+        counts[-1] = self.num_labelled
+        return counts
+
+
+def _stratified_stream(
+    model: MixedRadixNetwork, dataset: Examples, tally: _LabelTally, min_read: int
+) -> Iterator[Example | Batch]:
+    """Read a data set item by item, count its labels in `tally`, and yield the examples that the quotas need.
+
+    Reading stops once every label has its quota and `min_read` examples have been read. A stream of unknown length
+    may be endless, so it is also left once new labels have stopped coming.
+
+    A sequence that has a label at each position is taken whole: any sequence until `min_read` positions have been
+    read, and after that only one that is needed.
     """
-    model, batch_ids, count = encoder.model, encoder.model.batch_ids, encoder.model.head.num_labels
-    shape, read, last_new, changes = model.head.plan.shape, 0, 0, 0
-    previous, enough = None, 1 if model.is_per_position else quota
-    endless = row_count(dataset) is None
-    satisfied: set[int] = set()
-    for item in shuffled_rows(dataset, MAX_SCAN):
-        if not isinstance(item, Mapping) or (column := label_column(item)) is None:
-            yield item  # Its collator may know how to find its label.
-            if (read := read + 1) >= usual:
+    read_labels = ItemLabelReader(model)
+    may_be_endless = row_count(dataset) is None
+    for item in shuffled_rows(dataset, MAX_READ):
+        column = label_column(item) if isinstance(item, Mapping) else None
+        if column is None:  # Only its collator may know how to find its label, so it is taken as it comes.
+            yield item
+            tally.num_read += 1
+            if tally.num_read >= min_read:
                 return
             continue
-        batched, wanted, given = is_batch(item), [], item[column]
-        if model.head.plan.multi_label:
-            sets = _listed_sets(batch_ids(given if batched else [given]), count)
-        else:
-            sets = [[label] for label in _flat_ids(batch_ids(given), batched + model.is_per_position, shape)]
-        if "sample_weights" in item and not model.is_per_position:  # An example of weight 0 is to teach nothing.
-            weights = checked_weights(item["sample_weights"]).ravel()
-            sets = [ids if weight else [] for ids, weight in zip(sets, weights, strict=True)]
-        for ids in ([label for label in ids if label != IGNORED] for ids in sets):
-            wanted.append(any(seen[label] < enough for label in ids))
-            seen.update([*ids, -1] if ids else ())
-            last_new = read if any(seen[label] == 1 for label in ids) else last_new
-            satisfied.update(label for label in ids if seen[label] == enough)
-            read, changes, previous = read + 1, changes + (ids != previous), ids
-        if all(wanted) or (model.is_per_position and (any(wanted) or read <= usual)):
+
+        needed = [tally.add(ids) for ids in read_labels(item, column)]
+        if all(needed):
             yield item
-        elif any(wanted):
-            tensors = {name: value for name, value in item.items() if isinstance(value, Tensor)}
-            yield {**item, **{name: value[wanted] for name, value in tensors.items() if len(value) == len(wanted)}}
-        exhausted = endless and read > max(PATIENCE, 4 * last_new) and changes > 2 * len(seen)
-        if exhausted or (len(satisfied) == count and read >= usual):
+        elif read_labels.per_position:
+            if any(needed) or tally.num_read <= min_read:
+                yield item
+        elif any(needed):
+            yield _select_from_batch(item, needed)
+
+        if tally.has_every_quota() and tally.num_read >= min_read:
             return
+        if may_be_endless and tally.expects_no_new_labels():
+            return
+
+
+def _select_from_batch(batch: Batch, kept: list[bool]) -> Batch:
+    """Return the batch with only the `kept` examples, in every tensor that has an entry for each example."""
+    selected = dict(batch)
+    for name, values in batch.items():
+        if isinstance(values, Tensor) and len(values) == len(kept):
+            selected[name] = values[kept]
+    return selected

@@ -77,7 +77,7 @@ def test_the_sample_is_bounded_for_each_label_and_misses_no_rare_one(wrap):
 
 @pytest.mark.parametrize("wrap", [list, iter, lambda data: DataLoader(data, 64)], ids=["list", "stream", "loader"])
 def test_rare_labels_are_found_far_into_sorted_data(monkeypatch, wrap):
-    monkeypatch.setattr("hf_mixradix.fitting.sampling.LEAST_SCAN", 100)
+    monkeypatch.setattr("hf_mixradix.fitting.sampling.MIN_READ", 100)
     monkeypatch.setattr("hf_mixradix.fitting.sampling.PATIENCE", 100)
     ids = [0] * 3000 + [1] * 2000 + [2, 3, 3]
     data = [{"features": torch.full([32], float(label)), "labels": label} for label in ids]
@@ -88,7 +88,7 @@ def test_rare_labels_are_found_far_into_sorted_data(monkeypatch, wrap):
 
 
 def test_a_rare_token_label_is_found_and_an_endless_stream_is_left(monkeypatch):
-    monkeypatch.setattr("hf_mixradix.fitting.sampling.LEAST_SCAN", 100)
+    monkeypatch.setattr("hf_mixradix.fitting.sampling.MIN_READ", 100)
     monkeypatch.setattr("hf_mixradix.fitting.sampling.PATIENCE", 2000)
     common, rare = ({"input_ids": [2, 7, 8, 3], "labels": [-100, 0, label, -100]} for label in (1, 2))
     model = tiny_model(mr.MixedRadixForTokenClassification, num_labels=4)
