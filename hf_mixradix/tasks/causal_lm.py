@@ -1,23 +1,28 @@
 """A causal language model whose own output layer has become a tree's label rows."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
+from transformers import AutoModelForCausalLM, Cache, GenerationMixin, PreTrainedModel
+from transformers.utils import ModelOutput
 
+from ..backbones.batches import Batch
 from ..heads.labels import IGNORED
 from ..models.config import MixedRadixConfig
 from ..models.output_layer import output_layer_settings
 from .base import MixedRadixModel
-from .generation import generate, raw_logits
+from .generation import StockLanguageModel, TokensToScore, generate, raw_logits
 from .language_checks import check_language_model, no_loss, routes_to_experts
 
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
-class _Shifted(NamedTuple):
-    """Labels that already name each position's next token."""
+
+class _ShiftedLabels(NamedTuple):
+    """Marks labels that already name each position's next token, so that `targets` does not shift them again."""
 
     ids: Tensor
 
@@ -36,14 +41,25 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         self.generation_config = self.backbone.generation_config
         # The head computes the tokens' loss, so the backbone's own is only what it adds to that.
         self.backbone.loss_function = no_loss
-        ties = type(self.backbone)._tied_weights_keys or {}
-        if config.tied_embedding and (bias := ties.get(f"{config.output_layer}.bias")):  # BERT's has a second name.
-            self._tied_weights_keys = {**self._tied_weights_keys, "classifier.scorer.rows.bias": f"backbone.{bias}"}
-            self.all_tied_weights_keys = self.get_expanded_tied_weights_keys(all_submodels=True)
-            self.tie_weights(recompute_mapping=False)
+        if config.tied_embedding:
+            self._tie_output_bias()
+
+    def _tie_output_bias(self) -> None:
+        """Keep the tie of an output bias that has a second name in the stock model, as BERT's has."""
+        stock_ties = type(self.backbone)._tied_weights_keys
+        if not stock_ties:
+            return
+        other_name = stock_ties.get(f"{self.config.output_layer}.bias")
+        if other_name is None:
+            return
+        self._tied_weights_keys = {**self._tied_weights_keys, "classifier.scorer.rows.bias": f"backbone.{other_name}"}
+        self.all_tied_weights_keys = self.get_expanded_tied_weights_keys(all_submodels=True)
+        self.tie_weights(recompute_mapping=False)
 
     @classmethod
-    def prepare_backbone(cls, model: PreTrainedModel, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def prepare_backbone(
+        cls, model: PreTrainedModel, settings: Mapping[str, Any]
+    ) -> tuple[PreTrainedModel, dict[str, Any]]:
         if not model.can_generate() or model.config.is_encoder_decoder:
             raise ValueError(
                 f"{type(model).__name__} is not a causal language model; load it with AutoModelForCausalLM"
@@ -54,25 +70,42 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse what is meant for the stock output layer, and would reach nothing."""
-        layer = str(self.config.output_layer).rpartition(".")[2] if "config" in vars(self) else None
-        if name == layer:
+        if name == self._stock_output_name():
             self.set_output_embeddings(value)
-        for adapter in value.values() if name == "peft_config" else ():
-            ties = any(getattr(adapter, each, None) for each in ("trainable_token_indices", "ensure_weight_tying"))
-            if layer in (getattr(adapter, "modules_to_save", None) or ()) or (ties and self.config.tied_embedding):
-                raise ValueError(
-                    f"this PEFT config adapts {layer} or an embedding tied to it, but the head has taken that layer's "
-                    "place; use modules_to_save=['classifier'], or train to_flat(model) and convert the merged result"
-                )
+        if name == "peft_config":
+            for peft_config in value.values():
+                self._check_adapter_spares_output_layer(peft_config)
         super().__setattr__(name, value)
 
-    def targets(self, labels: Any) -> Any:
-        if isinstance(labels, _Shifted):
-            return labels.ids
-        return None if labels is None else F.pad(torch.as_tensor(labels)[..., 1:], (0, 1), value=IGNORED)
+    def _stock_output_name(self) -> str | None:
+        """Return the attribute that held the stock output layer, such as `lm_head`; None until there is a config."""
+        if "config" not in vars(self):
+            return None
+        return str(self.config.output_layer).rpartition(".")[2]
 
-    def examples(self, batch: Mapping[str, Any], ngrams: bool = True) -> tuple[Tensor, Tensor | None]:
-        # Every position is a query that search must answer, whether or not it has a label.
+    def _check_adapter_spares_output_layer(self, peft_config: "PeftConfig") -> None:
+        layer = self._stock_output_name()
+        modules_to_save = getattr(peft_config, "modules_to_save", None)
+        saves_layer = modules_to_save is not None and layer in modules_to_save
+        tying_options = ("trainable_token_indices", "ensure_weight_tying")
+        adapts_tied_weights = any(getattr(peft_config, option, None) for option in tying_options)
+        if saves_layer or (adapts_tied_weights and self.config.tied_embedding):
+            raise ValueError(
+                f"this PEFT config adapts {layer} or an embedding tied to it, but the head has taken that layer's "
+                "place; use modules_to_save=['classifier'], or train to_flat(model) and convert the merged result"
+            )
+
+    def targets(self, labels: object) -> Tensor | None:
+        """Return each position's next token, for `[batch, length]` labels. The last position has none."""
+        if labels is None:
+            return None
+        if isinstance(labels, _ShiftedLabels):
+            return labels.ids
+        next_tokens = torch.as_tensor(labels)[..., 1:]
+        return F.pad(next_tokens, (0, 1), value=IGNORED)
+
+    def examples(self, batch: Batch, ngrams: bool = True) -> tuple[Tensor, Tensor | None]:
+        """Return every position's features, with dummy labels: search must serve a position that has no label too."""
         features, _ = super().examples({name: batch[name] for name in batch if name != "labels"})
         return features, torch.zeros(len(features), dtype=torch.long)
 
@@ -82,15 +115,15 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        cache: Any = None,
+        cache: Cache | None = None,
         use_cache: bool | None = None,
         labels: Tensor | None = None,
         top_k: int | None = None,
         logits_to_keep: int | Tensor = 0,
         token_type_ids: Tensor | None = None,
-        generation_scores: str | int | None = None,
+        generation_scores: TokensToScore | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> ModelOutput | tuple[object, ...]:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone.
 
         Args:
@@ -99,11 +132,10 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
             **kwargs: Also the stock loss's `ignore_index`, and its `shift_labels`: each position's next token.
         """
         # Named parameters would make the stock Trainer wait for a second kind of label.
-        shift_labels, ignored = kwargs.pop("shift_labels", None), kwargs.pop("ignore_index", IGNORED)
-        if ignored != IGNORED:
-            labels, shift_labels = (
-                ids if ids is None else ids.masked_fill(ids == ignored, IGNORED) for ids in (labels, shift_labels)
-            )
+        shift_labels = kwargs.pop("shift_labels", None)
+        ignore_index = kwargs.pop("ignore_index", IGNORED)
+        labels = _with_usual_ignore_index(labels, ignore_index)
+        shift_labels = _with_usual_ignore_index(shift_labels, ignore_index)
         inputs = {
             "input_ids": input_ids,
             "attention_mask": attention_mask,
@@ -113,19 +145,31 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
             "cache": cache,
             "use_cache": use_cache,
             "logits_to_keep": logits_to_keep if "logits_to_keep" in self.input_names else None,
-        } | kwargs
+            **kwargs,
+        }
         if generation_scores is not None:
-            inputs.pop("return_dict", None)
-            features, output = self.encode(inputs)
-            return type(output)(**{**output, "logits": raw_logits(self.head.tree, features, generation_scores)})
-        if labels is not None and routes_to_experts(self.backbone, inputs.get("output_router_logits")):
-            inputs["labels"] = labels
-        return self.run(inputs, labels if labels is None or shift_labels is None else _Shifted(shift_labels), top_k)
+            return self._generation_step(inputs, generation_scores)
+        if labels is None:
+            return self.run(inputs, None, top_k)
+        if routes_to_experts(self.backbone, kwargs.get("output_router_logits")):
+            inputs["labels"] = labels  # The backbone computes a loss only if it is given labels.
+        if shift_labels is not None:
+            return self.run(inputs, _ShiftedLabels(shift_labels), top_k)
+        return self.run(inputs, labels, top_k)
+
+    def _generation_step(self, inputs: dict[str, Any], tokens_to_score: TokensToScore) -> ModelOutput:
+        """Return the stock model's own kind of output, which its `generate` expects, with the head's raw logits."""
+        inputs.pop("return_dict", None)
+        features, output = self.encode(inputs)
+        assert isinstance(output, ModelOutput)
+        logits = raw_logits(self.head.tree, features, tokens_to_score)
+        return type(output)(**{**output, "logits": logits})
 
     @staticmethod
-    def passed_on(output: Any) -> dict[str, Any]:
-        routing = {name: getattr(output, name, None) for name in ("aux_loss", "router_logits")}
-        return MixedRadixModel.passed_on(output) | routing
+    def passed_on(output: object) -> dict[str, Any]:
+        """Also pass on the router outputs of a mixture of experts."""
+        router_outputs = {name: getattr(output, name, None) for name in ("aux_loss", "router_logits")}
+        return MixedRadixModel.passed_on(output) | router_outputs
 
     def generate(self, *args: Any, generation_scores: str | None = None, **kwargs: Any) -> Any:
         """Run the stock model's own `generate`, which searches wherever only the best tokens decide.
@@ -133,23 +177,31 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         Args:
             generation_scores: `all` scores the whole vocabulary whatever the settings.
         """
-        if "logits_to_keep" not in self.input_names:  # A model that this one assists goes by `forward`'s signature.
+        # A model that this one assists passes whatever `forward` names, which the backbone may not take.
+        if "logits_to_keep" not in self.input_names:
             kwargs.pop("logits_to_keep", None)
         return generate(self, generation_scores, *args, **kwargs)
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
-        return self.backbone.prepare_inputs_for_generation(*args, **kwargs)
+        return cast(StockLanguageModel, self.backbone).prepare_inputs_for_generation(*args, **kwargs)
 
     def get_output_embeddings(self) -> nn.Module:
         return self.head.tree.rows
 
-    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> NoReturn:
         raise ValueError(
             "a tree's output layer cannot be replaced, as sampling with an assistant_tokenizer does to its "
             "assistant_model; use to_flat(model) for that"
         )
 
-    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
             "a tree's vocabulary is fixed; resize the stock model (to_flat gives it back), then convert it"
         )
+
+
+def _with_usual_ignore_index(labels: Tensor | None, ignore_index: int) -> Tensor | None:
+    """Return the labels with -100 in place of `ignore_index`."""
+    if labels is None or ignore_index == IGNORED:
+        return labels
+    return labels.masked_fill(labels == ignore_index, IGNORED)

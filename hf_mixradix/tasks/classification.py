@@ -1,17 +1,20 @@
 """The classification tasks. Each names its inputs, since the Trainer keeps only the columns that `forward` names.
 
-Beside the backbone's inputs, every `forward` takes:
+Besides the backbone's inputs, every `forward` takes:
 
-- `labels`: ids or names, for the loss. A multi-label model takes a list of them for each row, or multi-hot rows.
-- `sample_weights`: a factor of the loss for each row, or for each label.
+- `labels`: ids or names, for the loss. A multi-label model takes a list of them for each example, or multi-hot vectors.
+- `sample_weights`: a factor of the loss for each example, or for each label.
 - `reduction`: `mean`, `sum`, or `none` for each label's own loss.
 - `top_k`: return this many likeliest labels, in place of every label's score.
 - `mask`: true where a label is allowed, as for the head's `distribution`.
 - `features`: from `precompute_features`, in place of the backbone's inputs.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import (
     AutoModelForAudioClassification,
@@ -20,10 +23,17 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
+from ..models.network import MixedRadixOutput
 from .base import MixedRadixModel
+
+Labels: TypeAlias = Tensor | NDArray[np.generic] | Sequence[object]
+Output: TypeAlias = MixedRadixOutput | tuple[object, ...]
+"""A tuple only with `return_dict=False`."""
 
 
 class _TextModel(MixedRadixModel):
+    """The `forward` that sequence and token classification share."""
+
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -31,7 +41,7 @@ class _TextModel(MixedRadixModel):
         token_type_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        labels: Any = None,
+        labels: Labels | None = None,
         top_k: int | None = None,
         bbox: Tensor | None = None,
         global_attention_mask: Tensor | None = None,
@@ -39,7 +49,7 @@ class _TextModel(MixedRadixModel):
         features: Tensor | None = None,
         sample_weights: Tensor | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> Output:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
         inputs = {
             "input_ids": input_ids,
@@ -83,12 +93,12 @@ class MixedRadixForImageClassification(MixedRadixModel):
     def forward(
         self,
         pixel_values: Tensor | None = None,
-        labels: Any = None,
+        labels: Labels | None = None,
         top_k: int | None = None,
         features: Tensor | None = None,
         sample_weights: Tensor | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> Output:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
         inputs = {"pixel_values": pixel_values, "features": features, "sample_weights": sample_weights}
         return self.run(inputs | kwargs, labels, top_k)
@@ -107,13 +117,19 @@ class MixedRadixForAudioClassification(MixedRadixModel):
         input_values: Tensor | None = None,
         attention_mask: Tensor | None = None,
         input_features: Tensor | None = None,
-        labels: Any = None,
+        labels: Labels | None = None,
         top_k: int | None = None,
         features: Tensor | None = None,
         sample_weights: Tensor | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> Output:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone."""
+        # Feature extractors use either name, and the backbone gets the one that it takes.
         audio = input_features if input_values is None else input_values
-        inputs = {self.main_input_name: audio, "attention_mask": attention_mask, "features": features}
-        return self.run(inputs | {"sample_weights": sample_weights} | kwargs, labels, top_k)
+        inputs = {
+            self.main_input_name: audio,
+            "attention_mask": attention_mask,
+            "features": features,
+            "sample_weights": sample_weights,
+        }
+        return self.run(inputs | kwargs, labels, top_k)
