@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import hf_mixradix as mr
 from hf_mixradix.heads.tree.growing import with_more_labels
-from hf_mixradix.tasks.conversion import WINDOW
+from hf_mixradix.tasks.calibration_inputs import WINDOW
 from hf_mixradix.tasks.generation import raw_logits
 
 from .accuracy import BATCH_SIZE, EPOCHS, FIRST_PEER_RATE, TrainedHeads
