@@ -11,7 +11,7 @@ from ...kernels.products import linear
 from ...kernels.reference import NO_LABEL, SCALE
 from ..layout import Layout
 from ..scorer import Targets, cross_entropy
-from .index import Candidates
+from .beam import Candidates
 from .odds import Odds
 from .table import Table
 

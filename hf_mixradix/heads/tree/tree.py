@@ -17,7 +17,7 @@ from ...kernels.types import SearchResult, Weights
 from ..fitted import OodWeights
 from ..options import HeadPlan
 from ..scorer import Searched, TopK
-from .index import candidates
+from .beam import candidates
 from .objective import candidate_log_probs
 from .policy import Method, choose, fixed_beam
 from .weights import TreeWeights

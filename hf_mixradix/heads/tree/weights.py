@@ -25,8 +25,8 @@ from ..options import HeadPlan
 from ..scorer import Scorer, Targets
 from ..state import IndexState
 from . import objective
+from .beam import candidates
 from .digit_table import DigitTable
-from .index import candidates
 from .odds import Odds
 from .routing import distil_routing, init_routing
 from .table import Int8Table, Table
