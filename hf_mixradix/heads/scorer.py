@@ -1,4 +1,4 @@
-"""What the head asks of each of its kinds."""
+"""The interface that each kind of head implements, and the types that they share."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from ..codes.radix import MixedRadix
+from ..kernels.reference import NO_LABEL
 from .layout import GridLayout, Layout, TableLayout
 from .options import HeadPlan
 from .state import HeadState
+
+MIN_REAL_LOG_PROB = NO_LABEL / 10
+"""A candidate below this is padding, or a label that was removed."""
 
 
 class TopK(NamedTuple):
@@ -24,28 +28,30 @@ class TopK(NamedTuple):
 
 
 class Searched(TopK):
-    """A result for which only some labels were scored exactly."""
+    """The result of an approximate search, which scored only some labels exactly."""
 
 
 class Targets(NamedTuple):
     """What a loss is computed against."""
 
     labels: Tensor
-    """`[n]` ids; for a multi-label head `[n, most]`, padded."""
+    """`[n]` ids; for a multi-label head `[n, max labels]`, padded."""
     weights: Tensor
     """Each label's class weight, in the same shape."""
     smoothing: float
+    """The label smoothing."""
     class_weights: Tensor | None
+    """`[labels]`."""
 
 
 class Scorer(nn.Module):
-    """A kind's weights and layout. It takes `[n, hidden]` features in its own dtype."""
+    """The weights and the layout of one kind of head. It takes checked `[n, hidden]` features in its own dtype."""
 
     def __init__(self, plan: HeadPlan) -> None:
         super().__init__()
         self.plan = plan
         self.chosen_beam = plan.options.beam_width
-        """The user's `beam_width`, which outranks a settled one."""
+        """The user's `beam_width`, which overrides a settled one."""
         self.layout: Layout
         if plan.has_table or plan.routed:
             self.layout = TableLayout(MixedRadix(plan.radices), plan.counts)
@@ -63,24 +69,24 @@ class Scorer(nn.Module):
         if self.chosen_beam:
             return self.chosen_beam
         settings = self.state.fitted.search
-        return settings.beam_width if settings else self.plan.default_beam
+        return self.plan.default_beam if settings is None else settings.beam_width
 
     def weight_modules(self) -> list[nn.Module]:
         """Return the modules that hold the weights: all but the layout."""
         return [module for module in self.modules() if module is not self.layout]
 
     def stores_weights(self) -> bool:
-        """Whether a kernel can read the weights where they lie. Only a tree's search asks."""
+        """Whether a kernel can read the weights in place. Only a tree's search asks."""
         return True
 
     def reset_parameters(self) -> None:
         raise NotImplementedError
 
-    def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
+    def losses(self, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
         """Return each example's weighted loss on each level, `[n, levels]`.
 
         Args:
-            known: `log_probs(features)`, if the caller has computed it.
+            log_probs: `self.log_probs(features)`, if the caller has computed it already.
         """
         raise NotImplementedError
 
@@ -93,22 +99,31 @@ class Scorer(nn.Module):
         raise NotImplementedError
 
     def beam_topk(self, features: Tensor, k: int, beam: int) -> TopK:
-        """Return the best `k` labels below the `beam` best prefixes of each level."""
+        """Return the best `k` labels by a beam search that keeps `beam` prefixes on each level."""
         raise NotImplementedError
 
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
-        """Place the labels from `[n, hidden]` features of any dtype and device; start the weights if `restart`."""
+        """Give similar labels nearby codes.
+
+        Args:
+            features, labels: `[n, hidden]` and `[n]`, of any dtype and on any device.
+            counts: `[labels]` frequencies in the whole data set, if these examples are a sample of it.
+            restart: Whether the head is untrained, so that its weights may be initialised from the features.
+        """
         raise NotImplementedError
 
-    def first_codes(self) -> Tensor:
-        """Return the placement `[labels]` that a table starts with."""
-        layout, labels = self.layout, torch.arange(self.plan.num_labels)
+    def initial_codes(self) -> Tensor:
+        """Return the `[labels]` codes that a `TableLayout` starts with."""
+        labels = torch.arange(self.plan.num_labels)
         if self.plan.has_table:
             return labels
-        return layout.code.from_digits(grid_layout(self.plan).digits(labels).flip(-1))
+        # A routed tree stores even a placement that could be computed.
+        digits = grid_layout(self.plan).digits(labels)
+        return self.layout.code.from_digits(digits.flip(-1))
 
 
 def grid_layout(plan: HeadPlan) -> GridLayout:
+    """Return the layout that computes a label's digits from its id."""
     return GridLayout(plan.shape, plan.runs, plan.counts, gray=plan.options.placement == "gray")
 
 
@@ -120,10 +135,14 @@ def cross_entropy(log_probs: Tensor, columns: Tensor, targets: Targets, labels: 
         labels: The candidates' label ids, if they are labels and not digits. Smoothing then weighs each by its own
             class weight, as `F.cross_entropy` does.
     """
-    loss = -log_probs.gather(1, columns.unsqueeze(1)).squeeze(1) * targets.weights
+    right_log_probs = log_probs.gather(1, columns.unsqueeze(1)).squeeze(1)
+    losses = -right_log_probs * targets.weights
     if not targets.smoothing:
-        return loss
-    real = log_probs > -1e29
-    by_class = labels is not None and targets.class_weights is not None
-    weights = targets.class_weights[labels] if by_class else targets.weights.unsqueeze(1)  # type: ignore[index]
-    return torch.lerp(loss, -(log_probs.where(real, 0) * weights).sum(1) / real.sum(1), targets.smoothing)
+        return losses
+    is_real = log_probs > MIN_REAL_LOG_PROB
+    if labels is not None and targets.class_weights is not None:
+        weights = targets.class_weights[labels]
+    else:
+        weights = targets.weights.unsqueeze(1)
+    uniform_losses = -(log_probs.where(is_real, 0) * weights).sum(1) / is_real.sum(1)
+    return torch.lerp(losses, uniform_losses, targets.smoothing)

@@ -1,6 +1,6 @@
 """The two kinds whose weights belong to digits, not labels: `chained` and `independent`.
 
-Both give a label the product of its digits' probabilities, so any one label is scored exactly by one walk.
+Both give a label the product of its digits' probabilities, so any one label is scored exactly by decoding its digits.
 """
 
 from typing import cast
@@ -21,17 +21,29 @@ from .compiled import Compiled
 from .rotary import GAIN, rotary_init, rotate
 from .walk import follow, list_all, root, search
 
+# Chosen by hand.
+INIT_GAIN = 0.5
+"""A matrix starts with this standard deviation, over the square root of its fan-in."""
+INIT_MOVE_STD = 0.5
+"""Of a chain's initial scales and shifts."""
+CHUNK_VALUES = 4 * BLOCK
+"""How many scores, or entries of states, are held at once while every label is scored."""
+
 
 class Independent(Scorer):
-    """One linear layer, split by axis. The state is `[n, 1, width]`, whatever the prefix."""
+    """One linear layer with a softmax for each axis. The state is `[n, 1, width]`, whatever the prefix."""
 
     def __init__(self, plan: HeadPlan) -> None:
         super().__init__(plan)
+        num_digits = sum(plan.radices)
         self.projection = nn.Parameter(torch.empty(plan.width, plan.hidden_size)) if plan.projected else None
-        self.weight = nn.Parameter(torch.empty(sum(plan.radices), plan.width))
-        self.bias = nn.Parameter(torch.empty(sum(plan.radices)))
+        self.weight = nn.Parameter(torch.empty(num_digits, plan.width))
+        self.bias = nn.Parameter(torch.empty(num_digits))
         radices = self.layout.radices
         self.spans = [slice(sum(radices[:level]), sum(radices[: level + 1])) for level in range(len(radices))]
+        """For each level, its digits' rows of `weight`."""
+        self.exhaustive_beam = max(plan.counts[:-1], default=0)
+        """A beam this wide holds every prefix, so its search is exact."""
         self.compiled = Compiled()
 
     @property
@@ -41,19 +53,22 @@ class Independent(Scorer):
     def reset_parameters(self) -> None:
         for matrix in (self.projection, self.weight):
             if matrix is not None:
-                matrix.normal_(std=0.5 * matrix.shape[1] ** -0.5)
+                matrix.normal_(std=INIT_GAIN * matrix.shape[1] ** -0.5)
         self.bias.zero_()
 
     def begin(self, features: Tensor) -> Tensor:
-        """Return the state of the empty prefix."""
-        return (features if self.projection is None else F.linear(features, self.projection)).unsqueeze(1)
+        """Return the `[n, 1, width]` state of the empty prefix."""
+        if self.projection is not None:
+            features = F.linear(features, self.projection)
+        return features.unsqueeze(1)
 
-    def read(self, state: Tensor) -> Tensor:
+    def activation(self, state: Tensor) -> Tensor:
+        """Return the input of the linear layer that scores the next digit."""
         return state
 
     def digit_scores(self, level: int, state: Tensor, prefixes: Tensor, children: Tensor) -> Tensor:
         span = self.spans[level]
-        logits = F.linear(self.read(state), self.weight[span], self.bias[span]).float()
+        logits = F.linear(self.activation(state), self.weight[span], self.bias[span]).float()
         if self.layout.gapless[level]:
             return logits.log_softmax(-1).expand(children.shape)
         return torch.where(children < 0, NO_LABEL, logits).log_softmax(-1)
@@ -61,32 +76,40 @@ class Independent(Scorer):
     def advance(self, level: int, state: Tensor, picks: Tensor) -> Tensor:
         return state
 
-    def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
-        digits = self.layout.digits(targets.labels)
-        levels = zip(follow(self, self.begin(features), digits), digits.unbind(1), strict=True)
-        return torch.stack([cross_entropy(log_probs, own, targets) for log_probs, own in levels], dim=1)
-
-    def _listed(self, features: Tensor) -> Tensor:
-        return list_all(self, self.begin(features), root(features))[0]
-
-    def _pieces(self, features: Tensor) -> tuple[Tensor, ...]:
-        labels = self.plan.num_labels
-        check_size("The number of labels to list", labels, MAX_TABLE_LABELS, "use topk or distribution")
-        return features.split(max(1, 4 * BLOCK // (labels * max(1, self.plan.width // self.plan.radices[0]))))
+    def losses(self, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
+        digits = self.layout.digits(targets.labels)  # [n, levels]
+        level_log_probs = follow(self, self.begin(features), digits)
+        losses = []
+        for digit_log_probs, right_digits in zip(level_log_probs, digits.unbind(1), strict=True):
+            losses.append(cross_entropy(digit_log_probs, right_digits, targets))
+        return torch.stack(losses, dim=1)
 
     def log_probs(self, features: Tensor) -> Tensor:
-        return torch.cat([self._listed(piece) for piece in self._pieces(features)])
+        return torch.cat([self._score_all(chunk) for chunk in self._chunks(features)])
+
+    def _score_all(self, features: Tensor) -> Tensor:
+        log_probs, _ = list_all(self, self.begin(features), root(features))
+        return log_probs
+
+    def _chunks(self, features: Tensor) -> tuple[Tensor, ...]:
+        """Split the examples so that `_score_all` takes bounded memory."""
+        num_labels = self.plan.num_labels
+        check_size("The number of labels to list", num_labels, MAX_TABLE_LABELS, "use topk or distribution")
+        # The last level has one state for each group of siblings.
+        values_per_label = max(1, self.plan.width // self.plan.radices[0])
+        return features.split(max(1, CHUNK_VALUES // (num_labels * values_per_label)))
 
     def topk(self, features: Tensor, k: int, exact: bool = False) -> TopK:
         beam = max(k, self.beam_width)
-        if exact and beam < max(self.plan.counts[:-1], default=0):
+        if exact and beam < self.exhaustive_beam:
             with torch.no_grad():
-                return TopK(*joined(self._listed(piece).topk(k) for piece in self._pieces(features)))
+                return TopK(*joined(self._score_all(chunk).topk(k) for chunk in self._chunks(features)))
         return self.beam_topk(features, k, beam)
 
     def beam_topk(self, features: Tensor, k: int, beam: int) -> TopK:
-        result = TopK if beam >= max(self.plan.counts[:-1], default=0) else Searched
-        if kernels := self.compiled(self, features, beam):
+        result = TopK if beam >= self.exhaustive_beam else Searched
+        kernels = self.compiled(self, features, beam)
+        if kernels is not None:
             return result(*kernels.search(features, k, beam))
         with torch.no_grad():
             best = search(self, self.begin(features), root(features), beam, k)
@@ -95,19 +118,23 @@ class Independent(Scorer):
     def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
         # Digits mean what training taught them, so a trained head keeps its placement.
         if restart and self.plan.options.placement == "learned" and isinstance(self.layout, TableLayout):
-            centre = mean_feature(features).to(self.weight.device)
-            # Only labels with examples are clustered, so the cost follows the data and not the label count.
-            seen, members = labels.unique(return_inverse=True)
-            sums = class_sums(features, members, lambda x: x - centre, len(seen), len(centre), centre.device)
-            codes = cluster_codes(sums, self.layout.code)
-            self.layout.place(with_free_codes(seen.to(codes.device), codes, self.plan.num_labels))
+            self.layout.place(self._clustered_codes(features, labels))
             self.state.record_fitted(self.state.current.after_head_change())
         self.state.refresh()
         self.state.declare(IndexState.FRESH, self.state.is_trained)
 
+    def _clustered_codes(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Return `[labels]` codes, in which labels with similar features share their leading digits."""
+        centre = mean_feature(features).to(self.weight.device)
+        # Only labels with examples are clustered, so the cost follows the data and not the label count.
+        seen, classes = labels.unique(return_inverse=True)
+        sums = class_sums(features, classes, lambda chunk: chunk - centre, len(seen), len(centre), centre.device)
+        codes = cluster_codes(sums, self.layout.code)
+        return with_free_codes(seen.to(codes.device), codes, self.plan.num_labels)
+
 
 class Chained(Independent):
-    """Shared weights over a narrow `[n, beam, width]` state, which each chosen digit scales and shifts.
+    """An autoregressive head: each chosen digit scales and shifts a narrow `[n, beam, width]` state.
 
     Over ordered labels the state and the scales are complex numbers, as `rotary` explains.
     """
@@ -115,6 +142,7 @@ class Chained(Independent):
     def __init__(self, plan: HeadPlan) -> None:
         super().__init__(plan)
         self.offset = nn.Parameter(torch.empty(plan.width))
+        """The projection's bias."""
         self.moves = nn.Parameter(torch.empty(sum(plan.radices[1:]), 2 * plan.width))
         """For each digit but the last level's, its scale and then its shift."""
 
@@ -123,24 +151,28 @@ class Chained(Independent):
         self.offset.zero_()
         scales, shifts = self.moves.chunk(2, dim=1)
         if self.plan.rotary:
-            weight, turns = rotary_init(self.plan)
+            weight, rotations = rotary_init(self.plan)
             self.weight.copy_(weight)
-            scales.copy_(turns[: len(scales)])
+            scales.copy_(rotations[: len(scales)])
             shifts.zero_()
         else:
-            scales.normal_(1.0, 0.5)
-            shifts.normal_(0.0, 0.5)
+            scales.normal_(1.0, INIT_MOVE_STD)
+            shifts.normal_(0.0, INIT_MOVE_STD)
 
     def begin(self, features: Tensor) -> Tensor:
         return F.linear(features, cast(Tensor, self.projection), self.offset).unsqueeze(1)
 
-    def read(self, state: Tensor) -> Tensor:
+    def activation(self, state: Tensor) -> Tensor:
         return GAIN * state if self.plan.rotary else F.gelu(state)
 
     def advance(self, level: int, state: Tensor, picks: Tensor) -> Tensor:
-        if state.shape[1] > 1:
+        digits = picks
+        if state.shape[1] > 1:  # A lone parent's state broadcasts.
             radix = self.layout.radices[level]
-            state = state.gather(1, (picks // radix).unsqueeze(-1).expand(-1, -1, state.shape[-1]))
-            picks = picks % radix
-        scale, shift = F.embedding(picks, self.moves[self.spans[level]]).chunk(2, dim=-1)
-        return rotate(state, scale) + shift if self.plan.rotary else torch.addcmul(shift, state, scale)
+            parents = picks // radix
+            digits = picks % radix
+            state = state.gather(1, parents.unsqueeze(-1).expand(-1, -1, state.shape[-1]))
+        scale, shift = F.embedding(digits, self.moves[self.spans[level]]).chunk(2, dim=-1)
+        if self.plan.rotary:
+            return rotate(state, scale) + shift
+        return torch.addcmul(shift, state, scale)
