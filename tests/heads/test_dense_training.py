@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hf_mixradix import MixedRadixClassificationHead as Head
 from hf_mixradix import RowAdamW
 from hf_mixradix.heads.options import HeadOptions, plan_head
-from hf_mixradix.heads.tree import objective, weights
+from hf_mixradix.heads.tree import losses, objective, weights
 from tests.helpers import blobs, gradients, random_head
 
 NUM_LABELS = 3001
@@ -74,8 +74,8 @@ def test_a_large_batch_keeps_no_scores_for_its_gradient(dense, monkeypatch):
     features = torch.randn(40, 16)
     labels = torch.randint(NUM_LABELS, (40,))
     results = []
-    for block, keeps in ((weights.BLOCK, True), (1, False)):
-        monkeypatch.setattr(weights, "BLOCK", block)
+    for chunk_scores, keeps in ((losses.CPU_CHUNK_SCORES, True), (1, False)):
+        monkeypatch.setattr(losses, "CPU_CHUNK_SCORES", chunk_scores)
         loss, shapes = loss_and_saved_shapes(head, features, labels)
         assert any(NUM_LABELS in shape for shape in shapes) == keeps
         results.append((loss, gradients(head, loss)))

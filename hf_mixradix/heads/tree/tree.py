@@ -16,8 +16,10 @@ from ...kernels.reference import BLOCK, exact_topk, joined
 from ...kernels.types import SearchResult, Weights
 from ..fitted import OodWeights
 from ..options import HeadPlan
-from ..scorer import Searched, TopK
+from ..scorer import Searched, Targets, TopK
+from . import placing
 from .beam import candidates
+from .losses import tree_losses
 from .objective import candidate_log_probs
 from .policy import Method, choose, fixed_beam
 from .weights import TreeWeights
@@ -56,8 +58,14 @@ class Tree(TreeWeights):
         self._handle = id(self)
         _trees[self._handle] = self
 
+    def losses(self, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
+        return tree_losses(self, features, targets, log_probs)
+
+    def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
+        placing.place(self, features, labels, counts, restart)
+
     def method(self, k: int, scan: bool = False, exporting: bool = False) -> Method:
-        """Return how the top `k` would be found now. With `scan`, no group is passed over unless a beam was set."""
+        """Return how the top `k` would be found now. With `scan`, no group is skipped unless a beam was set."""
         method = self._choose(self.centre, k, scan, False, exporting)
         return Method.EXACT if method is Method.SMALL else method
 

@@ -1,60 +1,60 @@
-"""A tree's weights: how they start, how labels are placed among them, and their loss."""
+"""A tree's weights, and the exact scores that they give. `Tree` adds the search, the loss and the placement."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from ...codes.clustering import cluster_codes
 from ...kernels.devices import has_triton
 from ...kernels.ood import mix_uniform
 from ...kernels.products import linear
-from ...kernels.reference import BLOCK, NO_LABEL, SCALE, exact_topk, project
-from ..fitted import Fitted
-from ..initialise import class_sums, discriminant, initial_projection_norm, initial_row_norm, mean_feature, prior
-from ..labels import require
+from ...kernels.reference import NO_LABEL, SCALE, project
+from ..initialise import initial_projection_norm
 from ..layout import TableLayout
-from ..limits import MAX_SCORES, check_size
 from ..options import HeadPlan
-from ..scorer import Scorer, Targets
+from ..scorer import Scorer
 from ..state import IndexState
-from . import objective
-from .beam import candidates
 from .digit_table import DigitTable
 from .odds import Odds
-from .routing import distil_routing, init_routing
 from .table import Int8Table, Table
 
-START_DEVIATION = 0.02 / SCALE
-ODDS_SAMPLE = 256
-TEACHER_LABELS = 64
-TEACHER_SCORES = 2**32
-"""Scores computed to distil the routing, at most."""
+# Chosen by hand.
+INIT_STD = 0.02 / SCALE
+"""Of the tables' weights, until placement initialises them from features."""
+NORM_SAMPLE = 4096
+"""The rows from which their typical norm is estimated."""
 DENSE_WEIGHTS = 2**27
-"""Up to this many label weights, a GPU should score them all in less time than choosing takes to launch. Unmeasured."""
+"""Up to this many label weights, a GPU should score them all faster than it can launch a beam search. Unmeasured."""
 
 
 def trains_densely(plan: HeadPlan, device: torch.device) -> bool:
-    """Whether a placed tree's loss scores every label. The batch has no say, so that its pieces add up to it."""
+    """Whether a placed tree's loss scores every label. The batch has no say, so that micro-batches add up to it."""
     return device.type != "cpu" and not has_triton(device) and plan.num_labels * plan.width <= DENSE_WEIGHTS
 
 
 def _new_table(plan: HeadPlan, level: int) -> Table:
-    options, rows = plan.options, plan.table_rows[level]
+    options = plan.options
+    num_rows = plan.table_rows[level]
     if options.digit_sizes:
-        return DigitTable(rows, plan.width, options.digit_sizes[level])
+        return DigitTable(num_rows, plan.width, options.digit_sizes[level])
     is_routing = level + 1 < len(plan.table_rows)
-    return (Int8Table if options.quantized else Table)(rows, plan.width, options.bias or is_routing)
+    table_class = Int8Table if options.quantized else Table
+    return table_class(num_rows, plan.width, bias=options.bias or is_routing)
 
 
 class TreeWeights(Scorer):
-    """Turns features into *queries*, which the table of label rows and the routing tables all read."""
+    """Turns features into *queries*, which the table of label rows and the routing tables all read.
+
+    Attributes:
+        centre: `[hidden]`: the mean of the features.
+        projection: `[width, hidden]`, only with `normalize`.
+        routing: A table for each level above the labels; none unless the plan is `routed`.
+        rows: The table with a row and a bias for each label.
+        odds: Only in a multi-label tree.
+    """
 
     centre: Tensor
 
@@ -63,8 +63,9 @@ class TreeWeights(Scorer):
         if plan.options.normalize:
             self.projection = nn.Parameter(torch.empty(plan.width, plan.hidden_size))
         self.register_buffer("centre", torch.empty(plan.hidden_size))
-        *routing, rows = (_new_table(plan, level) for level in range(len(plan.table_rows)))
-        self.routing, self.rows = nn.ModuleList(routing), rows
+        tables = [_new_table(plan, level) for level in range(len(plan.table_rows))]
+        self.routing = nn.ModuleList(tables[:-1])
+        self.rows = tables[-1]
         if plan.multi_label:
             self.odds = Odds(plain=not plan.options.normalize)
         if plan.options.digit_sizes:
@@ -72,6 +73,7 @@ class TreeWeights(Scorer):
 
     @property
     def tables(self) -> list[Table]:
+        """The routing tables from the top down, and last the label rows."""
         return cast(list[Table], [*self.routing, self.rows])
 
     @property
@@ -83,6 +85,16 @@ class TreeWeights(Scorer):
     def dtype(self) -> torch.dtype:
         return cast(Tensor, self._buffers["centre"]).dtype  # As an attribute, it would take a microsecond to find.
 
+    @property
+    def trains_routing(self) -> bool:
+        """Whether the loss has a term for each routing level."""
+        return self.training and self.plan.routed and self.state.index is not IndexState.ABSENT
+
+    @property
+    def uses_sampled_softmax(self) -> bool:
+        """Whether the loss scores only the labels below a beam, and a sample of the others."""
+        return self.trains_routing and not trains_densely(self.plan, self.centre.device)
+
     def stores_weights(self) -> bool:
         """Whether every weight is still a stored tensor, and not computed from others as by pruning or weight norm."""
         needed: list[tuple[nn.Module, str]] = [(table, name) for table in self.tables for name in ("weight", "bias")]
@@ -92,178 +104,77 @@ class TreeWeights(Scorer):
 
     def reset_parameters(self) -> None:
         for table in self.tables:
-            table.reset_parameters(START_DEVIATION)
+            table.reset_parameters(INIT_STD)
         if self.plan.options.normalize:
-            rows, columns = self.projection.shape
-            basis = torch.eye(rows) if rows == columns else torch.linalg.qr(torch.randn(columns, rows).float())[0].T
+            basis = _orthonormal_rows(*self.projection.shape)
             self.projection.copy_(basis * initial_projection_norm(self.plan.num_labels))
         self.centre.zero_()
         if self.plan.multi_label:
             self.odds.start(math.log(self.plan.num_labels))
 
     def replace_tables(self, tables: Sequence[Table], projection: Tensor | None = None) -> None:
-        """Take smaller forms of the tables, and any new projection that they need. The search stays as it was."""
+        """Take quantised forms of the tables, and any new projection that they need. The search settings stay."""
         with self.state.editing():
-            self.routing, self.rows = nn.ModuleList(tables[:-1]), tables[-1]
+            self.routing = nn.ModuleList(tables[:-1])
+            self.rows = tables[-1]
             if projection is not None:
                 self.projection = nn.Parameter(projection, self.projection.requires_grad)
-            sizes = [table.sizes for table in tables if isinstance(table, DigitTable)] or None
-            self.plan = replace(self.plan, options=replace(self.plan.options, quantized=True, digit_sizes=sizes))
-            if sizes:
+            digit_sizes = [table.sizes for table in tables if isinstance(table, DigitTable)]
+            options = replace(self.plan.options, quantized=True, digit_sizes=digit_sizes if digit_sizes else None)
+            self.plan = replace(self.plan, options=options)
+            if digit_sizes:
                 self.layout.drop_codes()
 
     @property
     def live(self) -> Tensor:
-        """`[labels]`: false where a label was removed. Its bias is then `NO_LABEL`, which every search passes over."""
+        """`[labels]`: false where a label was removed. Its bias is then `NO_LABEL`, which every search skips."""
         return self.rows.bias.detach().float() > NO_LABEL / 2
-
-    @property
-    def typical_length(self) -> float:
-        """The median length of the label rows."""
-        return float(
-            self.rows.read(slice(None, None, self.plan.num_labels // 4096 + 1)).detach().float().norm(dim=1).median()
-        )
 
     @torch.no_grad()
     def set_live(self, live: Tensor) -> None:
-        """Remove labels, or bring them back with their old rows and a typical bias."""
-        ids = live.to(self.rows.bias.device).nonzero()[:, 0]
+        """Remove labels, or bring them back with their old rows and the median bias, by a `[labels]` mask."""
+        live_labels = live.to(self.rows.bias.device).nonzero()[:, 0]
         with self.state.editing():
-            for table, prefixes in zip(self.tables, self.layout.prefixes(ids)[-len(self.tables) :], strict=True):
+            # A tree without routing has a table for the last level only.
+            level_prefixes = self.layout.prefixes(live_labels)[-len(self.tables) :]
+            for table, live_rows in zip(self.tables, level_prefixes, strict=True):
                 bias = table.bias.float()
-                usual = bias.where(bias > NO_LABEL / 2, bias[bias > NO_LABEL / 2].median())
-                table.bias.copy_(torch.full_like(bias, NO_LABEL).index_copy_(0, prefixes, usual[prefixes]))
+                was_live = bias > NO_LABEL / 2
+                restored = bias.where(was_live, bias[was_live].median())
+                new_bias = torch.full_like(bias, NO_LABEL).index_copy_(0, live_rows, restored[live_rows])
+                table.bias.copy_(new_bias)
+
+    @property
+    def typical_length(self) -> float:
+        """The median norm of the label rows."""
+        stride = self.plan.num_labels // NORM_SAMPLE + 1
+        sample = self.rows.read(slice(None, None, stride)).detach().float()
+        return float(sample.norm(dim=1).median())
 
     def queries(self, features: Tensor) -> Tensor:
         """Return the `[n, width]` vectors that the rows are multiplied by."""
-        return project(features, self.centre, self.projection, linear) if self.plan.options.normalize else features
+        if not self.plan.options.normalize:
+            return features
+        return project(features, self.centre, self.projection, linear)
 
     def log_probs(self, features: Tensor) -> Tensor:
         logits = self.rows(self.queries(features))
         ood = self.state.fitted.ood
         if ood is None:
             return logits.log_softmax(1)
-        total = logits.logsumexp(1)
-        return mix_uniform(logits - total[:, None], total, features, ood)
+        normalisers = logits.logsumexp(1)
+        return mix_uniform(logits - normalisers[:, None], normalisers, features, ood)
 
     def log_odds(self, features: Tensor) -> Tensor:
         """Return a multi-label tree's exact `[n, labels]` log-odds."""
         logits = self.rows(self.queries(features))
-        total = logits.logsumexp(1)
-        return self.odds(logits - total[:, None], total)
+        normalisers = logits.logsumexp(1)
+        return self.odds(logits - normalisers[:, None], normalisers)
 
-    @property
-    def _trains_routing(self) -> bool:
-        return self.training and self.plan.routed and self.state.index is not IndexState.ABSENT
 
-    @property
-    def _uses_candidates(self) -> bool:
-        return self._trains_routing and not trains_densely(self.plan, self.centre.device)
-
-    def losses(self, features: Tensor, targets: Targets, known: Tensor | None) -> Tensor:
-        removed = (self.rows.bias.detach()[targets.labels.clamp_min(0)].float() < NO_LABEL / 2) & (targets.weights > 0)
-        require(~removed.any(), "labels holds a label that was removed; drop it, or bring it back with add_labels")
-        if self._uses_candidates:
-            of_candidates = self._candidate_set_losses if self.plan.multi_label else self._candidate_losses
-            return of_candidates(self.queries(features), targets)
-        count, losses_of = self.plan.num_labels, self._dense_losses
-        step = max(16, (4 if features.is_cpu else 32) * BLOCK // count)
-        if torch.is_grad_enabled() and not self._trains_routing:
-            check_size("The number of scores", len(features) * count, MAX_SCORES, "call place_labels, and train()")
-        elif torch.is_grad_enabled() and len(features) > step:  # Each piece's scores are made again, and not kept.
-            losses_of = functools.partial(checkpoint, losses_of, use_reentrant=False, preserve_rng_state=False)
-        parts = [slice(first, first + step) for first in range(0, len(features) or 1, step)]
-        losses = torch.cat([losses_of(features, targets, known, part, self._trains_routing) for part in parts])
-        if self.plan.routed and torch.is_grad_enabled() and not self._trains_routing:
-            # DDP waits for a gradient of every parameter.
-            losses = losses + 0 * sum(parameter.flatten()[0] for parameter in self.routing.parameters())
-        return losses
-
-    def _dense_losses(
-        self, features: Tensor, targets: Targets, known: Tensor | None, part: slice, routed: bool
-    ) -> Tensor:
-        """Return the losses of a `part` of the examples over every label, and if `routed` over every prefix too."""
-        own = targets._replace(labels=targets.labels[part], weights=targets.weights[part])
-        if not (routed or self.plan.multi_label):
-            log_probs = self.rows(self.queries(features[part])).log_softmax(1) if known is None else known[part]
-            return objective.exact_losses(log_probs, self.layout, own)
-        queries = self.queries(features[part])
-        logits, routing = self.rows(queries), [table(queries) for table in self.tables[:-1] if routed]
-        if not self.plan.multi_label:
-            prefixes = self.layout.prefixes(own.labels)
-            return objective.level_losses(routing, logits.log_softmax(1), slice(None), prefixes, own)
-        ids, padding = own.labels.clamp_min(0), own.labels < 0
-        right = logits.gather(1, ids).masked_fill(padding, NO_LABEL)
-        last = objective.set_losses(self.odds, right, own.weights, (logits.scatter_add(1, ids, ~padding * NO_LABEL), 1))
-        if not routed:
-            return F.pad(last[:, None], (len(self.plan.radices) - 1, 0))
-        return torch.stack([*self._routing_set_losses(queries, routing, ids, own.weights), last], dim=1)
-
-    def _candidate_losses(self, queries: Tensor, targets: Targets) -> Tensor:
-        digits = self.layout.digits(targets.labels)
-        found = candidates(self.placement, self.tables[:-1], queries, objective.TRAINING_BEAM, include=digits)
-        log_probs = objective.candidate_log_probs(self.rows, queries, found, self.plan.sampled_negatives)
-        return objective.level_losses(found.routing, log_probs, found.labels, digits.unbind(1), targets)
-
-    def _candidate_set_losses(self, queries: Tensor, targets: Targets) -> Tensor:
-        labels, weights, negatives = targets.labels.clamp_min(-1), targets.weights, self.plan.sampled_negatives
-        found, ids = candidates(self.placement, self.tables[:-1], queries, objective.TRAINING_BEAM), labels.clamp_min(0)
-        rivals = objective.hard_negatives(found.labels, labels, self.layout.digits(ids)[..., -1], self.plan.radices[0])
-        logits, others = objective.candidate_logits(self.rows, queries, torch.cat([rivals, labels], 1), negatives)
-        hard, own = logits.split([rivals.shape[1], labels.shape[1]], 1)
-        last = objective.set_losses(self.odds, own, weights, (hard, 1), (others, negatives.stop / len(negatives)))
-        return torch.stack([*self._routing_set_losses(queries, found.routing, ids, weights), last], dim=1)
-
-    def _routing_set_losses(self, queries: Tensor, routing: list[Tensor], ids: Tensor, weights: Tensor) -> list[Tensor]:
-        """Return each routing level's `[n]` losses for `[n, most]` labels, given the logits that it scored."""
-        losses: list[Tensor] = []
-        for table, scored, prefixes in zip(self.tables, routing, self.layout.prefixes(ids.flatten()), strict=False):
-            if losses and self._uses_candidates:  # Below the first level, the beam may lack the right prefixes.
-                missed = scored.logsumexp(1, keepdim=True) - table.score(queries, prefixes.view_as(ids))
-            else:
-                missed = -scored.log_softmax(1).gather(1, prefixes.view_as(ids))
-            losses.append(objective.ROUTING_WEIGHT * (weights * F.softplus(missed)).sum(1))
-        return losses
-
-    def place(self, features: Tensor, labels: Tensor, counts: Tensor | None, restart: bool) -> None:
-        rows, plan = self.rows, self.plan
-        restart = restart and plan.options.normalize
-        if restart:
-            self._start_rows(features, labels, counts)
-        elif not plan.options.normalize:
-            self.centre.copy_(mean_feature(features))
-        if plan.options.placement == "learned":
-            vectors = rows.weight if restart else rows.weight - rows.weight.mean(0)
-            self.placement.place(cluster_codes(vectors, self.layout.code))
-        if plan.routed:
-            prefixes = self.layout.prefixes(torch.arange(plan.num_labels, device=rows.weight.device))
-            init_routing(self.tables[:-1], rows, prefixes, unit=restart)
-            if not restart:
-                self._fit_routing(features)
-        self.state.declare(IndexState.FRESH, is_trained=not restart)
-        self.state.record_fitted(Fitted() if restart else self.state.current.after_head_change())
-
-    def _start_rows(self, features: Tensor, labels: Tensor, counts: Tensor | None) -> None:
-        rows = self.rows.weight
-        self.centre.copy_(mean_feature(features))
-        projection = discriminant(features, labels, self.centre.float(), self.plan.width)
-        self.projection.copy_(
-            projection * initial_projection_norm(self.plan.num_labels) * self.plan.width**0.5 / projection.norm()
-        )
-        sums = class_sums(
-            features, labels, lambda x: self.queries(x.to(rows.dtype)), len(rows), rows.shape[1], rows.device
-        )
-        rows.copy_(F.normalize(sums, out=sums).mul_(initial_row_norm(len(rows))))
-        biases = prior(labels.bincount(minlength=len(rows)) if counts is None else counts).to(rows.device)
-        self.rows.bias.copy_(biases.masked_fill(~self.live, NO_LABEL))
-        if self.plan.multi_label:
-            sample = features[:: -(-len(features) // ODDS_SAMPLE)].to(rows)
-            self.odds.start(exact_topk(self.rows, len(rows), self.queries(sample), 1)[2].median())
-
-    def _fit_routing(self, features: Tensor) -> None:
-        """Distil the routing levels from the label rows' own predictions for `[n, hidden]` features."""
-        sample = features[:: -(-len(features) * self.plan.num_labels // TEACHER_SCORES)].to(self.rows.weight)
-        log_probs, labels = self.topk(sample, TEACHER_LABELS, exact=True)
-        queries = self.queries(sample)
-        for table, prefixes in zip(self.tables[:-1], self.layout.prefixes(labels.flatten()), strict=False):
-            distil_routing(table, queries, prefixes.view_as(labels), log_probs)
+def _orthonormal_rows(num_rows: int, num_columns: int) -> Tensor:
+    """Return the identity if the shape is square, and otherwise a random matrix with orthonormal rows."""
+    if num_rows == num_columns:
+        return torch.eye(num_rows)
+    columns, _ = torch.linalg.qr(torch.randn(num_columns, num_rows).float())
+    return columns.T

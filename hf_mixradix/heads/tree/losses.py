@@ -1,0 +1,137 @@
+"""Which labels a tree scores for its loss: all of them, or those below a beam. `objective` has the formulas."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ...kernels.reference import BLOCK, NO_LABEL
+from ..labels import require
+from ..limits import MAX_SCORES, check_size
+from ..scorer import Targets
+from . import objective
+from .beam import candidates
+from .weights import TreeWeights
+
+# Chosen by hand.
+CPU_CHUNK_SCORES = 4 * BLOCK
+GPU_CHUNK_SCORES = 32 * BLOCK
+"""How many logits a full softmax computes at once."""
+MIN_CHUNK_EXAMPLES = 16
+
+
+def tree_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
+    """Return the `[n, levels]` weighted losses, as `Scorer.losses` describes them."""
+    label_biases = tree.rows.bias.detach()[targets.labels.clamp_min(0)].float()
+    is_removed = (label_biases < NO_LABEL / 2) & (targets.weights > 0)
+    require(~is_removed.any(), "labels holds a label that was removed; drop it, or bring it back with add_labels")
+    if not tree.uses_sampled_softmax:
+        return _full_losses(tree, features, targets, log_probs)
+    if tree.plan.multi_label:
+        return _sampled_set_losses(tree, tree.queries(features), targets)
+    return _sampled_losses(tree, tree.queries(features), targets)
+
+
+def _full_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
+    """Score every label, for a chunk of the examples at a time."""
+    num_examples = len(features)
+    num_labels = tree.plan.num_labels
+    with_routing = tree.trains_routing
+    chunk_scores = CPU_CHUNK_SCORES if features.is_cpu else GPU_CHUNK_SCORES
+    chunk_size = max(MIN_CHUNK_EXAMPLES, chunk_scores // num_labels)
+
+    chunk_losses = _chunk_losses
+    if torch.is_grad_enabled():
+        if not with_routing:
+            check_size("The number of scores", num_examples * num_labels, MAX_SCORES, "call place_labels, and train()")
+        elif num_examples > chunk_size:  # The backward pass computes each chunk's logits again, so none is kept.
+            chunk_losses = functools.partial(checkpoint, _chunk_losses, use_reentrant=False, preserve_rng_state=False)
+    # An empty batch gets one empty chunk.
+    chunks = [slice(first, first + chunk_size) for first in range(0, max(1, num_examples), chunk_size)]
+    losses = torch.cat([chunk_losses(tree, features, targets, log_probs, chunk, with_routing) for chunk in chunks])
+
+    if tree.plan.routed and torch.is_grad_enabled() and not with_routing:
+        # DDP waits for a gradient of every parameter.
+        losses = losses + 0 * sum(parameter.flatten()[0] for parameter in tree.routing.parameters())
+    return losses
+
+
+def _chunk_losses(
+    tree: TreeWeights, features: Tensor, targets: Targets, log_probs: Tensor | None, chunk: slice, with_routing: bool
+) -> Tensor:
+    """Return the losses of a `chunk` of the examples over every label, and if `with_routing` over every prefix too."""
+    targets = targets._replace(labels=targets.labels[chunk], weights=targets.weights[chunk])
+    if tree.plan.multi_label:
+        return _full_set_losses(tree, tree.queries(features[chunk]), targets, with_routing)
+    if with_routing:
+        queries = tree.queries(features[chunk])
+        logits = tree.rows(queries)
+        routing_logits = [table(queries) for table in tree.routing]
+        prefixes = tree.layout.prefixes(targets.labels)
+        return objective.level_losses(routing_logits, logits.log_softmax(1), slice(None), prefixes, targets)
+    if log_probs is not None:
+        return objective.exact_losses(log_probs[chunk], tree.layout, targets)
+    logits = tree.rows(tree.queries(features[chunk]))
+    return objective.exact_losses(logits.log_softmax(1), tree.layout, targets)
+
+
+def _full_set_losses(tree: TreeWeights, queries: Tensor, targets: Targets, with_routing: bool) -> Tensor:
+    """Return multi-label losses in which every other label is a negative."""
+    logits = tree.rows(queries)
+    routing_logits = [table(queries) for table in tree.routing] if with_routing else []
+    ids = targets.labels.clamp_min(0)
+    is_padding = targets.labels < 0
+    positives = logits.gather(1, ids).masked_fill(is_padding, NO_LABEL)
+    negatives = logits.scatter_add(1, ids, torch.where(is_padding, 0.0, NO_LABEL))
+    label_losses = objective.set_losses(tree.odds, positives, targets.weights, (negatives, 1))
+    if not with_routing:
+        return F.pad(label_losses[:, None], (len(tree.plan.radices) - 1, 0))
+    routing_losses = _routing_set_losses(tree, queries, routing_logits, ids, targets.weights)
+    return torch.stack([*routing_losses, label_losses], dim=1)
+
+
+def _sampled_losses(tree: TreeWeights, queries: Tensor, targets: Targets) -> Tensor:
+    """Return a sampled softmax's losses. The beam always holds the right label, and the rest are hard negatives."""
+    digits = tree.layout.digits(targets.labels)
+    found = candidates(tree.placement, tree.tables[:-1], queries, objective.TRAINING_BEAM, include=digits)
+    log_probs = objective.candidate_log_probs(tree.rows, queries, found, tree.plan.sampled_negatives)
+    return objective.level_losses(found.routing, log_probs, found.labels, digits.unbind(1), targets)
+
+
+def _sampled_set_losses(tree: TreeWeights, queries: Tensor, targets: Targets) -> Tensor:
+    """Return multi-label losses against hard negatives from a beam, and a sample of the other labels."""
+    labels = targets.labels.clamp_min(-1)  # [n, max labels], padded as candidates are.
+    ids = labels.clamp_min(0)
+    sample = tree.plan.sampled_negatives
+    found = candidates(tree.placement, tree.tables[:-1], queries, objective.TRAINING_BEAM)
+    last_digits = tree.layout.digits(ids)[..., -1]
+    hard_negatives = objective.hard_negatives(found.labels, labels, last_digits, tree.plan.radices[0])
+
+    scored = torch.cat([hard_negatives, labels], dim=1)
+    logits, sampled_logits = objective.candidate_logits(tree.rows, queries, scored, sample)
+    hard_logits, positives = logits.split([hard_negatives.shape[1], labels.shape[1]], dim=1)
+    labels_per_sample = sample.stop / len(sample)
+    label_losses = objective.set_losses(
+        tree.odds, positives, targets.weights, (hard_logits, 1), (sampled_logits, labels_per_sample)
+    )
+    routing_losses = _routing_set_losses(tree, queries, found.routing, ids, targets.weights)
+    return torch.stack([*routing_losses, label_losses], dim=1)
+
+
+def _routing_set_losses(
+    tree: TreeWeights, queries: Tensor, routing_logits: list[Tensor], ids: Tensor, weights: Tensor
+) -> list[Tensor]:
+    """Return each routing level's `[n]` losses for `[n, max labels]` ids, given the logits that it scored."""
+    tables = tree.tables
+    level_prefixes = tree.layout.prefixes(ids.flatten())
+    losses = []
+    for level, logits in enumerate(routing_logits):
+        prefixes = level_prefixes[level].view_as(ids)
+        if level > 0 and tree.uses_sampled_softmax:  # Below the first level, the beam may lack the right prefixes.
+            neg_log_probs = logits.logsumexp(1, keepdim=True) - tables[level].score(queries, prefixes)
+        else:
+            neg_log_probs = -logits.log_softmax(1).gather(1, prefixes)
+        losses.append(objective.ROUTING_WEIGHT * (weights * F.softplus(neg_log_probs)).sum(1))
+    return losses
