@@ -17,7 +17,9 @@ MAX_LOG_ODDS = 30.0
 """The log-odds of being in distribution are clamped to plus or minus this."""
 
 
-def mix_uniform(log_probs: Tensor, normalisers: Tensor, features: Tensor, coefficients: Sequence[float]) -> Tensor:
+def mix_uniform(
+    log_probs: Tensor, normalisers: Tensor, features: Tensor, coefficients: Sequence[float | Tensor]
+) -> Tensor:
     """Return `log((1 - w) * p + w / num_labels)`, where `w` is each example's OOD weight. Masked labels stay masked.
 
     Args:
