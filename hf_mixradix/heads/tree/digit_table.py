@@ -8,7 +8,7 @@ how many stages they have.
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,9 @@ from ...kernels.reference import BLOCK
 from ...kernels.types import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
 from ..digit_sizes import MAX_STAGES
 from .table import Table
+
+if TYPE_CHECKING:
+    from ...kernels.cpu.tables import DigitArrays
 
 # Chosen by hand.
 ERROR_LEFT = 0.54
@@ -172,7 +175,7 @@ class DigitRows(nn.Module):
     def _first_stages(self, ids: Tensor) -> Tensor:
         return self.starts[ids // ROWS_PER_START].long() + self.offsets[ids].long()
 
-    def table_arrays(self) -> Digits:
+    def table_arrays(self) -> "DigitArrays":
         """Return NumPy views for the CPU's kernels. They are cached, since checking them costs more than a few rows."""
         from ...kernels.cpu.tables import table_arrays
 
@@ -186,7 +189,7 @@ class DigitRows(nn.Module):
 
 Stamp = tuple[int, int]
 # The cache is outside the module, so that a copy or a pickle of the module has no views.
-_cached_views: weakref.WeakKeyDictionary[DigitRows, tuple[list[Stamp], Digits]] = weakref.WeakKeyDictionary()
+_cached_views: weakref.WeakKeyDictionary[DigitRows, tuple[list[Stamp], "DigitArrays"]] = weakref.WeakKeyDictionary()
 
 
 def _stamp(tensor: Tensor) -> Stamp:

@@ -10,10 +10,9 @@ from numpy import float32
 from torch import Tensor
 
 from ..ngrams import KEYS, LONGEST, PAIR_FACTOR, SPACE, WORD_PLACES, WORD_WEIGHT, Vocabulary
-from ..types import Digits
 from .compiling import Array, as_float32, compiled, in_threads, inlined, view
 from .rows import PREFETCH_DISTANCE
-from .tables import add_row, prefetch_row
+from .tables import DigitArrays, add_row, prefetch_row
 
 # Chosen by hand.
 CHARACTERS_PER_MICROSECOND = 10
@@ -42,7 +41,9 @@ def weighted_rows(ids: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(padded_rows), torch.from_numpy(padded_weights)
 
 
-def row_sums(ids: Array, factor: float, width: int, table: Array | Digits, scales: Array, *vocabulary: Array) -> Tensor:
+def row_sums(
+    ids: Array, factor: float, width: int, table: Array | DigitArrays, scales: Array, *vocabulary: Array
+) -> Tensor:
     """Return the `[n, width]` text embeddings: `factor` times the weighted sum of each text's rows.
 
     Args:
@@ -193,7 +194,7 @@ def _row_sums(
     ids: Array,
     sums: Array,
     factor: float,
-    table: Array | Digits,
+    table: Array | DigitArrays,
     scales: Array,
     codes: Array,
     keys: Array,
