@@ -189,7 +189,7 @@ class TableLayout(Layout):
     def replace_if_damaged(self) -> bool:
         if self.is_consistent():
             return False
-        # Each level's prefixes are dealt round-robin to those above, so that no level has more than its count.
+        # Each level's prefixes are assigned round-robin to those above, so that no level has more than its count.
         codes = torch.arange(self.counts[0])
         for count, radix in zip(self.counts[1:], self.radices[1:], strict=True):
             num_parents = len(codes)

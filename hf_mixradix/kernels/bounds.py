@@ -208,13 +208,13 @@ def aggregate(directions: Tensor, member_groups: Tensor, terms: MemberTerms) -> 
 
     highest_masses = per_group(terms.log_masses, "amax")
     relative_masses = (terms.log_masses - highest_masses[member_groups]).exp()
-    mean_lengths = per_group(terms.mean_projections, "mean")
-    squared_distances = terms.variances + (terms.mean_projections - mean_lengths[member_groups]).square()
+    mean_projections = per_group(terms.mean_projections, "mean")
+    squared_distances = terms.variances + (terms.mean_projections - mean_projections[member_groups]).square()
     return Summary(
         directions=directions,
         slopes=per_group(terms.slopes, "amin"),
         max_offsets=per_group(terms.max_offsets, "amax"),
-        mean_projections=mean_lengths,
+        mean_projections=mean_projections,
         log_masses=highest_masses + per_group(relative_masses, "sum").log(),
         variances=per_group(squared_distances, "mean"),
         early_stop_slopes=per_group(terms.early_stop_slopes, "amin"),

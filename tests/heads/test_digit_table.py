@@ -16,13 +16,16 @@ from tests.helpers import clustered, tree_state
 COUNT, WIDTH = 5003, 40
 
 
-def spelt(table, row):
+def decoded(table, row):
     first, last = (int(table.starts[at // 16]) + int(table.offsets[at]) for at in (row, row + 1))
-    parts = [
-        sum(table.centres[turn, part, int(digit)] * table.steps[turn, part] for turn, digit in enumerate(digits))
-        for part, digits in enumerate(table.weight[first:last].T)
+    subspaces = [
+        sum(
+            table.centres[stage, subspace, int(digit)] * table.steps[stage, subspace]
+            for stage, digit in enumerate(digits)
+        )
+        for subspace, digits in enumerate(table.weight[first:last].T)
     ]
-    return torch.cat(parts)[: table.width] * table.scale[row]
+    return torch.cat(subspaces)[: table.width] * table.scale[row]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +43,7 @@ def test_every_way_of_reading_gives_the_rows_that_the_digits_spell(count, width,
     rows = torch.randn(count, width, generator=torch.Generator().manual_seed(0)) * torch.arange(count)[:, None]
     table = DigitTable.fitted(rows.__getitem__, 1 + torch.arange(count) % 3, rows)
     ids = torch.tensor([[0, 1], [2, -1]])
-    expected = torch.stack([spelt(table, row % count) for row in ids.flatten().tolist()]).view(2, 2, width)
+    expected = torch.stack([decoded(table, row % count) for row in ids.flatten().tolist()]).view(2, 2, width)
     assert_close(table.read(ids), expected)
     assert_close((table.read(None) * rows).sum(1), rows.square().sum(1), atol=0, rtol=2**-8)
     assert_close(table(rows[:2], slice(1, None, 2)), rows[:2] @ table.read(None)[1::2].T)
@@ -49,28 +52,28 @@ def test_every_way_of_reading_gives_the_rows_that_the_digits_spell(count, width,
 
 
 def test_each_pass_takes_away_a_good_share_of_the_error():
-    rows, passes = torch.randn(9000, 16, generator=torch.Generator().manual_seed(0)), 1 + torch.arange(9000) % 3
-    errors = (DigitTable.fitted(rows.__getitem__, passes, rows).read(None) - rows).square().mean(1)
-    one, two, three = (errors[passes == count].mean() for count in (1, 2, 3))
+    rows, stages = torch.randn(9000, 16, generator=torch.Generator().manual_seed(0)), 1 + torch.arange(9000) % 3
+    errors = (DigitTable.fitted(rows.__getitem__, stages, rows).read(None) - rows).square().mean(1)
+    one, two, three = (errors[stages == count].mean() for count in (1, 2, 3))
     assert three < 0.52 * two < 0.52**2 * one < 0.52**2 * 1.5
 
 
 def test_a_wide_beam_finds_the_digits_that_brute_force_does():
     torch.manual_seed(0)
-    centres, points = torch.randn(2, 1, 256, 16), torch.randn(40, 1, 16)
-    firsts = torch.cdist(points[:, 0], centres[0, 0]).topk(8, largest=False).indices
-    sums = centres[0, 0, firsts, None] + centres[1, 0]
-    digits, left = digit_fitting._encode(points, torch.full((40,), 2), centres, 8)
-    assert_close(left.norm(dim=2)[:, 0], (points[:, None] - sums).norm(dim=3).amin((1, 2)))
-    assert_close(left, points - centres[0, 0, digits[:, 0].long()] - centres[1, 0, digits[:, 1].long()])
+    centroids, points = torch.randn(2, 1, 256, 16), torch.randn(40, 1, 16)
+    firsts = torch.cdist(points[:, 0], centroids[0, 0]).topk(8, largest=False).indices
+    sums = centroids[0, 0, firsts, None] + centroids[1, 0]
+    digits, residuals = digit_fitting._encode(points, torch.full((40,), 2), centroids, 8)
+    assert_close(residuals.norm(dim=2)[:, 0], (points[:, None] - sums).norm(dim=3).amin((1, 2)))
+    assert_close(residuals, points - centroids[0, 0, digits[:, 0].long()] - centroids[1, 0, digits[:, 1].long()])
 
 
 @pytest.mark.parametrize("bits", [0.5, 1.3, 6])
-def test_passes_follow_importance_and_keep_to_the_mean(bits):
-    passes = allocate_stages(torch.linspace(-3, 3, 1000), bits)
-    assert 2 * bits - 0.02 < passes.float().mean() <= 2 * bits
-    assert passes.min() >= 1
-    assert (passes.diff() >= 0).all()
+def test_stages_follow_importance_and_keep_to_the_mean(bits):
+    stages = allocate_stages(torch.linspace(-3, 3, 1000), bits)
+    assert 2 * bits - 0.02 < stages.float().mean() <= 2 * bits
+    assert stages.min() >= 1
+    assert (stages.diff() >= 0).all()
 
 
 @pytest.mark.parametrize("beam", [None, 30])

@@ -96,11 +96,11 @@ def test_sample_weights_scale_each_examples_loss(kind):
         head(features, labels, sample_weights=weights[0])
 
 
-@pytest.mark.parametrize(("order", "beside"), [("circular", [359, 1]), ("linear", [0, 1])])
-def test_neighbour_smoothing(order, beside):
+@pytest.mark.parametrize(("order", "neighbours"), [("circular", [359, 1]), ("linear", [0, 1])])
+def test_neighbour_smoothing(order, neighbours):
     head, features = random_head(360, label_order=order, neighbour_smoothing=0.2), torch.randn(1, 16)
     scores = head.log_probs(features)[0]
-    assert_close(head(features, torch.tensor([0])).loss, -0.8 * scores[0] - 0.1 * scores[beside].sum())
+    assert_close(head(features, torch.tensor([0])).loss, -0.8 * scores[0] - 0.1 * scores[neighbours].sum())
 
 
 def test_ordered_labels_keep_their_order():

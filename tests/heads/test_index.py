@@ -211,13 +211,13 @@ def test_threads_share_one_kernel(placed, monkeypatch):
     assert builds == [1]
 
 
-@pytest.mark.parametrize("way", ["exact", "widen", "scan", "beam", "compiled"])
+@pytest.mark.parametrize("way", ["exact", "adaptive", "full scan", "beam", "compiled"])
 def test_the_normaliser_gives_back_the_logits(placed, way):
     head, features = copy.deepcopy(placed), FEATURES[:300]
     head.beam_width = 4 if way == "beam" else None
     torch.compiler.reset()
     search = torch.compile(head.tree.best, fullgraph=True, backend="eager") if way == "compiled" else head.tree.best
-    best = search(features, 3, exact=way == "exact", scan=way == "scan")
+    best = search(features, 3, exact=way == "exact", scan=way == "full scan")
     logits = head.tree.rows(head.tree.queries(features)).gather(1, best.labels)
     assert_close(best.log_probs + best.normalisers[:, None], logits, atol=1e-4, rtol=1e-4)
     assert best.exact == (way == "exact")

@@ -1,4 +1,4 @@
-"""The search, and the loss against rivals, which only trees of more than 2,048 labels use."""
+"""The search, and the sampled softmax, which only trees of more than 2,048 labels use."""
 
 import pytest
 import torch
@@ -152,7 +152,7 @@ def test_quantizing_keeps_the_predictions_and_ends_training():
 
 
 @pytest.mark.parametrize("options", [{}, {"radices": [8, 30, 90]}])
-def test_plain_rows_are_all_screened_unless_a_search_was_measured(options):
+def test_plain_rows_get_a_full_scan_unless_a_search_was_measured(options):
     head, features = Head(32, 9001, normalize=False, **options), torch.randn(300, 32) + 5 * torch.randn(32)
     with torch.no_grad():
         head.scorer.centre.copy_(features.mean(0))

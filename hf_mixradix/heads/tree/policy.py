@@ -19,7 +19,7 @@ SMALL_LABELS_FOR_LARGE_K = 2**18
 
 # Chosen by hand. The GPU's have not been measured on one.
 UNSETTLED_BEAM = 64
-"""An exported graph cannot widen its beam, so it starts wide unless one was measured."""
+"""An exported graph has no adaptive search, so its beam is wide unless one was measured."""
 GPU_FULL_SCAN_LABELS = 2**15
 GPU_FULL_SCAN_LABELS_WHILE_STALE = 2**18
 """Up to here a GPU scores every label, to spare choosing groups, or summarising them again after each step."""

@@ -116,9 +116,9 @@ def set_threshold(
     sample = tl.arange(0, SAMPLED_GROUPS)  # The groups are shuffled, so the first ones are a fair sample.
     is_group = sample < num_groups
     scores = tl.load(direction_scores + example * num_groups + sample, mask=is_group, other=0)
-    passes = _may_reach(scores, query_rms, threshold, summaries, sample, num_groups) & is_group
-    most_pass = tl.sum(passes.to(tl.int32)) > FULL_SCAN_SHARE * tl.minimum(num_groups, SAMPLED_GROUPS)
-    tl.store(example_stats + THRESHOLD, tl.where(most_pass, 2 * NO_LABEL, threshold))
+    is_needed = _may_reach(scores, query_rms, threshold, summaries, sample, num_groups) & is_group
+    needs_most = tl.sum(is_needed.to(tl.int32)) > FULL_SCAN_SHARE * tl.minimum(num_groups, SAMPLED_GROUPS)
+    tl.store(example_stats + THRESHOLD, tl.where(needs_most, 2 * NO_LABEL, threshold))
     tl.store(example_stats + BEST_LOGIT, best_logit)
 
 
