@@ -86,7 +86,7 @@ class MixedRadixModel(MixedRadixNetwork):
         Returns:
             The model, which is a `PeftModel` for an adapter. With `output_loading_info=True`, the loading info too.
         """
-        return loading.load(cls, pretrained_model_name_or_path, *args, **kwargs)
+        return loading.load(cls, str(pretrained_model_name_or_path), *args, **kwargs)
 
     @staticmethod
     def _load_pretrained_model(  # type: ignore[override]

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, Cache, GenerationMixin, PreTraine
 from transformers.utils import ModelOutput
 
 from ..backbones.batches import Batch
+from ..backbones.inspection import BackboneOutput
 from ..heads.labels import IGNORED
 from ..models.config import MixedRadixConfig
 from ..models.output_layer import output_layer_settings
@@ -166,7 +167,7 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         return type(output)(**{**output, "logits": logits})
 
     @staticmethod
-    def passed_on(output: object) -> dict[str, Any]:
+    def passed_on(output: BackboneOutput | None) -> dict[str, Any]:
         """Also pass on the router outputs of a mixture of experts."""
         router_outputs = {name: getattr(output, name, None) for name in ("aux_loss", "router_logits")}
         return MixedRadixModel.passed_on(output) | router_outputs
