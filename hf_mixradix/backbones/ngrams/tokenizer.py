@@ -15,8 +15,18 @@ from ...kernels.ngrams import PAD, SPACE, UNKNOWN
 RESERVED_TOKENS = {"[PAD]": PAD, " ": SPACE, "[UNK]": UNKNOWN}
 MAX_LENGTH = 4096
 """The number of characters at which a text is truncated."""
-ACCENTS = r"[\x{300}-\x{36f}]"
-"""Those of Latin, Greek and Cyrillic letters. Other scripts' marks, such as Thai vowels, are part of the spelling."""
+OPTIONAL_MARKS = (
+    "\u0300-\u036f\u0483-\u0489\u1ab0-\u1aff\u1dc0-\u1dff\ufe20-\ufe2f"  # Latin, Greek and Cyrillic accents
+    "\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7\ufb1e"  # Hebrew points and cantillation
+    "\u0640\u064b-\u065f\u0670"  # Arabic tatweel, vowels and hamza
+    "\u0610-\u061a\u06d6-\u06dc\u06df-\u06e8\u06ea-\u06ed\u08d3-\u08e1\u08e3-\u08ff"  # Quranic annotation
+    "\u0711\u0730-\u074a"  # Syriac vowels
+    "\u0951-\u0954"  # Vedic accents
+    "\u00ad\u200b-\u200d\u2060\ufeff"  # Soft hyphens, and spaces and joiners of no width
+    "\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069"  # Marks of writing direction
+    "\u180b-\u180d\ufe00-\ufe0f\U000e0100-\U000e01ef"  # Variation selectors
+)
+"""Writers use or omit these at will. Other marks, such as Indic and Thai vowels, are part of the spelling."""
 SEPARATORS = r"[\s\p{Cc},;:()\[\]\x{22}]"
 """Characters that always separate words."""
 PUNCTUATION = r"[.?!/'\p{Pd}\p{Pi}\p{Pf}]"
@@ -37,6 +47,30 @@ class _TranslationTable(dict[int, str]):
         return encoded
 
 
+class _Decompositions(dict[int, str]):
+    """A lazily filled table for `str.translate`, of each character's NFKD form."""
+
+    def __missing__(self, code_point: int) -> str:
+        self[code_point] = _NFKD.normalize_str(chr(code_point))
+        return self[code_point]
+
+
+_NFKD = normalizers.NFKD()
+_DECOMPOSITIONS = _Decompositions()
+
+
+def _decomposed(text: str) -> str:
+    """Return the NFKD form that the backend finds, sooner.
+
+    Python's own has another version of Unicode, and takes time quadratic in the length of a run of marks.
+    """
+    if text.isascii():
+        return text
+    decomposed = text.translate(_DECOMPOSITIONS)
+    marks_are_in_order = unicodedata.is_normalized("NFKD", decomposed)
+    return decomposed if marks_are_in_order else _NFKD.normalize_str(decomposed)
+
+
 class NgramTokenizer(TokenizersBackend):
     """A character tokenizer with an ordinary tokenizer.json. This class adds a fast path that gives the same ids."""
 
@@ -44,7 +78,7 @@ class NgramTokenizer(TokenizersBackend):
 
     @classmethod
     def of_characters(cls, characters: Iterable[str], in_sentences: bool = False) -> Self:
-        """Return a tokenizer that knows these characters, in any case and with any accents.
+        """Return a tokenizer that knows these characters, in any case and with any `OPTIONAL_MARKS`.
 
         Args:
             in_sentences: Whether punctuation separates words.
@@ -58,12 +92,7 @@ class NgramTokenizer(TokenizersBackend):
         backend = Tokenizer(models.BPE(vocabulary, merges=[], unk_token="[UNK]"))
         backend.normalizer = normalizer
         backend.decoder = decoders.Fuse()
-        # The leading space gives an empty text one id, and separates the texts of a pair.
-        backend.post_processor = processors.TemplateProcessing(
-            single=["S", "$A"],
-            pair=["S", "$A", "S", "$B"],
-            special_tokens=[{"id": "S", "ids": [SPACE], "tokens": [" "]}],
-        )
+        backend.post_processor = leading_space()
         return cls(
             tokenizer_object=backend,
             pad_token="[PAD]",
@@ -85,7 +114,7 @@ class NgramTokenizer(TokenizersBackend):
         # Each text's ids are held as a string of `chr(id)`, so that lookup, truncation and padding are `str` methods.
         table = self._translation_table
         max_length = self.model_max_length if options.get("truncation") else None
-        encoded = [(chr(SPACE) + unicodedata.normalize("NFKD", one).translate(table))[:max_length] for one in texts]
+        encoded = [(chr(SPACE) + _decomposed(one).translate(table))[:max_length] for one in texts]
         if options.get("padding"):
             longest = max(map(len, encoded))
             encoded = [ids.ljust(longest, chr(PAD)) for ids in encoded]
@@ -120,13 +149,21 @@ class NgramTokenizer(TokenizersBackend):
         return self.padding_side == self.truncation_side == "right" and self.model_input_names == ["input_ids"]
 
 
+def leading_space() -> processors.TemplateProcessing:
+    """Return the step that gives an empty text one id, and separates the texts of a pair.
+
+    JavaScript's `tokenizers` ignores a template's ids, so the token must have its name in the vocabulary.
+    """
+    return processors.TemplateProcessing(single=[" ", "$A"], pair=[" ", "$A", " ", "$B"], special_tokens=[(" ", SPACE)])
+
+
 def _normalizer(in_sentences: bool) -> normalizers.Normalizer:
-    """Return the normalizer that folds width, case and accents, and turns separators into spaces."""
+    """Return the normalizer that folds width and case, drops optional marks, and turns separators into spaces."""
     separators = f"{SEPARATORS}|{PUNCTUATION}" if in_sentences else SEPARATORS
     steps = [
         normalizers.NFKD(),
         normalizers.Lowercase(),
-        normalizers.Replace(Regex(ACCENTS), ""),
+        normalizers.Replace(Regex(f"[{OPTIONAL_MARKS}]"), ""),
         normalizers.Replace(Regex(separators), " "),
     ]
     return normalizers.Sequence(steps)
