@@ -29,6 +29,9 @@ BUCKET_SIZE = 8
 WORD_WEIGHT = 0.5
 """The L2 norm of a text's word and word-pair weights. That of its character n-gram weights is 1. Chosen by hand."""
 
+LIMB = 2**16
+"""A code has three limbs, or digits in this base. Those of a word of 32,768 letters still add up within 32 bits."""
+
 
 class Vocabulary(NamedTuple):
     """The hash function, and the hash table of the known n-grams."""
@@ -122,7 +125,7 @@ def _word_keys(characters: Tensor, is_letter: Tensor, follows_letter: Tensor, co
     position_in_word = (positions - word_starts.gather(1, word_index)) % WORD_PLACES
 
     letter_codes = codes[characters, LONGEST + position_in_word].masked_fill(~is_letter, 0)
-    words = zeros.scatter_add(1, word_index, letter_codes) % KEYS
+    words = _sums_by_index(letter_codes, word_index) % KEYS
     next_words = F.pad(words, (0, 1))[:, 1:]
     pairs = (words * PAIR_FACTOR + next_words) % KEYS
 
@@ -130,3 +133,13 @@ def _word_keys(characters: Tensor, is_letter: Tensor, follows_letter: Tensor, co
     words = words.where(positions < num_words, -1)
     pairs = pairs.where(positions + 1 < num_words, -1)
     return torch.cat([words, pairs], 1)
+
+
+def _sums_by_index(codes: Tensor, index: Tensor) -> Tensor:
+    """Do `scatter_add` for `[n, m]` 48-bit codes. MPS adds in 32 bits before torch 2.13, so this goes limb by limb."""
+    zeros = torch.zeros_like(codes)
+    sums = zeros
+    for place in (1, LIMB, LIMB**2):
+        limbs = codes // place % LIMB
+        sums = sums + zeros.scatter_add(1, index, limbs) * place
+    return sums
