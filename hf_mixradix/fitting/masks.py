@@ -38,25 +38,38 @@ def label_mask(model: MixedRadixNetwork, mask: LabelMask, count: int) -> Tensor:
     Labels that were removed are not taken out, since the head never gives them.
     """
     entries = _entries(mask)
-    num_labels = model.config.num_labels
-    if not is_per_input(entries):
+    if not _is_nested(entries):
         allowed = _remembered(model, entries)[None]
-    elif len(entries) not in (1, count):
-        raise ValueError(f"mask holds {len(entries)} masks, for {count} inputs; give one for all, or one for each")
-    elif isinstance(entries, np.ndarray) and entries.shape[1] == num_labels:
-        allowed = entries
+    elif isinstance(entries, np.ndarray) and entries.shape[1] == model.config.num_labels:
+        allowed = entries if len(entries) == 1 else masks_by_input(entries, count)
     else:
-        allowed = _stacked(model, entries)
+        allowed = _stacked(model, masks_by_input(entries, count))
     if not np.logical_or.reduce(allowed, 1).all():
         raise ValueError("mask allows no label; give each input at least one, or None for all")
     return torch.from_numpy(allowed)
 
 
 def is_per_input(mask: Any) -> bool:
-    """Whether this is a mask for each input, and not one for all."""
+    """Whether this is a mask for each input, and not one for all. `[1, labels]` booleans are one for all."""
     if getattr(mask, "ndim", None) == 2:
-        return True
-    if isinstance(mask, Tensor) or not isinstance(mask, Collection) or not len(mask):
+        return len(mask) != 1
+    return _is_nested(mask)
+
+
+def masks_by_input(masks: object, count: int) -> Any:
+    """Return a mask for each of `count` inputs as a list or an array, which can be sliced as the inputs are."""
+    entries = _entries(masks)
+    if isinstance(entries, set | frozenset):
+        raise ValueError("mask is a set of masks, which has no order; give a list, with one for each input")
+    if len(entries) != count:
+        raise ValueError(f"mask holds {len(entries)} masks, for {count} inputs; give one for all, or one for each")
+    return entries
+
+
+def _is_nested(mask: object) -> bool:
+    if isinstance(mask, Tensor | np.ndarray) and (mask.ndim != 1 or mask.dtype != object):
+        return mask.ndim > 1
+    if not isinstance(mask, Collection) or not len(mask):
         return False
     first = next(iter(mask))
     return first is None or (isinstance(first, Collection) and not isinstance(first, str))
@@ -103,7 +116,7 @@ def _remembered(model: MixedRadixNetwork, entries: Any) -> NDArray[np.bool_]:
             )
         return entries
     names = config.names
-    is_flat = not is_per_input(entries)  # Arrays within a list cannot be compared.
+    is_flat = not _is_nested(entries)  # Arrays within a list cannot be compared.
     for known in _recent.copy():  # Another thread may add to it.
         same_labels = known.names is names and len(known.allowed) == num_labels
         if same_labels and is_flat and (known.entries is entries or known.entries == entries):

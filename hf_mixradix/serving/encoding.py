@@ -36,12 +36,12 @@ def _has_hooks(module: nn.Module) -> bool:
 def encode(model: MixedRadixModel, batch: Batch) -> Tensor:
     """Return a batch's fp32 `[n, hidden]` features as they are in evaluation mode, whatever the model's own mode."""
     if model.training:
-        model = _without_training_mode(model)
+        model = without_training_mode(model)
     features, _ = model.encode(model.backbone_inputs(batch))
     return features.float()
 
 
-def _without_training_mode(model: MixedRadixModel) -> MixedRadixModel:
+def without_training_mode(model: MixedRadixModel) -> MixedRadixModel:
     """Switching the mode for a call and back would turn dropout on under another thread's call, so this never does."""
     if any(_is_bound_to_itself(module) for module in model.modules() if module is not model):
         return model.eval()

@@ -2,13 +2,13 @@
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Iterator, Sequence, Sized
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
-from transformers import BaseImageProcessor, FeatureExtractionMixin, PreTrainedTokenizerBase
+from transformers import BaseImageProcessor, BatchEncoding, FeatureExtractionMixin, PreTrainedTokenizerBase
 
 from ..backbones.batches import Batch
 from ..backbones.inspection import max_length
@@ -54,25 +54,36 @@ def prepared_copy(tokenizer: PreTrainedTokenizerBase, backbone: nn.Module) -> Pr
     return own
 
 
+def tokenized(tokenizer: PreTrainedTokenizerBase, texts: str | list[str], as_tensors: bool = False) -> BatchEncoding:
+    """Truncate, and never pad. Threads share the backend's settings, so every call must have the same ones."""
+    return tokenizer(texts, truncation=True, return_tensors="pt" if as_tensors else None)
+
+
 def text_batches(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> IndexedBatches:
     """Yield batches of texts of similar length, the longest first, so that little of any is padding."""
-    options: dict[str, Any] = {"padding": True, "truncation": True, "return_tensors": "pt"}
-    if isinstance(tokenizer, NgramTokenizer):
-        lengths = np.array(list(map(len, texts)))
-        budget = CHARACTERS_PER_BATCH
-    else:
-        lengths = np.array(list(map(len, tokenizer(list(texts), truncation=True)["input_ids"])))
-        budget = TOKENS_PER_BATCH
-        options["padding_side"] = "right"
+    if isinstance(tokenizer, NgramTokenizer):  # Its fast path, for plain strings, sets nothing on the backend.
+        for indices in _by_length(texts, CHARACTERS_PER_BATCH):
+            chosen = [str(texts[index]) for index in indices.tolist()]
+            yield indices, tokenizer(chosen, padding=True, truncation=True, return_tensors="pt")
+        return
+    columns = tokenized(tokenizer, list(texts))
+    for indices in _by_length(columns["input_ids"], TOKENS_PER_BATCH):
+        batch = {name: [column[index] for index in indices.tolist()] for name, column in columns.items()}
+        yield indices, tokenizer.pad(batch, padding_side="right", return_tensors="pt")
+
+
+def _by_length(sequences: Sequence[Sized], budget: int) -> Iterator[NDArray[np.intp]]:
+    """Yield the indices of each batch's sequences, given a batch's limit of padded tokens."""
+    lengths = np.array(list(map(len, sequences)))
     remaining = np.argsort(-lengths, kind="stable")
     while len(remaining):
         indices, remaining = np.split(remaining, [_batch_size(lengths[remaining], budget)])
-        yield indices, tokenizer([texts[index] for index in indices.tolist()], **options)
+        yield indices
 
 
 def _batch_size(lengths: NDArray[np.int64], budget: int) -> int:
     """Return how many texts the next batch takes, given their descending lengths and its limit of padded tokens."""
-    longest = lengths[0]
+    longest = max(lengths[0], 1)  # A tokenizer may drop every character of a text.
     similar = np.count_nonzero(lengths >= (1 - MAX_PADDING) * longest)
     size = np.clip(similar, int(MIN_FILL * budget) // longest, budget // longest)
     return max(1, int(size))

@@ -3,21 +3,26 @@
 import copy
 import functools
 import math
-from collections.abc import Mapping
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sized
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 from transformers.pipelines import PIPELINE_REGISTRY, get_task
 from transformers.pipelines.token_classification import AggregationStrategy
 from transformers.utils import ModelOutput
 
 from ..backbones.batches import Batch
 from ..backbones.ngrams.model import NgramModel
+from ..fitting.masks import LabelMask, is_per_input, label_mask, masks_by_input
 from ..models.config import MixedRadixConfig
 from ..tasks.base import MixedRadixModel
+from .encoding import without_training_mode
 
 EXCLUDED = -1e20
 """A label with a lower log-probability was removed or masked."""
@@ -37,41 +42,99 @@ def _only(options: Options, *names: str) -> Options:
     return {name: options[name] for name in names if name in options}
 
 
-def _mask_option(model: MixedRadixModel, mask: object) -> dict[str, Tensor]:
-    """Return a model's `mask` keyword, given a boolean for each label or the names of those that are allowed."""
-    if mask is None:
-        return {}
-    if not _is_mixed_radix(model):
-        raise ValueError("mask needs a mixed-radix model; convert this one with from_flat")
-    num_labels = model.config.num_labels
-    given = mask.tolist() if hasattr(mask, "tolist") else mask
-    entries = list(given) if isinstance(given, list | tuple | set) else []
-    entry_types = set(map(type, entries))
-    if entry_types == {str}:
-        allowed = torch.zeros(num_labels, dtype=torch.bool)
-        allowed[model.label_ids(entries)] = True
-    elif entry_types == {bool} and len(entries) == num_labels:
-        allowed = torch.tensor(entries)
-    else:
-        raise ValueError(
-            f"mask is {mask!r:.60}, but must be some label names, or a boolean for each of the {num_labels}"
-        )
-    allowed[model.removed_ids] = False
-    if not allowed.any():
-        raise ValueError("mask allows no label that the model still has")
-    return {"mask": allowed.to(model.device)}
+_tokenizing = threading.Lock()
+"""Each call sets its truncation on the tokenizer's backend, which all threads share, before it encodes."""
+if hasattr(os, "register_at_fork"):  # A child, such as a DataLoader's worker, must not inherit it from another thread.
+    os.register_at_fork(
+        before=_tokenizing.acquire, after_in_parent=_tokenizing.release, after_in_child=_tokenizing.release
+    )
 
 
-class _WholeInputPipeline(transformers.Pipeline):
+class _MaskedInput(NamedTuple):
+    input: object
+    mask: Tensor
+    """`[1, labels]`."""
+
+
+class _MaskedInputs(Dataset[_MaskedInput]):
+    """Pairs each input with its mask only when it is read, so that a data set still streams."""
+
+    def __init__(self, model: MixedRadixModel, inputs: Any, masks: LabelMask) -> None:
+        self.model = model
+        self.inputs = inputs if isinstance(inputs, Sized) else list(inputs)
+        self.masks = masks_by_input(masks, len(self))
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, index: int) -> _MaskedInput:
+        mask = label_mask(self.model, [self.masks[index]], 1)
+        return _MaskedInput(self.inputs[index], mask)  # type: ignore[index]
+
+
+class _MixedRadixPipeline(transformers.Pipeline):
+    """What all these pipelines share: masks, and predicting without dropout.
+
+    One mask for all inputs is an option of `_forward`. An input's own mask is batched with its model inputs.
+    """
+
+    model: MixedRadixModel
+
+    def _sanitize_parameters(self, *args: Any, mask: LabelMask | None = None, **kwargs: Any) -> StageOptions:
+        preprocess, forward, postprocess = super()._sanitize_parameters(*args, **kwargs)  # type: ignore[safe-super]
+        forward |= _only(postprocess, "top_k", "function_to_apply", "aggregation_strategy")
+        if mask is not None:
+            if not _is_mixed_radix(self.model):
+                raise ValueError("mask needs a mixed-radix model; convert this one with from_flat")
+            forward["mask"] = mask if is_per_input(mask) else label_mask(self.model, mask, 1)
+        return preprocess, forward, postprocess
+
+    def run_single(self, inputs: object, preprocess: Options, forward: Options, postprocess: Options) -> Any:
+        if is_per_input(forward.get("mask")):
+            forward = forward | {"mask": label_mask(self.model, forward["mask"], 1)}
+        return super().run_single(inputs, preprocess, forward, postprocess)
+
+    def get_iterator(
+        self,
+        inputs: object,
+        num_workers: int,
+        batch_size: int,
+        preprocess: Options,
+        forward: Options,
+        postprocess: Options,
+    ) -> Iterable[Any]:
+        if is_per_input(forward.get("mask")):
+            forward = dict(forward)
+            inputs = _MaskedInputs(self.model, inputs, forward.pop("mask"))
+        return super().get_iterator(inputs, num_workers, batch_size, preprocess, forward, postprocess)
+
+    def forward(self, model_inputs: MutableMapping[str, Any], **options: Any) -> Outputs:
+        if "label_mask" in model_inputs:
+            options["mask"] = model_inputs.pop("label_mask")
+        runner = self
+        if self.model.training and _is_mixed_radix(self.model):
+            runner = copy.copy(self)
+            runner.model = without_training_mode(self.model)
+        return super(_MixedRadixPipeline, runner).forward(model_inputs, **options)
+
+
+def _input_and_mask(given: object) -> tuple[Any, dict[str, Tensor]]:
+    """Return what the stock `preprocess` takes, and what is to be added to its result."""
+    if isinstance(given, _MaskedInput):
+        return given.input, {"label_mask": given.mask}
+    return given, {}
+
+
+class _WholeInputPipeline(_MixedRadixPipeline):
     """What the pipelines that rank labels for a whole text, image or recording share."""
 
     default_k: int
-    model: MixedRadixModel
 
-    def _sanitize_parameters(self, *args: Any, mask: object = None, **kwargs: Any) -> StageOptions:
-        preprocess, forward, postprocess = super()._sanitize_parameters(*args, **kwargs)  # type: ignore[safe-super]
-        forward |= _only(postprocess, "top_k", "function_to_apply")
-        return preprocess, forward | _mask_option(self.model, mask), postprocess
+    def preprocess(self, given: object, **options: Any) -> Any:  # type: ignore[override]
+        one, mask = _input_and_mask(given)
+        model_inputs = super().preprocess(one, **options)  # type: ignore[safe-super]
+        model_inputs.update(mask)
+        return model_inputs
 
     def _forward(self, model_inputs: Batch, **options: Any) -> Outputs:  # type: ignore[override]
         if not _is_mixed_radix(self.model):
@@ -105,7 +168,7 @@ class _WholeInputPipeline(transformers.Pipeline):
         features, _ = self.model.encode(self.model.backbone_inputs(inputs))
         logits = tree.rows(features.to(tree.dtype))
         if mask is not None:
-            logits = logits.masked_fill(~mask, -torch.inf)
+            logits = logits.masked_fill(~mask.to(logits.device), -torch.inf)
         return ModelOutput(logits=logits)
 
     def postprocess(self, model_outputs: Outputs, **options: Any) -> Any:
@@ -135,6 +198,10 @@ class _WholeInputPipeline(transformers.Pipeline):
 class TextPipeline(_WholeInputPipeline, transformers.TextClassificationPipeline):  # type: ignore[misc]
     default_k = 1
 
+    def preprocess(self, given: object, **options: Any) -> Any:  # type: ignore[override]
+        with _tokenizing:
+            return super().preprocess(given, **options)
+
 
 class ImagePipeline(_WholeInputPipeline, transformers.ImageClassificationPipeline):  # type: ignore[misc]
     default_k = 5
@@ -160,20 +227,20 @@ class _TopLabel(NamedTuple):
         return self.score
 
 
-class TokenPipeline(transformers.TokenClassificationPipeline):
+class TokenPipeline(_MixedRadixPipeline, transformers.TokenClassificationPipeline):  # type: ignore[misc]
     """Runs the stock methods on shallow copies of itself, in which the steps that need every score are replaced."""
 
-    model: MixedRadixModel
-
-    def _sanitize_parameters(self, *args: Any, mask: object = None, **kwargs: Any) -> StageOptions:
-        preprocess, forward, postprocess = super()._sanitize_parameters(*args, **kwargs)
-        forward |= _only(postprocess, "aggregation_strategy")
-        return preprocess, forward | _mask_option(self.model, mask), postprocess
+    def preprocess(self, given: object, **options: Any) -> Iterator[Options]:  # type: ignore[override]
+        text, mask = _input_and_mask(given)
+        with _tokenizing:
+            chunks = list(super().preprocess(text, **options))
+        return (chunk | mask for chunk in chunks)
 
     def _forward(self, model_inputs: Batch, **options: Any) -> Outputs:  # type: ignore[override]
         if not _is_mixed_radix(self.model):
             return super()._forward(model_inputs)
-        masked_model = functools.partial(self.model, **_only(options, "mask"))
+        mask = {"mask": options["mask"].unsqueeze(1)} if "mask" in options else {}  # [batch, positions, labels]
+        masked_model = functools.partial(self.model, **mask)
         extra_outputs: dict[str, Tensor] = {}
 
         def top_label_only(**inputs: Any) -> Outputs:

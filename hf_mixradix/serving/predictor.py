@@ -17,6 +17,7 @@ from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from ..codes.planner import whole_number
 from ..fitting.decisions import Decider, Decision
+from ..fitting.masks import LabelMask, is_per_input, label_mask, masks_by_input
 from ..fitting.metrics import top_labels
 from ..heads.head import MixedRadixClassificationHead
 from ..hub.files import find_file
@@ -24,7 +25,7 @@ from ..models.saving import source_processor
 from ..tasks import MODEL_CLASSES, MixedRadixConfig
 from ..tasks.base import MixedRadixModel
 from .encoding import encode, encode_ngrams, is_plain_ngram_model
-from .inputs import Processor, RawInput, image_batches, prepared_copy, text_batches
+from .inputs import Processor, RawInput, image_batches, prepared_copy, text_batches, tokenized
 
 RECORD_FILE = "training_data.json"
 """What the `train` command saw: the columns' names, each label's number of examples, and the held-out accuracy."""
@@ -33,6 +34,8 @@ HUB_ID = r"\w[^/]*/[^/]+"
 # Chosen by hand.
 ROWS_AT_ONCE = 2048
 """The inputs in a block, whose features are held in memory together."""
+MASK_BYTES_AT_ONCE = 2**26
+"""Blocks are smaller if each input has its own mask, which takes a byte for each label."""
 
 
 class Prediction(TypedDict):
@@ -69,7 +72,8 @@ def load_model(source: str | os.PathLike[str]) -> MixedRadixModel:
 class Predictor:
     """Gives the best labels, and decisions, for texts or for images.
 
-    It keeps nothing that depends on the weights or the labels, so it follows changes to its model.
+    It keeps nothing that depends on the weights or the labels, so it follows changes to its model. Any number of
+    threads may share one.
 
     Args:
         model: A classifier of whole texts or images; or its folder or Hub id, which is loaded onto the accelerator if
@@ -112,36 +116,71 @@ class Predictor:
 
     @overload
     def predict(  # type: ignore[overload-overlap]  # A string is an iterable of strings too.
-        self, inputs: RawInput, top_k: int = 5, precision: float | None = None, back_off: bool = False
+        self,
+        inputs: RawInput,
+        top_k: int = 5,
+        precision: float | None = None,
+        back_off: bool = False,
+        mask: LabelMask | None = None,
     ) -> Answer: ...
 
     @overload
     def predict(
-        self, inputs: Iterable[RawInput], top_k: int = 5, precision: float | None = None, back_off: bool = False
+        self,
+        inputs: Iterable[RawInput],
+        top_k: int = 5,
+        precision: float | None = None,
+        back_off: bool = False,
+        mask: LabelMask | None = None,
     ) -> list[Answer]: ...
 
     def predict(
-        self, inputs: Any, top_k: int = 5, precision: float | None = None, back_off: bool = False
+        self,
+        inputs: Any,
+        top_k: int = 5,
+        precision: float | None = None,
+        back_off: bool = False,
+        mask: LabelMask | None = None,
     ) -> Answer | list[Answer]:
         """Return `{"predictions": [{"label": ..., "score": ...}, ...]}` for one text, or a list of those for a list.
 
         Args:
             inputs: Texts; or for an image model, paths or PIL images.
             precision: Adds each input's `decision`, as the model's `decide` gives it with `back_off`.
+            mask: The labels that are allowed, as their names or as a boolean for each label; or a list with such a
+                mask, or None, for each input. A single-label model's scores are then shares among those labels.
         """
         if back_off and precision is None:
             raise ValueError("back_off changes only decisions, so give a precision too")
         decide = None if precision is None else Decider(self.model, precision, back_off)
         if isinstance(inputs, str) or (self.reads_images and not isinstance(inputs, Iterable)):
-            return self._answers([inputs], top_k, decide)[0]
+            allowed = None if mask is None else label_mask(self.model, mask, 1)
+            return self._answers([inputs], top_k, decide, allowed)[0]
         if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):
             raise ValueError(f"inputs is a {type(inputs).__name__}, but must be a list, or one column of it")
-        return [answer for block in self.blocks(inputs) for answer in self._answers(block, top_k, decide)]
+        answers = []
+        for block, allowed in self._masked_blocks(inputs, mask):
+            answers += self._answers(block, top_k, decide, allowed)
+        return answers
 
-    def blocks(self, inputs: Iterable[RawInput]) -> Iterator[list[RawInput]]:
+    def _masked_blocks(
+        self, inputs: Iterable[RawInput], mask: LabelMask | None
+    ) -> Iterator[tuple[list[RawInput], Tensor | None]]:
+        """Yield each block of inputs with its `[1 or n, labels]` mask."""
+        if not is_per_input(mask):
+            allowed = None if mask is None else label_mask(self.model, mask, 1)
+            yield from zip(self.blocks(inputs), itertools.repeat(allowed))
+            return
+        inputs = list(inputs)
+        masks = masks_by_input(mask, len(inputs))
+        size = min(ROWS_AT_ONCE, max(1, MASK_BYTES_AT_ONCE // self.model.config.num_labels))
+        for start, block in zip(itertools.count(step=size), self.blocks(inputs, size)):
+            yield block, label_mask(self.model, masks[start : start + size], len(block))
+
+    def blocks(self, inputs: Iterable[RawInput], size: int | None = None) -> Iterator[list[RawInput]]:
         """Yield the inputs in lists that are small enough for `features`."""
         remaining = iter(inputs)
-        while block := list(itertools.islice(remaining, ROWS_AT_ONCE)):
+        while block := list(itertools.islice(remaining, size or ROWS_AT_ONCE)):
             if not self.reads_images:
                 _check_strings(block)
             yield block
@@ -150,7 +189,7 @@ class Predictor:
         """Return `[n, hidden]` features. They are zero for a blank input, and for a text with no known n-gram."""
         with torch.set_grad_enabled(False):
             if len(inputs) == 1 and not self.reads_images and not _is_blank(inputs[0]):  # It needs no sorting.
-                return self._encode(self.model, self.processor(inputs[0], truncation=True, return_tensors="pt"))
+                return self._encode(self.model, tokenized(self.processor, str(inputs[0]), as_tensors=True))
             return self._features_in_batches(inputs)
 
     def _features_in_batches(self, inputs: Sequence[RawInput]) -> Tensor:
@@ -168,22 +207,25 @@ class Predictor:
         labels, scores = top_labels(self.model.head, features, whole_number("top_k", top_k, 1))
         return Shortlists(labels.numpy(), scores.numpy())
 
-    def _answers(self, inputs: Sequence[RawInput], top_k: int, decide: Decider | None) -> list[Answer]:
+    def _answers(
+        self, inputs: Sequence[RawInput], top_k: int, decide: Decider | None, mask: Tensor | None
+    ) -> list[Answer]:
         features = self.features(inputs)
-        shortlists = self._named_shortlists(features, top_k)
+        shortlists = self._named_shortlists(features, top_k, mask)
         if decide is None:
             return [{"predictions": predictions} for predictions in shortlists]
-        pairs = zip(decide(features), shortlists, strict=True)
+        decisions = decide(features) if mask is None else decide(features, mask)
+        pairs = zip(decisions, shortlists, strict=True)
         return [{"decision": decision, "predictions": predictions} for decision, predictions in pairs]
 
-    def _named_shortlists(self, features: Tensor, top_k: int) -> list[list[Prediction]]:
+    def _named_shortlists(self, features: Tensor, top_k: int, mask: Tensor | None) -> list[list[Prediction]]:
         """Do `shortlists` and `described` in plain Python. For one text, that is quicker than any call on an array."""
         model = self.model
         # Where nothing wraps the head, this finds it a microsecond sooner than `model.head`.
         head = model._modules.get("classifier")
         if type(head) is not MixedRadixClassificationHead:
             head = model.head
-        log_probs, labels = head.topk(features, min(whole_number("top_k", top_k, 1), head.num_labels))
+        log_probs, labels = head.topk(features, min(whole_number("top_k", top_k, 1), head.num_labels), mask=mask)
         has_features = np.logical_or.reduce(features.numpy(force=True), 1)
 
         config = model.config
