@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
+from ..backbones.ngrams.tokenizer import NgramTokenizer, leading_space
 from ..heads.head import MixedRadixClassificationHead
-from ..heads.torch_utils import evaluating
 from ..heads.tree.grouping import with_grouped_tables
 from ..hub.staging import holds_weights, staged
 from ..models.saving import source_processor
 from ..tasks.base import MixedRadixModel
 from .inputs import Processor, prepared_copy
+from .ngram_graph import with_packed_ngrams
 
 OUTPUT_NAMES = ("top_log_probs", "top_labels")
 FIXED_SIZE_INPUTS = ("pixel_values", "input_features", "features")
@@ -74,12 +75,13 @@ def export_folder(
     if calibration is not None:
         top_k = max(top_k, calibration.top_k)
     top_k = min(max(top_k, 1), model.head.num_labels)
+    evaluating = _sharing_copy(model).eval()  # Other threads may be using the caller's model.
 
-    with staged(Path(folder)) as staging, evaluating(model):
+    with staged(Path(folder)) as staging:
         if calibration is None:
-            export_onnx(model, staging / "model.onnx", example, top_k)
+            export_onnx(evaluating, staging / "model.onnx", example, top_k)
         else:
-            _write_onnx(model, staging / "model.onnx", example, top_k, _rank_for_decisions)
+            _write_onnx(evaluating, staging / "model.onnx", example, top_k, _rank_for_decisions)
         processor.save_pretrained(staging)
         if isinstance(processor, TokenizersBackend):
             _standalone_tokenizer(processor).save(str(staging / "tokenizer.json"))
@@ -133,6 +135,8 @@ def _standalone_tokenizer(tokenizer: TokenizersBackend) -> Tokenizer:
     if tokenizer.split_special_tokens:  # The file has no such setting, so it must not know those tokens.
         saved["added_tokens"] = []
     backend = Tokenizer.from_str(json.dumps(saved))
+    if isinstance(tokenizer, NgramTokenizer):  # One that was saved earlier has a template that JavaScript misreads.
+        backend.post_processor = leading_space()
     backend.enable_truncation(tokenizer.model_max_length, direction=tokenizer.truncation_side)
     backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
     return backend
@@ -170,6 +174,11 @@ def _write_onnx(model: nn.Module, path: str | os.PathLike[str], example: Inputs,
     onnx_program.save(path)
 
 
+def _sharing_copy(model: MixedRadixModel) -> MixedRadixModel:
+    """Return a copy that has its own modules, and the model's weights."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+
+
 @torch.no_grad()
 def _fp32_copy(model: nn.Module) -> nn.Module:
     """Return a copy that shares what needs no conversion. `float()` would change the caller's weights too."""
@@ -191,7 +200,8 @@ def _trace(model: nn.Module, example: Inputs, top_k: int, rank: Ranker) -> Expor
     inputs = {name: torch.cat([tensor, tensor]) for name, tensor in example.items() if name != "labels"}
     dynamic = torch.export.Dim.AUTO
     shapes = {name: {0: dynamic} if name in FIXED_SIZE_INPUTS else {0: dynamic, 1: dynamic} for name in inputs}
-    return torch.export.export(_graph_module(model, inputs, top_k, rank), (), inputs, dynamic_shapes=shapes)
+    graph = _graph_module(with_packed_ngrams(model), inputs, top_k, rank)
+    return torch.export.export(graph, (), inputs, dynamic_shapes=shapes)
 
 
 def _graph_module(model: nn.Module, input_names: Iterable[str], top_k: int, rank: Ranker) -> nn.Module:

@@ -45,3 +45,25 @@ def test_half_precision_exports_to_a_file_that_runs_and_keeps_its_beam(tmp_path,
 def test_a_training_model_is_refused():
     with pytest.raises(ValueError, match="eval"):
         mr.export_program(tiny_model(num_labels=5), batch())
+
+
+def test_an_ngram_graph_gathers_no_rows_for_padding():
+    names = ["head chef", "bus driver", "night nurse"]
+    backbone, tokenizer = mr.fit_ngrams(names, hidden_size=48)
+    model = mr.MixedRadixForSequenceClassification.from_backbone(backbone, label_names=names).eval()
+    model.head.place_labels(clustered(3, 48), torch.arange(3))
+    program = mr.export_program(model, tokenizer("chef", return_tensors="pt"), top_k=2).module()
+    gathered = []
+
+    class CountRows(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.embedding.default:
+                gathered.append(args[1].numel())
+            return function(*args, **(kwargs or {}))
+
+    for texts in ([""], ["head chef " * 400, "жук", *["bus driver"] * 30]):
+        inputs = tokenizer(texts, padding=True, return_tensors="pt")
+        with CountRows():
+            log_probs, _ = program(**inputs)
+        assert_close(log_probs, model(**inputs, top_k=2).top_log_probs, atol=1e-4, rtol=1e-4)
+    assert max(gathered) < 2 * inputs["input_ids"].shape[1]  # With padding, it would be 192 times the length.

@@ -99,17 +99,22 @@ def test_the_pipeline_gives_no_label_to_a_text_with_no_known_ngram(folder, optio
         assert found[1] == ([*map(pytest.approx, expected)] if "top_k" in options else pytest.approx(expected))
 
 
-def test_the_callers_tokenizer_is_left_as_it_was(tmp_path):
+def test_the_callers_tokenizer_and_mode_are_left_as_they_were(tmp_path, monkeypatch):
+    def train(module, mode=True):
+        assert module is not model
+        return torch.nn.Module.train(module, mode)
+
     def settings(tokenizer):
         return tokenizer.pad_token, tokenizer.model_max_length, tokenizer.backend_tokenizer.to_str()
 
     given = tf.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}, eos_token="[SEP]")
     given.pad_token = None
     before = settings(given)
-    model = tiny_model(label_names=NAMES).eval()
+    model = tiny_model(label_names=NAMES).train()
     model.processing_class = given
     for predictor in (mr.Predictor(model), mr.Predictor(model, given)):
         assert len(predictor.predict(["w1 " * 100, "w2"])) == 2
+    monkeypatch.setattr(type(model), "train", train)
     mr.export_folder(model, tmp_path)
     assert settings(given) == before
     assert settings(tf.AutoTokenizer.from_pretrained(tmp_path))[:2] == ("[SEP]", 64)
