@@ -17,9 +17,9 @@ from .calibration import check_can_calibrate, fit_calibration
 from .dataset_encoder import DatasetEncoder
 from .encoded import EncodedExamples
 from .hybrid import choose_mix
-from .label_texts import blend_texts
 from .metrics import rank_labels
 from .sampling import random_sample
+from .text_blending import blend_texts
 
 # How many held-out examples each step reads, at most. Chosen by hand: more would not change what it fits.
 CALIBRATION_EXAMPLES = 2**15

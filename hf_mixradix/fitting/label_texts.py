@@ -1,29 +1,21 @@
-"""Encoding the labels' texts with a model's own backbone: in each training step, and to blend them into the rows."""
+"""Encoding the labels' texts with a model's own backbone: for placement, training steps and blending."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..backbones.batches import Examples, is_read_once
 from ..backbones.ngrams.model import NgramModel
-from ..heads.fitted import Blend, Fitted
 from ..heads.labels import IGNORED
-from ..heads.torch_utils import evaluating, without_autocast
-from ..heads.tree.blending import HeldOut, blend
-from ..heads.tree.rescaling import rescale
-from ..heads.tree.tree import Tree
+from ..heads.torch_utils import evaluating
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
 from .collator import pad_token_id
-from .dataset_encoder import DatasetEncoder
-from .sampling import count_labels, random_sample
 
 # Chosen by hand.
 MAX_TEXT_TOKENS = 128
@@ -70,6 +62,11 @@ class LabelTexts:
         if owner.label_text_cache is None or owner.label_text_cache.digests != _label_digests(model):
             owner.label_text_cache = cls(model)
         return owner.label_text_cache
+
+    @staticmethod
+    def forget(model: MixedRadixNetwork) -> None:
+        """Free the model's cached instance."""
+        cast(_HasLabelTextCache, model).label_text_cache = None
 
     def features(self, model: MixedRadixNetwork, labels: Tensor | None = None) -> Tensor:
         """Return the head's `[n, hidden]` inputs for the texts of `[n]` labels, or of all labels, on the CPU."""
@@ -210,67 +207,3 @@ def unit_queries(model: MixedRadixNetwork, features: Tensor) -> Tensor:
         batch = batch.to(model.head.device, tree.dtype)
         queries.append(F.normalize(tree.queries(batch).float()))
     return torch.cat(queries)
-
-
-@torch.no_grad()
-def blend_texts(encoder: DatasetEncoder, train: Examples, held_out: Sequence[Tensor] | None) -> None:
-    """Blend the embeddings of the labels' texts into the trained rows.
-
-    Args:
-        train: The training set, which says how many examples each label had.
-        held_out: `[n, hidden]` features and `[n, max labels]` ids, on which the blend's coefficients are fitted.
-    """
-    model = encoder.model
-    model.sync_config()
-    head = model.head
-    tree = head.tree
-    head.plan.check_trainable()
-    can_read_train = not is_read_once(train)
-    if can_read_train:
-        head.label_counts.copy_(head.label_counts.maximum(count_labels(model, train).to(head.device)))
-    counts = head.label_counts[:-1]
-    text_features = LabelTexts.of(model).features(model)
-
-    def on_head(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        return features.to(head.device, tree.dtype), labels.to(head.device)
-
-    # The rows of labels with no example are made anew, and so no longer fit the groups that they are in.
-    must_place = head.plan.routed and bool((counts == 0).any())
-    held = None if held_out is None else on_head(*held_out)
-    needs_training_sample = must_place or (head.plan.multi_label and held is None)
-    typical = held
-    if needs_training_sample and can_read_train:
-        typical = on_head(*random_sample(encoder, train, SAMPLE_SIZE, "dataset"))
-
-    with without_autocast(head.status):
-        _blend_rows(model, text_features, counts, held)
-        if must_place:
-            routing_features = text_features if typical is None else typical[0]
-            tree.place(routing_features, counts, None, restart=False)
-        examples = typical if held is None else held
-        if head.plan.multi_label and examples is not None:
-            _refit_log_odds(tree, *examples)
-    if dist.is_initialized():
-        head.broadcast()
-    cast(_HasLabelTextCache, model).label_text_cache = None
-
-
-def _blend_rows(
-    model: MixedRadixNetwork, text_features: Tensor, counts: Tensor, held_out: tuple[Tensor, Tensor] | None
-) -> None:
-    """Change the rows, and record the blend, which labels that are added later will use."""
-    tree = model.head.tree
-    validation = None
-    if held_out is not None:
-        features, labels = held_out
-        validation = HeldOut(tree.queries(features).float(), labels)
-    coefficients = blend(tree.rows, unit_queries(model, text_features), counts, validation, model.head.fitted.blend)
-    tree.state.record_fitted(Fitted(blend=Blend(*coefficients)))
-
-
-def _refit_log_odds(tree: Tree, features: Tensor, labels: Tensor) -> None:
-    """Fit a multi-label tree's log-odds again, since blending has changed the scale of its logits."""
-    normaliser = tree.best(features, 1).normalisers.median()
-    with tree.state.editing():
-        tree.odds.start(normaliser)
-    rescale(tree, features, labels)
