@@ -307,14 +307,3 @@ class MixedRadixNetwork(EncoderWithHead):
         """Forget the thresholds, the out-of-distribution weights and the metrics."""
         self.record_fitted(self.head.fitted.after_edit())
         self.head.scorer.state.was_calibrated = False
-
-    @property
-    def results(self) -> dict[str, float]:  # TEMPORARY
-        return dict(self.fitted.metrics)
-
-    @results.setter
-    def results(self, metrics: dict[str, float]) -> None:
-        self.record_metrics(metrics)
-
-    def check_fitted(self) -> None:  # TEMPORARY
-        """Do nothing: a head's scores depend on its own weights alone, which it checks itself."""

@@ -212,9 +212,6 @@ class MixedRadixModel(MixedRadixNetwork):
     def text_features(self, inputs: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
         return LabelTexts.of(self).for_step(self, inputs, labels)
 
-    def decider(self, precision: float, back_off: bool = False) -> decisions.Decider:  # TEMPORARY
-        return decisions.Decider(self, precision, back_off)
-
 
 def _also_saving_head(adapter_config: "PeftConfig") -> "PeftConfig":
     """Return a copy of the config, with the head among its `modules_to_save`."""
