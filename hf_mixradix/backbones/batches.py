@@ -96,7 +96,7 @@ def is_batch(item: object) -> bool:
     return False
 
 
-def own_values(item: Example | Batch, name: str) -> list[Tensor]:
+def column_values(item: Example | Batch, name: str) -> list[Tensor]:
     """Return column `name` of an example or a batch, as one tensor for each example. `input_ids` lose their padding."""
     values = torch.as_tensor(item[name])
     if not is_batch(item):

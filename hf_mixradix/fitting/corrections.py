@@ -201,7 +201,7 @@ def _row_changes(
     loss = _RowLoss(tree, features, labels, first_new, keep_old_rows)
     change = torch.zeros_like(loss.rows, requires_grad=True)
     steps = max(ROW_LEAST_STEPS, ROW_EPOCHS * math.ceil(len(features) / ROW_BATCH_SIZE))
-    optimizer = torch.optim.Adam([change], ROW_RATE * tree.typical_length / tree.plan.width**0.5, fused=True)
+    optimizer = torch.optim.Adam([change], ROW_RATE * tree.median_row_norm / tree.plan.width**0.5, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     order = torch.randperm(len(features), generator=loss.generator).to(features.device)
     offsets = torch.arange(ROW_BATCH_SIZE, device=features.device)

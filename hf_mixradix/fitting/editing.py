@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backbones.batches import Collator, Examples, is_read_once, row_count
 from ..heads.head import MixedRadixClassificationHead
-from ..heads.tree.blending import HALFWAY, rows_for
+from ..heads.tree.blending import HALFWAY_EXAMPLES, rows_from_texts
 from ..heads.tree.growing import TextRows, check_can_grow, with_more_labels
 from ..models.code_book import LabelEntries
 from ..models.names import LabelNames, LabelToId
@@ -267,12 +267,12 @@ def _text_rows(model: MixedRadixNetwork, ids: Tensor, features: Tensor, counts: 
     seen = seen[:: len(seen) // SAMPLE_SIZE + 1]
     seen_texts = unit_queries(model, LabelTexts.of(model).features(model, seen))
     rows = head.tree.rows
-    weight, bias = rows_for(
+    weight, bias = rows_from_texts(
         unit_queries(model, features), seen_texts, rows.weight[seen].float(), rows.bias[seen].float(), blend
     )
     # A bare name may be a code, which says nothing, so any example outweighs it.
     has_text = torch.tensor([config.labels_by_id[label] in config.code_book.texts for label in ids.tolist()])
-    shares = (HALFWAY / (HALFWAY + counts)).where(has_text | (counts == 0), 0)
+    shares = (HALFWAY_EXAMPLES / (HALFWAY_EXAMPLES + counts)).where(has_text | (counts == 0), 0)
     return TextRows(ids, weight, bias, shares)
 
 

@@ -5,7 +5,7 @@ from typing import cast
 
 from torch import Tensor
 
-from ..backbones.batches import Collator, Example, Examples, own_values, row_count
+from ..backbones.batches import Collator, Example, Examples, column_values, row_count
 from ..models.network import MixedRadixNetwork
 from .dataset_encoder import MAX_SAMPLE_VALUES, DatasetEncoder
 from .dataset_labels import check_class_names
@@ -35,7 +35,7 @@ def precompute_features(
         for item in cast(Iterable[Example], dataset):
             if isinstance(item, Mapping):
                 for name in copied.keys() & item.keys():
-                    copied[name] += own_values(item, name)
+                    copied[name] += column_values(item, name)
             yield item
 
     encoder = DatasetEncoder(model, data_collator, batch_size, progress, ngrams=False)

@@ -9,7 +9,7 @@ import transformers as tf
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.heads.tree.blending import rows_for
+from hf_mixradix.heads.tree.blending import rows_from_texts
 from tests.helpers import arguments, batch, rows, save_backbone, text_of, tiny_model, tokenizer, trainer
 
 M = mr.MixedRadixForSequenceClassification
@@ -137,7 +137,7 @@ def test_a_transformer_reads_the_texts_however_it_is_trained(tmp_path, way):
 def test_rows_follow_a_linear_rule_that_the_known_texts_show():
     texts, rule = torch.randn(500, 8), torch.randn(8, 9)
     made = texts @ rule + 1
-    weight, bias = rows_for(texts[:20], texts[20:], made[20:, :8], made[20:, 8], (0.5, 2.0))
+    weight, bias = rows_from_texts(texts[:20], texts[20:], made[20:, :8], made[20:, 8], (0.5, 2.0))
     assert_close((weight, bias), (made[:20, :8] + 0.5 * texts[:20], made[:20, 8] + 2), atol=0.05, rtol=0)
 
 

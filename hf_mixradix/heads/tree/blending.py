@@ -24,7 +24,7 @@ from .table import Table
 # Chosen by hand.
 FEW_SHOT_COEFFICIENTS = (0.3, 0.6, 0.0, 0.0, 0.25)
 """The default coefficients where labels have very few examples."""
-HALFWAY = 8
+HALFWAY_EXAMPLES = 8
 """With this many examples a label, the default lies halfway between those and `IDENTITY_COEFFICIENTS`."""
 DEFAULT_BOOST = (0.1, 1.4)
 CANDIDATES = 48
@@ -88,7 +88,7 @@ class _Ranking(NamedTuple):
 def blend(
     rows: Table, texts: Tensor, counts: Tensor, held_out: HeldOut | None, earlier: Sequence[float] | None
 ) -> list[float]:
-    """Blend the texts into the rows in place, and return the boost, which `rows_for` takes for labels added later.
+    """Blend the texts into the rows in place, and return the boost, which `rows_from_texts` takes for labels added later.
 
     Args:
         texts: `[labels, width]`.
@@ -106,7 +106,7 @@ def blend(
     seen_counts = counts[seen_ids].float()
     coefficients = texts.new_tensor(IDENTITY_COEFFICIENTS)
     if earlier is None:  # Otherwise the rows hold their texts already.
-        few_shot_share = HALFWAY / (HALFWAY + seen_counts.mean())
+        few_shot_share = HALFWAY_EXAMPLES / (HALFWAY_EXAMPLES + seen_counts.mean())
         coefficients = coefficients.lerp(texts.new_tensor(FEW_SHOT_COEFFICIENTS), few_shot_share)
     if held_out is not None:
         coefficients, seen_ranking = _fit_coefficients(held_out, seen, seen_counts, coefficients)
@@ -116,7 +116,7 @@ def blend(
         return boost.tolist()
 
     unseen_texts = texts[unseen_ids]
-    weight, bias = rows_for(unseen_texts, seen.texts, seen.weight, seen.bias, NO_BOOST)
+    weight, bias = rows_from_texts(unseen_texts, seen.texts, seen.weight, seen.bias, NO_BOOST)
     unseen = _Labels(unseen_ids, weight, bias, unseen_texts)
     if held_out is not None:
         boost = _fit_boost(held_out, unseen, seen_ranking, seen_counts, boost)
@@ -194,7 +194,7 @@ def _fit_ranking(terms: Tensor, offsets: Tensor, is_right: Tensor, start: Tensor
     return minimise(summed_loss, start, len(terms))
 
 
-def rows_for(
+def rows_from_texts(
     texts: Tensor, known: Tensor, weight: Tensor, bias: Tensor, extra: Sequence[float]
 ) -> tuple[Tensor, Tensor]:
     """Return rows and biases for `[m, width]` texts, by ridge regression from other labels' texts to their rows.

@@ -155,7 +155,7 @@ def _new_rows(tree: Tree, means: Tensor) -> tuple[Tensor, Tensor]:
     """Return `[m, width]` rows and `[m]` biases for labels whose mean queries are `means`."""
     if not tree.plan.options.normalize:
         return _new_plain_rows(tree, means)
-    norm = tree.typical_length
+    norm = tree.median_row_norm
     if tree.state.is_trained:
         norm *= NEW_NORM_RATIO
     median_bias = tree.rows.bias[tree.live].float().median()

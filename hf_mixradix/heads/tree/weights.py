@@ -145,7 +145,7 @@ class TreeWeights(Scorer):
                 table.bias.copy_(new_bias)
 
     @property
-    def typical_length(self) -> float:
+    def median_row_norm(self) -> float:
         """The median norm of the label rows."""
         stride = self.plan.num_labels // NORM_SAMPLE + 1
         sample = self.rows.read(slice(None, None, stride)).detach().float()
