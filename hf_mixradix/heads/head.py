@@ -182,12 +182,16 @@ class MixedRadixClassificationHead(HeadProperties):
             logits = logits.masked_fill(~allowed, -torch.inf)
         return logits.view(shape)
 
-    def topk(self, features: Tensor, k: int = 1, *, exact: bool = False, mask: Mask | None = None) -> TopK:
+    def topk(
+        self, features: Tensor, k: int = 1, *, exact: bool = False, full_scan: bool = False, mask: Mask | None = None
+    ) -> TopK:
         """Return the `k` likeliest labels, best first, without gradients. The result's `exact` says how.
 
         Args:
             features: `[..., hidden]`.
             exact: Score every label instead of searching.
+            full_scan: Pass over no label, whatever the search's settings. A large tree does that on a four-bit copy of
+                its rows, which is quicker than `exact`.
             mask: As for `distribution`. If fewer than `k` labels are allowed, the rest have -inf.
         """
         flat = self._flat(features)
@@ -198,16 +202,16 @@ class MixedRadixClassificationHead(HeadProperties):
             if not flat.shape[0]:
                 return TopK(flat.new_zeros(shape, dtype=torch.float32), flat.new_zeros(shape, dtype=torch.long))
         if mask is not None and not self._is_tree_mask(mask):
-            return self._topk_of_distribution(features, k, exact, mask)
+            return self._topk_of_distribution(features, k, exact or full_scan, mask)
         scorer = self._scorer
         with without_autocast(flat):
             allowed = None if mask is None else flat_mask(self.tree, mask, shape[:-1])
             if scorer.plan.multi_label:
-                best = self.tree.top_odds(flat, k, exact, allowed)
-            elif allowed is None:
-                best = scorer.topk(flat, k, exact)
+                best = self.tree.top_odds(flat, k, exact, full_scan, allowed)
+            elif isinstance(scorer, Tree):
+                best = scorer.topk(flat, k, exact, full_scan, allowed)
             else:
-                best = self.tree.topk(flat, k, exact, mask=allowed)
+                best = scorer.topk(flat, k, exact or full_scan)
         if features.ndim == 2:
             return best
         return type(best)(best.log_probs.view(shape), best.labels.view(shape))

@@ -48,16 +48,16 @@ def choose(tree: Scorer, like: Tensor, k: int, full_scan: bool, masked: bool, ex
 
     Args:
         like: Has the device and dtype of the weights.
-        full_scan: Pass over no group, unless a beam was set.
+        full_scan: Pass over no group, even if a beam was set.
         masked: Only some labels are allowed.
     """
     plan, state = tree.plan, tree.state
     if not state.stores_weights:
         return Method.EXACT
     is_fresh = state.index is IndexState.FRESH
-    has_chosen_beam = tree.chosen_beam is not None
+    has_chosen_beam = tree.chosen_beam is not None and not full_scan
     beam_pays = plan.search_pays(fixed_beam(tree, k))
-    if is_fresh and beam_pays and (has_chosen_beam or exporting) and not masked:
+    if is_fresh and beam_pays and (has_chosen_beam or exporting) and not masked and not full_scan:
         return Method.BEAM
     too_few_to_search = plan.num_labels <= max(plan.default_beam, LABELS_PER_RESULT * k)
     if exporting or not plan.routed or too_few_to_search or (has_chosen_beam and not beam_pays):

@@ -65,7 +65,7 @@ class Tree(TreeWeights):
         placing.place(self, features, labels, counts, restart)
 
     def method(self, k: int, scan: bool = False, exporting: bool = False) -> Method:
-        """Return how the top `k` would be found now. With `scan`, no group is skipped unless a beam was set."""
+        """Return how the top `k` would be found now. With `scan`, no group is skipped, even if a beam was set."""
         method = self._choose(self.centre, k, scan, False, exporting)
         return Method.EXACT if method is Method.SMALL else method
 
@@ -115,11 +115,13 @@ class Tree(TreeWeights):
         mixed = mix_uniform(log_probs, unmasked_normalisers, features, ood)
         return mixed[:, :-1] - mixed[:, -1:] - log_allowed
 
-    def top_odds(self, features: Tensor, k: int, exact: bool = False, mask: Tensor | None = None) -> TopK:
+    def top_odds(
+        self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
+    ) -> TopK:
         """Return a multi-label tree's best labels, each with its own log-probability."""
-        log_probs, labels, normalisers, is_exact = self.best(features, k, exact, mask=mask)
+        log_probs, labels, normalisers, is_exact = self.best(features, k, exact, scan, mask)
         if mask is not None:  # A label's own probability does not depend on which others are allowed.
-            unmasked_normalisers = self.best(features, 1, exact).normalisers
+            unmasked_normalisers = self.best(features, 1, exact, scan).normalisers
             log_probs = log_probs + (normalisers - unmasked_normalisers).nan_to_num(0, 0, 0)[:, None]
             normalisers = unmasked_normalisers
         result = TopK if is_exact else Searched
