@@ -73,11 +73,16 @@ class OutputColumns:
         return fields + later_ranks
 
 
-def spooled(blocks: Iterable[Block], folder: Path, inspect: Callable[[Block], None] | None = None) -> Iterator[Block]:
+def spooled(
+    blocks: Iterable[Block],
+    folder: Path,
+    inspect: Callable[[Block], None] | None = None,
+    review: Callable[[Block], None] | None = None,
+) -> Iterator[Block]:
     """Yield the blocks with the same input columns in each, and with None for `ABSENT`.
 
     The last row can still add a column to the header, so all the blocks first go to a temporary file in `folder`.
-    `inspect` sees each one on its way there.
+    `inspect` sees each one on its way there. After that `review` sees each one again, before the first is yielded.
     """
     names: dict[str, None] = {}  # An ordered set.
     num_blocks = 0
@@ -90,6 +95,11 @@ def spooled(blocks: Iterable[Block], folder: Path, inspect: Callable[[Block], No
                 inspect(block)
             pickle.dump(block, spool)
             num_blocks += 1
+
+        if review is not None:
+            spool.seek(0)
+            for _ in range(num_blocks):
+                review(pickle.load(spool))
 
         spool.seek(0)
         for _ in range(num_blocks):

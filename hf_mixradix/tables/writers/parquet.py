@@ -29,13 +29,19 @@ def write_parquet(
             else:
                 types[name] = _widen_type(types.get(name, pa.null()), cells)
 
+    def check_types(block: Block) -> None:
+        # A type that was widened for other blocks may not hold this one: a double has no integers past 2**53.
+        for name, cells in block.inputs.items():
+            if name not in declared_types and not _holds(types[name], cells):
+                types[name] = pa.string()
+
     def to_table(block: Block) -> pa.Table:
         arrays = {name: _to_array(cells, types[name]) for name, cells in block.plain_columns().items()}
         arrays["predictions"] = _predictions_array(block, columns.label_fields, describe_label)
         return pa.table(arrays)
 
-    # `spooled` shows every block to `infer_types` before it yields the first.
-    tables = map(to_table, spooled(blocks, path.parent, infer_types))
+    # `spooled` shows every block to both functions before it yields the first.
+    tables = map(to_table, spooled(blocks, path.parent, infer_types, check_types))
     first = next(tables)
     with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
         writer.write_table(first)
@@ -55,6 +61,16 @@ def _widen_type(earlier: pa.DataType, cells: list[object]) -> pa.DataType:
     if "struct<>" in str(unified):  # Parquet cannot store a struct with no fields.
         return pa.string()
     return unified
+
+
+def _holds(arrow_type: pa.DataType, cells: list[object]) -> bool:
+    if arrow_type == pa.string():
+        return True
+    try:
+        pa.array(cells, arrow_type)
+    except _CONVERSION_ERRORS:
+        return False
+    return True
 
 
 def _mixes_types(cells: list[object]) -> bool:

@@ -132,8 +132,11 @@ def _excel_keeps(cell: object) -> bool:
     if isinstance(cell, float):
         prints_the_same = str(cell) == repr(float(cell))  # The JSON number 1.10 does not.
         return math.isfinite(cell) and prints_the_same
-    if isinstance(cell, datetime.datetime | datetime.time) and cell.tzinfo is not None:
-        return False
+    if isinstance(cell, datetime.datetime | datetime.time):
+        # Excel rounds to milliseconds, which would carry 23:59:59.999999 into the next day.
+        has_whole_milliseconds = cell.microsecond % 1000 == 0
+        if cell.tzinfo is not None or not has_whole_milliseconds:
+            return False
     if isinstance(cell, datetime.date):
         return cell.year >= FIRST_YEAR
     return isinstance(cell, datetime.time)
