@@ -1,6 +1,7 @@
 """Reading a text file's lines, and the two formats that need nothing more: one text a line, and fastText's."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
@@ -15,6 +16,8 @@ MAX_LINE = 1_000_000
 """The limit on the characters of one line."""
 FASTTEXT_PREFIX = "__label__"
 BYTE_ORDER_MARK = "\ufeff"
+_SEPARATORS = ",;|"
+_BETWEEN_LABELS = re.compile(rf"(?<=[{_SEPARATORS}])(?={FASTTEXT_PREFIX})")
 
 
 def checked_lines(file: TextIO, name: str) -> Iterator[str]:
@@ -63,7 +66,7 @@ def read_fasttext(lines: Iterable[str], columns: Columns) -> Source:
 
 def _fasttext_records(lines: Iterable[str], is_labelled: bool) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
-        words = line.split()
+        words = _BETWEEN_LABELS.sub(" ", line).split()
         text = " ".join(word for word in words if not word.startswith(FASTTEXT_PREFIX))
         if not is_labelled:
             yield number, [text], ()
@@ -75,7 +78,9 @@ def _fasttext_records(lines: Iterable[str], is_labelled: bool) -> Iterator[Recor
 
 def _fasttext_label(words: list[str]) -> str | list[str]:
     """Return a line's label cell. It is a list only for several labels, since a list makes the table multi-label."""
-    labels = [word.removeprefix(FASTTEXT_PREFIX) for word in words if word.startswith(FASTTEXT_PREFIX)]
+    marked = [word.removeprefix(FASTTEXT_PREFIX) for word in words if word.startswith(FASTTEXT_PREFIX)]
+    # A separator after a label is no part of it, unless it is the whole label, as a punctuation model's may be.
+    labels = [label.rstrip(_SEPARATORS) or label for label in marked]
     distinct = list(dict.fromkeys(labels))
     if len(distinct) > 1:
         return distinct
