@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..messages import say
 from .columns import Columns, Names
 from .formats.detect import is_standard_input, open_source
+from .formats.images import IMAGE_COLUMN
 from .formats.source import Fault, JsonNumber, RawRow, Reading, Source
 from .label_lists import parse_list_literal, split_labels
 
@@ -43,18 +44,25 @@ class Row(NamedTuple):
 
 
 class InputTable:
-    """The rows of a file, of a folder of images, or of standard input for the path `-`.
+    """The rows of one file or several, of folders of images, or of standard input for the path `-`.
 
-    Iterating reads the file, and tells the user which columns and how many rows were used. See `checked_rows`.
+    Iterating reads each file in turn, and tells the user which columns and how many rows were used. See `checked_rows`.
     """
 
-    def __init__(self, path: Path, columns: Columns, reading: Reading = Reading()) -> None:  # noqa: B008
-        self.path = path
+    def __init__(self, paths: Path | Sequence[Path], columns: Columns, reading: Reading = Reading()) -> None:  # noqa: B008
+        self.paths = [paths] if isinstance(paths, Path) else list(paths)
+        _check_read_together(self.paths)
+        self.path = self.paths[0]
         self.columns = columns
         self.reading = reading
-        self.name = "standard input" if is_standard_input(path) else str(path)
+        self.name = " + ".join(map(name_of, self.paths))
         self.source = Source((), "", "")
-        """What the reader found. It is empty until iteration begins."""
+        """What the reader found in the first file. It is empty until iteration begins."""
+
+    @property
+    def short_name(self) -> str:
+        """The name without folders, which are private and have no place in a model card."""
+        return " + ".join(Path(name_of(path)).name for path in self.paths)
 
     def remembering(self, names: Names | None, multi_label: bool) -> "InputTable":
         """Return this table, set to be read as a model's training file was. Options that the user gave still win.
@@ -71,7 +79,7 @@ class InputTable:
             raise ValueError(f"--label-separator is {separator!r}, but the model has one label a row; leave it out")
         columns = replace(self.columns, remembered=names)
         reading = replace(self.reading, multi_label=multi_label, label_separator=separator or None)
-        return InputTable(self.path, columns, reading)
+        return InputTable(self.paths, columns, reading)
 
     @property
     def to_remember(self) -> Mapping[str, list[str]]:
@@ -82,9 +90,65 @@ class InputTable:
         return names
 
     def __iter__(self) -> Iterator[Row]:
+        if len(self.paths) > 1:
+            yield from self._rows_of_several()
+            return
         with open_source(self.path, self.columns, self.reading, self.name) as source:
             self.source = source
             yield from checked_rows(source, self.name, self.columns.needs_labels, self.reading)
+
+    def _rows_of_several(self) -> Iterator[Row]:
+        """Yield the rows with their `raw` cells by name, since each file may have its own columns and types."""
+        columns = self.columns
+        reading = self.reading
+        for path in self.paths:
+            name = name_of(path)
+            with open_source(path, columns, reading, name) as source:
+                header = distinct_names(source.header)
+                if path == self.path:
+                    self.source = source._replace(header=header, types={})
+                    columns = replace(columns, remembered=columns.remembered or source.names)
+                for row in checked_rows(source, name, columns.needs_labels, reading):
+                    if isinstance(row.label, list):
+                        reading = replace(reading, multi_label=True)
+                    if columns.others:
+                        row = row._replace(raw=_cells_by_name(row.raw, header, path))
+                    yield row
+
+
+def name_of(path: Path) -> str:
+    """Return what messages call a file."""
+    return "standard input" if is_standard_input(path) else str(path)
+
+
+def distinct_names(header: Sequence[str]) -> list[str]:
+    """Give a column with no name or a repeated one its position, as in `column_1` or `note_8`."""
+    names = []
+    for index, name in enumerate(header):
+        if not name or name in header[:index]:
+            name = f"{name or 'column'}_{index + 1}"
+            while name in header:
+                name = f"input_{name}"
+        names.append(name)
+    return names
+
+
+def _check_read_together(paths: list[Path]) -> None:
+    resolved = [path.resolve() for path in paths]
+    for index, path in enumerate(paths):
+        if resolved[index] in resolved[:index]:
+            raise ValueError(f"{name_of(path)} is given twice, which would repeat its rows; give it once")
+        if path.is_dir() != paths[0].is_dir():
+            raise ValueError(f"{paths[0]} and {path} cannot be read together; give only files, or only folders")
+
+
+def _cells_by_name(raw: RawRow, header: list[str], path: Path) -> dict[str, object]:
+    if isinstance(raw, dict):
+        return raw
+    if header == [IMAGE_COLUMN] and raw and path.is_dir():  # Two folders may each have an image of this name.
+        return {IMAGE_COLUMN: f"{path.as_posix()}/{raw[0]}"}
+    cells = (cell.shown if isinstance(cell, Fault) else cell for cell in raw)
+    return dict(zip(header, cells, strict=False))
 
 
 def checked_rows(source: Source, name: str, is_labelled: bool, reading: Reading) -> Iterator[Row]:

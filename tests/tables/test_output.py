@@ -1,9 +1,13 @@
 """The writers, with a plain function in place of a model. tests/cli/test_predict.py covers each format's cells."""
 
 import csv
+import datetime
 import json
 
 import numpy as np
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from hf_mixradix.tables.columns import Columns
@@ -74,3 +78,35 @@ for module in pkgutil.walk_packages(tables.__path__, "hf_mixradix.tables."):
 print("hf_mixradix.tables.writers.parquet" in sys.modules, "torch" in sys.modules)
 """
     assert run_python("-c", script).stdout.split() == ["True", "False"]
+
+
+def write(sources, output):
+    table = InputTable(sources, Columns({"text": None}, others=True))
+    write_predictions(InputBatches(table, batch_size=1), predict, COLUMNS, output)
+    return output
+
+
+@pytest.mark.parametrize("cells", [[2**60 + 1, 0.5], [0.5, 2**60 + 1], [[2**60 + 1], [0.5]]])
+def test_parquet_has_text_where_no_number_holds_every_block(tmp_path, cells):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": "chef", "id": cell} for cell in cells]))
+    output = write(tmp_path / "a.json", tmp_path / "out.parquet")
+    assert pq.read_table(output)["id"].to_pylist() == list(map(str, cells))
+
+
+def test_xlsx_has_text_for_a_moment_that_it_would_round(tmp_path):
+    noon = datetime.datetime(2020, 1, 2, 12)
+    pq.write_table(pa.table({"until": [datetime.datetime.max, noon], "text": ["a", "b"]}), tmp_path / "a.parquet")
+    sheet = openpyxl.load_workbook(write(tmp_path / "a.parquet", tmp_path / "out.xlsx")).active
+    assert [sheet["A2"].value, sheet["A3"].value] == ["9999-12-31 23:59:59.999999", noon]
+
+
+def test_the_columns_of_several_files_are_matched_by_name(tmp_path):
+    pq.write_table(pa.table({"id": [1], "text": ["chef"]}), tmp_path / "a.parquet")
+    (tmp_path / "b.csv").write_text("text,note,id,note\npilot,x,b7,y\n")
+    output = write([tmp_path / "a.parquet", tmp_path / "b.csv"], tmp_path / "out.parquet")
+    assert pq.read_table(output).drop(["decision", "predictions"]).to_pydict() == {
+        "id": ["1", "b7"],
+        "note": [None, "x"],
+        "note_4": [None, "y"],
+        "text": ["chef", "pilot"],
+    }

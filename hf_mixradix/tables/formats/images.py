@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...messages import say
 from ..columns import Columns
 from .source import Fault, Record, Source
 
+IMAGE_COLUMN = "image"
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 
 
@@ -21,19 +23,29 @@ def read_images(folder: Path, columns: Columns) -> Source:
     numbered = enumerate(itertools.chain([first], paths), 1)
     records = (_record(number, path, folder, columns.needs_labels) for number, path in numbered)
     description = "images, with labels from their folders" if columns.needs_labels else "images"
-    return Source(records, "image", description, header=["image"])
+    return Source(records, "image", description, header=[IMAGE_COLUMN])
 
 
 def _find_images(folder: Path) -> Iterator[Path]:
     """Yield the images at any depth, in order of name. Hidden files, such as the `._` copies of macOS, are skipped."""
-    for parent, subfolders, files in os.walk(folder, followlinks=True):
+    other_files = []
+    # By default, `os.walk` leaves out a folder that it cannot list.
+    for parent, subfolders, files in os.walk(folder, onerror=_raise, followlinks=True):
         if _links_to_ancestor(Path(parent), folder):
             subfolders.clear()
             continue
         subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
-        for name in sorted(files):
-            if name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith("."):
+        for name in sorted(name for name in files if not name.startswith(".")):
+            if name.lower().endswith(IMAGE_SUFFIXES):
                 yield Path(parent, name)
+            else:
+                other_files.append(Path(parent, name))
+    if other_files:
+        say(f"Passed over {len(other_files):,} file(s) with no image's suffix, such as {other_files[0]}.")
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 def _links_to_ancestor(path: Path, root: Path) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...messages import say
 from ..formats.source import Fault, RawRow, Source
+from ..reading import distinct_names
 from .block import ABSENT
 
 if TYPE_CHECKING:
@@ -20,13 +21,13 @@ class InputColumns:
     """
 
     def __init__(self, source: Source, reserved: Collection[str]) -> None:
-        self._header = source.header
-        self._taken = {*reserved, *source.header}
+        self._header = distinct_names(source.header)
+        self._taken = {*reserved, *self._header}
         self._reserved = set(reserved)
         if source.names.get("text") == ["text"]:  # That column is the output's own `text`, so the two do not clash.
             self._reserved.discard("text")
         self._output_names: dict[str, str] = {}
-        self._names_by_position = [self._name_at(index) for index in range(len(source.header))]
+        self._names_by_position = [self._output_name(name) for name in self._header]
         self.arrow_types: dict[str, pa.DataType] = {
             output_name: source.types[name] for name, output_name in self._output_names.items() if name in source.types
         }
@@ -50,14 +51,6 @@ class InputColumns:
         for name, header_and_cells in zip(self._names_by_position, transposed, strict=False):
             columns[name] = [cell.shown if isinstance(cell, Fault) else cell for cell in header_and_cells[1:]]
         return columns
-
-    def _name_at(self, index: int) -> str:
-        name = self._header[index]
-        if not name:
-            return self._claim(f"column_{index + 1}")
-        if name in self._header[:index]:
-            return self._claim(f"{name}_{index + 1}")
-        return self._output_name(name)
 
     def _output_name(self, name: str) -> str:
         if name in self._output_names:
