@@ -9,22 +9,22 @@ import click
 
 from .. import __version__
 from ..heads.digit_sizes import MAX_LOSS
+from ..messages import warn
 from ..recipe.options import FitOptions
 from ..tables.columns import Columns
 from ..tables.files import check_free, check_output
 from ..tables.formats.source import Reading
-from ..tables.label_file import read_label_file
 from ..tables.reading import InputTable
+from .code_book import CodeBookFiles, code_book_options
 from .group import CommandGroup
 from .options import (
     FRACTION,
-    INPUT,
     INPUT_FILE,
     INPUT_HELP,
     OUTPUT_FILE,
     OUTPUT_FOLDER,
     POSITIVE,
-    code_book_options,
+    files_option,
     fit_options,
     output_dir_option,
     overwrite_option,
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 OUTPUT_SUFFIXES = (".jsonl", ".csv", ".parquet", ".xlsx")
 LISTED_SUFFIXES = f"{', '.join(OUTPUT_SUFFIXES[:-1])} or {OUTPUT_SUFFIXES[-1]}"
+
+Paths = tuple[Path, ...]
 
 
 def run() -> None:
@@ -53,8 +55,8 @@ def _load_predictor(source: str) -> "Predictor":
         return Predictor(source)
 
 
-def _optional_table(file: Path | None, columns: Columns, reading: Reading) -> InputTable | None:
-    return InputTable(file, columns, reading) if file else None
+def _optional_table(files: Paths, columns: Columns, reading: Reading) -> InputTable | None:
+    return InputTable(files, columns, reading) if files else None
 
 
 @click.group(cls=CommandGroup, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -75,8 +77,8 @@ def plan(num_labels: int, hidden_size: int) -> None:
 
 
 @main.command()
-@click.option("--train-file", type=INPUT, help=INPUT_HELP)
-@click.option("--validation-file", type=INPUT, help="The default is a part of the training rows.")
+@files_option("train", INPUT_HELP)
+@files_option("validation", "The default is a part of the training rows.")
 @click.option("--dataset", help="A data set on the Hub, in place of files.")
 @table_options(labelled=True)
 @code_book_options
@@ -87,13 +89,12 @@ def plan(num_labels: int, hidden_size: int) -> None:
 @click.option("--push-to-hub", metavar="USER/NAME", help="Upload the trained model to this repository.")
 @click.option("--private", is_flag=True, help="Make a new repository private, whatever its owner's default.")
 def train(
-    train_file: Path | None,
-    validation_file: Path | None,
+    train_files: Paths,
+    validation_files: Paths,
     dataset: str | None,
     columns: Columns,
     reading: Reading,
-    label_file: Path | None,
-    label_sheet: str | None,
+    code_book: CodeBookFiles | None,
     output_dir: Path,
     options: FitOptions,
     resume: bool,
@@ -102,11 +103,12 @@ def train(
     private: bool,
 ) -> None:
     """Train a classifier of texts or images."""
-    if (train_file and dataset) or not (train_file or dataset or label_file):
+    if (train_files and dataset) or not (train_files or dataset or code_book):
         raise click.UsageError("give either --train-file or --dataset, or only a --label-file")
+    if private and not push_to_hub:
+        warn("--private is not used, as there is no --push-to-hub.")
     check_free(output_dir, overwrite or resume, " or --resume")
-    code_book = read_label_file(label_file, reading.encoding, label_sheet) if label_file else None
-    files = TrainingSources(train_file, validation_file, dataset, code_book, columns, reading).read(options.seed)
+    files = TrainingSources(train_files, validation_files, dataset, code_book, columns, reading).read(options.seed)
     with loading():
         from .train import train_and_save
 
@@ -117,8 +119,8 @@ def train(
 
 @main.command()
 @click.argument("model")
-@click.option("--train-file", type=INPUT, help=f"Corrected rows, and those of new codes. {INPUT_HELP}")
-@click.option("--validation-file", type=INPUT, help="A fair sample of other rows, for new thresholds.")
+@files_option("train", f"Corrected rows, and those of new codes. {INPUT_HELP}")
+@files_option("validation", "A fair sample of other rows, for new thresholds.")
 @table_options(labelled=True)
 @code_book_options
 @click.option("--retire", metavar="LABEL", multiple=True, help="Never predict this label again. It can be repeated.")
@@ -126,32 +128,31 @@ def train(
 @overwrite_option
 def update(
     model: str,
-    train_file: Path | None,
-    validation_file: Path | None,
+    train_files: Paths,
+    validation_files: Paths,
     columns: Columns,
     reading: Reading,
-    label_file: Path | None,
-    label_sheet: str | None,
+    code_book: CodeBookFiles | None,
     retire: tuple[str, ...],
     output_dir: Path,
     overwrite: bool,
 ) -> None:
     """Teach MODEL corrections, new codes and retired ones, without its training file."""
-    if not (train_file or validation_file or label_file or retire):
+    if not (train_files or validation_files or code_book or retire):
         raise click.UsageError("give --train-file, --label-file, --retire or --validation-file")
     check_free(output_dir, overwrite)
-    code_book = read_label_file(label_file, reading.encoding, label_sheet) if label_file else None
-    corrections = _optional_table(train_file, columns, reading)
-    validation = _optional_table(validation_file, columns, reading)
+    corrections = _optional_table(train_files, columns, reading)
+    validation = _optional_table(validation_files, columns, reading)
     predictor = _load_predictor(model)
+    label_file = code_book.read(predictor.model.config.label2id.keys()) if code_book else None
     from .update import update_and_save
 
-    click.echo(update_and_save(predictor, corrections, validation, code_book, retire, output_dir))
+    click.echo(update_and_save(predictor, corrections, validation, label_file, retire, output_dir))
 
 
 @main.command()
 @click.argument("model")
-@click.option("--validation-file", type=INPUT, help="A fair sample of unseen rows, for the size and new thresholds.")
+@files_option("validation", "A fair sample of unseen rows, for the size and new thresholds.")
 @table_options(labelled=True)
 @click.option(
     "--max-loss",
@@ -163,7 +164,7 @@ def update(
 @overwrite_option
 def compress(
     model: str,
-    validation_file: Path | None,
+    validation_files: Paths,
     columns: Columns,
     reading: Reading,
     max_loss: float | None,
@@ -172,10 +173,10 @@ def compress(
     overwrite: bool,
 ) -> None:
     """Write MODEL's label rows and n-grams as digits, in a fraction of the bytes."""
-    if max_loss and (bits or not validation_file):
+    if max_loss and (bits or not validation_files):
         raise click.UsageError("--max-loss chooses the size on a --validation-file, so give one, and no --bits")
     check_free(output_dir, overwrite)
-    validation = _optional_table(validation_file, columns, reading)
+    validation = _optional_table(validation_files, columns, reading)
     predictor = _load_predictor(model)
     from .compress import compress_and_save
 
@@ -184,25 +185,25 @@ def compress(
 
 @main.command()
 @click.argument("model")
-@click.option("--input-file", type=INPUT, required=True, help=INPUT_HELP)
+@files_option("input", INPUT_HELP, required=True)
 @table_options(labelled=True)
 @click.option("--report", type=OUTPUT_FILE, help="Write a self-contained HTML page here.")
 @overwrite_option
 def evaluate(
-    model: str, input_file: Path, columns: Columns, reading: Reading, report: Path | None, overwrite: bool
+    model: str, input_files: Paths, columns: Columns, reading: Reading, report: Path | None, overwrite: bool
 ) -> None:
     """Print MODEL's accuracy on a labelled file, as JSON."""
-    check_output(report, input_file, overwrite)
+    check_output(report, input_files, overwrite)
     predictor = _load_predictor(model)
     from .evaluate import evaluate_file
 
-    metrics = evaluate_file(predictor, InputTable(input_file, columns, reading), report)
+    metrics = evaluate_file(predictor, InputTable(input_files, columns, reading), report)
     click.echo(json.dumps(metrics, indent=1))
 
 
 @main.command()
 @click.argument("model")
-@click.option("--input-file", type=INPUT, required=True, help=INPUT_HELP)
+@files_option("input", INPUT_HELP, required=True)
 @click.option(
     "--output-file", type=OUTPUT_FILE, help=f"A {LISTED_SUFFIXES} file. The default is JSON Lines on standard output."
 )
@@ -215,7 +216,7 @@ def evaluate(
 @overwrite_option
 def predict(
     model: str,
-    input_file: Path,
+    input_files: Paths,
     output_file: Path | None,
     columns: Columns,
     reading: Reading,
@@ -225,7 +226,7 @@ def predict(
     overwrite: bool,
 ) -> None:
     """Write MODEL's best labels beside each row of a file, in order."""
-    check_output(output_file, input_file, overwrite)
+    check_output(output_file, input_files, overwrite)
     if back_off and precision is None:
         raise click.UsageError("--back-off changes only decisions, so give --precision too")
     if output_file and output_file.suffix.lower() not in OUTPUT_SUFFIXES:
@@ -233,14 +234,14 @@ def predict(
     predictor = _load_predictor(model)
     from .predict import predict_file
 
-    table = InputTable(input_file, dataclasses.replace(columns, others=True), reading)
+    table = InputTable(input_files, dataclasses.replace(columns, others=True), reading)
     predict_file(predictor, table, output_file, top_k, precision, back_off)
 
 
 @main.command()
 @click.argument("model")
 @output_dir_option
-@click.option("--calibration-file", type=INPUT_FILE, help="Usual input texts. A language model can do without.")
+@files_option("calibration", "Usual input texts. A language model can do without.", path_type=INPUT_FILE)
 @table_options(labelled=False)
 @click.option(
     "--agreement", type=click.FloatRange(0, 1, min_open=True), default=0.995, help="With the original's top label."
@@ -249,7 +250,7 @@ def predict(
 def convert(
     model: str,
     output_dir: Path,
-    calibration_file: Path | None,
+    calibration_files: Paths,
     columns: Columns,
     reading: Reading,
     agreement: float,
@@ -258,8 +259,8 @@ def convert(
     """Convert MODEL, a trained flat text classifier or causal language model."""
     check_free(output_dir, overwrite)
     texts = None
-    if calibration_file:
-        texts = [row.text for row in InputTable(calibration_file, columns, reading) if row.text.strip()]
+    if calibration_files:
+        texts = [row.text for row in InputTable(calibration_files, columns, reading) if row.text.strip()]
     from ..recipe.deploying import convert_saved_model
     from .predictor import quiet_libraries
 

@@ -21,7 +21,7 @@ OUTPUT_FOLDER = click.Path(file_okay=False, path_type=Path)
 POSITIVE = click.IntRange(min=1)
 FRACTION = click.FloatRange(0, 1, min_open=True, max_open=True)
 
-INPUT_HELP = "A table or a text file (see --format), - for standard input, or a folder of images."
+INPUT_HELP = "A table or a text file (see --format), - for standard input, or a folder of images. It can be repeated."
 COLUMN_HELP = "A name, or a number from 1 if there is no header. The default is found by its name."
 TAB_SPELLINGS = ("tab", r"\t")
 
@@ -32,14 +32,21 @@ overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what 
 output_dir_option = click.option("--output-dir", type=OUTPUT_FOLDER, required=True)
 
 
-def _with_options(command: Command, options: Sequence[Decorator]) -> Command:
+def files_option(name: str, help: str, required: bool = False, path_type: click.Path = INPUT) -> Decorator:
+    """Add `--NAME-file`, which can be repeated, and hand its paths to the command as `NAME_files`."""
+    return click.option(f"--{name}-file", f"{name}_files", type=path_type, multiple=True, required=required, help=help)
+
+
+def with_options(command: Command, options: Sequence[Decorator]) -> Command:
     """Decorate a command so that its help lists the options in this order."""
     for option in reversed(options):
         command = option(command)
     return command
 
 
-def _encoding(_context: click.Context, _option: click.Parameter, name: str) -> str:
+def parse_encoding(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
+    if name is None:
+        return None
     try:
         "".encode(name)
     except LookupError:
@@ -47,7 +54,7 @@ def _encoding(_context: click.Context, _option: click.Parameter, name: str) -> s
     return name
 
 
-def _delimiter(_context: click.Context, _option: click.Parameter, mark: str | None) -> str | None:
+def parse_delimiter(_context: click.Context, _option: click.Parameter, mark: str | None) -> str | None:
     if mark in TAB_SPELLINGS:
         return "\t"
     if mark is not None and (len(mark) != 1 or mark in '"\r\n'):
@@ -71,10 +78,10 @@ _LABEL_OPTIONS = [
 ]
 _FORMAT_OPTIONS = [
     click.option("--format", type=click.Choice(FORMATS), help="The default follows the file's name or first lines."),
-    click.option("--encoding", default=Reading.encoding, callback=_encoding, help="Such as cp1252 or utf-16."),
+    click.option("--encoding", default=Reading.encoding, callback=parse_encoding, help="Such as cp1252 or utf-16."),
     click.option("--sheet", help="Of a workbook that has several tables."),
     click.option("--header-row", type=click.IntRange(min=0), help="The header's line or row, or 0 for none."),
-    click.option("--delimiter", callback=_delimiter, help="Between cells: a character, or tab."),
+    click.option("--delimiter", callback=parse_delimiter, help="Between cells: a character, or tab."),
     click.option("--quotes/--no-quotes", default=None, help="Whether quotation marks enclose cells."),
     click.option("--skip-bad-rows", is_flag=True, help="List the rows that cannot be used, and go on."),
 ]
@@ -97,19 +104,9 @@ def table_options(labelled: bool) -> Decorator:
             command(columns=Columns(asked), reading=reading, **flags)
 
         label_options = _LABEL_OPTIONS if labelled else []
-        return _with_options(with_table_options, [*_TEXT_OPTIONS, *label_options, *_FORMAT_OPTIONS])
+        return with_options(with_table_options, [*_TEXT_OPTIONS, *label_options, *_FORMAT_OPTIONS])
 
     return decorate
-
-
-def code_book_options(command: Command) -> Command:
-    options = [
-        click.option(
-            "--label-file", type=INPUT_FILE, help="A code book, with the columns label, text and maybe parent."
-        ),
-        click.option("--label-sheet", help="The code book's, in a workbook that has several tables."),
-    ]
-    return _with_options(command, options)
 
 
 def fit_options(command: Command) -> Command:
@@ -124,7 +121,7 @@ def fit_options(command: Command) -> Command:
             raise click.UsageError(str(error)) from error
         command(options=options, **flags)
 
-    return _with_options(with_fit_options, [_fit_flag(name, spec) for name, spec in OPTION_SPECS.items()])
+    return with_options(with_fit_options, [_fit_flag(name, spec) for name, spec in OPTION_SPECS.items()])
 
 
 def _fit_flag(name: str, spec: OptionSpec) -> Decorator:

@@ -1,7 +1,6 @@
 """Loading a model for a command, and reading a table for it."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import transformers
 
@@ -45,8 +44,7 @@ def examples_for(predictor: Predictor, table: InputTable | None) -> Examples:
 
 
 def file_name(table: InputTable | None) -> str:
-    """Return the table's name without its folder, which is private and has no place in a model card."""
-    return "" if table is None else Path(table.name).name
+    return "" if table is None else table.short_name
 
 
 def check_texts(predictor: Predictor, texts: Sequence[str]) -> None:

@@ -1,6 +1,6 @@
 """Reading what `train` is given. Nothing here needs torch, so a fault in a file is reported at once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,9 +10,9 @@ from ..tables.columns import Columns
 from ..tables.examples import Examples
 from ..tables.formats.arrow import read_split
 from ..tables.formats.source import Reading
-from ..tables.label_file import LabelFile
 from ..tables.label_lists import check_single_labels
 from ..tables.reading import InputTable, checked_rows
+from .code_book import CodeBookFiles
 
 if TYPE_CHECKING:
     from datasets import DatasetDict
@@ -41,10 +41,10 @@ class _Splits(NamedTuple):
 class TrainingSources:
     """The flags of `train` that say what to read, and how."""
 
-    train_file: Path | None
-    validation_file: Path | None
+    train_files: Sequence[Path]
+    validation_files: Sequence[Path]
     dataset: str | None
-    code_book: LabelFile | None
+    code_book: CodeBookFiles | None
     columns: Columns
     reading: Reading
 
@@ -55,32 +55,31 @@ class TrainingSources:
 
     def _read_and_split(self, seed: int) -> TrainingFiles:
         splits = self._read_dataset(self.dataset) if self.dataset else self._read_train_file()
-        self._check_labels(splits.train)
-        if self.validation_file is not None:
-            table = InputTable(self.validation_file, self.columns, self.reading)
+        labels = splits.train.counts().keys()
+        label_file = self.code_book.read(labels) if self.code_book else None
+        if label_file:
+            label_file.check_has(labels, "the training rows")
+        elif self.reading.multi_label is None and not splits.train.multi_label and not splits.train.are_images:
+            check_single_labels(labels)
+        if self.validation_files:
+            table = InputTable(self.validation_files, self.columns, self.reading)
             validation = Examples.read(table.remembering(splits.columns, splits.train.multi_label))
-            splits = splits._replace(validation=validation, validation_name=Path(table.name).name)
+            splits = splits._replace(validation=validation, validation_name=table.short_name)
         data = training_data(
             splits.train,
             seed,
             splits.validation,
             splits.validation_name,
-            label_texts=self.code_book.texts if self.code_book else None,
-            label_parents=self.code_book.parents if self.code_book else None,
+            label_texts=label_file.texts if label_file else None,
+            label_parents=label_file.parents if label_file else None,
         )
         origin = splits.validation_name or f"rows held out from {self.dataset or 'the training file'}"
         return TrainingFiles(data, splits.columns, origin)
 
-    def _check_labels(self, train: Examples) -> None:
-        if self.code_book:
-            self.code_book.check_has(train.counts().keys(), "the training rows")
-        elif self.reading.multi_label is None and not train.multi_label and not train.are_images:
-            check_single_labels(train.counts().keys())
-
     def _read_train_file(self) -> _Splits:
-        if self.train_file is None:
+        if not self.train_files:
             return _Splits(Examples.of((), multi_label=bool(self.reading.label_separator)), {})
-        table = InputTable(self.train_file, self.columns, self.reading)
+        table = InputTable(self.train_files, self.columns, self.reading)
         train = Examples.read(table)
         return _Splits(train, table.to_remember)
 
@@ -91,7 +90,7 @@ class TrainingSources:
         if "train" not in dataset:
             raise ValueError(f"{name} has the splits {', '.join(dataset)}, but none called train")
         train, columns = self._read_split(dataset, "train", self.reading)
-        if "validation" not in dataset or self.validation_file:
+        if "validation" not in dataset or self.validation_files:
             return _Splits(train, columns)
         validation, _ = self._read_split(dataset, "validation", replace(self.reading, multi_label=train.multi_label))
         return _Splits(train, columns, validation, f"the validation split of {name}")

@@ -86,6 +86,14 @@ class Columns:
         """Return how many of the two roles would have a column if `row` were the header."""
         return len([role for role in USUAL_NAMES if self.candidates(role, row, guess)])
 
+    def is_header(self, row: list[str], rows_below: list[list[str]]) -> bool | None:
+        """Whether the likeliest header is one, or None if that cannot be told. Examples need one, or column numbers."""
+        return True
+
+    def is_list(self, lines: list[str]) -> bool:
+        """Whether a text file's first filled lines are surely no table, but one entry each."""
+        return False
+
     def find(self, header: Sequence[str], where: str, advice: str = "") -> dict[str, list[int]]:
         """Return the column indices of each role that was asked for, or raise if they are missing or ambiguous.
 
@@ -141,7 +149,7 @@ class _ColumnChooser:
         self.named = [index for index, name in enumerate(header) if name.strip()]
 
     def by_name_or_number(self, role: str, name: str) -> int:
-        matches = _match(name, self.header)
+        matches = match_name(name, self.header)
         if not matches and name.isdecimal() and 1 <= int(name) <= len(self.header):
             return int(name) - 1
         return self.only(role, matches, name)
@@ -179,7 +187,7 @@ def _names_for(names: Names | None, role: str) -> list[str]:
     return [entry] if isinstance(entry, str) else list(entry)
 
 
-def _match(name: str, header: Sequence[str]) -> list[int]:
+def match_name(name: str, header: Sequence[str]) -> list[int]:
     """Return the indices of the columns with exactly this name or, if there are none, with the same folded name."""
     exact = [index for index, cell in enumerate(header) if cell == name]
     if exact:
@@ -190,7 +198,7 @@ def _match(name: str, header: Sequence[str]) -> list[int]:
 
 def _match_all(names: Sequence[str], header: Sequence[str]) -> list[list[int]]:
     """Return each name's matches, or nothing if any name has none."""
-    matches = [_match(name, header) for name in names]
+    matches = [match_name(name, header) for name in names]
     return matches if all(matches) else []
 
 

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import TextIO
@@ -23,11 +23,11 @@ def check_free(path: Path, overwrite: bool, way_out: str = "") -> None:
         raise ValueError(f"{path} is already in use; choose another, or pass --overwrite{way_out}")
 
 
-def check_output(output: Path | None, source: Path, overwrite: bool) -> None:
-    """Refuse an output path that is in use, and, even with `overwrite`, one that is the input file."""
+def check_output(output: Path | None, sources: Iterable[Path], overwrite: bool) -> None:
+    """Refuse an output path that is in use, and, even with `overwrite`, one that is an input file."""
     if output is None:
         return
-    if output.exists() and source.exists() and output.samefile(source):
+    if output.exists() and any(source.exists() and output.samefile(source) for source in sources):
         raise ValueError(f"{output} is the input file, which would be lost; choose another output")
     check_free(output, overwrite)
 

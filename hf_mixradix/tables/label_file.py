@@ -1,19 +1,35 @@
-"""Reading a code book (`--label-file`): a table with each code's text and, optionally, its parent."""
+"""Reading a code book (`--label-file`) as its owner publishes it: each code's text and, if it has one, its parent."""
 
+import contextlib
+import itertools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ..codes.taxonomy import circle
 from ..messages import say
-from .columns import Columns, fold_name
-from .formats.source import Fault, Reading
-from .reading import InputTable, Row, as_text, plain_label
+from .book_columns import (
+    NO_PARENT,
+    BookColumns,
+    BookOptions,
+    Cells,
+    ChosenColumns,
+    choose_columns,
+    id_columns,
+)
+from .book_table import BookTable
+from .columns import SHOWN_COLUMNS
+from .formats.detect import open_source
+from .formats.header import NO_HEADER_ADVICE
+from .formats.source import Reading
+from .hierarchy import Parents, parents_from_codes, parents_from_levels, parents_from_paths
+from .reading import checked_rows, name_of
 
-PARENT_COLUMN_NAMES = ("parent", "parent code", "parent label", "parent id")
 SHOWN_LABELS = 5
 """An error message lists at most this many."""
+_READING_FLAG = re.compile(r"--(?=format|encoding|header-row|delimiter|quotes|no-quotes|skip-bad-rows)")
 
 
 class LabelFile(NamedTuple):
@@ -36,73 +52,195 @@ class LabelFile(NamedTuple):
         missing = sorted(label for label in labels if label not in self.texts)
         if missing:
             shown = ", ".join(map(repr, missing[:SHOWN_LABELS]))
+            advice = "if a cell holds several labels, pass --label-separator"
+            if len(missing) > len(labels) / 2:
+                advice += ". If another column has the codes, pass --label-file-code-column"
+                if all(label.isdecimal() for label in missing):
+                    advice += "; if labels are the numbers of its rows, pass --label-file-number-from 0, or 1"
             raise ValueError(
                 f"{self.name} lacks {len(missing):,} label(s) of {where}, such as {shown}; "
-                f"its own are spelt like {min(self.texts)!r}. Add them to it or mend the rows; "
-                "if a cell holds several labels, pass --label-separator"
+                f"its own are spelt like {min(self.texts)!r}. Add them to it or mend the rows; {advice}"
             )
 
 
-def read_label_file(path: Path, encoding: str = "utf-8", sheet: str | None = None) -> LabelFile:
-    """Read a label file of any table format, and check that its codes are distinct and form a hierarchy."""
-    columns = Columns({"text": None, "label": None}, others=True)
-    table = InputTable(path, columns, Reading(encoding=encoding, sheet=sheet, multi_label=False))
-    try:
-        rows = list(table)
-    except ValueError as error:
-        raise ValueError(_reword_for_label_file(str(error))) from error
-    if not rows:
-        raise ValueError(f"--label-file {table.name} has no codes")
+class _Entry(NamedTuple):
+    """One row of a code book."""
 
-    label_file = _collect_codes(rows, table)
+    code: str
+    text: str
+    ancestors: list[str]
+    """Those that the row itself names, from the top."""
+    level: str
+    place: str
+    """Its file, for messages."""
+    unit: str
+    number: int
+
+
+def read_label_file(
+    paths: Sequence[Path],
+    reading: Reading = Reading(),  # noqa: B008
+    options: BookOptions = BookOptions(),  # noqa: B008
+    labels: Collection[str] = (),
+) -> LabelFile:
+    """Read a code book of any table format, and check that its codes are distinct and form a hierarchy.
+
+    Args:
+        paths: Its parts, such as a file for each level.
+        labels: Those of the examples or of the model. They help to tell which column holds the codes.
+    """
+    name = " + ".join(map(name_of, paths))
+    entries: list[_Entry] = []
+    for path in paths:
+        entries += _read_entries(path, reading, options, labels, len(entries))
+    if not entries:
+        raise ValueError(f"--label-file {name} has no codes")
+
+    by_code = _by_code(entries)
+    parents, origin = _find_parents(by_code, options.hierarchy, labels, name)
+    label_file = LabelFile(name, {code: entry.text for code, entry in by_code.items()}, parents)
     _check_no_cycle(label_file)
     _check_parents_kept_their_zeros(label_file)
 
-    if label_file.parents:
+    if parents:
         num_groups = len(label_file.texts) - len(label_file.leaves)
-        say(f"{len(label_file.parents):,} of its codes have a parent, and {num_groups:,} are one.")
+        say(f"{len(parents):,} of its codes have a parent, and {num_groups:,} are one.{origin}")
     else:
-        say("None of its codes has a parent.")
+        say(f"None of its codes has a parent.{origin}")
     return label_file
 
 
-def _reword_for_label_file(message: str) -> str:
-    """Replace a reader's advice about flags that apply only to the file of examples."""
-    message = message.replace("--sheet", "--label-sheet")
-    message = message.replace(", or pass --skip-bad-rows", "")
-    problem, column_advice, _ = message.partition("; name it with --")
-    if column_advice:
-        return f"{problem}; a --label-file has the columns label, text and optionally parent"
-    return message
+def _read_entries(
+    path: Path, reading: Reading, options: BookOptions, labels: Collection[str], num_earlier: int
+) -> list[_Entry]:
+    name = name_of(path)
+    columns = BookColumns({"text": options.text_column, "label": options.code_column}, others=True, labels=labels)
+    with _naming_label_file_flags():
+        with open_source(path, columns, reading, name) as source:
+            table = BookTable(source, name, is_numbered=options.number_from is not None)
+        if not table.numbers and not table.faults:
+            return []
+        chosen = choose_columns(table.cells, options, labels, name) if table.numbers else ChosenColumns([], [], [], [])
+        if options.number_from is None:
+            lineages = [list(filter(None, row)) for row in table.select(chosen.label)]
+        else:
+            first = options.number_from + num_earlier
+            lineages = [[str(first + index)] for index in table.positions()]
+            details = filter(None, [source.description, f"label from the row's number, starting at {first}"])
+            source = source._replace(description=", ".join(details))
+        codes = [lineage[-1] if lineage else "" for lineage in lineages]
+        source = source._replace(records=table.records(chosen, codes), names=_names_by_role(chosen))
+        rows = list(checked_rows(source, name, True, replace(reading, multi_label=False)))
 
+    read = set(itertools.chain.from_iterable(chosen))
+    unread = [column for column, cells in table.cells.items() if any(cells) and column not in read]
+    if unread:
+        say(f"Its other columns are not read: {', '.join(map(repr, unread[:SHOWN_COLUMNS]))}.")
+    parents = _parent_cells(table.cells, chosen, codes)
+    levels = table.cells[chosen.level[0]] if chosen.level else [""] * len(codes)
+    positions = {number: index for index, number in enumerate(table.numbers)}
 
-def _collect_codes(rows: Iterable[Row], table: InputTable) -> LabelFile:
-    texts: dict[str, str] = {}
-    parents: dict[str, str] = {}
-    row_numbers: dict[str, int] = {}
+    entries = []
     for row in rows:
-        code = str(row.label)
-        if code in row_numbers:
+        index = positions[row.number]
+        ancestors = [parents[index]] if parents[index] else lineages[index][:-1]
+        entries.append(_Entry(codes[index], row.text.strip(), ancestors, levels[index], name, source.unit, row.number))
+    return entries
+
+
+def _names_by_role(chosen: ChosenColumns) -> dict[str, list[str]]:
+    return {role: names for role, names in chosen._asdict().items() if names}
+
+
+@contextlib.contextmanager
+def _naming_label_file_flags() -> Iterator[None]:
+    """Reword a reader's advice, which names the flags for files of examples."""
+    try:
+        yield
+    except ValueError as error:
+        message = str(error).replace(f" and {NO_HEADER_ADVICE}", "").replace("--sheet", "--label-sheet")
+        raise ValueError(_READING_FLAG.sub("--label-file-", message)) from error
+
+
+def _parent_cells(cells: Cells, chosen: ChosenColumns, codes: list[str]) -> list[str]:
+    """Return each row's parent as a code, or "". The column may give it by its id or its text instead."""
+    if not chosen.parent:
+        return [""] * len(codes)
+    known = set(codes)
+    parents = ["" if cell in NO_PARENT and cell not in known else cell for cell in cells[chosen.parent[0]]]
+    named = set(parents) - {""}
+    if not known.issuperset(named):
+        for column in [*id_columns(cells), *chosen.text]:
+            codes_by_cell = dict(zip(cells[column], codes, strict=True))
+            if column not in chosen.parent and len(codes_by_cell) == len(codes) and named <= codes_by_cell.keys():
+                parents = [codes_by_cell[parent] if parent else "" for parent in parents]
+                break
+    return ["" if parent == code else parent for parent, code in zip(parents, codes, strict=True)]
+
+
+def _by_code(entries: list[_Entry]) -> dict[str, _Entry]:
+    """Return the entries by code. Two files may both have one, such as a heading, if they agree on it."""
+    by_code: dict[str, _Entry] = {}
+    for entry in entries:
+        first = by_code.setdefault(entry.code, entry)
+        if first is entry:
+            continue
+        if first.place == entry.place:
             raise ValueError(
-                f"{table.name} has the code {code!r} twice, in {table.source.unit}s {row_numbers[code]} and "
-                f"{row.number}; keep one, with all its text"
+                f"{entry.place} has the code {entry.code!r} twice, in {entry.unit}s {first.number} and {entry.number}; "
+                "keep one, with all its text, or name another column with --label-file-code-column"
             )
-        row_numbers[code] = row.number
-        texts[code] = row.text.strip()
-        parent = _parent_of(row, table)
-        if parent:
-            parents[code] = parent
-    return LabelFile(table.name, texts, parents)
+        if (first.text, first.ancestors) != (entry.text, entry.ancestors):
+            raise ValueError(
+                f"the code {entry.code!r} has one text or parent in {first.place}, {first.unit} {first.number}, and "
+                f"another in {entry.place}, {entry.unit} {entry.number}; keep one"
+            )
+    return by_code
 
 
-def _parent_of(row: Row, table: InputTable) -> str:
-    """Return the code in a row's parent column, or "" if there is none."""
-    named_cells = row.raw.items() if isinstance(row.raw, dict) else zip(table.source.header, row.raw, strict=False)
-    parent_cells = (cell for name, cell in named_cells if fold_name(name) in PARENT_COLUMN_NAMES)
-    parent = as_text(next(parent_cells, None), "parent")
-    if isinstance(parent, Fault):
-        raise ValueError(f"{table.name}, {table.source.unit} {row.number} {parent.problem}")
-    return plain_label(parent)
+def _find_parents(
+    entries: dict[str, _Entry], hierarchy: str | None, labels: Collection[str], name: str
+) -> tuple[Parents, str]:
+    """Return each code's parent, and a sentence on how that was inferred, which may be empty."""
+    if hierarchy == "none":
+        return {}, ""
+    stated: Parents = {}
+    for code, entry in entries.items():
+        stated |= {child: parent for parent, child in itertools.pairwise([*entry.ancestors, code])}
+    if stated:
+        return stated, ""
+
+    way_out = "If every code is a label, pass --label-file-hierarchy none."
+    if hierarchy is None:
+        texts = {code: entry.text for code, entry in entries.items()}
+        from_paths = parents_from_paths({code: code for code in entries}) or parents_from_paths(texts)
+        if from_paths:
+            return from_paths, f" That is read from the paths. {way_out}"
+
+    certain, doubtful, unlikely = parents_from_codes(list(entries))
+    from_levels = parents_from_levels({code: entry.level for code, entry in entries.items()})
+    if hierarchy == "codes":
+        certain |= doubtful | unlikely
+    elif from_levels:
+        return from_levels, f" That is read from the levels. {way_out}"
+    elif doubtful and not _are_mostly_labels(set(doubtful.values()), labels):
+        code, parent = next(iter(doubtful.items()))
+        raise ValueError(
+            f"{name} has no parent column, and {parent!r} could be a heading above {code!r}, or a label beside it. "
+            f"If codes that others start with are headings, pass --label-file-hierarchy codes. {way_out}"
+        )
+
+    if certain:
+        code, parent = next(reversed(certain.items()))
+        return certain, f" That is read from the codes, as {parent!r} is the heading of {code!r}. {way_out}"
+    if doubtful or unlikely:
+        code, parent = next(iter((doubtful | unlikely).items()))
+        return {}, f" If {parent!r} is the heading of {code!r}, pass --label-file-hierarchy codes."
+    return {}, ""
+
+
+def _are_mostly_labels(codes: set[str], labels: Collection[str]) -> bool:
+    return len(codes.intersection(labels)) >= len(codes) / 2
 
 
 def _check_no_cycle(label_file: LabelFile) -> None:

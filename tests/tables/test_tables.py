@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from hf_mixradix.messages import command_line_messages
 from hf_mixradix.tables.columns import Columns
 from hf_mixradix.tables.formats.lines import MAX_LINE
 from hf_mixradix.tables.formats.source import Reading
@@ -298,3 +299,39 @@ def test_gzip_parquet_and_xlsx_are_known_under_any_name(file, tmp_path, monkeypa
 def test_labels_that_look_the_same_are_one(file):
     spellings = ["caf\xe9 1", "cafe\u0301 1", "caf\xe9\u202f1\u200b", "\ufeffcaf\xe9\xa01"]
     assert set(read(file(as_csv([("text", "label"), *(("a", label) for label in spellings)])))) == {("a", "caf\xe9 1")}
+
+
+@pytest.mark.parametrize("between", [", ", ",", "; ", " "])
+def test_a_separator_is_no_part_of_a_fasttext_label(file, between):
+    path = file(f"__label__a{between}__label__b one, two\n__label__a, three\n__label__, four\n", "a.txt")
+    assert read(path) == [("one, two", ["a", "b"]), ("three", ["a"]), ("four", [","])]
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.parquet"])
+def test_an_empty_file_is_called_empty(file, name):
+    with pytest.raises(ValueError, match="is empty"):
+        read(file(b"", name))
+
+
+def test_several_files_each_have_their_own_format_and_header(file, tmp_path):
+    first = file("title,code\na,1\n")
+    second = file('{"code": 2, "description": "unused", "title": "b"}', "b.jsonl")
+    assert read([first, second]) == [("a", "1"), ("b", "2")]
+    with pytest.raises(ValueError, match=r"(?s)c\.csv has 1 bad.*line 2 has no label"):
+        read([first, file("text,label\nc,\n", "c.csv")])
+    with pytest.raises(ValueError, match="given twice"):
+        read([first, second, first])
+    with pytest.raises(ValueError, match="only files, or only folders"):
+        read([first, tmp_path])
+
+
+def test_what_is_not_used_is_named(file, tmp_path, capsys):
+    (tmp_path / "images").mkdir()
+    file(b"", "images/a.heic")
+    with command_line_messages():
+        read(file(CLEAN), sheet="jobs")
+        with pytest.raises(ValueError, match="no images"):
+            read(tmp_path / "images")
+    said = capsys.readouterr().err
+    assert "what you gave for the sheet is not used" in said
+    assert "Passed over 1 file(s) with no image's suffix" in said

@@ -59,7 +59,9 @@ def _default_delimiter(reading: Reading) -> str:
 def _detect_delimiter(lines: list[str], columns: Columns, reading: Reading, name: str) -> str:
     """Return the delimiter that gives the best header or, if there are no names to go by, rows of equal width."""
     if reading.header_row != 0 and not columns.by_number:
-        return guess_header(lines, columns, reading).delimiter
+        header = guess_header(lines, columns, reading)
+        if columns.count_roles(header.cells) > 0:
+            return header.delimiter
 
     candidates = [delimiter for delimiter in DELIMITERS if _splits_evenly(lines, delimiter, reading.quotes)]
     if not candidates:

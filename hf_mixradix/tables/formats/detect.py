@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+from ...messages import say
 from ..columns import Columns
 from .arrow import read_parquet
 from .delimited import HeaderGuess, guess_header, read_delimited
@@ -32,6 +33,12 @@ FORMATS_BY_SUFFIX = {
 }
 MAGIC_BYTES = {"parquet": b"PAR1\x15", "xlsx": b"PK\x03\x04"}
 GZIP_MAGIC_BYTES = b"\x1f\x8b"
+_FORMATS_BY_OPTION = {
+    "sheet": ("xlsx",),
+    "header_row": ("csv", "tsv", "xlsx"),
+    "delimiter": ("csv", "tsv"),
+    "quotes": ("csv", "tsv"),
+}
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 
 _Stream = io.BufferedReader | gzip.GzipFile
@@ -56,9 +63,13 @@ def open_source(path: Path, columns: Columns, reading: Reading, name: str) -> It
         with _open_bytes(path) as stream:
             if not reading.format:
                 reading = replace(reading, format=_format_from_bytes_or_suffix(stream, path))
+            if reading.format in MAGIC_BYTES and not stream.peek(1):
+                raise ValueError(f"{name} is empty")
             if reading.format == "parquet":
+                _say_unused_options(columns, reading, name)
                 yield read_parquet(_seekable(stream), columns, name)
             elif reading.format == "xlsx":
+                _say_unused_options(columns, reading, name)
                 yield read_workbook(_seekable(stream), columns, reading, name)
             else:
                 with _decoding(stream, reading.encoding) as text:
@@ -119,6 +130,7 @@ def _read_text(lines: Iterator[str], columns: Columns, reading: Reading, name: s
     top, lines = peek_lines(lines)
     if not reading.format:
         reading = replace(reading, format=_format_from_lines(top, columns, reading, name))
+    _say_unused_options(columns, reading, name)
     if reading.format == "json":
         return read_json(lines, columns, name)
     if reading.format == "fasttext":
@@ -128,6 +140,19 @@ def _read_text(lines: Iterator[str], columns: Columns, reading: Reading, name: s
     return read_delimited(lines, columns, reading, name)
 
 
+def _say_unused_options(columns: Columns, reading: Reading, name: str) -> None:
+    """Say which options mean nothing for this file's format. That is no error, as they may be meant for another."""
+    unused = [
+        option.replace("_", " ")
+        for option, formats in _FORMATS_BY_OPTION.items()
+        if getattr(reading, option) is not None and reading.format not in formats
+    ]
+    if columns.given and reading.format in ("lines", "fasttext"):
+        unused.append("columns")
+    if unused:
+        say(f"{name} is read as {reading.format}, so what you gave for the {' and the '.join(unused)} is not used.")
+
+
 def _format_from_lines(top: list[str], columns: Columns, reading: Reading, name: str) -> str:
     """Return a text file's format from its first lines. "tsv" stands for any table, since the delimiter is detected."""
     filled = [line for line in top if line.strip()]
@@ -135,7 +160,11 @@ def _format_from_lines(top: list[str], columns: Columns, reading: Reading, name:
         return "json"
     if filled and any(word.startswith(FASTTEXT_PREFIX) for word in filled[0].split()):
         return "fasttext"
-    if columns.needs_labels or columns.given or reading.delimiter or reading.header_row:
+    if reading.delimiter or reading.header_row:
+        return "tsv"
+    if columns.is_list(filled):
+        return "lines"
+    if "label" in columns.asked or columns.given:
         return "tsv"
 
     header = guess_header(top, columns, reading)

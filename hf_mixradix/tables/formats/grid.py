@@ -3,6 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from ..columns import Columns
 from .header import NO_HEADER, NO_HEADER_ADVICE, NumberedRow, count_filled, find_header, top_rows, trimmed_texts
@@ -30,10 +31,13 @@ def read_grid(rows: Iterable[NumberedRow], columns: Columns, header_row: int | N
     if header_row is None:
         header_row = find_header(top, columns, f"{name}, {unit}")
     if header_row == NO_HEADER:
-        width = statistics.mode(len(row) for row in top.values())
+        width = max(statistics.multimode(len(row) for row in top.values()))
         return _read_without_header(rows, width, columns, name, unit)
 
     header = top[header_row]
+    if unit == "row":  # A sheet's last columns may have no names. In a CSV file, that shows a missing quotation.
+        width = statistics.mode(len(row) for number, row in top.items() if number >= header_row)
+        header = header + [""] * (width - len(header))
     advice = f". If the header is another {unit}, pass --header-row; if there is none, {NO_HEADER_ADVICE}"
     selection = Selection.of(header, columns.find(header, f"{name}, {unit} {header_row}", advice))
     records = _records(rows, header_row, header, selection.indices)
@@ -46,11 +50,11 @@ def _read_without_header(rows: Iterable[NumberedRow], width: int, columns: Colum
     if width == 1 and len(asked) == 1:
         asked = {"text": "1"}
     advice = ". With no header, columns go by their numbers from 1; if there is one, pass --header-row"
-    selection = Selection.of(numbers, Columns(asked).find(numbers, name, advice))
+    selection = Selection.of(numbers, replace(columns, asked=asked, remembered=None).find(numbers, name, advice))
 
     records = _records(rows, NO_HEADER, numbers, selection.indices)
-    places = [f"{role} in column {'+'.join(chosen)}" for role, chosen in selection.names.items()]
-    return Source(records, unit, f"no header, {', '.join(places)}", header=[""] * width)
+    places = [f"{role} in column {'+'.join(chosen)}" for role, chosen in selection.names.items() if chosen]
+    return Source(records, unit, ", ".join(["no header", *places]), header=[""] * width)
 
 
 def _records(rows: Iterable[NumberedRow], header_row: int, header: list[str], indices: list[int]) -> Iterator[Record]:

@@ -76,7 +76,10 @@ def find_header(top: TopRows, columns: Columns, where: str) -> int:
     else:
         number = likeliest_header(top, columns)
         rows_below = [row for other, row in top.items() if other > number]
-        if not _may_be_data(top[number], rows_below, columns):
+        is_header = columns.is_header(top[number], rows_below)
+        if is_header is False:
+            return NO_HEADER
+        if is_header and not _may_be_data(top[number], rows_below, columns):
             return number
 
     shown = repr(top[number][:SHOWN_CELLS])[:SHOWN_ROW_LENGTH]

@@ -1,0 +1,104 @@
+"""Holding a code book's file in memory, so that its columns can be chosen by what they hold."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+
+from ..messages import say
+from .book_columns import ChosenColumns, split_entries
+from .formats.source import Fault, Record, Source
+from .reading import as_text, distinct_names, plain_label
+
+_NOTE = re.compile(r"^#|\S:(\s|$)|\S\s+\S+\s+\S")
+"""A comment, a caption such as `Source: ILO`, or three words."""
+
+_Rows = Mapping[int, Mapping[str, object]]
+"""By each row's number, its cells by column name."""
+
+
+class BookTable:
+    """All the cells of a code book's file, without the notes above and below its rows."""
+
+    def __init__(self, source: Source, name: str, is_numbered: bool) -> None:
+        records = [record for record in source.records if record[1] is not None]
+        self.faults = [record for record in records if isinstance(record[1], Fault)]
+        records = [record for record in records if not isinstance(record[1], Fault)]
+        rows: _Rows
+        if any(isinstance(raw, dict) for _, _, raw in records):
+            rows = {number: raw for number, _, raw in records if isinstance(raw, dict)}
+        elif source.header:
+            header = distinct_names(source.header) if any(source.header) else _column_numbers(len(source.header))
+            rows = {number: dict(zip(header, raw, strict=False)) for number, _, raw in records}
+            rows = _without_notes(rows, name, source.unit)
+        else:
+            lines = {number: cells[0] for number, cells, _ in records if isinstance(cells, list)}
+            rows = _without_notes(_split_lines(lines, is_numbered), name, source.unit)
+
+        self.numbers = list(rows)
+        self._rows = list(rows.values())
+        names = dict.fromkeys(itertools.chain.from_iterable(self._rows))
+        self.cells = {column: [_plain(row.get(column)) for row in self._rows] for column in names}
+        """A cell that is no text, such as a date, is empty here."""
+
+    def positions(self) -> list[int]:
+        """Return each row's position from 0, counting the unreadable rows too."""
+        unreadable = [number for number, _, _ in self.faults]
+        return [index + bisect.bisect(unreadable, number) for index, number in enumerate(self.numbers)]
+
+    def select(self, columns: list[str]) -> Iterator[tuple[str, ...]]:
+        return zip(*(self.cells[column] for column in columns), strict=True)
+
+    def records(self, chosen: ChosenColumns, codes: list[str]) -> Iterator[Record]:
+        """Yield each row's text and code for `checked_rows`, or the fault in one of its cells that are read."""
+        yield from self.faults
+        for number, row, code in zip(self.numbers, self._rows, codes, strict=True):
+            cells = [as_text(row.get(column), "label") for column in chosen.label]
+            cells += [as_text(row.get(column), "parent") for column in chosen.parent]
+            fault = next((cell for cell in cells if isinstance(cell, Fault)), None)
+            yield number, fault or [*map(row.get, chosen.text), code], ()
+
+
+def _column_numbers(width: int) -> list[str]:
+    return [str(number) for number in range(1, width + 1)]
+
+
+def _plain(cell: object) -> str:
+    text = as_text(cell, "cell")
+    return "" if isinstance(text, Fault) else plain_label(text)
+
+
+def _without_notes(rows: _Rows, name: str, unit: str) -> _Rows:
+    """Leave out the sentences that stand alone in the first column, above or below the table."""
+
+    first_cells = [_plain(next(iter(row.values()))) for row in rows.values()]
+    codes_have_spaces = sum(" " in cell for cell in first_cells) > len(rows) / 2
+
+    def is_note(number: int) -> bool:
+        first, *others = map(_plain, rows[number].values())
+        is_worded = _NOTE.search(first) is not None or (" " in first and not codes_have_spaces)
+        return is_worded and not any(others)
+
+    has_one_column = all(not any(map(_plain, list(row.values())[1:])) for row in rows.values())
+    if has_one_column:
+        return rows
+    notes = sorted([*itertools.takewhile(is_note, rows), *itertools.takewhile(is_note, reversed(list(rows)))])
+    if notes:
+        say(f"Taking {unit}(s) {', '.join(map(str, notes))} of {name} for notes.")
+    return {number: row for number, row in rows.items() if number not in notes}
+
+
+def _split_lines(lines: dict[int, object], is_numbered: bool) -> _Rows:
+    """Return the cells of a list of entries. If their numbers are their codes, every line counts and is kept whole."""
+    texts = {number: _plain(line) for number, line in lines.items()}
+    if is_numbered:
+        last = max((number for number, text in texts.items() if text), default=0)
+        texts = {number: text for number, text in texts.items() if number <= last}
+    else:
+        texts = {number: text for number, text in texts.items() if text}
+    comments = set(itertools.takewhile(lambda number: texts[number].startswith("# "), texts))
+    texts = {number: text for number, text in texts.items() if number not in comments}
+
+    entries = [[text] for text in texts.values()] if is_numbered else split_entries(list(texts.values()))
+    rows = [dict(zip(_column_numbers(len(entry)), entry, strict=True)) for entry in entries]
+    return dict(zip(texts, rows, strict=True))
