@@ -137,7 +137,8 @@ def query_gradients(weight: Tensor, ids: Tensor, grad: Tensor) -> Tensor:
     rows = ids.clamp_min(0)
     grad = grad.to(weight.dtype)
     if weight.is_mps:  # MPS has no `embedding_bag` in torch 2.9.
-        return torch.bmm(grad.unsqueeze(1), F.embedding(rows, weight)).squeeze(1)
+        examples = torch.arange(rows.numel(), device=rows.device) // rows.shape[1]
+        return weighted_sums(weight, rows.flatten(), grad.flatten(), examples, len(rows))
     return F.embedding_bag(rows, weight, per_sample_weights=grad, mode="sum")
 
 
@@ -150,34 +151,45 @@ def row_gradients(queries: Tensor, rows: Tensor, grad: Tensor, count: int, spars
         grad: `[n, m]`, the gradient of `chosen_logits`.
         sparse: Whether to return sparse tensors.
     """
-    if rows.is_mps or (sparse and not rows.is_cpu):
-        return _row_gradients_by_scatter(queries, rows, grad, count, sparse)
+    used_rows = rows.flatten()
+    factors = grad.flatten()
+    if sparse and not rows.is_cpu:
+        # Finding the distinct rows would wait for the device, so `gradient_rows` sums the repeats later.
+        terms = (grad.unsqueeze(2) * queries.unsqueeze(1)).flatten(0, 1)
+        return sparse_rows(used_rows, terms, count), sparse_rows(used_rows, factors, count)
 
-    # Each row is a bag of the examples that used it.
-    sorted_rows, order = rows.flatten().sort(stable=True)
-    touched = sorted_rows.unique_consecutive() if sparse else torch.arange(count, device=rows.device)
-    offsets = torch.searchsorted(sorted_rows, touched)
-    examples = order // rows.shape[1]
-    factors = grad.flatten()[order]
+    examples = torch.arange(len(used_rows), device=rows.device) // rows.shape[1]
+    if not sparse:
+        return _summed_gradients(queries, examples, factors, used_rows, count)
+    touched, places = used_rows.unique(return_inverse=True)
+    weight_grad, bias_grad = _summed_gradients(queries, examples, factors, places, len(touched))
+    return sparse_rows(touched, weight_grad, count), sparse_rows(touched, bias_grad, count)
+
+
+def _summed_gradients(
+    queries: Tensor, examples: Tensor, factors: Tensor, rows: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
     ones = queries.new_ones(len(queries), 1)
-    weight_grad = F.embedding_bag(examples, queries.contiguous(), offsets, per_sample_weights=factors, mode="sum")
-    bias_grad = F.embedding_bag(examples, ones, offsets, per_sample_weights=factors, mode="sum").squeeze(1)
-    if sparse:
-        return sparse_rows(touched, weight_grad, count), sparse_rows(touched, bias_grad, count)
+    weight_grad = weighted_sums(queries, examples, factors, rows, count)
+    bias_grad = weighted_sums(ones, examples, factors, rows, count).squeeze(1)
     return weight_grad, bias_grad
 
 
-def _row_gradients_by_scatter(
-    queries: Tensor, rows: Tensor, grad: Tensor, count: int, sparse: bool
-) -> tuple[Tensor, Tensor]:
-    """Compute `row_gradients` from one term for each use of a row, with no `embedding_bag` and no device sync."""
-    rows = rows.flatten()
-    weight_terms = (grad.unsqueeze(2) * queries.unsqueeze(1)).flatten(0, 1)
-    bias_terms = grad.flatten()
-    if sparse:
-        # Finding the distinct rows would wait for the device, so `gradient_rows` sums the repeats later.
-        return sparse_rows(rows, weight_terms, count), sparse_rows(rows, bias_terms, count)
-    return _sum_by_index(rows, weight_terms, count), _sum_by_index(rows, bias_terms, count)
+def weighted_sums(vectors: Tensor, sources: Tensor, factors: Tensor, targets: Tensor, count: int) -> Tensor:
+    """Return `[count, width]` sums, adding `factors[i] * vectors[sources[i]]` to `targets[i]`.
+
+    The terms are never all held at once.
+    """
+    if vectors.is_mps:  # MPS has no `embedding_bag` in torch 2.9.
+        sums = vectors.new_zeros(count, vectors.shape[1])
+        chunk_terms = max(1, BLOCK * 4 // vectors.shape[1])
+        for start in range(0, len(sources), chunk_terms):
+            chunk = slice(start, start + chunk_terms)
+            sums.index_add_(0, targets[chunk], factors[chunk, None] * vectors[sources[chunk]])
+        return sums
+    sorted_targets, order = targets.sort(stable=True)
+    offsets = torch.searchsorted(sorted_targets, torch.arange(count, device=targets.device))
+    return F.embedding_bag(sources[order], vectors.contiguous(), offsets, per_sample_weights=factors[order], mode="sum")
 
 
 def _sum_by_index(index: Tensor, values: Tensor, count: int) -> Tensor:

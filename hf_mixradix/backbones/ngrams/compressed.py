@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...heads.digit_sizes import checked_digit_sizes
 from ...heads.tree.digit_table import DigitRows, allocate_stages
-from .table import NgramTable, hash_table_order
+from ...kernels.reference import weighted_sums
+from .table import NgramTable, Occurrences, hash_table_order
 
 MAX_STORED_IDF = 255
 """The IDF is stored in one byte."""
@@ -62,9 +63,12 @@ class CompressedNgrams(NgramTable):
         return compressed
 
     def _weighted_sum(self, rows: Tensor, weights: Tensor) -> Tensor:
-        embeddings = self.rows.read(rows.clamp_min(0))
-        weights = weights.to(embeddings.dtype)
-        return torch.bmm(weights.unsqueeze(1), embeddings).squeeze(1)
+        weights = weights.to(self.rows.steps.dtype)
+        if torch.compiler.is_compiling():
+            embeddings = self.rows.read(rows.clamp_min(0))
+            return torch.bmm(weights.unsqueeze(1), embeddings).squeeze(1)
+        found = Occurrences.of(rows, weights, len(self.keys))
+        return weighted_sums(self.rows.read(found.rows), found.places, found.weights, found.examples, len(rows))
 
     def _weight_tensors(self) -> list[Tensor] | None:
         rows: Any = self._modules["rows"]  # These dicts avoid `nn.Module.__getattr__`, which is slow.

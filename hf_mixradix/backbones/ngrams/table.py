@@ -3,7 +3,7 @@
 import functools
 import weakref
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from ...codes.clustering import rank_among_equals
 from ...heads.torch_utils import broadcast_tensors
 from ...kernels import ngrams
 from ...kernels.devices import row_kernels
+from ...kernels.reference import sparse_rows, weighted_sums
 
 # Saved models depend on these.
 INIT_STD = 0.02
@@ -40,6 +41,34 @@ def hash_table_order(keys: Tensor, buckets_per_key: int) -> tuple[Tensor, Tensor
     sorted_buckets, order = buckets.sort(stable=True)
     starts = torch.searchsorted(sorted_buckets, torch.arange(num_buckets + 1, device=keys.device))
     return kept[order], starts
+
+
+class Occurrences(NamedTuple):
+    """A batch's n-grams without the padding, which one long text can make nearly all of the batch."""
+
+    rows: Tensor
+    """The distinct rows of the table, sorted."""
+    places: Tensor
+    """`[occurrences]`: the index of each one's row in `rows`."""
+    examples: Tensor
+    """`[occurrences]`: the text that each is in."""
+    weights: Tensor
+    """`[occurrences]`."""
+
+    @classmethod
+    def of(cls, rows: Tensor, weights: Tensor, num_rows: int) -> "Occurrences":
+        """Unpad `[batch, ngrams]` row indices and weights. This waits for the device."""
+        used_rows = rows.flatten().long()
+        if rows.is_meta:  # There are no values to read, so the sizes are the largest possible.
+            slots = torch.empty_like(used_rows)
+            distinct_rows = used_rows.new_empty(min(num_rows, len(slots)))
+            places = torch.empty_like(slots)
+        else:
+            is_kept = used_rows >= 0
+            is_kept[:1] = True  # A gradient needs at least one row. If this is padding, its weight is 0.
+            slots = is_kept.nonzero()[:, 0]
+            distinct_rows, places = used_rows[slots].clamp_min(0).unique(return_inverse=True)
+        return cls(distinct_rows, places, slots // rows.shape[1], weights.flatten()[slots])
 
 
 class NgramTable(nn.Module):
@@ -170,6 +199,14 @@ class _WeightedSum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weights = ctx.saved_tensors
         grad = grad.to(weights.dtype)
-        rows = rows.long().clamp_min(0)
-        table_grad = ctx.kernels.row_gradients(grad, rows, weights, ctx.num_rows, ctx.sparse)[0]
+        if rows.is_cpu:  # Its kernels already sum each row's terms as they go.
+            table_grad, _ = ctx.kernels.row_gradients(grad, rows.long().clamp_min(0), weights, ctx.num_rows, ctx.sparse)
+            return table_grad, None, None, None
+
+        found = Occurrences.of(rows, weights, ctx.num_rows)
+        if ctx.sparse:
+            values = weighted_sums(grad, found.examples, found.weights, found.places, len(found.rows))
+            table_grad = sparse_rows(found.rows, values, ctx.num_rows)
+        else:
+            table_grad = weighted_sums(grad, found.examples, found.weights, found.rows[found.places], ctx.num_rows)
         return table_grad, None, None, None
