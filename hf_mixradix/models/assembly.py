@@ -15,11 +15,12 @@ from ..heads.head import MixedRadixClassificationHead
 from ..heads.state import IndexState
 from .config import MixedRadixConfig
 from .encoder import Encoder
+from .hub_kernels import BackboneKernels
 from .keywords import Options, split_options
 from .wrappers import unwrapped
 
 
-class EncoderWithHead(Encoder):
+class EncoderWithHead(Encoder, BackboneKernels):
     """A model's modules, and how they are built. `MixedRadixNetwork` adds the forward pass."""
 
     config_class = MixedRadixConfig
@@ -115,6 +116,7 @@ class EncoderWithHead(Encoder):
         settings, loss_weights, unknown = split_options(options)
         if unknown:
             raise TypeError(f"from_backbone got unexpected keyword arguments: {', '.join(unknown)}")
+        source = backbone
         backbone, implied_settings = cls.prepare_backbone(backbone, settings)
         # A folder's path says nothing to those who download the model, and is private.
         base_model_name = None if Path(str(backbone.name_or_path)).exists() else backbone.name_or_path
@@ -123,6 +125,7 @@ class EncoderWithHead(Encoder):
 
         model = cls(config, backbone)
         model.name_or_path = config.name_or_path = backbone.name_or_path
+        model.inherit_kernels(source)
         model.choose_batch_norm()
         model.set_loss_weights(loss_weights)
         return model

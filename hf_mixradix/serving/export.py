@@ -20,6 +20,7 @@ from ..backbones.ngrams.tokenizer import NgramTokenizer, leading_space
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.tree.grouping import with_grouped_tables
 from ..hub.staging import holds_weights, staged
+from ..models.hub_kernels import without_hub_kernels
 from ..models.saving import source_processor
 from ..tasks.base import MixedRadixModel
 from .inputs import Processor, prepared_copy
@@ -200,7 +201,7 @@ def _trace(model: nn.Module, example: Inputs, top_k: int, rank: Ranker) -> Expor
     inputs = {name: torch.cat([tensor, tensor]) for name, tensor in example.items() if name != "labels"}
     dynamic = torch.export.Dim.AUTO
     shapes = {name: {0: dynamic} if name in FIXED_SIZE_INPUTS else {0: dynamic, 1: dynamic} for name in inputs}
-    graph = _graph_module(with_packed_ngrams(model), inputs, top_k, rank)
+    graph = _graph_module(with_packed_ngrams(without_hub_kernels(model)), inputs, top_k, rank)
     return torch.export.export(graph, (), inputs, dynamic_shapes=shapes)
 
 
