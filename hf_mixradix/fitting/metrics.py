@@ -92,7 +92,7 @@ class Rankings:
     label_counts: Tensor | None = None
     """A multi-label head's `label_counts`, for propensity-scored precision."""
     axis_hits: Tensor | None = None
-    """`[n, axes]`: which digits of a single-label head's top label are right, for the accuracy of each axis."""
+    """`[n, axes]`: which digits of the top label are right. None unless the head `has_meaningful_axes`."""
 
     @classmethod
     def concatenate(cls, parts: Sequence["Rankings"]) -> "Rankings":
@@ -274,6 +274,8 @@ def _rank_block(
         if k is None and (scores[:, -1] > POSITIVE_THRESHOLD).any():  # Some example has more likely labels than these.
             top, scores = top_labels(head, features, LARGEST_SET, exact)
         return Rankings(top, scores, labels, head.num_labels, multi_label=True, label_counts=head.label_counts.cpu())
+    if not has_meaningful_axes(head):
+        return Rankings(top, scores, labels, head.num_labels)
 
     right = labels[:, 0]
     predicted = top[:, 0]
@@ -292,6 +294,18 @@ def top_labels(
     has_features = features.any(1, keepdim=True).cpu()
     scores = log_probs.cpu().double().exp() * has_features
     return top.cpu().where(scores > 0, NO_LABEL), scores
+
+
+def has_meaningful_axes(head: MixedRadixClassificationHead) -> bool:
+    """Whether a label's digits follow an order, a grid or a taxonomy that the user gave.
+
+    Any other digits are the head's own grouping, and their accuracy would be mistaken for accuracy by category.
+    """
+    options = head.plan.options
+    if options.placement == "taxonomy":
+        return True
+    is_ordered = options.label_order is not None or options.label_shape is not None
+    return is_ordered and options.placement != "learned"
 
 
 def matching_axes(head: MixedRadixClassificationHead, predicted: Tensor, labels: Tensor) -> Tensor:

@@ -129,5 +129,6 @@ def test_corrections_need_a_tree():
 
 def test_the_card_gives_the_data_the_limits_and_the_promises_before_the_head(old):
     card = (old / "README.md").read_text().partition("\n---\n")[2]
-    places = [card.index(part) for part in ("| training rows |", "## Limits", "| 0.8 |", "| accuracy |", "axis_0")]
+    places = [card.index(part) for part in ("| training rows |", "## Limits", "| 0.8 |", "| accuracy |", "radices")]
     assert places == sorted(places)
+    assert "axis_0_accuracy" not in card

@@ -39,7 +39,28 @@ def test_the_multi_label_metrics_are_those_of_scikit_learn_and_of_their_definiti
     assert rankings.exact_match == pytest.approx(accuracy_score(hot, chosen))
 
 
-@pytest.mark.parametrize("options", [{"radices": [4, 5]}, {"kind": "chained", "radices": [4, 5]}], ids=str)
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [
+        ({}, False),
+        ({"kind": "chained"}, False),
+        ({"kind": "independent", "placement": "positional"}, False),
+        ({"label_order": "circular"}, True),
+        ({"label_shape": [4, 5]}, True),
+    ],
+    ids=str,
+)
+def test_only_axes_that_mean_something_get_an_accuracy(options, shown):
+    head = mr.MixedRadixClassificationHead(8, 20, **options).eval()
+    found = rank_labels(head, torch.randn(20, 8), torch.arange(20)).metrics()
+    assert ("axis_0_accuracy" in found) == shown
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"placement": [[label % 5] for label in range(20)]}, {"label_order": "linear", "radices": [4, 5]}],
+    ids=["taxonomy", "ordered"],
+)
 def test_single_label_metrics_match_brute_force(monkeypatch, options):
     monkeypatch.setattr(metrics, "BLOCK_SIZE", 32)
     torch.manual_seed(0)
