@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..models.names import LabelNames
+from ..models.names import IdToLabel, LabelNames, LabelToId, names_to_ids
 from ..models.network import MixedRadixNetwork
 
 OneMask: TypeAlias = Collection[str] | Collection[bool] | Tensor
@@ -20,6 +20,8 @@ LabelMask: TypeAlias = OneMask | Collection[OneMask | None]
 
 # Chosen by hand.
 REMEMBERED_MASKS = 16
+MIN_REMEMBERED_ENTRIES = 64
+"""A shorter mask takes no longer to convert than to look up."""
 
 
 class _Conversion(NamedTuple):
@@ -38,12 +40,13 @@ def label_mask(model: MixedRadixNetwork, mask: LabelMask, count: int) -> Tensor:
     Labels that were removed are not taken out, since the head never gives them.
     """
     entries = _entries(mask)
+    labels = model.config.labels_by_id
     if not _is_nested(entries):
-        allowed = _remembered(model, entries)[None]
-    elif isinstance(entries, np.ndarray) and entries.shape[1] == model.config.num_labels:
+        allowed = _one_mask(labels, entries)[None]
+    elif isinstance(entries, np.ndarray) and entries.shape[1] == len(labels):
         allowed = entries if len(entries) == 1 else masks_by_input(entries, count)
     else:
-        allowed = _stacked(model, masks_by_input(entries, count))
+        allowed = _stacked(labels, masks_by_input(entries, count))
     if not np.logical_or.reduce(allowed, 1).all():
         raise ValueError("mask allows no label; give each input at least one, or None for all")
     return torch.from_numpy(allowed)
@@ -77,7 +80,7 @@ def _is_nested(mask: object) -> bool:
 
 def _entries(mask: Any) -> Any:
     """Return a mask as a bool array that torch can share, or else as a list, a tuple or a set."""
-    if isinstance(mask, list | tuple | set | frozenset):
+    if isinstance(mask, (list, tuple, set, frozenset)):
         return mask
     if isinstance(mask, str | Mapping) or not isinstance(mask, Collection) or getattr(mask, "ndim", 1) not in (1, 2):
         raise ValueError(f"mask is {mask!r:.60}, but must be a list of label names, or a boolean for each label")
@@ -89,9 +92,9 @@ def _entries(mask: Any) -> Any:
     return array if array.flags.carray else array.copy()
 
 
-def _stacked(model: MixedRadixNetwork, masks: Collection[object]) -> NDArray[np.bool_]:
+def _stacked(labels: IdToLabel, masks: Collection[object]) -> NDArray[np.bool_]:
     """Return `[masks, labels]` booleans. A mask that several inputs share is converted once."""
-    allowed = np.empty((len(masks), model.config.num_labels), bool)
+    allowed = np.empty((len(masks), len(labels)), bool)
     masks = list(masks)  # This keeps an array's rows alive, so that no two have the same `id`.
     first_indices: dict[int, int] = {}
     for index, mask in enumerate(masks):
@@ -101,39 +104,38 @@ def _stacked(model: MixedRadixNetwork, masks: Collection[object]) -> NDArray[np.
         elif mask is None:
             allowed[index] = True
         else:
-            allowed[index] = _remembered(model, _entries(mask))
+            allowed[index] = _one_mask(labels, _entries(mask))
     return allowed
 
 
-def _remembered(model: MixedRadixNetwork, entries: Any) -> NDArray[np.bool_]:
-    """Return `_booleans`. Comparing a list with a recent one is many times quicker than converting it again."""
-    config = model.config
-    num_labels = config.num_labels
+def _one_mask(labels: IdToLabel, entries: Any) -> NDArray[np.bool_]:
+    """Return `[labels]` booleans."""
     if isinstance(entries, np.ndarray):
-        if entries.shape != (num_labels,):
+        if entries.shape != (len(labels),):
             raise ValueError(
-                f"mask has {entries.shape[-1]} booleans, but must have one for each of {num_labels} labels"
+                f"mask has {entries.shape[-1]} booleans, but must have one for each of {len(labels)} labels"
             )
         return entries
-    names = config.names
-    is_flat = not _is_nested(entries)  # Arrays within a list cannot be compared.
+    if len(entries) < MIN_REMEMBERED_ENTRIES or _is_nested(entries):  # Arrays within a list cannot be compared.
+        return _converted(labels, entries)
+
+    # Comparing a list with a recent one is many times quicker than converting it again.
     for known in _recent.copy():  # Another thread may add to it.
-        same_labels = known.names is names and len(known.allowed) == num_labels
-        if same_labels and is_flat and (known.entries is entries or known.entries == entries):
+        same_labels = known.names is labels.names and len(known.allowed) == len(labels)
+        if same_labels and (known.entries is entries or known.entries == entries):
             return known.allowed
     entries = copy.copy(entries)
-    allowed = _booleans(model, entries)
-    _recent.appendleft(_Conversion(names, entries, allowed))
+    allowed = _converted(labels, entries)
+    _recent.appendleft(_Conversion(labels.names, entries, allowed))
     return allowed
 
 
-def _booleans(model: MixedRadixNetwork, entries: Collection[Any]) -> NDArray[np.bool_]:
-    """Return `[labels]` booleans for one mask."""
-    num_labels = model.config.num_labels
+def _converted(labels: IdToLabel, entries: Collection[Any]) -> NDArray[np.bool_]:
+    num_labels = len(labels)
     types = set(map(type, entries))
     if all(issubclass(one, str) for one in types):
         allowed = np.zeros(num_labels, bool)
-        allowed[_ids(model, entries)] = True
+        allowed[_ids(labels, entries)] = True
         return allowed
     if types <= {bool, np.bool_} and isinstance(entries, list | tuple) and len(entries) == num_labels:
         return np.fromiter(entries, bool, num_labels)
@@ -142,11 +144,11 @@ def _booleans(model: MixedRadixNetwork, entries: Collection[Any]) -> NDArray[np.
     )
 
 
-def _ids(model: MixedRadixNetwork, allowed_names: Collection[str]) -> NDArray[np.intp]:
-    names = model.config.names
-    if names and not names.repeated:
-        try:
-            return np.fromiter(map(names.ids.__getitem__, allowed_names), np.intp, len(allowed_names))
-        except KeyError as error:
-            raise ValueError(f"mask holds {error}, which is not one of the model's label_names") from None
-    return np.array(model.label_ids(list(allowed_names)), np.intp)
+def _ids(labels: IdToLabel, allowed_names: Collection[str]) -> NDArray[np.intp]:
+    names = labels.names
+    if names is None or names.repeated:
+        return np.array(names_to_ids(list(allowed_names), LabelToId(labels)), np.intp)
+    try:
+        return np.fromiter(map(names.ids.__getitem__, allowed_names), np.intp, len(allowed_names))
+    except KeyError as error:
+        raise ValueError(f"mask holds {error}, which is not one of the model's label_names") from None

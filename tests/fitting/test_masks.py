@@ -3,7 +3,7 @@ import pandas
 import pytest
 import torch
 
-from hf_mixradix.fitting.masks import label_mask
+from hf_mixradix.fitting.masks import MIN_REMEMBERED_ENTRIES, label_mask
 from tests.helpers import tiny_model
 
 NAMES = list("abcd")
@@ -27,7 +27,7 @@ def test_every_form_of_a_mask_gives_the_same_tensor(model):
 
 
 def test_a_remembered_mask_follows_changes_to_the_list_and_to_the_labels(model):
-    mask = ["b"]
+    mask = ["b"] * MIN_REMEMBERED_ENTRIES
     label_mask(model, mask, 1)
     mask.append("d")
     assert label_mask(model, mask, 1).tolist() == [B_AND_D]
