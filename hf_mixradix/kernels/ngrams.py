@@ -75,8 +75,13 @@ def _look_up(keys: Tensor, vocabulary: Vocabulary) -> Tensor:
     rows = torch.full_like(bucket_starts, -1)
     for probe in range(BUCKET_SIZE):
         candidates = (bucket_starts + probe).clamp_max(len(vocabulary.keys) - 1)
-        rows = candidates.where(vocabulary.keys[candidates] == keys, rows)
+        rows = candidates.where(_take(vocabulary.keys, candidates) == keys, rows)
     return rows.where(is_key, -1)
+
+
+def _take(values: Tensor, indices: Tensor) -> Tensor:
+    """Return `values[indices]`, by the operator that ONNX Runtime does soonest."""
+    return values.gather(0, indices.flatten()).view_as(indices)
 
 
 def without_repeats(values: Tensor) -> Tensor:
