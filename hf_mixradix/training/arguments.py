@@ -1,43 +1,66 @@
-"""The Trainer's own arguments."""
+"""The options that `MixedRadixTrainer` adds to `TrainingArguments`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeVar, overload
 
 from transformers import TrainingArguments
 
-PLACING = ("once", "again", "never")
-LEAST = {"head_learning_rate": 0, "ngram_learning_rate": 0, "placement_warmup_steps": 0, "eval_top_k": 1}
+T = TypeVar("T")
+
+PLACEMENT_MODES = ("once", "again", "never")
+MINIMUMS = {"head_learning_rate": 0, "ngram_learning_rate": 0, "placement_warmup_steps": 0, "eval_top_k": 1}
 
 
-def _option(default: Any, text: str, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": text, **metadata})
+def _field(default: T, help: str, **metadata: Any) -> T:
+    """Declare a field with the metadata that `HfArgumentParser` reads."""
+    return field(default=default, metadata={"help": help, **metadata})
 
 
 @dataclass
 class MixedRadixTrainingArguments(TrainingArguments):
-    """`TrainingArguments`, and the options of `MixedRadixTrainer`. With plain ones, these defaults apply."""
+    """`TrainingArguments`, plus the options of `MixedRadixTrainer`. With plain arguments, these defaults apply."""
 
-    axis_weights: list[float] | None = _option(None, "A weight for each axis's loss, in the order of the radices.")
-    head_learning_rate: float | None = _option(None, "The default follows the head's width and the batch size.")
-    ngram_learning_rate: float | None = _option(None, "An n-gram table's. The default follows the batch size.")
-    place_labels: str = _option("once", "Place labels if they are not yet placed, again, or never.", choices=PLACING)
-    placement_warmup_steps: int | None = _option(
+    axis_weights: list[float] | None = _field(None, "A weight for each axis's loss, in the order of the radices.")
+    head_learning_rate: float | None = _field(
+        None, "The head's learning rate. The default depends on its width and on the batch size."
+    )
+    ngram_learning_rate: float | None = _field(
+        None, "The learning rate of n-gram embeddings. The default depends on the batch size."
+    )
+    place_labels: str = _field(
+        "once", "Place the labels if they are not yet placed, again, or never.", choices=PLACEMENT_MODES
+    )
+    placement_warmup_steps: int | None = _field(
         None, "Steps to train before placing. The default is 0, or a tenth of the run for an untrained backbone."
     )
-    row_updates: bool = _option(True, "Train a large tree, or n-grams, with RowAdamW, in place of AdamW.")
-    settle_beam: bool = _option(True, "After training, choose the prediction beam on the evaluation inputs.")
-    calibrate: bool = _option(True, "After training, calibrate the scores and thresholds on the evaluation rows.")
-    eval_top_k: int = _option(5, "The labels that evaluation and prediction keep for each example.")
+    row_updates: bool = _field(True, "Train a large tree, or n-grams, with RowAdamW in place of AdamW.")
+    settle_beam: bool = _field(True, "After training, tune the search on the evaluation inputs.")
+    calibrate: bool = _field(True, "After training, calibrate the scores and thresholds on the evaluation examples.")
+    eval_top_k: int = _field(5, "The number of labels that evaluation and prediction keep for each example.")
 
     def __post_init__(self) -> None:
-        if self.place_labels not in PLACING:
-            raise ValueError(f"place_labels is {self.place_labels!r}, but must be one of {', '.join(PLACING)}")
-        for name, least in LEAST.items():
-            if (value := getattr(self, name)) is not None and not value >= least:
-                raise ValueError(f"{name} is {value}, but must be at least {least}")
+        if self.place_labels not in PLACEMENT_MODES:
+            raise ValueError(f"place_labels is {self.place_labels!r}, but must be one of {', '.join(PLACEMENT_MODES)}")
+        for name, minimum in MINIMUMS.items():
+            value = getattr(self, name)
+            if value is not None and not value >= minimum:  # Written so that NaN fails too.
+                raise ValueError(f"{name} is {value}, but must be at least {minimum}")
         super().__post_init__()
 
 
-def option(args: TrainingArguments, name: str) -> Any:
-    """Return one of our options, or its default if `args` are plain `TrainingArguments`."""
-    return getattr(args, name, getattr(MixedRadixTrainingArguments, name))
+@overload
+def option(args: TrainingArguments, name: Literal["axis_weights"]) -> list[float] | None: ...
+@overload
+def option(args: TrainingArguments, name: Literal["head_learning_rate", "ngram_learning_rate"]) -> float | None: ...
+@overload
+def option(args: TrainingArguments, name: Literal["place_labels"]) -> str: ...
+@overload
+def option(args: TrainingArguments, name: Literal["placement_warmup_steps"]) -> int | None: ...
+@overload
+def option(args: TrainingArguments, name: Literal["row_updates", "settle_beam", "calibrate"]) -> bool: ...
+@overload
+def option(args: TrainingArguments, name: Literal["eval_top_k"]) -> int: ...
+def option(args: TrainingArguments, name: str) -> object:
+    """Return one of the options above, or its default if `args` are plain `TrainingArguments`."""
+    default = getattr(MixedRadixTrainingArguments, name)
+    return getattr(args, name, default)

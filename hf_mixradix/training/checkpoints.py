@@ -1,4 +1,4 @@
-"""Finding a whole checkpoint, and checking it before it is loaded."""
+"""Finding a complete checkpoint, and checking it before it is loaded."""
 
 import json
 import re
@@ -7,15 +7,18 @@ import zipfile
 from pathlib import Path
 
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from ..hub.staging import staged
 from ..models.checkpoint import check_weight_files, differences
 from ..tasks.base import MixedRadixModel
 
+CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
+RESUME_ONLY_FILES = ("*.pt", "*.pth", "*fsdp*", "optimizer*", TRAINER_STATE_NAME)
+
 
 def is_whole(checkpoint: Path) -> bool:
-    """The Trainer writes its state last, so a checkpoint is whole if that file is."""
+    """The Trainer writes its state file last, so a checkpoint is whole if that file is."""
     try:
         json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
     except (OSError, ValueError):
@@ -23,36 +26,64 @@ def is_whole(checkpoint: Path) -> bool:
     return True
 
 
-def last_whole_checkpoint(output_dir: str) -> str:
-    found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    for checkpoint in sorted(found, key=lambda path: int(path.name.split("-")[1]), reverse=True):
+def mark_as_not_whole(checkpoint: Path) -> None:
+    """Remove an earlier run's state file, which would vouch for the checkpoint while this run rewrites it."""
+    (checkpoint / TRAINER_STATE_NAME).unlink(missing_ok=True)
+
+
+def last_whole_checkpoint(output_dir: Path) -> Path:
+    """Return the latest checkpoint whose save was not interrupted."""
+    steps = {}
+    for path in output_dir.glob("checkpoint-*"):
+        match = CHECKPOINT_NAME.fullmatch(path.name)
+        if match:
+            steps[path] = int(match[1])
+    for checkpoint in sorted(steps, key=lambda path: steps[path], reverse=True):
         if is_whole(checkpoint):
-            return str(checkpoint)
+            return checkpoint
     raise ValueError(f"{output_dir} holds no whole checkpoint to resume from")
 
 
 def copy_model(checkpoint: Path, folder: Path) -> None:
-    """Put a checkpoint's model into a folder, all or nothing, without the files that only resuming reads."""
+    """Copy a checkpoint's model into a folder, atomically, without the files that only resuming reads."""
     with staged(folder) as staging:
-        resuming = shutil.ignore_patterns("*.pt", "*.pth", "*fsdp*", "optimizer*", TRAINER_STATE_NAME)
-        shutil.copytree(checkpoint, staging, ignore=resuming, dirs_exist_ok=True)
+        shutil.copytree(checkpoint, staging, ignore=shutil.ignore_patterns(*RESUME_ONLY_FILES), dirs_exist_ok=True)
 
 
 def check_checkpoint(model: MixedRadixModel, checkpoint: Path, with_optimizer: bool) -> None:
     """Raise a ValueError that names the file, if the checkpoint is damaged or is another model's."""
     if not is_whole(checkpoint):
         raise ValueError(f"{checkpoint / TRAINER_STATE_NAME} is missing or truncated, so the checkpoint is not whole")
-    for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if with_optimizer else ():
+    if with_optimizer:
+        _check_optimizer_files(checkpoint)
+    is_adapter = (checkpoint / ADAPTER_CONFIG_NAME).exists()
+    is_sharded = not (checkpoint / CONFIG_NAME).exists()
+    if is_adapter or is_sharded:
+        return  # In both cases the head checks its own part as it loads.
+    _check_same_model(model, checkpoint / CONFIG_NAME)
+    if not hasattr(model, "hf_quantizer"):  # Quantised weights are stored in other shapes.
+        check_weight_files(model, _weight_files(checkpoint))
+
+
+def _check_optimizer_files(checkpoint: Path) -> None:
+    for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
+        # `torch.save` writes a zip archive, whose directory comes last.
         if not zipfile.is_zipfile(checkpoint / name):
             raise ValueError(f"{checkpoint / name} is missing or truncated, so training cannot go on as it was")
-    if (checkpoint / ADAPTER_CONFIG_NAME).exists() or not (checkpoint / CONFIG_NAME).exists():
-        return  # The head of an adapter or of a sharded checkpoint checks its own part.
-    saved = json.loads((checkpoint / CONFIG_NAME).read_bytes())
+
+
+def _check_same_model(model: MixedRadixModel, config_file: Path) -> None:
+    saved = json.loads(config_file.read_bytes())
     changes = differences(model.config, saved)
     if saved.get("label_names_sha256") != model.config.label_names_sha256:
         changes.append("the label names differ")
     if changes:
-        raise ValueError(f"{checkpoint / CONFIG_NAME} is another model's: {'; '.join(changes)}")
-    files = sorted(checkpoint.glob("model*.safetensors")) or [checkpoint / "model.safetensors"]
-    if not hasattr(model, "hf_quantizer"):
-        check_weight_files(model, [str(file) for file in files])
+        raise ValueError(f"{config_file} is another model's: {'; '.join(changes)}")
+
+
+def _weight_files(checkpoint: Path) -> list[str]:
+    """Return the files of weights. If there is none, return the usual name, for the error to report as missing."""
+    files = sorted(checkpoint.glob("model*.safetensors"))
+    if not files:
+        files = [checkpoint / SAFE_WEIGHTS_NAME]
+    return [str(file) for file in files]

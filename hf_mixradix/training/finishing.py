@@ -4,58 +4,69 @@ import logging
 
 from transformers import Trainer
 
-from ..backbones.batches import Collator, Examples, is_read_once, label_column, row_count, shuffled_rows
+from ..backbones.batches import Collator, Examples, is_read_once, label_column, shuffled_rows
 from ..fitting.calibration import can_calibrate
 from ..fitting.finishing import LEAST_BEAM, blends_texts, encode_held_out, finish, has_search_to_tune
 from .arguments import option
-from .callbacks import core_model
-from .placement import evaluation_sets
+from .data import encoding_batch_size, evaluation_sets, training_set
+from .wrappers import core_model
 
 logger = logging.getLogger(__name__)
 
 
-def finish_training(trainer: Trainer, collator: Collator, batch_size: int, settled_beam: int) -> None:
-    """Finish a Trainer's model.
+def finish_training(trainer: Trainer, collator: Collator, beam_before_training: int, has_own_loss: bool) -> None:
+    """Finish a Trainer's model on its first evaluation set. Call it on all processes.
 
     Args:
-        settled_beam: The beam that the model needed before training. Training inputs cannot show a narrower one good.
+        collator: Makes a batch from the data sets' raw examples.
+        beam_before_training: The beam width that the model needed then, or 0. Without held-out examples the beam
+            stays at least as wide, since training inputs cannot show that a narrower one is enough.
+        has_own_loss: Such a loss may give the scores another meaning, so the model is then not calibrated.
     """
-    model = core_model(trainer.model)  # type: ignore[arg-type]
+    model = core_model(trainer.model)
     if trainer.is_fsdp_enabled:
         if blends_texts(model):
             logger.warning(
                 "The model is sharded, so its label texts are not blended; load it, and call blend_label_texts."
             )
         return
-    train = trainer.train_dataset
-    if train is not None and row_count(train) == 0:
-        train = None
-    tunes = option(trainer.args, "settle_beam") and has_search_to_tune(model)
-    # A loss of the user's own may give the scores another meaning.
-    calibrates = option(trainer.args, "calibrate") and can_calibrate(model) and not getattr(trainer, "has_own_loss", 0)
-    needs_labels = calibrates or model.ngrams is not None or blends_texts(model)
+
+    tunes_search = option(trainer.args, "settle_beam") and has_search_to_tune(model)
+    calibrates = option(trainer.args, "calibrate") and can_calibrate(model) and not has_own_loss
+    uses_labels = calibrates or model.ngrams is not None or blends_texts(model)
+    batch_size = encoding_batch_size(trainer)
 
     held_out = None
-    examples = _held_out(trainer)
-    if examples is not None and (tunes or needs_labels):
-        is_labelled = label_column(collator([next(shuffled_rows(examples, 1))])) is not None
-        if tunes or is_labelled:
-            held_out = encode_held_out(model, examples, collator, batch_size, to_calibrate=calibrates and is_labelled)
+    examples = _held_out_examples(trainer)
+    if examples is not None and (tunes_search or uses_labels):
+        has_labels = _has_labels(examples, collator)
+        if tunes_search or has_labels:
+            held_out = encode_held_out(model, examples, collator, batch_size, to_calibrate=calibrates and has_labels)
     finish(
         model,
         held_out,
-        train=train,
-        tune_search=tunes,
+        train=training_set(trainer),
+        tune_search=tunes_search,
         calibrate=calibrates,
         collator=collator,
         batch_size=batch_size,
-        least_beam=settled_beam if held_out is None else LEAST_BEAM,
+        least_beam=beam_before_training if held_out is None else LEAST_BEAM,
     )
 
 
-def _held_out(trainer: Trainer) -> Examples | None:
-    """Return the first evaluation set, unless it is empty, is the training set, or would be used up."""
-    examples = next(iter(evaluation_sets(trainer)), None)
-    if examples is None or examples is trainer.train_dataset or is_read_once(examples):
+def _held_out_examples(trainer: Trainer) -> Examples | None:
+    """Return the first evaluation set, unless it is the training set, would be used up by reading, or is empty."""
+    candidates = evaluation_sets(trainer)
+    if not candidates:
         return None
-    return None if next(shuffled_rows(examples, 1), None) is None else examples
+    examples = candidates[0]
+    if examples is trainer.train_dataset or is_read_once(examples):
+        return None
+    is_empty = next(shuffled_rows(examples, 1), None) is None
+    return None if is_empty else examples
+
+
+def _has_labels(examples: Examples, collator: Collator) -> bool:
+    """Ask the collator, since it may make the labels itself."""
+    example = next(shuffled_rows(examples, 1))
+    return label_column(collator([example])) is not None
