@@ -28,14 +28,20 @@ def torchrun(*args):
 def on_two_machines(*args):
     """Start a launcher for each machine of the example's config, both on this one."""
     launch = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "examples/accelerate/machines.yaml"]
-    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), "--machine_rank"]
+    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+
+    def run_machine(rank):
+        run_python(*launch, "--machine_rank", rank, *args, env=ONE_THREAD, timeout=500)
+
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda rank: run_python(*launch, rank, *args, env=ONE_THREAD, timeout=500), range(2)))
+        list(pool.map(run_machine, range(2)))
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder, script = tmp_path_factory.mktemp("distributed"), ROOT / "tests/training/two_processes.py"
+    """Those of one process alone, and of the first and the second of two."""
+    folder = tmp_path_factory.mktemp("distributed")
+    script = ROOT / "tests/training/two_processes.py"
     save_backbone(folder / "backbone")
     run_python(script, folder, env=ONE_THREAD)
     on_two_machines(script, folder)
@@ -59,21 +65,30 @@ def test_the_accelerate_example_learns_on_two_processes():
 KILLED_DURING_A_SAVE = """
 import os, signal, sys, torch
 from tests.helpers import rows, tiny_model, trainer
+
+folder, mode = sys.argv[1:]
+stock_save = torch.save
+
+def save_or_die(data, path):
+    if "checkpoint-4/optimizer" in path:
+        os.kill(os.getpid(), signal.SIGKILL)
+    stock_save(data, path)
+
+if mode == "kill":
+    torch.save = save_or_die
 options = dict(max_steps=6, save_strategy="steps", save_steps=2)
-training = trainer(tiny_model(num_labels=4000), sys.argv[1], rows(4000, 40), **options)
-if sys.argv[2] == "kill":
-    save = torch.save
-    torch.save = lambda data, path: os.kill(os.getpid(), signal.SIGKILL) if "4/optimizer" in path else save(data, path)
-training.train(resume_from_checkpoint=sys.argv[2] == "resume")
+training = trainer(tiny_model(num_labels=4000), folder, rows(4000, 40), **options)
+training.train(resume_from_checkpoint=mode == "resume")
 """
 
 
 def test_a_run_killed_during_a_save_resumes_to_the_same_weights(tmp_path):
-    run_python("-c", KILLED_DURING_A_SAVE, tmp_path / "whole", "run")
-    assert (
-        run_python("-c", KILLED_DURING_A_SAVE, tmp_path / "broken", "kill", check=False).returncode == -signal.SIGKILL
-    )
-    assert (tmp_path / "broken/checkpoint-4/model.safetensors").exists()
-    run_python("-c", KILLED_DURING_A_SAVE, tmp_path / "broken", "resume")
-    whole, broken = ((tmp_path / name / "checkpoint-6/model.safetensors").read_bytes() for name in ("whole", "broken"))
-    assert whole == broken
+    whole = tmp_path / "whole"
+    broken = tmp_path / "broken"
+    run_python("-c", KILLED_DURING_A_SAVE, whole, "run")
+    killed = run_python("-c", KILLED_DURING_A_SAVE, broken, "kill", check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert (broken / "checkpoint-4/model.safetensors").exists()
+    run_python("-c", KILLED_DURING_A_SAVE, broken, "resume")
+    weights = "checkpoint-6/model.safetensors"
+    assert (whole / weights).read_bytes() == (broken / weights).read_bytes()

@@ -23,7 +23,8 @@ def training(folder, num_labels=20, **options):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    trainer = training(folder := tmp_path_factory.mktemp("ngrams"), num_train_epochs=6)
+    folder = tmp_path_factory.mktemp("ngrams")
+    trainer = training(folder, num_train_epochs=6)
     trainer.train()
     assert trainer.evaluate()["eval_accuracy"] > 0.9
     trainer.save_model()
@@ -47,7 +48,8 @@ def test_a_step_moves_only_the_rows_of_the_batch_at_the_tables_own_rate(tmp_path
 @pytest.mark.parametrize("num_labels", [20, 2100])
 def test_a_resumed_run_ends_with_the_same_weights(tmp_path, num_labels):
     options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "settle_beam": False}
-    whole, resumed = training(tmp_path / "a", num_labels, **options), training(tmp_path / "b", num_labels, **options)
+    whole = training(tmp_path / "a", num_labels, **options)
+    resumed = training(tmp_path / "b", num_labels, **options)
     whole.train()
     resumed.train(str(tmp_path / "a/checkpoint-2"))
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
@@ -60,10 +62,8 @@ def test_pipelines_load_it(saved):
 
 
 def test_the_exported_graph_takes_any_batch_and_length(saved, tmp_path):
-    model, tokenizer = (
-        tf.AutoModelForSequenceClassification.from_pretrained(saved),
-        tf.AutoTokenizer.from_pretrained(saved),
-    )
+    model = tf.AutoModelForSequenceClassification.from_pretrained(saved)
+    tokenizer = tf.AutoTokenizer.from_pretrained(saved)
     mr.export_onnx(model, tmp_path / "model.onnx", tokenizer(["w1 w30"], return_tensors="pt"), 3)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for texts in ([*TEXTS[:4], "ж w1 " * 30, ""], [""]):

@@ -16,7 +16,8 @@ COUNT = 7000
 def steps(head, optimizer, seeds, pieces=1):
     for seed in seeds:
         generator = torch.Generator().manual_seed(seed)
-        features, labels = torch.randn(8, 16, generator=generator), torch.randint(COUNT, (8,), generator=generator)
+        features = torch.randn(8, 16, generator=generator)
+        labels = torch.randint(COUNT, (8,), generator=generator)
         for x, y in zip(features.chunk(pieces), labels.chunk(pieces), strict=True):
             head(x, y, num_items_in_batch=8).loss.backward()
         optimizer.clip_grad_norm_(1.0)
@@ -26,7 +27,9 @@ def steps(head, optimizer, seeds, pieces=1):
 
 def test_sparse_gradients_and_their_clipping_equal_dense_ones(monkeypatch):
     monkeypatch.setattr(table, "UPDATED_ROWS", 10**6)
-    head, features, labels = random_head(COUNT, radices=[16, 16, 28]), torch.randn(8, 16), torch.randint(COUNT, (8,))
+    head = random_head(COUNT, radices=[16, 16, 28])
+    features = torch.randn(8, 16)
+    labels = torch.randint(COUNT, (8,))
     dense = copy.deepcopy(head)
     optimizer = RowAdamW(head)
     for model in (head, dense):
@@ -40,23 +43,28 @@ def test_sparse_gradients_and_their_clipping_equal_dense_ones(monkeypatch):
 
 
 def test_the_kept_rows_hold_nearly_all_of_the_gradient():
-    head, (features, labels) = random_head(COUNT), (part[:32] for part in blobs(COUNT, seed=1))
+    head = random_head(COUNT)
+    features, labels = (part[:32] for part in blobs(COUNT, seed=1))
     whole = gradients(head.scorer.rows, head(features, labels).loss)[0]
     set_sparse_gradients(head, True)
-    assert (gradients(head.scorer.rows, head(features, labels).loss)[0] - whole).norm() < 0.02 * whole.norm()
+    kept = gradients(head.scorer.rows, head(features, labels).loss)[0]
+    assert (kept - whole).norm() < 0.02 * whole.norm()
 
 
 def test_a_step_touches_few_rows_and_keeps_one_moment_a_row():
     head = random_head(COUNT)
-    before, optimizer = head.scorer.rows.weight.detach().clone(), RowAdamW(head, lr=0.01, weight_decay=0.1)
+    before = head.scorer.rows.weight.detach().clone()
+    optimizer = RowAdamW(head, lr=0.01, weight_decay=0.1)
     steps(head, optimizer, [0])
     assert 8 <= (head.scorer.rows.weight != before).any(1).sum() <= 8 * table.UPDATED_ROWS
     assert sum(value.numel() for value in optimizer.state[head.scorer.rows.weight].values()) == COUNT + 2
 
 
 def test_hooks_run_once_and_maximize_reverses_the_step():
-    head, calls = random_head(COUNT), []
-    start, other = copy.deepcopy(head), copy.deepcopy(head)
+    head = random_head(COUNT)
+    calls = []
+    start = copy.deepcopy(head)
+    other = copy.deepcopy(head)
     torch.optim.Adam(head.parameters())  # This makes Adam's own step run the hooks too.
     optimizer = RowAdamW(head, lr=0.01)
     optimizer.register_step_post_hook(lambda *_: calls.append(1))
@@ -68,17 +76,18 @@ def test_hooks_run_once_and_maximize_reverses_the_step():
 
 
 def test_accumulation_equals_the_full_batch():
-    heads = [random_head(COUNT)]
-    heads.append(copy.deepcopy(heads[0]))
-    for pieces, head in enumerate(heads, 1):
-        steps(head, RowAdamW(head, lr=0.003), range(3), pieces)
-    assert_close(heads[0].state_dict(), heads[1].state_dict(), atol=1e-4, rtol=1e-3)
+    full = random_head(COUNT)
+    accumulated = copy.deepcopy(full)
+    steps(full, RowAdamW(full, lr=0.003), range(3))
+    steps(accumulated, RowAdamW(accumulated, lr=0.003), range(3), pieces=2)
+    assert_close(full.state_dict(), accumulated.state_dict(), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_resuming_is_exact(dtype):
     head = random_head(COUNT).to(dtype)
-    optimizer, file = RowAdamW(head, lr=0.01), io.BytesIO()
+    optimizer = RowAdamW(head, lr=0.01)
+    file = io.BytesIO()
     steps(head, optimizer, range(2))
     other = copy.deepcopy(head)
     torch.save(optimizer.state_dict(), file)
@@ -91,8 +100,11 @@ def test_resuming_is_exact(dtype):
 
 def test_a_gradient_scaler_unscales_and_skips():
     plain = random_head(COUNT)
-    scaled, features, labels = copy.deepcopy(plain), torch.randn(8, 16), torch.randint(COUNT, (8,))
-    optimizer, scaler = RowAdamW(scaled, lr=0.01), torch.amp.GradScaler("cpu")
+    scaled = copy.deepcopy(plain)
+    features = torch.randn(8, 16)
+    labels = torch.randint(COUNT, (8,))
+    optimizer = RowAdamW(scaled, lr=0.01)
+    scaler = torch.amp.GradScaler("cpu")
     for factor in (torch.inf, 1.0):
         scaler.scale(factor * scaled(features, labels).loss).backward()
         scaler.step(optimizer)
@@ -105,16 +117,26 @@ def test_a_gradient_scaler_unscales_and_skips():
 
 
 def test_it_learns_as_well_as_adamw():
-    (features, labels), (test_features, test_labels) = blobs(COUNT, 32, each=2, noise=0.8), blobs(COUNT, 32, 1, 0.8, 1)
-    start, accuracies = Head(32, COUNT), []
+    features, labels = blobs(COUNT, 32, each=2, noise=0.8)
+    test_features, test_labels = blobs(COUNT, 32, each=1, noise=0.8, seed=1)
+    start = Head(32, COUNT)
     start.place_labels(features[:COUNT], labels[:COUNT])
-    for make in (None, RowAdamW, lambda head, lr: torch.optim.AdamW(head.parameters(), lr)):
+
+    def accuracy(head):
+        predicted = head.eval().topk(test_features, 1).labels[:, 0]
+        return (predicted == test_labels).float().mean()
+
+    def trained(make_optimizer):
         head = copy.deepcopy(start)
-        if make:
-            optimizer = make(head, lr=0.005)
-            for rows in torch.randperm(len(labels)).split(256):
-                head(features[rows], labels[rows]).loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-        accuracies.append((head.eval().topk(test_features, 1).labels[:, 0] == test_labels).float().mean())
-    assert accuracies[1] > max(accuracies[0] + 0.02, accuracies[2] - 0.01)
+        optimizer = make_optimizer(head)
+        for batch in torch.randperm(len(labels)).split(256):
+            head(features[batch], labels[batch]).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return head
+
+    untrained = accuracy(copy.deepcopy(start))
+    by_row = accuracy(trained(lambda head: RowAdamW(head, lr=0.005)))
+    dense = accuracy(trained(lambda head: torch.optim.AdamW(head.parameters(), lr=0.005)))
+    assert by_row > untrained + 0.02
+    assert by_row > dense - 0.01

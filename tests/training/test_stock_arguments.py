@@ -68,7 +68,8 @@ def count_inputs(prediction, compute_result=True):
 @pytest.mark.parametrize("options", SETTINGS, ids=lambda options: next(iter(options)))
 def test_the_result_is_the_stock_trainers(tmp_path, options):
     tf.BertForSequenceClassification(bert_config(num_labels=6, initializer_range=0.2)).save_pretrained(tmp_path)
-    data, results = datasets.Dataset.from_list(rows(6, 24)), []
+    data = datasets.Dataset.from_list(rows(6, 24))
+    results = []
     for model_class, trainer_class in (
         (tf.BertForSequenceClassification, tf.Trainer),
         (mr.MixedRadixForSequenceClassification, mr.MixedRadixTrainer),

@@ -39,7 +39,8 @@ def load(backbone, **options):
 
 def placements(monkeypatch, training):
     """Record the step of each placement."""
-    steps, place = [], training.model.place_labels
+    steps = []
+    place = training.model.place_labels
 
     def record(*args, **options):
         steps.append(training.state.global_step)
@@ -52,30 +53,32 @@ def placements(monkeypatch, training):
 @pytest.mark.parametrize("kind", KINDS)
 def test_defaults_learn_from_string_labels_and_log_each_axis(tmp_path, backbone, kind):
     names = [f"name {index}" for index in range(30)]
-    data, held = (
-        datasets.Dataset.from_list([{"input_ids": row["input_ids"], "label": names[row["labels"]]} for row in part])
-        for part in (rows(30, 800), rows(30, 100, 1))
-    )
+
+    def with_names(examples):
+        named = [{"input_ids": example["input_ids"], "label": names[example["labels"]]} for example in examples]
+        return datasets.Dataset.from_list(named)
+
+    data = with_names(rows(30, 800))
+    held = with_names(rows(30, 100, seed=1))
     model = load(backbone, label_names=names, kind=kind)
     args = tf.TrainingArguments(tmp_path, use_cpu=True, logging_steps=100, learning_rate=1e-3, report_to="none")
     training = mr.MixedRadixTrainer(model, args, train_dataset=data, eval_dataset=held, processing_class=tokenizer())
     training.train()
-    metrics, logged = training.evaluate(), training.state.log_history[0]
+    metrics = training.evaluate()
+    logged = training.state.log_history[0]
     assert metrics["eval_top5_accuracy"] >= metrics["eval_accuracy"] > 0.85
-    assert sum(logged[f"axis_{axis}_loss"] for axis in range(len(model.head.radices))) == pytest.approx(
-        logged["loss"], 1e-3
-    )
+    axis_losses = [logged[f"axis_{axis}_loss"] for axis in range(len(model.head.radices))]
+    assert sum(axis_losses) == pytest.approx(logged["loss"], 1e-3)
 
 
 @pytest.mark.parametrize(("kind", "count"), HEADS)
 @pytest.mark.parametrize("weighted", [False, True])
 def test_accumulation_equals_the_full_batch(tmp_path, backbone, kind, count, weighted):
-    data = [{**row, "labels": -100} if index % 5 < 2 else row for index, row in enumerate(rows(count, 32))]
+    data = [{**example, "labels": -100} if index % 5 < 2 else example for index, example in enumerate(rows(count, 32))]
     states = []
     for size in (16, 4):
-        model = load(
-            backbone, num_labels=count, kind=kind, class_weights=torch.arange(count) % 3 + 1 if weighted else None
-        )
+        class_weights = torch.arange(count) % 3 + 1 if weighted else None
+        model = load(backbone, num_labels=count, kind=kind, class_weights=class_weights)
         options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 16 // size, "max_steps": 2}
         trainer(model, tmp_path, data, adam_epsilon=1e-3, label_smoothing_factor=0.1, **options).train()
         states.append(comparable_state(model))
@@ -106,7 +109,8 @@ def test_labels_are_placed_once_and_later_for_an_untrained_backbone(tmp_path, ba
     assert isinstance(training.optimizer.optimizer, mr.RowAdamW)
     training.train()
     assert steps == [step]
-    training.args.place_labels, training.state.global_step = "again", 0
+    training.args.place_labels = "again"
+    training.state.global_step = 0
     training.train()
     assert steps == [step, 0]
     model.train()(**batch(), labels=torch.arange(4)).loss.backward()
@@ -141,11 +145,14 @@ def test_metrics_match_the_dense_scores_and_stock_compute_metrics_works(tmp_path
         logits, labels = prediction
         return {"stock": (np.argmax(logits, axis=-1) == labels).mean()}
 
-    model, data = load(backbone, num_labels=count, beam_width=4000), rows(count, 75)
+    model = load(backbone, num_labels=count, beam_width=4000)
+    data = rows(count, 75)
     model.place_labels(data[:20], progress=False)
     training = trainer(model, tmp_path, data, data, compute_metrics)
-    metrics, inputs = training.evaluate(), tf.DataCollatorWithPadding(tokenizer())(data)
-    output, labels = model(**inputs), inputs["labels"]
+    metrics = training.evaluate()
+    inputs = tf.DataCollatorWithPadding(tokenizer())(data)
+    output = model(**inputs)
+    labels = inputs["labels"]
     hits = output.logits.topk(5).indices == labels[:, None]
     prefixes = model.head.digits(torch.stack([output.logits.argmax(1), labels]))[..., 1]
     assert metrics["eval_stock"] == metrics["eval_accuracy"] == pytest.approx(hits[:, 0].float().mean().item())
@@ -163,7 +170,8 @@ def test_metrics_match_the_dense_scores_and_stock_compute_metrics_works(tmp_path
 
 
 def test_a_users_own_loss_and_logit_preprocessing_get_every_logit(tmp_path, backbone):
-    data, shapes = rows(4000, 16), set()
+    data = rows(4000, 16)
+    shapes = set()
 
     def loss(output, labels, num_items_in_batch=None):
         shapes.add(output.logits.shape[1])
@@ -187,8 +195,10 @@ def test_a_users_own_loss_and_logit_preprocessing_get_every_logit(tmp_path, back
 
 @pytest.mark.parametrize("where", ["train", "evaluation"])
 def test_a_bad_label_is_found_before_the_first_step(tmp_path, backbone, where):
-    good, bad = (datasets.Dataset.from_list([*rows(30, 50), {"input_ids": [2, 3], "labels": last}]) for last in (0, 30))
-    training = trainer(load(backbone, num_labels=30), tmp_path, *((bad, good) if where == "train" else (good, bad)))
+    data = {"train": rows(30, 50), "evaluation": rows(30, 50)}
+    data[where].append({"input_ids": [2, 3], "labels": 30})
+    train, evaluation = map(datasets.Dataset.from_list, data.values())
+    training = trainer(load(backbone, num_labels=30), tmp_path, train, evaluation)
     with pytest.raises(ValueError, match="labels holds 30"):
         training.train()
     assert training.state.global_step == 0
@@ -217,16 +227,20 @@ def vision_model():
     return mr.MixedRadixForImageClassification.from_backbone(tf.ViTModel(config), num_labels=4000)
 
 
+def images():
+    return [{"pixel_values": torch.randn(3, 8, 8), "labels": label} for label in range(40)]
+
+
 @pytest.mark.parametrize("case", [*KINDS, "large", "vision", "during warm-up", "by length"])
 def test_resuming_gives_the_weights_of_an_unbroken_run(tmp_path, case):
     def start():
         options = {"max_steps": 8, "save_strategy": "steps", "save_steps": 3}
-        options |= {"train_sampling_strategy": "group_by_length", "save_steps": 2} if case == "by length" else {}
+        if case == "by length":
+            options |= {"train_sampling_strategy": "group_by_length", "save_steps": 2}
         args = arguments(tmp_path, placement_warmup_steps=5 if case == "during warm-up" else 1, **options)
         if case == "vision":
             model = vision_model()
-            data = [{"pixel_values": torch.randn(3, 8, 8), "labels": label} for label in range(40)]
-            return mr.MixedRadixTrainer(model, args, train_dataset=data)
+            return mr.MixedRadixTrainer(model, args, train_dataset=images())
         count, kind = (30, case) if case in KINDS else (4000, "tree")
         torch.manual_seed(0)
         backbone = tf.BertModel(bert_config(hidden_dropout_prob=0.1))
@@ -273,7 +287,8 @@ def test_mixed_precision_with_row_updates(tmp_path, backbone):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_half_precision_checkpoint_trains_as_its_fp32_copy_does(tmp_path, backbone, dtype):
     tf.AutoModel.from_pretrained(backbone, dtype=dtype).save_pretrained(tmp_path / "half")
-    half, full = load(tmp_path / "half", num_labels=30), load(tmp_path / "half", num_labels=30, dtype=torch.float32)
+    half = load(tmp_path / "half", num_labels=30)
+    full = load(tmp_path / "half", num_labels=30, dtype=torch.float32)
     assert half.dtype == dtype
     for model in (full, half):
         training = trainer(model, tmp_path, rows(30, 64), max_steps=4)
@@ -318,12 +333,14 @@ def test_placement_and_settling_follow_the_batch_size_that_was_found_to_fit(tmp_
 def test_a_search_has_the_stock_objective(tmp_path, monkeypatch, metrics, name):
     monkeypatch.setattr(tf.Trainer, "hyperparameter_search", lambda self, space, objective: objective)
     training = trainer(tiny_model(num_labels=30), tmp_path, None, rows(30, 8), metrics)
-    objective, found = training.hyperparameter_search(), training.evaluate()
+    objective = training.hyperparameter_search()
+    found = training.evaluate()
     assert objective(found) == found[name]
 
 
 def test_the_trainers_loss_settings_apply_and_do_not_outlive_it(tmp_path, backbone):
-    model, data = load(backbone, num_labels=30), rows(30, 16)
+    model = load(backbone, num_labels=30)
+    data = rows(30, 16)
     training = trainer(model, tmp_path, data, data, max_steps=1, label_smoothing_factor=0.2, axis_weights=[2.0, 2.0])
     training.train()
     training.save_model()
@@ -342,7 +359,8 @@ def test_the_usual_compute_loss_subclass_gets_logits(tmp_path, backbone, count):
             loss = torch.nn.functional.cross_entropy(output.get("logits"), inputs["labels"], torch.ones(count))
             return (loss, output) if return_outputs else loss
 
-    model, data = load(backbone, num_labels=count), rows(count, 32)
+    model = load(backbone, num_labels=count)
+    data = rows(count, 32)
     training = Weighted(model, arguments(tmp_path, max_steps=3), None, data, data, tokenizer())
     training.train()
     assert training.evaluate()["eval_accuracy"] > 0.9
@@ -357,13 +375,16 @@ def test_swapping_only_the_model_class_gets_one_hint(tmp_path, caplog, trainer_c
 
 
 @pytest.mark.parametrize("modality", ["text", "table", "image"])
-def test_precomputed_rows_keep_their_order_and_train_the_head(tmp_path, backbone, modality):
-    model, data = load(backbone, num_labels=30), rows(30, 40)
+def test_precomputed_examples_keep_their_order_and_train_the_head(tmp_path, backbone, modality):
+    model = load(backbone, num_labels=30)
+    data = rows(30, 40)
     if modality == "image":
-        model, data = vision_model(), [{"pixel_values": torch.randn(3, 8, 8), "labels": label} for label in range(40)]
+        model = vision_model()
+        data = images()
     found = model.precompute_features(data, progress=False)
-    assert [row["labels"] for row in found] == [row["labels"] for row in data]
-    found = datasets.Dataset.from_list(found) if modality == "table" else found
+    assert [example["labels"] for example in found] == [example["labels"] for example in data]
+    if modality == "table":
+        found = datasets.Dataset.from_list(found)
     training = trainer(model, tmp_path, found, found, max_steps=2, placement_warmup_steps=0)
     training.train()
     assert training.evaluate()["eval_accuracy"] > 0.9
@@ -392,13 +413,17 @@ def test_the_card_gives_only_the_saved_weights_metrics(tmp_path, backbone, best,
     training.save_model()
     shown = re.findall(r"\| loss \| ([\d.]+)", (tmp_path / "README.md").read_text())
     assert training.state.best_global_step != 6
-    assert shown == ([str(round(training.evaluate()["eval_loss"], 4))] if best and not calibrate else [])
+    if best and not calibrate:
+        assert shown == [str(round(training.evaluate()["eval_loss"], 4))]
+    else:
+        assert shown == []
 
 
 @pytest.mark.parametrize("wrap", [list, datasets.Dataset.from_list, "precomputed"])
 def test_sample_weights_reach_placement_training_and_the_evaluation_loss(tmp_path, backbone, wrap):
-    model, good = load(backbone, num_labels=10), [{**row, "sample_weights": 2.0} for row in rows(10, 40)]
-    data = good + [{**row, "labels": (row["labels"] + 1) % 10, "sample_weights": 0.0} for row in good * 3]
+    model = load(backbone, num_labels=10)
+    good = [{**example, "sample_weights": 2.0} for example in rows(10, 40)]
+    data = good + [{**example, "labels": (example["labels"] + 1) % 10, "sample_weights": 0.0} for example in good * 3]
     given = model.precompute_features(data, progress=False) if wrap == "precomputed" else wrap(data)
     training = trainer(model, tmp_path, given, given, max_steps=10, head_learning_rate=0.02)
     training.train()
@@ -419,14 +444,16 @@ def test_class_names_in_another_order_are_refused_in_any_form_of_data_set(tmp_pa
             use(data)
 
 
-def test_predictions_keep_the_rows_order_when_training_groups_by_length(tmp_path):
+def test_predictions_keep_the_examples_order_when_training_groups_by_length(tmp_path):
     data = rows(30, 40)
     training = trainer(tiny_model(num_labels=30), tmp_path, data, train_sampling_strategy="group_by_length")
-    assert training.predict(data).label_ids.tolist() == [row["labels"] for row in data]
+    assert training.predict(data).label_ids.tolist() == [example["labels"] for example in data]
 
 
 def test_sample_weights_that_a_loss_function_cannot_see_are_refused(tmp_path):
-    training = trainer(tiny_model(num_labels=3), tmp_path, [{**row, "sample_weights": 2.0} for row in rows(3, 8)])
+    training = trainer(
+        tiny_model(num_labels=3), tmp_path, [{**example, "sample_weights": 2.0} for example in rows(3, 8)]
+    )
     training.compute_loss_func = lambda output, labels, **_: torch.nn.functional.cross_entropy(output.logits, labels)
     with pytest.raises(ValueError, match="compute_loss_func is not given"):
         training.train()

@@ -8,9 +8,9 @@ import torch
 import transformers as tf
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
 
 import hf_mixradix as mr
-from hf_mixradix.backbones.ngrams import hybrid as beside
 from tests.helpers import WORDS, comparable_state, rows, trainer
 
 CASES = {
@@ -20,85 +20,114 @@ CASES = {
     "chained": {"num_labels": 30, "kind": "chained"},
     "independent": {"num_labels": 30, "kind": "independent", "class_weights": torch.arange(30) % 3 + 1},
     "n-grams": {"num_labels": 30},
-    "n-grams beside": {"num_labels": 30, "ngrams": True},
+    "hybrid features": {"num_labels": 30, "ngrams": True},
     "multi-label": {"num_labels": 4000, "problem_type": "multi_label_classification"},
 }
-
-
 SHARDED = ["large tree", "chained"]
+
+RANK = int(os.environ.get("RANK", 0))
+WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
 
 
 def allow_fsdp_on_cpus():
     """Accelerate turns FSDP into DDP on CPUs, although torch can shard there."""
-    start = AcceleratorState.__init__
+    stock_init = AcceleratorState.__init__
 
-    def start_with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
-        start(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+    def init_with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        stock_init(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
-            self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            self.distributed_type = DistributedType.FSDP
+            PartialState().distributed_type = DistributedType.FSDP
             self.fsdp_plugin = fsdp_plugin
 
-    AcceleratorState.__init__ = start_with_fsdp
+    AcceleratorState.__init__ = init_with_fsdp
 
 
-def run(folder, name, world, resume=None, **options):
+def make_model(folder, case):
     torch.manual_seed(0)
-    model = mr.MixedRadixForSequenceClassification.from_pretrained(folder / "backbone", **CASES[name])
-    if name == "n-grams":  # Each of the rows' token ids is read as a character.
-        characters = [chr(0x4E00 + index) for index in range(len(WORDS))]
-        model = type(model).from_backbone(mr.fit_ngrams(characters, hidden_size=16, dropout=0)[0], **CASES[name])
-        if int(os.environ.get("RANK", 0)):
-            model.backbone.table.weight.data.normal_()  # The first process's start must replace it.
-    # 43 rows leave a short last batch, and the ignored labels fall unevenly on the processes.
-    data = [
-        {**row, "labels": -100} if index % 8 < 3 else row for index, row in enumerate(rows(model.config.num_labels, 43))
-    ]
-    if name == "multi-label":
-        data = [{**row, "labels": [row["labels"], 7, 9][: index % 4]} for index, row in enumerate(data)]
+    model_class = mr.MixedRadixForSequenceClassification
+    if case != "n-grams":
+        return model_class.from_pretrained(folder / "backbone", **CASES[case])
+    characters = [chr(0x4E00 + index) for index in range(len(WORDS))]  # Each token id is read as a character.
+    backbone, _ = mr.fit_ngrams(characters, hidden_size=16, dropout=0)
+    model = model_class.from_backbone(backbone, **CASES[case])
+    if RANK:
+        model.backbone.table.weight.data.normal_()  # The first process's weights must replace these.
+    return model
+
+
+def make_examples(case, num_labels):
+    """43 examples leave a short last batch, and the ignored labels fall unevenly on the processes."""
+    examples = rows(num_labels, 43)
+    for index, example in enumerate(examples):
+        if index % 8 < 3:
+            example["labels"] = -100
+        if case == "multi-label":
+            example["labels"] = [example["labels"], 7, 9][: index % 4]
+    return examples
+
+
+def logged_losses(training):
+    entries = [entry for entry in training.state.log_history if "loss" in entry]
+    return [{name: value for name, value in entry.items() if "loss" in name} for entry in entries]
+
+
+def run(folder, case, resume=None, **options):
+    model = make_model(folder, case)
+    examples = make_examples(case, model.config.num_labels)
     training = trainer(
         model,
-        folder / f"out{world}",
-        data,
-        data[:21],
-        per_device_train_batch_size=8 // world,
+        folder / f"out{WORLD_SIZE}",
+        examples,
+        examples[:21],
+        per_device_train_batch_size=8 // WORLD_SIZE,
         per_device_eval_batch_size=8,
         gradient_accumulation_steps=2,
         num_train_epochs=2,
         train_sampling_strategy="sequential",
-        activation_checkpointing=name != "n-grams",
+        activation_checkpointing=case != "n-grams",
         adam_epsilon=1e-3,
         logging_steps=1,
         save_strategy="epoch",
-        placement_warmup_steps=1 if "warm-up" in name else None,
+        placement_warmup_steps=1 if "warm-up" in case else None,
         **options,
     )
-    assert training.args.world_size == world
-    training.evaluate()
+    assert training.args.world_size == WORLD_SIZE
+    training.evaluate()  # Evaluating first must not keep the model from being wrapped.
     training.train(resume)
-    wrapper = FSDPModule if options.get("fsdp") else torch.nn.parallel.DistributedDataParallel
-    assert isinstance(training.model_wrapped, wrapper) == (world > 1)
-    logs = [
-        {key: entry[key] for key in entry if "loss" in key} for entry in training.state.log_history if "loss" in entry
-    ]
-    metrics = {key: value for key, value in training.evaluate().items() if key.endswith(("loss", "accuracy", "_at_5"))}
+    is_sharded = bool(options.get("fsdp"))
+    wrapper = FSDPModule if is_sharded else DistributedDataParallel
+    assert isinstance(training.model_wrapped, wrapper) == (WORLD_SIZE > 1)
+
+    logs = logged_losses(training)
+    metrics = training.evaluate()
     training.save_model()
     training.accelerator.wait_for_everyone()
     saved = mr.MixedRadixForSequenceClassification.from_pretrained(training.args.output_dir)
     return {
-        "weights": comparable_state(saved if wrapper is FSDPModule else model),
+        "weights": comparable_state(saved if is_sharded else model),
         "logs": logs,
-        "metrics": metrics,
+        "metrics": {name: value for name, value in metrics.items() if name.endswith(("loss", "accuracy", "_at_5"))},
     }
 
 
-if __name__ == "__main__":
+def main(folder):
     tf.logging.disable_progress_bar()
-    beside.FEATURE_DROPOUT = mr.NgramConfig.dropout = 0  # Each process would draw its own.
-    folder, world = Path(sys.argv[1]), int(os.environ.get("WORLD_SIZE", 1))
-    results = {name: run(folder, name, world) for name in CASES}
+    # Each process would draw its own dropout. Hybrid features take theirs, the backbone's part too, from this default.
+    mr.NgramConfig.dropout = 0
+    results = {case: run(folder, case) for case in CASES}
+
     allow_fsdp_on_cpus()
-    for name in SHARDED:
-        options = {"row_updates": False, "settle_beam": False, "calibrate": False, "fsdp": world > 1 or None}
-        results[f"{name} with FSDP2"] = run(folder, name, world, **options)
-    results["FSDP2, resumed"] = run(folder, name, world, str(folder / f"out{world}/checkpoint-3"), **options)
-    torch.save(results, folder / f"{world}-{os.environ.get('RANK', 0)}.pt")
+    # One process is given what FSDP does: AdamW, and no finishing.
+    options = {"row_updates": False, "settle_beam": False, "calibrate": False}
+    if WORLD_SIZE > 1:
+        options["fsdp"] = True
+    for case in SHARDED:
+        results[f"{case} with FSDP2"] = run(folder, case, **options)
+    checkpoint = folder / f"out{WORLD_SIZE}/checkpoint-3"
+    results["FSDP2, resumed"] = run(folder, SHARDED[-1], str(checkpoint), **options)
+    torch.save(results, folder / f"{WORLD_SIZE}-{RANK}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
