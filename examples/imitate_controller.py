@@ -9,7 +9,7 @@ and the columns game, port, stick_x and stick_y (-1 to 1) and those in STATE.
 import argparse
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -42,35 +42,45 @@ class Frames(NamedTuple):
 
 
 def read_frames(path: Path) -> Frames:
-    parts = []
+    states = []
+    previous = []
+    labels = []
     for _, player in pd.read_parquet(path).groupby(["game", "port"], sort=False):
-        states = torch.tensor((player[list(STATE)] / pd.Series(STATE)).fillna(0).to_numpy("float32"))
+        scaled = (player[list(STATE)] / pd.Series(STATE)).fillna(0)
+        values = torch.tensor(scaled.to_numpy("float32"))  # [frames, len(STATE)]
+        windows = values.unfold(0, FRAMES, 1).flatten(1)  # Each holds FRAMES consecutive frames.
         sticks = STICK.to_labels(player[["stick_x", "stick_y"]].to_numpy(copy=True))
         # A frame's state is recorded after its input, so only earlier frames may be read.
-        parts.append((states.unfold(0, FRAMES, 1)[:-1].flatten(1), sticks[FRAMES - 1 : -1], sticks[FRAMES:]))
-    return Frames(*map(torch.cat, zip(*parts, strict=True)))
+        states.append(windows[:-1])
+        previous.append(sticks[FRAMES - 1 : -1])
+        labels.append(sticks[FRAMES:])
+    return Frames(torch.cat(states), torch.cat(previous), torch.cat(labels))
 
 
 class Policy(nn.Module):
-    def __init__(self, head: Any = None) -> None:
+    """`forward` gives `[n, WIDTH]` features for `head`."""
+
+    def __init__(self, head: nn.Module | None = None) -> None:
         super().__init__()
         self.state = nn.Linear(FRAMES * len(STATE), WIDTH)
         self.action = MixedRadixEmbedding(None, WIDTH, label_shape=STICK.shape)
         self.body = nn.Sequential(nn.GELU(), nn.Linear(WIDTH, WIDTH), nn.GELU())
-        self.head = head or MixedRadixClassificationHead(WIDTH, **STICK.head_options)
+        self.head = MixedRadixClassificationHead(WIDTH, **STICK.head_options) if head is None else head
 
     def forward(self, states: Tensor, previous: Tensor) -> Tensor:
         return self.body(self.state(states) + self.action(previous))
 
 
 def train(policy: Policy, frames: Frames, epochs: int, rate: float) -> None:
+    count = len(frames.labels)
+    steps = epochs * math.ceil(count / BATCH_SIZE)
     optimizer = torch.optim.AdamW(policy.parameters(), rate, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(
-        optimizer, 1.0, 0.0, epochs * math.ceil(len(frames.labels) / BATCH_SIZE)
-    )
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=steps)
     for _ in range(epochs):
-        for rows in torch.randperm(len(frames.labels)).split(BATCH_SIZE):
-            policy.head(policy(frames.states[rows], frames.previous[rows]), frames.labels[rows]).loss.backward()
+        for batch in torch.randperm(count).split(BATCH_SIZE):
+            features = policy(frames.states[batch], frames.previous[batch])
+            loss = policy.head(features, frames.labels[batch]).loss
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -80,9 +90,26 @@ def train(policy: Policy, frames: Frames, epochs: int, rate: float) -> None:
 @torch.no_grad()
 def log_loss(policy: Policy, frames: Frames) -> float:
     """Return the mean negative log-likelihood, in nats."""
-    parts = zip(*(column.split(BATCH_SIZE) for column in frames), strict=True)
-    total = sum(policy.head(policy(states, previous), labels).loss * len(labels) for states, previous, labels in parts)
-    return float(total) / len(frames.labels)
+    count = len(frames.labels)
+    total = 0
+    for batch in torch.arange(count).split(BATCH_SIZE):
+        features = policy(frames.states[batch], frames.previous[batch])
+        mean_loss = policy.head(features, frames.labels[batch]).loss
+        total += mean_loss * len(batch)
+    return float(total) / count
+
+
+def sample_positions(policy: Policy, states: Tensor, previous: Tensor) -> Tensor:
+    """Return `[n, 2]` sampled stick positions, all within the stick's round gate."""
+    coordinates = torch.linspace(-1, 1, 161)
+    reachable = coordinates[:, None].hypot(coordinates) <= 1.001  # [x, y]
+
+    def allowed_y(chosen: Tensor) -> Tensor:
+        x = chosen[..., 0]
+        return reachable[x]
+
+    distribution = policy.head.distribution(policy(states, previous), mask=[None, allowed_y])
+    return STICK.to_values(distribution.sample())
 
 
 def main() -> None:
@@ -91,16 +118,14 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=5)
     args = parser.parse_args()
     torch.manual_seed(0)
-    policy, test = Policy(), read_frames(args.folder / "test.parquet")
-    train(policy, read_frames(args.folder / "train.parquet"), args.epochs, rate=1e-2)
-    print(f"Test log-loss: {log_loss(policy, test):.3f} nats")
 
-    # A stick's gate is round: given x, only some y can be reached.
-    axis = torch.linspace(-1, 1, 161)
-    reachable = axis[:, None].hypot(axis) <= 1.001
-    mask = [None, lambda chosen: reachable[chosen[..., 0]]]
-    actions = policy.head.distribution(policy(test.states[:5], test.previous[:5]), mask=mask).sample()
-    print("Sampled stick positions:", STICK.to_values(actions), sep="\n")
+    training_frames = read_frames(args.folder / "train.parquet")
+    test_frames = read_frames(args.folder / "test.parquet")
+    policy = Policy()
+    train(policy, training_frames, args.epochs, rate=1e-2)
+    print(f"Test log-loss: {log_loss(policy, test_frames):.3f} nats")
+    print("Sampled stick positions:")
+    print(sample_positions(policy, test_frames.states[:5], test_frames.previous[:5]))
 
 
 if __name__ == "__main__":

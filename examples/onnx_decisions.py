@@ -13,49 +13,91 @@ import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
 
-FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+ENCODING_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+"""Each input that the graph may have, and the attribute of a tokenizer's `Encoding` that holds it."""
+BATCH_SIZE = 32
+
+Decision = str | list[str] | None
+"""A label, or the labels of a multi-label model. None sends the text to a person."""
 
 
 class Coder:
+    """Labels the texts that it can at the given precision. With `back_off`, it may answer with a label's ancestor."""
+
     def __init__(self, folder: Path, precision: float, back_off: bool = False) -> None:
         self.session = onnxruntime.InferenceSession(folder / "model.onnx")
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.labels = json.loads((folder / "labels.json").read_bytes())
-        self.thresholds, self.back_off = json.loads((folder / "thresholds.json").read_bytes()), back_off
-        levels = self.thresholds["levels"]
-        if not levels or levels[-1]["precision"] < precision:
-            raise ValueError(f"precision is {precision}, but the model promises {[one['precision'] for one in levels]}")
-        self.level = next(level for level in levels if level["precision"] >= precision)
+        labels = json.loads((folder / "labels.json").read_bytes())
+        self.names = labels["names"]
+        self.parents = labels["parents"]
+        self.back_off = back_off
 
-    def decide(self, texts: list[str]) -> list[str | list[str] | None]:
-        """Return each text's label, or its list of labels; None sends it to a person."""
-        encoded = self.tokenizer.encode_batch([text if text.strip() else "." for text in texts])
-        names = (one.name for one in self.session.get_inputs())
-        inputs = {name: np.array([getattr(row, FIELDS[name]) for row in encoded], np.int64) for name in names}
-        log_probs, ids = (found[:, : self.thresholds["top_k"]] for found in self.session.run(None, inputs))
-        rows = zip(texts, ids, np.exp(log_probs, dtype=float), strict=True)
-        return [self.decision(top, scores) if text.strip() else None for text, top, scores in rows]
+        thresholds = json.loads((folder / "thresholds.json").read_bytes())
+        self.top_k = thresholds["top_k"]
+        self.multi_label = thresholds["multi_label"]
+        promises = thresholds["levels"]  # In rising order of precision.
+        sufficient = [promise for promise in promises if promise["precision"] >= precision]
+        if not sufficient:
+            precisions = [promise["precision"] for promise in promises]
+            raise ValueError(f"precision is {precision}, but the model promises {precisions}")
+        self.threshold = sufficient[0]["threshold"]
+        self.parent_threshold = sufficient[0]["parent_threshold"]
 
-    def decision(self, ids: np.ndarray, scores: np.ndarray) -> str | list[str] | None:
-        names = [self.labels["names"][index] if self.labels["names"] else f"LABEL_{index}" for index in ids]
-        if sure := [name for name, score in zip(names, scores, strict=True) if score >= self.level["threshold"]]:
-            return sure if self.thresholds["multi_label"] else sure[0]
-        for parent in self.path(names[0])[1:] if self.back_off and self.level["parent_threshold"] else ():
-            if scores[[parent in self.path(name) for name in names]].sum() >= self.level["parent_threshold"]:
-                return parent
+    def decide(self, texts: list[str]) -> list[Decision]:
+        # A blank text gets no decision, but the graph needs a token for it.
+        all_ids, all_scores = self.top_labels([text if text.strip() else "." for text in texts])
+        decisions = []
+        for text, ids, scores in zip(texts, all_ids, all_scores, strict=True):
+            decisions.append(self.decision(ids, scores) if text.strip() else None)
+        return decisions
+
+    def top_labels(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Return `[texts, top_k]` label ids, best first, and their probabilities."""
+        encodings = self.tokenizer.encode_batch(texts)
+        inputs = {}
+        for graph_input in self.session.get_inputs():
+            field = ENCODING_FIELDS[graph_input.name]
+            inputs[graph_input.name] = np.array([getattr(encoding, field) for encoding in encodings], np.int64)
+        log_probs, ids = self.session.run(None, inputs)
+        return ids[:, : self.top_k], np.exp(log_probs[:, : self.top_k], dtype=float)
+
+    def decision(self, ids: np.ndarray, scores: np.ndarray) -> Decision:
+        names = [self.names[index] if self.names else f"LABEL_{index}" for index in ids]
+        confident = [name for name, score in zip(names, scores, strict=True) if score >= self.threshold]
+        if confident:
+            return confident if self.multi_label else confident[0]
+        if self.back_off and self.parent_threshold:
+            return self.confident_ancestor(names, scores)
+        return None
+
+    def confident_ancestor(self, names: list[str], scores: np.ndarray) -> str | None:
+        """Return the best label's deepest ancestor under which the scores add up to the threshold."""
+        for ancestor in self.path(names[0])[1:]:
+            is_below = [ancestor in self.path(name) for name in names]
+            if scores[is_below].sum() >= self.parent_threshold:
+                return ancestor
         return None
 
     def path(self, name: str) -> list[str]:
         """Return a label and its ancestors, the deepest first."""
-        return [name, *self.path(self.labels["parents"][name])] if name in self.labels["parents"] else [name]
+        path = [name]
+        while path[-1] in self.parents:
+            path.append(self.parents[path[-1]])
+        return path
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--precision", type=float, default=0.95)
     parser.add_argument("--back-off", action="store_true")
-    coder = Coder(**vars(parser.parse_args()))
-    while lines := [line.rstrip("\n") for line in itertools.islice(sys.stdin, 32)]:
-        for line, decision in zip(lines, coder.decide(lines), strict=True):
-            print(json.dumps({"text": line, "decision": decision}))
+    args = parser.parse_args()
+    coder = Coder(args.folder, args.precision, args.back_off)
+    while lines := list(itertools.islice(sys.stdin, BATCH_SIZE)):
+        texts = [line.rstrip("\n") for line in lines]
+        for text, decision in zip(texts, coder.decide(texts), strict=True):
+            print(json.dumps({"text": text, "decision": decision}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,10 +1,9 @@
 """PPO from Stable-Baselines3, with a mixed-radix policy over 226,981 joint actions.
 
-The task is to steer a point in three dimensions onto a target, with a thrust of 61 levels on each axis.
+The task is to steer a point in three dimensions onto a target, with a thrust of 61 values on each axis.
 """
 
 import argparse
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -14,10 +13,14 @@ from stable_baselines3.common.distributions import CategoricalDistribution
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import Schedule
 
 from hf_mixradix import Binning, MixedRadixClassificationHead
 
 THRUST = Binning(-1, 1, (61, 61, 61))
+EPISODE_STEPS = 8
+ENVIRONMENTS = 32
+ROUND_STEPS = 2048
 
 
 class Docking(gym.Env):
@@ -26,14 +29,19 @@ class Docking(gym.Env):
     observation_space = gym.spaces.Box(-10, 10, (3,))
     action_space = gym.spaces.Discrete(THRUST.head_options["num_labels"])
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self.offset, self.steps = self.np_random.uniform(-1, 1, 3).astype(np.float32), 0
+        self.offset = self.np_random.uniform(-1, 1, 3).astype(np.float32)
+        self.steps = 0
         return self.offset, {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        self.offset, self.steps = self.offset + 0.5 * THRUST.to_values(int(action)).numpy(), self.steps + 1
-        return self.offset, -float(np.linalg.norm(self.offset)), self.steps == 8, False, {}
+    def step(self, action: np.int64) -> tuple[np.ndarray, float, bool, bool, dict]:
+        thrust = THRUST.to_values(int(action)).numpy()
+        self.offset = self.offset + 0.5 * thrust
+        self.steps += 1
+        reward = -float(np.linalg.norm(self.offset))
+        terminated = self.steps == EPISODE_STEPS
+        return self.offset, reward, terminated, False, {}
 
 
 class HeadDistribution(CategoricalDistribution):
@@ -44,7 +52,7 @@ class HeadDistribution(CategoricalDistribution):
 
 
 class MixedRadixPolicy(ActorCriticPolicy):
-    def _build(self, lr_schedule: Any) -> None:
+    def _build(self, lr_schedule: Schedule) -> None:
         self._build_mlp_extractor()
         self.action_net = MixedRadixClassificationHead(self.mlp_extractor.latent_dim_pi, **THRUST.head_options)
         self.value_net = torch.nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
@@ -56,17 +64,31 @@ class MixedRadixPolicy(ActorCriticPolicy):
         return wrapped
 
 
+def report(agent: PPO) -> None:
+    environment = make_vec_env(Docking, ENVIRONMENTS, seed=1)
+    mean_return, _ = evaluate_policy(agent, environment, n_eval_episodes=128, deterministic=False)
+    print(f"{agent.num_timesteps} steps: mean return {mean_return:.2f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=6, help="of 2,048 steps")
+    parser.add_argument("--rounds", type=int, default=6, help=f"of {ROUND_STEPS:,} steps")
     args = parser.parse_args()
-    options = {"n_steps": 32, "batch_size": 128, "n_epochs": 4, "learning_rate": 3e-3, "gamma": 0.8}
-    agent = PPO(MixedRadixPolicy, make_vec_env(Docking, 32, seed=0), seed=0, device="cpu", **options)
-    for finished in range(args.rounds + 1):
-        if finished:
-            agent.learn(2048, reset_num_timesteps=False)
-        mean, _ = evaluate_policy(agent, make_vec_env(Docking, 32, seed=1), 128, deterministic=False)
-        print(f"{agent.num_timesteps} steps: mean return {mean:.2f}", flush=True)
+    agent = PPO(
+        MixedRadixPolicy,
+        make_vec_env(Docking, ENVIRONMENTS, seed=0),
+        n_steps=32,
+        batch_size=128,
+        n_epochs=4,
+        learning_rate=3e-3,
+        gamma=0.8,
+        seed=0,
+        device="cpu",
+    )
+    report(agent)
+    for _ in range(args.rounds):
+        agent.learn(ROUND_STEPS, reset_num_timesteps=False)
+        report(agent)
 
 
 if __name__ == "__main__":

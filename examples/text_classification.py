@@ -9,21 +9,22 @@ Any other flag of MixedRadixTrainingArguments may follow, such as --num_train_ep
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
-from datasets import ClassLabel, DatasetDict, Features, Value, load_dataset
-from transformers import AutoTokenizer, HfArgumentParser, set_seed
+from datasets import ClassLabel, Dataset, DatasetDict, Features, Value, load_dataset
+from transformers import AutoTokenizer, HfArgumentParser, PreTrainedTokenizerBase, set_seed
 
 from hf_mixradix import MixedRadixForSequenceClassification, MixedRadixTrainer, MixedRadixTrainingArguments
 
 FORMATS = {".csv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}
+SPLITS = ("train", "validation", "test")
+MAX_TOKENS = 128
 
 
 def parse_arguments() -> tuple[MixedRadixTrainingArguments, argparse.Namespace]:
     parser = HfArgumentParser(MixedRadixTrainingArguments, description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--dataset", help="a data set on the Hub")
-    for split in ("train", "validation", "test"):
+    for split in SPLITS:
         parser.add_argument(f"--{split}-file", type=Path, help="CSV, JSON Lines or Parquet")
     parser.add_argument("--text-column", default="text")
     parser.add_argument("--label-column", default="label")
@@ -36,63 +37,73 @@ def parse_arguments() -> tuple[MixedRadixTrainingArguments, argparse.Namespace]:
         train_sampling_strategy="group_by_length",
         save_strategy="no",
     )
-    training, options = parser.parse_args_into_dataclasses()
+    args, options = parser.parse_args_into_dataclasses()
     if bool(options.dataset) == bool(options.train_file):
         parser.error("give either --dataset or --train-file")
-    return training, options
+    return args, options
+
+
+def load_file(path: Path, columns: list[str]) -> Dataset:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in FORMATS:
+        raise SystemExit(f"{path} must end in one of {', '.join(FORMATS)}")
+    if suffix != ".csv":
+        return load_dataset(FORMATS[suffix], data_files=str(path), split="train")
+    # Left to guess the types, a CSV reader would take 007 and 7 for one label, and NA for a missing one.
+    features = Features({column: Value("string") for column in columns})
+    return load_dataset("csv", data_files=str(path), split="train", features=features, usecols=columns, na_filter=False)
 
 
 def load_splits(options: argparse.Namespace) -> DatasetDict:
     if options.dataset:
         return load_dataset(options.dataset)
     splits = DatasetDict()
-    for split in ("train", "validation", "test"):
-        if (path := getattr(options, f"{split}_file")) is None:
-            continue
-        kind = FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
-        if kind is None:
-            raise SystemExit(f"{path} must end in one of {', '.join(FORMATS)}")
-        # Left to guess, a CSV reader would make 007 and 7 one label, and NA none.
-        columns = [options.text_column, options.label_column]
-        as_text = {
-            "features": Features(dict.fromkeys(columns, Value("string"))),
-            "usecols": columns,
-            "na_filter": False,
-        }
-        splits[split] = load_dataset(kind, data_files=str(path), split="train", **(as_text if kind == "csv" else {}))
+    for split in SPLITS:
+        path = getattr(options, f"{split}_file")
+        if path is not None:
+            splits[split] = load_file(path, [options.text_column, options.label_column])
     return splits
 
 
-def prepare(options: argparse.Namespace, tokenizer: Any) -> tuple[DatasetDict, list[str]]:
+def prepare(options: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> tuple[DatasetDict, list[str]]:
     """Return tokenized splits whose labels are names, and all the names."""
     splits = load_splits(options)
-    feature = splits["train"].features[options.label_column]
+    label_type = splits["train"].features[options.label_column]
 
-    def encode(rows: dict[str, list[Any]]) -> dict[str, Any]:
-        labels = rows[options.label_column]
+    def encode(batch: dict[str, list]) -> dict[str, list]:
+        labels = batch[options.label_column]
         if None in labels or "" in labels:
-            raise SystemExit(f"a row has nothing in the column {options.label_column!r}")
-        names = feature.int2str(labels) if isinstance(feature, ClassLabel) else list(map(str, labels))
-        return {**tokenizer(rows[options.text_column], truncation=True, max_length=128), "labels": names}
+            raise SystemExit(f"an example has nothing in the column {options.label_column!r}")
+        if isinstance(label_type, ClassLabel):
+            labels = label_type.int2str(labels)
+        tokens = tokenizer(batch[options.text_column], truncation=True, max_length=MAX_TOKENS)
+        return {**tokens, "labels": [str(label) for label in labels]}
 
-    splits = DatasetDict(
-        {name: part.map(encode, batched=True, remove_columns=part.column_names) for name, part in splits.items()}
-    )
-    return splits, sorted({name for part in splits.values() for name in part.unique("labels")})
+    encoded = DatasetDict()
+    label_names = set()
+    for split, dataset in splits.items():
+        encoded[split] = dataset.map(encode, batched=True, remove_columns=dataset.column_names)
+        label_names.update(encoded[split].unique("labels"))
+    return encoded, sorted(label_names)
 
 
 def main() -> None:
     args, options = parse_arguments()
     set_seed(args.seed)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    splits, names = prepare(options, tokenizer)
+    if tokenizer.pad_token is None:  # As for most decoders.
+        tokenizer.pad_token = tokenizer.eos_token
+    splits, label_names = prepare(options, tokenizer)
 
-    model = MixedRadixForSequenceClassification.from_pretrained(options.model, label_names=names)
+    model = MixedRadixForSequenceClassification.from_pretrained(options.model, label_names=label_names)
     if options.freeze_backbone:
         model.backbone.requires_grad_(False)
     trainer = MixedRadixTrainer(
-        model, args, train_dataset=splits["train"], eval_dataset=splits.get("validation"), processing_class=tokenizer
+        model,
+        args,
+        train_dataset=splits["train"],
+        eval_dataset=splits.get("validation"),
+        processing_class=tokenizer,
     )
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     results = {split: trainer.evaluate(splits[split]) for split in ("validation", "test") if split in splits}
