@@ -50,14 +50,8 @@ def accuracy(model: nn.Module, loader: DataLoader, accelerator: Accelerator) -> 
     return torch.cat(hits).float().mean().item()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu", action="store_true")
-    parser.add_argument("--steps", type=int, default=200)
-    args = parser.parse_args()
-    accelerator = Accelerator(cpu=args.cpu)
-    set_seed(0)
-
+def train_and_test(accelerator: Accelerator, steps: int) -> float:
+    """Return the test accuracy."""
     train = make_examples(torch.arange(NUM_LABELS).repeat(2))
     test = make_examples(torch.randint(NUM_LABELS, (500,)))
     config = BertConfig(vocab_size=64, hidden_size=64, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64)
@@ -74,16 +68,28 @@ def main() -> None:
 
     model.train()
     endless_batches = itertools.chain.from_iterable(itertools.repeat(train_loader))
-    for batch in itertools.islice(endless_batches, args.steps):
+    for batch in itertools.islice(endless_batches, steps):
         loss = model(**batch).loss
         accelerator.backward(loss)
         accelerator.unscale_gradients()
         row_optimizer.clip_grad_norm_(1.0)  # Accelerate's own method does not take sparse gradients.
         optimizer.step()
         optimizer.zero_grad()
+    return accuracy(model, test_loader, accelerator)
 
-    result = {"processes": accelerator.num_processes, "accuracy": accuracy(model, test_loader, accelerator)}
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--steps", type=int, default=200)
+    args = parser.parse_args()
+    accelerator = Accelerator(cpu=args.cpu)
+    set_seed(0)
+    result = {"processes": accelerator.num_processes, "accuracy": train_and_test(accelerator, args.steps)}
     accelerator.print(json.dumps(result))
+
+    # Free DDP before its process group. As the group's last owner, it can deadlock with Gloo's threads on the GIL.
+    accelerator.free_memory()
     accelerator.end_training()
 
 
