@@ -144,7 +144,8 @@ def update(
     corrections = _optional_table(train_files, columns, reading)
     validation = _optional_table(validation_files, columns, reading)
     predictor = _load_predictor(model)
-    label_file = code_book.read(predictor.model.config.label2id.keys()) if code_book else None
+    config = predictor.model.config
+    label_file = code_book.read(config.label2id.keys()).keeping_titles(config.code_book.texts) if code_book else None
     from .update import update_and_save
 
     click.echo(update_and_save(predictor, corrections, validation, label_file, retire, output_dir))

@@ -229,6 +229,8 @@ def _parent_candidates(cells: Cells, named: list[str], others: list[str], codes:
 
     candidates = []
     for name in others:
+        if cells[name] == codes:
+            continue
         parents = {code: cell for code, cell in zip(codes, cells[name], strict=True) if cell and cell not in NO_PARENT}
         if len(parents) >= len(codes) / 2 and known.issuperset(parents.values()) and not circle(parents):
             candidates.append(name)

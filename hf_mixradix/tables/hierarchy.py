@@ -1,6 +1,6 @@
 """Finding the hierarchy of a code book that has no parent column: in its codes, its paths or its levels.
 
-Every function takes the codes in the book's order, and returns the parent of each code that has one.
+Codes are given in the book's order, and `Parents` maps each code that has a parent to that parent.
 """
 
 import itertools
@@ -17,12 +17,13 @@ CHANCE_SHARE = 0.2
 """If fewer get one, that is put down to chance."""
 REGULAR_SHARE = 0.9
 """The share of parents that must look alike for a hierarchy to count as regular."""
-MAX_DISTANCE = 3
+MAX_DISTANCE = 4
 """A heading has at most this many more trailing zeros than its leaves."""
 
 PATH_SEPARATOR = " > "
-_WORDS = re.compile(r"\s|[a-z]{2}")
+_WORDS = re.compile(r"[a-z]{2}|\s\D|^\D*\s")
 _RANGE = re.compile(r"([A-Z]?\d\w*) ?[-\u2013] ?([A-Z]?\d\w*)")
+_SECTION = re.compile(r"[A-Z]|[IVX]+")
 _LAST_NUMBER = re.compile(r"(.*?)(\d{1,18})(\.0)?")
 _TO_ZEROS = str.maketrans("123456789", "0" * 9)
 _CHECK_DIGIT = re.compile(r"(?<=\d{6})-\d$")
@@ -93,6 +94,14 @@ def parents_from_codes(codes: Sequence[str]) -> CodeHierarchy:
         zeros = _read_zeros(plain, codes)
         found = zeros._replace(unlikely=found.unlikely or zeros.unlikely)
     return found._replace(certain=outer | found.certain)
+
+
+def stray_sections(codes: Collection[str], parents: Parents) -> set[str]:
+    """Return the lettered sections of a hierarchical book in which, once sorted, their codes do not follow them."""
+    alone = set(codes) - parents.keys() - set(parents.values())
+    lettered = {code for code in alone if _SECTION.fullmatch(code)}
+    is_series = lettered >= {"A", "B"} or lettered >= {"I", "II"}
+    return lettered if parents and is_series else set()
 
 
 def _read_prefixes(plain: Sequence[str], codes: Sequence[str], outer: Parents) -> CodeHierarchy:
@@ -172,6 +181,11 @@ def _ranges(codes: Sequence[str]) -> dict[str, tuple[str, str]]:
     ranges = {match[0]: (match[1], match[2]) for match in matches if len(match[1]) == len(match[2])}
     if len(ranges) > len(codes) / 2 or any(first > last for first, last in ranges.values()):
         return {}
+    positions = {code: position for position, code in enumerate(codes)}
+    for code, (first, last) in ranges.items():
+        is_below_first = positions.get(first, len(codes)) < positions[code]
+        if is_below_first and first.isdecimal() and last not in positions:
+            return {}
     by_last = sorted(ranges.items(), key=lambda item: item[1][1])
     return dict(sorted(by_last, key=lambda item: item[1][0], reverse=True))
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from .columns import SHOWN_COLUMNS
 from .formats.detect import open_source
 from .formats.header import NO_HEADER_ADVICE
 from .formats.source import Reading
-from .hierarchy import Parents, parents_from_codes, parents_from_levels, parents_from_paths
+from .hierarchy import Parents, parents_from_codes, parents_from_levels, parents_from_paths, stray_sections
 from .reading import checked_rows, name_of
 
 SHOWN_LABELS = 5
@@ -46,6 +46,11 @@ class LabelFile(NamedTuple):
     def leaves(self) -> set[str]:
         """The codes that are no code's parent. They are labels even with no example; a parent needs examples."""
         return self.texts.keys() - self.parents.values()
+
+    def keeping_titles(self, earlier: Mapping[str, str]) -> "LabelFile":
+        """Return the book with the `earlier` text of each code that has none but itself, as in a book of parents."""
+        texts = {code: earlier.get(code, text) if text == code else text for code, text in self.texts.items()}
+        return self._replace(texts=texts)
 
     def check_has(self, labels: Collection[str], where: str) -> None:
         """Raise unless the file lists all these labels. `where` says where they come from."""
@@ -98,7 +103,14 @@ def read_label_file(
 
     by_code = _by_code(entries)
     parents, origin = _find_parents(by_code, options.hierarchy, labels, name)
-    label_file = LabelFile(name, {code: entry.text for code, entry in by_code.items()}, parents)
+    is_inferred = not any(entry.ancestors for entry in entries)
+    stray = stray_sections(by_code, parents) - set(labels) if is_inferred else set()
+    if stray:
+        say(
+            f"Leaving out the headings {', '.join(sorted(stray))}, as nothing shows which codes are theirs. To keep "
+            "them, put each above its codes; if they are labels, pass --label-file-hierarchy none."
+        )
+    label_file = LabelFile(name, {code: entry.text for code, entry in by_code.items() if code not in stray}, parents)
     _check_no_cycle(label_file)
     _check_parents_kept_their_zeros(label_file)
 
@@ -165,10 +177,13 @@ def _naming_label_file_flags() -> Iterator[None]:
 def _parent_cells(cells: Cells, chosen: ChosenColumns, codes: list[str]) -> list[str]:
     """Return each row's parent as a code, or "". The column may give it by its id or its text instead."""
     if not chosen.parent:
-        return [""] * len(codes)
+        return _parents_from_text_columns([cells[column] for column in chosen.text], codes)
     known = set(codes)
     parents = ["" if cell in NO_PARENT and cell not in known else cell for cell in cells[chosen.parent[0]]]
     named = set(parents) - {""}
+    if named - known == {"0"} and len(named) > 1:  # A database's way to say "none".
+        parents = ["" if parent == "0" else parent for parent in parents]
+        named.remove("0")
     if not known.issuperset(named):
         for column in [*id_columns(cells), *chosen.text]:
             codes_by_cell = dict(zip(cells[column], codes, strict=True))
@@ -176,6 +191,18 @@ def _parent_cells(cells: Cells, chosen: ChosenColumns, codes: list[str]) -> list
                 parents = [codes_by_cell[parent] if parent else "" for parent in parents]
                 break
     return ["" if parent == code else parent for parent, code in zip(parents, codes, strict=True)]
+
+
+def _parents_from_text_columns(columns: list[list[str]], codes: list[str]) -> list[str]:
+    """Return each row's parent, or "", in a book whose text columns are the steps of a path."""
+    if len(columns) < 2:
+        return [""] * len(codes)
+    paths = [tuple(filter(None, row)) for row in zip(*columns, strict=True)]
+    codes_by_path = dict(zip(paths, codes, strict=True))
+    parents = [codes_by_path.get(path[:-1], "") if len(path) > 1 else "" for path in paths]
+    # A title with a description is no child of a row that has the same title alone.
+    is_tree = all(parent or len(path) <= 1 for path, parent in zip(paths, parents, strict=True))
+    return parents if is_tree else [""] * len(codes)
 
 
 def _by_code(entries: list[_Entry]) -> dict[str, _Entry]:

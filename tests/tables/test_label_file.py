@@ -78,6 +78,7 @@ def test_published_shapes_read_alike(read, name):
         ["C34 C34.1 C34.10", "C34 C34.1 C34.11", "C34 C34.9 C34.90", "T36 T36.0 T36.0X1 T36.0X1A"],
         ["11-0000 11-1000 11-1010 11-1011", "15-0000 15-1200 15-1210 15-1211", "15-0000 15-1200 15-1210 15-1212"],
         ["03000000-1 03100000-2 03110000-5", "03000000-1 03100000-2 03120000-8"],
+        ["01 01-1 01-11", "02 02-1 02-11"],
         ["1.0 11.0 111.0", "1.0 12.0 121.0"],
         [f"10000000 10100000 10101500 101015{number:02}" for number in range(1, 23)],
         ["A A01 A01A A01AA A01AA01", "B B01 B01A B01AB B01AB02"],
@@ -124,6 +125,18 @@ def test_a_doubtful_hierarchy_is_settled_by_a_flag_or_by_the_labels_in_use(read)
     assert read(BOOKS["order.csv"], hierarchy="none").leaves == TEXTS.keys()
 
 
+def test_sections_of_a_sorted_book_are_no_labels(read):
+    content = listing(["01", "01 1", "05", "05 1", "A", "B"])
+    assert read(content).leaves == {"01 1", "05 1"}
+    assert read(content, labels={"B"}).leaves == {"01 1", "05 1", "B"}
+
+
+def test_a_path_with_a_column_for_each_step(tmp_path):
+    rows = [[1, "Pets"], [37, "Pets", "Food"], [2, "Pets", "Toys"], [5, "Pets", "Toys", "Balls"]]
+    book = read_label_file([workbook(tmp_path / "a.xlsx", all=rows)], options=BookOptions(text_column=[*"234"]))
+    assert book.parents == {"37": "1", "2": "1", "5": "2"}
+
+
 def test_uris_with_no_header(read):
     assert read("<urn:a:tea>\ttea\n<urn:a:rye>\trye\n", "a.tsv").texts == {"<urn:a:tea>": "tea", "<urn:a:rye>": "rye"}
 
@@ -153,6 +166,8 @@ def test_a_parent_column_under_any_name_or_with_no_text(read):
     assert read("code,title,parent\nx,Food,\ny,Bread,Food\n").parents == {"y": "x"}
     book = read("label,parent\nfood,\nbread,food\n")
     assert (book.texts, book.parents) == ({"food": "food", "bread": "bread"}, {"bread": "food"})
+    assert book.keeping_titles({"bread": "Loaves"}).texts == {"food": "food", "bread": "Loaves"}
+    assert read("id,name,parent_id\n1,Food,0\n2,Bread,1\n").parents == {"2": "1"}
 
 
 @pytest.mark.parametrize("content", ["code,title\n1,\n2,\n", "code\n1\n2\n", "label,text\ntea,\nrye,\n"])

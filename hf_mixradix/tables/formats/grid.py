@@ -28,14 +28,17 @@ def read_grid(rows: Iterable[NumberedRow], columns: Columns, header_row: int | N
     if not top:
         raise ValueError(f"{name} is empty")
 
+    # A sheet's rows may differ in width. In a CSV file, a wider row shows a missing quotation.
+    is_sheet = unit == "row"
     if header_row is None:
         header_row = find_header(top, columns, f"{name}, {unit}")
     if header_row == NO_HEADER:
-        width = max(statistics.multimode(len(row) for row in top.values()))
+        widths = [len(row) for row in top.values()]
+        width = max(widths if is_sheet else statistics.multimode(widths))
         return _read_without_header(rows, width, columns, name, unit)
 
     header = top[header_row]
-    if unit == "row":  # A sheet's last columns may have no names. In a CSV file, that shows a missing quotation.
+    if is_sheet:  # Its last columns may have no names.
         width = statistics.mode(len(row) for number, row in top.items() if number >= header_row)
         header = header + [""] * (width - len(header))
     advice = f". If the header is another {unit}, pass --header-row; if there is none, {NO_HEADER_ADVICE}"
