@@ -10,8 +10,8 @@ import contextlib
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -46,13 +46,28 @@ def staged(folder: Path) -> Iterator[Path]:
     for leftover in folder.glob(f"{STAGING_PREFIX}*"):
         with contextlib.suppress(Timeout):  # It is locked, so another process is still saving.
             _close(leftover, wait=False)
-    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
+    # `tempfile` would close it to other users, who must look into it to load the model during a save.
+    staging = folder / f"{STAGING_PREFIX}{uuid.uuid4().hex}"
+    staging.mkdir()
     try:
         with FileLock(staging / LOCK_FILE):
             yield staging
             _commit(staging, folder)
     finally:
         _close(staging, wait=True)
+
+
+def apply_umask(files: Iterable[Path], folder: Path) -> None:
+    """Give files the mode of a new file in `folder`. Safetensors makes its own readable by their owner alone."""
+    # Reading the umask would change it for a moment in every thread, and would miss the folder's default ACL.
+    probe = folder / f".mode-{uuid.uuid4().hex}"
+    probe.touch()
+    try:
+        for file in files:
+            with contextlib.suppress(OSError):  # Some mounted file systems have no modes, and refuse any change.
+                shutil.copymode(probe, file)
+    finally:
+        probe.unlink()
 
 
 def finish_saves(folder: Path) -> None:
@@ -78,6 +93,7 @@ def _commit(staging: Path, folder: Path) -> None:
         shutil.copy(folder / ADAPTER_CONFIG_NAME, staging / f"replaced_{ADAPTER_CONFIG_NAME}")
 
     new_paths = [path for path in staging.rglob("*") if path.is_file() and path.name != LOCK_FILE]
+    apply_umask(new_paths, staging)
     new_files = [str(path.relative_to(staging)) for path in new_paths]
     plan = {"move": new_files, "delete": sorted(old_files.difference(new_files))}
     draft_plan = staging / f"{PLAN_FILE}.part"
