@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
-from transformers.utils import ADAPTER_CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
+from .damage import check_values
 from .files import find_file
+from .mapping import unmap
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -71,12 +73,18 @@ class SavedAdapter:
         self.hub = {name: value for name, value in hub.items() if value}
         self.config = PeftConfig.from_pretrained(source, **self.hub)
         self.weights: dict[str, Tensor] = load_peft_weights(source, device="cpu", **self.hub)
+        unmap(self.weights.values())
+        check_values(self.weights, self._file_of)
 
         base_file = find_file(source, BASE_FILE, **self.hub)
         if base_file is not None:
             true_bases = json.loads(base_file.read_bytes())
             named_base = self.config.base_model_name_or_path
             self.config.base_model_name_or_path = true_bases.get(named_base, named_base)
+
+    def _file_of(self, name: str) -> str:
+        is_safetensors = find_file(self.source, ADAPTER_SAFE_WEIGHTS_NAME, **self.hub) is not None
+        return f"{ADAPTER_SAFE_WEIGHTS_NAME if is_safetensors else ADAPTER_WEIGHTS_NAME} in {self.source}"
 
     @property
     def description(self) -> dict[str, Any] | None:

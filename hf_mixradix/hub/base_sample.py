@@ -11,6 +11,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
+from .mapping import is_plain
+
 Sample: TypeAlias = dict[str, list[float]]
 """A few values of each weight, by its name."""
 
@@ -57,11 +59,7 @@ def check_same_base(backbone: nn.Module, sample: Sample, adapter: str, base: str
 
 def _is_readable(weight: Tensor) -> bool:
     """Whether the weight holds its own values, and is not sharded, offloaded or quantized."""
-    # `isinstance` would also accept a DTensor or any other tensor subclass that is only flagged as a parameter.
-    if not issubclass(type(weight), nn.Parameter) or weight.is_meta:
-        return False
-    # bitsandbytes can pack 4-bit values into a floating-point dtype, and then only `quant_state` tells.
-    return weight.is_floating_point() and weight.itemsize >= 2 and not hasattr(weight, "quant_state")
+    return is_plain(weight) and weight.is_floating_point() and weight.itemsize >= 2
 
 
 def _spaced_values(weight: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 from transformers.modeling_utils import load_state_dict
 
+from .damage import check_values
 from .files import find_file
 
 POOLING_NAMES = {
@@ -79,7 +80,9 @@ def _read_weights(source: str, folder: str, **hub: Any) -> dict[str, Tensor]:
     path = find_file(source, f"{folder}/model.safetensors", **hub)
     if path is None:
         path = find_file(source, f"{folder}/pytorch_model.bin", **hub)
-    return load_state_dict(str(path))
+    weights = load_state_dict(str(path))
+    check_values(weights, lambda name: str(path))
+    return weights
 
 
 def _class_name(dotted_path: str) -> str:

@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from ..heads.fitted import Fitted
 from ..heads.head import MixedRadixClassificationHead
 from ..hub.adapters import DESCRIPTION, check_all_loaded, read_description
 from ..hub.base_sample import Sample
-from ..hub.staging import destination, holds_weights
+from ..hub.damage import check_values
+from ..hub.staging import apply_umask, destination, holds_weights
+from .checkpoint import unbounded_buffers
 from .config import MixedRadixConfig
 from .network import MixedRadixNetwork
 from .saving import write_shim
@@ -100,6 +103,7 @@ def refuse_foreign_weights(model: nn.Module, state: dict[str, Tensor], prefix: s
         if name.startswith(prefix) and top_name not in own_names:
             foreign.append(name)
     check_all_loaded(missing=(), unexpected=foreign, source="being loaded")
+    check_values(state, lambda name: "the checkpoint being loaded", unbounded_buffers(model, prefix))
 
 
 def save_config_with_adapters(model: MixedRadixNetwork, peft_configs: "dict[str, PeftConfig]") -> None:
@@ -111,6 +115,18 @@ def save_config_with_adapters(model: MixedRadixNetwork, peft_configs: "dict[str,
         peft_config = copy.copy(given)
         vars(peft_config)["save_pretrained"] = functools.partial(_save_configs, peft_config, model.config, type(model))
         peft_configs[name] = peft_config
+    model.register_state_dict_pre_hook(_catch_later_adapters)
+
+
+def _catch_later_adapters(model: nn.Module, *_: object, **__: object) -> None:
+    """Have an adapter that was added after the first follow the umask too. Until it is saved, PEFT gives no sign."""
+    for peft_config in getattr(model, "peft_config", {}).values():
+        vars(peft_config).setdefault("save_pretrained", functools.partial(_save_peft_config, peft_config))
+
+
+def _save_peft_config(peft_config: "PeftConfig", folder: str, **options: Any) -> None:
+    type(peft_config).save_pretrained(peft_config, folder, **options)  # The instance's own method leads here.
+    apply_umask(Path(folder).glob(ADAPTER_SAFE_WEIGHTS_NAME), Path(folder))  # PEFT has written the weights by now.
 
 
 def _save_configs(
@@ -123,7 +139,7 @@ def _save_configs(
     saved = copy.copy(peft_config)
     if hasattr(saved, "exclude_modules") and saved.exclude_modules is None:
         saved.exclude_modules = STOCK_MODULES
-    type(saved).save_pretrained(saved, folder, **options)  # The instance's own method is this function.
+    _save_peft_config(saved, folder, **options)
     if not holds_weights(destination(Path(folder))):  # A whole model in the same folder keeps its own config.json.
         write_shim(model_class, config, Path(folder))
         config.save_pretrained(folder)

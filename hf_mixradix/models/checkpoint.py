@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..heads.migrations import OLD_STATUS_SIZE
 from ..heads.options import MULTI_LABEL, OPTION_NAMES
+from ..hub.damage import check_values
+from ..hub.files import weights_file
 from .config import MixedRadixConfig
 
 logger = logging.getLogger(__name__)
@@ -73,8 +76,35 @@ def has_old_status(saved: Mapping[str, SavedTensor]) -> bool:
 
 
 def check_weight_files(model: nn.Module, files: Sequence[str]) -> None:
-    """Compare the files' headers with the model's tensors, before any is read or allocated."""
+    """Refuse files that do not fit the model or that hold damaged values, before any tensor is allocated."""
     saved = saved_shapes(files)
+    _check_shapes(model, saved, files)
+    mapped = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    check_values(mapped, lambda name: saved[name].file, unbounded_buffers(model))
+
+
+def check_loaded_values(model: nn.Module, info: LoadingInfo, source: str, **hub: Any) -> None:
+    """Refuse damaged values in a model whose files could not be checked before it was loaded."""
+    not_loaded = _not_loaded(info)  # These may hold anything.
+    loaded = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in not_loaded}
+    check_values(loaded, lambda name: weights_file(source, name, **hub), unbounded_buffers(model))
+
+
+def unbounded_buffers(model: nn.Module, prefix: str = "") -> set[str]:
+    """Return the names of a backbone's buffers that may be infinite, as masks and clipping bounds are."""
+    names: set[str] = set()
+    for module_name, module in model.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
+        holds_statistics = hasattr(module, "running_var")
+        if not holds_statistics and not type(module).__module__.startswith("hf_mixradix."):
+            names.update(name for name, _ in module.named_buffers(module_name, recurse=False))
+    return names
+
+
+def _not_loaded(info: LoadingInfo) -> set[str]:
+    return {*info["missing_keys"], *(mismatch[0] for mismatch in info["mismatched_keys"])}
+
+
+def _check_shapes(model: nn.Module, saved: Mapping[str, SavedTensor], files: Sequence[str]) -> None:
     expected = _expected_tensors(model, saved)
     location = files[0] if len(files) == 1 else Path(files[0]).parent
 
@@ -113,7 +143,7 @@ def _is_placement_table(name: str) -> bool:
 
 def check_backbone_loaded(model: nn.Module, used: Iterable[nn.Parameter], info: LoadingInfo, source: str) -> None:
     """Refuse a backbone if one of its `used` weights was not in its checkpoint."""
-    not_loaded = {*info["missing_keys"], *(mismatch[0] for mismatch in info["mismatched_keys"])}
+    not_loaded = _not_loaded(info)
     used = set(used)
     left_random = [name for name, parameter in model.named_parameters() if name in not_loaded and parameter in used]
     needed = [name for name in left_random if not name.endswith(TRAINING_ONLY)]

@@ -36,6 +36,7 @@ from ..heads.labels import IGNORED, checked_labels
 from ..heads.promises import Calibration
 from ..heads.watch import WeightWatcher, unchanged
 from ..hub.base_sample import Sample
+from ..hub.snapshot import ProcessorSnapshot
 from .assembly import EncoderWithHead
 from .config import MixedRadixConfig
 from .keywords import Options
@@ -96,6 +97,8 @@ class MixedRadixNetwork(EncoderWithHead):
         """Some of the backbone's values when it was given an adapter, which saves them."""
         self.source_options: Options = {}
         """The revision, subfolder, token and so on that `name_or_path` was loaded with."""
+        self.source_snapshot: ProcessorSnapshot | None = None
+        """If `name_or_path` is a folder, its tokenizer's or processor's files as they were on loading."""
         self.processing_class: Processor | None = None
         """The tokenizer or processor to save with the model. `MixedRadixTrainer` sets it."""
         self.trained_with: dict[str, object] = {}

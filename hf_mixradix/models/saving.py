@@ -50,7 +50,10 @@ def source_processor(model: MixedRadixNetwork) -> Processor | None:
     """Return the tokenizer or processor that the model was trained with or saved with, or None."""
     if model.processing_class is not None or not model.name_or_path:
         return model.processing_class
-    return _processor_in(model.name_or_path, model.modality, **model.source_options)
+    if model.source_snapshot is None:
+        return _processor_in(model.name_or_path, model.modality, **model.source_options)
+    with model.source_snapshot.restored() as folder:
+        return _processor_in(str(folder), model.modality)
 
 
 def _processor_in(source: str, modality: str, **hub: Any) -> Processor | None:

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from transformers import PreTrainedConfig
-from transformers.utils import ADAPTER_CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, extract_commit_hash
 
 from ...hub.adapters import PREFIX, SavedAdapter
 from ...hub.base_sample import check_same_base
 from ...hub.files import HUB_OPTIONS, find_file
+from ...hub.snapshot import ProcessorSnapshot
 from ..checkpoint import LoadingInfo
 from ..code_book import CodeBook
 from ..config import MixedRadixConfig
@@ -73,9 +74,23 @@ def _load_model(
     else:
         model, info = load_stock(cls, request)
     model.set_loss_weights(loss_weights)
-    model.source_options = {name: value for name, value in hub.items() if name != "force_download"}
+    _remember_source(model, source, hub)
     model.eval()
     return model, info
+
+
+def _remember_source(model: MixedRadixNetwork, source: str, hub: Options) -> None:
+    """Keep what `source_processor` needs to build the tokenizer that the source has now, whatever it holds later."""
+    model.source_options = {name: value for name, value in hub.items() if name != "force_download"}
+    model.source_snapshot = None
+    if Path(source).is_dir():
+        model.source_snapshot = ProcessorSnapshot.of(Path(source, hub.get("subfolder") or ""))
+        return
+    location = {name: hub.get(name) for name in ("cache_dir", "revision", "subfolder")}
+    cached_config = find_file(source, CONFIG_NAME, local_files_only=True, **location)
+    commit = extract_commit_hash(str(cached_config), None)
+    if commit is not None:
+        model.source_options["revision"] = commit
 
 
 def _load_adapter(
@@ -102,7 +117,7 @@ def _load_adapter(
     if adapter.is_stock:
         model, info = _load_model(cls, base, base_hub, args, options, stock_adapter=adapter)
         model.name_or_path = source  # The base alone does not have the merged weights.
-        model.source_options = adapter.hub
+        _remember_source(model, source, adapter.hub)
         return model, info
 
     if shares_folder:

@@ -61,6 +61,7 @@ def _share_encoder(model: MixedRadixNetwork, saved: MixedRadixNetwork) -> None:
         model.dense = saved.dense
     model.name_or_path = saved.name_or_path
     model.source_options = saved.source_options
+    model.source_snapshot = saved.source_snapshot
     model.processing_class = saved.processing_class
 
     model.classifier.to(saved.backbone.device, saved.backbone.dtype)

@@ -5,7 +5,8 @@ from typing import Any
 
 from ...heads.options import OPTION_NAMES
 from ...hub.adapters import check_all_loaded
-from ..checkpoint import LoadingInfo, differences
+from ...hub.mapping import unmap
+from ..checkpoint import LoadingInfo, check_loaded_values, differences
 from ..code_book import BOOK_KEYS
 from ..config import MixedRadixConfig
 from ..fitted_file import read_fitted
@@ -100,6 +101,9 @@ def _load_weights(
     model, info = stock_loader(source, *request.stock_args, **options)
     if info["missing_keys"]:
         raise ValueError(f"{source} lacks weights, such as {min(info['missing_keys'])}, which would be left random")
+    unmap(model.state_dict(keep_vars=True).values())
+    if hasattr(model, "hf_quantizer"):  # `check_weight_files` was skipped, as its tensors are not the files'.
+        check_loaded_values(model, info, source, **request.hub)
     model.head.check_loaded(f"model.safetensors in {source}")
     if not model.names_check.is_meta and int(model.names_check) != names_check:
         raise ValueError(f"model.safetensors in {source} was saved with other label names than its config.json")

@@ -8,8 +8,9 @@ from transformers import CONFIG_MAPPING, AutoModel, PreTrainedConfig, PreTrained
 
 from ...backbones.inspection import probe
 from ...hub.adapters import PREFIX, SavedAdapter
+from ...hub.mapping import unmap
 from ...hub.sentence_transformers import read_sentence_model
-from ..checkpoint import LoadingInfo, check_backbone_loaded
+from ..checkpoint import LoadingInfo, check_backbone_loaded, check_loaded_values
 from ..code_book import BOOK_KEYS
 from ..config import MixedRadixConfig
 from ..keywords import LABEL_SETTINGS, Options, settings_of
@@ -104,6 +105,8 @@ def _load_root(cls: type[Network], request: LoadRequest, keeps_classifier: bool)
     auto_class = cls.auto_model if needs_output_layer else AutoModel
     stock_loader: Any = auto_class.from_pretrained  # Its signature omits `output_loading_info`.
     root, info = stock_loader(request.source, *request.stock_args, output_loading_info=True, **options)
+    unmap(root.state_dict(keep_vars=True).values())
+    check_loaded_values(root, info, request.source, **request.hub)
     if request.stock_adapter is not None:
         root = _merge_adapter(root, request.stock_adapter, info)
     return root, info
