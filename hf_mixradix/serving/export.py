@@ -21,9 +21,10 @@ from ..heads.head import MixedRadixClassificationHead
 from ..heads.tree.grouping import with_grouped_tables
 from ..hub.staging import holds_weights, staged
 from ..models.hub_kernels import without_hub_kernels
+from ..models.network import Processor
 from ..models.saving import source_processor
 from ..tasks.base import MixedRadixModel
-from .inputs import Processor, prepared_copy
+from .inputs import prepared_copy
 from .ngram_graph import with_packed_ngrams
 
 OUTPUT_NAMES = ("top_log_probs", "top_labels")
@@ -83,6 +84,7 @@ def export_folder(
             export_onnx(evaluating, staging / "model.onnx", example, top_k)
         else:
             _write_onnx(evaluating, staging / "model.onnx", example, top_k, _rank_for_decisions)
+        assert processor is not None  # `example_inputs` has refused that.
         processor.save_pretrained(staging)
         if isinstance(processor, TokenizersBackend):
             _standalone_tokenizer(processor).save(str(staging / "tokenizer.json"))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
-from transformers import BaseImageProcessor, BatchEncoding, FeatureExtractionMixin, PreTrainedTokenizerBase
+from transformers import BaseImageProcessor, BatchEncoding, PreTrainedTokenizerBase
 
 from ..backbones.batches import Batch
 from ..backbones.inspection import max_length
@@ -31,7 +31,6 @@ MIN_FILL = 1 / 16
 
 RawInput: TypeAlias = "str | os.PathLike[str] | Image"
 """A text; or an image, or its path."""
-Processor: TypeAlias = PreTrainedTokenizerBase | BaseImageProcessor | FeatureExtractionMixin
 IndexedBatches: TypeAlias = Iterator[tuple[NDArray[np.intp], Batch]]
 """Batches, each after the indices of its examples among the inputs."""
 

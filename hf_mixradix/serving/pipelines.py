@@ -227,7 +227,7 @@ class _TopLabel(NamedTuple):
         return self.score
 
 
-class TokenPipeline(_MixedRadixPipeline, transformers.TokenClassificationPipeline):  # type: ignore[misc]
+class TokenPipeline(_MixedRadixPipeline, transformers.TokenClassificationPipeline):
     """Runs the stock methods on shallow copies of itself, in which the steps that need every score are replaced."""
 
     def preprocess(self, given: object, **options: Any) -> Iterator[Options]:  # type: ignore[override]

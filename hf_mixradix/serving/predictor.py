@@ -20,12 +20,14 @@ from ..fitting.decisions import Decider, Decision
 from ..fitting.masks import LabelMask, is_per_input, label_mask, masks_by_input
 from ..fitting.metrics import top_labels
 from ..heads.head import MixedRadixClassificationHead
+from ..heads.scorer import TopK
 from ..hub.files import find_file
+from ..models.network import Processor
 from ..models.saving import source_processor
 from ..tasks import MODEL_CLASSES, MixedRadixConfig
 from ..tasks.base import MixedRadixModel
 from .encoding import encode, encode_ngrams, is_plain_ngram_model
-from .inputs import Processor, RawInput, image_batches, prepared_copy, text_batches, tokenized
+from .inputs import RawInput, image_batches, prepared_copy, text_batches, tokenized
 
 RECORD_FILE = "training_data.json"
 """What the `train` command saw: the columns' names, each label's number of examples, and the held-out accuracy."""
@@ -148,7 +150,8 @@ class Predictor:
             inputs: Texts; or for an image model, paths or PIL images.
             precision: Adds each input's `decision`, as the model's `decide` gives it with `back_off`.
             mask: The labels that are allowed, as their names or as a boolean for each label; or a list with such a
-                mask, or None, for each input. A single-label model's scores are then shares among those labels.
+                mask, or None, for each input. A single-label model's scores are then shares among those labels, but
+                its decisions go by the unmasked scores.
         """
         if back_off and precision is None:
             raise ValueError("back_off changes only decisions, so give a precision too")
@@ -211,24 +214,24 @@ class Predictor:
         self, inputs: Sequence[RawInput], top_k: int, decide: Decider | None, mask: Tensor | None
     ) -> list[Answer]:
         features = self.features(inputs)
-        shortlists = self._named_shortlists(features, top_k, mask)
+        # Where nothing wraps the head, this finds it a microsecond sooner than `model.head`.
+        head = self.model._modules.get("classifier")
+        if type(head) is not MixedRadixClassificationHead:
+            head = self.model.head
+        k = min(whole_number("top_k", top_k, 1), head.num_labels)
         if decide is None:
+            shortlists = self._named_shortlists(features, head.topk(features, k, mask=mask))
             return [{"predictions": predictions} for predictions in shortlists]
-        decisions = decide(features) if mask is None else decide(features, mask)
-        pairs = zip(decisions, shortlists, strict=True)
+        top, decisions = decide.with_topk(features, k, mask)
+        pairs = zip(decisions, self._named_shortlists(features, top), strict=True)
         return [{"decision": decision, "predictions": predictions} for decision, predictions in pairs]
 
-    def _named_shortlists(self, features: Tensor, top_k: int, mask: Tensor | None) -> list[list[Prediction]]:
+    def _named_shortlists(self, features: Tensor, top: TopK) -> list[list[Prediction]]:
         """Do `shortlists` and `described` in plain Python. For one text, that is quicker than any call on an array."""
-        model = self.model
-        # Where nothing wraps the head, this finds it a microsecond sooner than `model.head`.
-        head = model._modules.get("classifier")
-        if type(head) is not MixedRadixClassificationHead:
-            head = model.head
-        log_probs, labels = head.topk(features, min(whole_number("top_k", top_k, 1), head.num_labels), mask=mask)
+        log_probs, labels = top
         has_features = np.logical_or.reduce(features.numpy(force=True), 1)
 
-        config = model.config
+        config = self.model.config
         label_names = config.names
         names = label_names.names if label_names else config.labels_by_id
         texts = config.code_book.texts

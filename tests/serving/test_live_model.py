@@ -160,3 +160,10 @@ def test_the_report_times_fixed_beams_without_setting_one(monkeypatch):
     results = mr.evaluate(mr.Predictor(model, tokenizer()), ["w1", "w2"], ["LABEL_1", "LABEL_2"])
     monkeypatch.setattr(type(model.head), "beam_width", property(type(model.head).beam_width.fget))
     assert '<td data-name="beam">4</td>' in mr.report_page(results)
+
+
+def test_a_decision_is_never_a_label_that_the_mask_forbids(folder):
+    masks = [NAMES[:2], NAMES[1:], None]
+    answers = mr.Predictor(folder).predict(["head chef"] * 3, precision=0.9, mask=masks)
+    assert [answer["decision"] for answer in answers] == ["head chef", None, "head chef"]
+    assert [len(answer["predictions"]) for answer in answers] == [2, 5, 5]
