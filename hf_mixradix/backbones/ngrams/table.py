@@ -13,7 +13,7 @@ from ...codes.clustering import rank_among_equals
 from ...heads.torch_utils import broadcast_tensors
 from ...kernels import ngrams
 from ...kernels.devices import row_kernels
-from ...kernels.reference import sparse_rows, weighted_sums
+from ...kernels.reference import query_gradients, sparse_rows, weighted_sums
 
 # Saved models depend on these.
 INIT_STD = 0.02
@@ -136,9 +136,11 @@ class NgramTable(nn.Module):
     def _weighted_sum(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Return `[batch, width]` for `[batch, ngrams]` row indices and weights. Padding has index -1 and weight 0."""
         weights = weights.to(self.weight.dtype)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_exporting():  # ONNX has no embedding bag.
             embeddings = F.embedding(rows.clamp_min(0), self.weight)
             return torch.bmm(weights.unsqueeze(1), embeddings).squeeze(1)
+        if torch.compiler.is_compiling():
+            return query_gradients(self.weight, rows, weights)
         return _WeightedSum.apply(self.weight, rows, weights, self.sparse)
 
     def _fused_kernel_arguments(self) -> list[object] | None:
@@ -193,6 +195,9 @@ class _WeightedSum(torch.autograd.Function):
         ctx.num_rows = len(table)
         ctx.sparse = sparse
         ctx.kernels = row_kernels(table)
+        if table.is_mps:  # It has no embedding bag, so it would gather a row for each padded slot.
+            found = Occurrences.of(rows, weights, len(table))
+            return weighted_sums(table, found.rows[found.places], found.weights, found.examples, len(rows))
         return ctx.kernels.query_gradients(table.detach(), rows, weights)
 
     @staticmethod
