@@ -1,5 +1,7 @@
 """What other devices, and several of them, ask of a model. Each is imitated on the CPU."""
 
+import importlib
+
 import pytest
 import torch
 import transformers as tf
@@ -9,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hf_mixradix as mr
 from hf_mixradix.backbones.ngrams.compressed import CompressedNgrams
 from hf_mixradix.backbones.ngrams.table import NgramTable
+from hf_mixradix.fitting.label_texts import LabelTexts
 from hf_mixradix.kernels.cpu import ngrams as cpu_ngrams
 from tests import helpers
 
@@ -43,15 +46,28 @@ def test_padding_gets_no_vectors_in_the_gradient_of_ngrams(uneven_batch, is_mps,
 
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch.Tensor, "is_mps", is_mps)
-    monkeypatch.setattr("hf_mixradix.kernels.reference.BLOCK", 2**16)
     with LargestTensor() as largest:
         (found,) = torch.autograd.grad(table(ids, 0), table.weight, directions)
-    assert largest.size < 32 * ids.numel()
+    assert largest.size < 32 * ids.numel()  # Each character has six slots, of 256 values.
     assert found.is_sparse == sparse
     assert_close(found.to_dense(), expected.to_dense(), atol=1e-3, rtol=1e-4)
 
     (of_nothing,) = torch.autograd.grad(table(ids[-1:], 0).sum(), table.weight)
     assert not of_nothing.to_dense().any()
+
+
+def test_compiled_ngrams_gather_no_padding(uneven_batch):
+    table, ids = uneven_batch
+    rows, weights = cpu_ngrams.weighted_rows(ids, table.vocabulary)
+    operations = []
+
+    def backend(graph, inputs):
+        operations.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    found = torch.compile(table._weighted_sum, backend=backend, fullgraph=True)(rows, weights)
+    assert torch.nn.functional.embedding_bag in operations
+    assert_close(found, table._weighted_sum(rows, weights))
 
 
 def test_an_ngram_step_on_the_meta_device_holds_no_more_than_the_table():
@@ -129,3 +145,68 @@ def test_hub_kernels_follow_the_mode_and_stay_out_of_exports_and_data_parallel(
     monkeypatch.setattr(tf.TrainingArguments, "n_gpu", 2)
     tf.Trainer(model, helpers.arguments(tmp_path))._wrap_model(model)
     assert not runs_a_kernel(model.train().eval())
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """Make the Trainer use DataParallel, with torch's own replicas, whose weights are copied on the CPU."""
+    replication = importlib.import_module("torch.nn.parallel.replicate")
+
+    def copies(tensors, devices, detach=False):
+        return [[(tensor.detach() if detach else tensor).clone() for tensor in tensors] for _ in devices]
+
+    def forward(self, **inputs):
+        halves = {name: value.chunk(2) if torch.is_tensor(value) else (value, value) for name, value in inputs.items()}
+        replicas = replication.replicate(self.module, [0, 1], detach=not torch.is_grad_enabled())
+        outputs = [
+            replica(**{name: half[index] for name, half in halves.items()}) for index, replica in enumerate(replicas)
+        ]
+        joined = {name: torch.cat([torch.atleast_1d(output[name]) for output in outputs]) for name in outputs[0]}
+        return type(outputs[0])(**joined)
+
+    monkeypatch.setattr(replication, "_broadcast_coalesced_reshape", copies)
+    monkeypatch.setattr(torch.nn.DataParallel, "forward", forward)
+    monkeypatch.setattr(tf.TrainingArguments, "n_gpu", 2)
+
+
+@pytest.mark.parametrize(
+    ("frozen", "options"),
+    [(False, {}), (True, {}), (True, {"ngrams": True}), (False, {"problem_type": "multi_label_classification"})],
+    ids=str,
+)
+def test_replicas_share_the_label_texts_and_know_whether_the_backbone_trains(
+    frozen, options, two_gpus, tmp_path, monkeypatch
+):
+    texts = {f"L{label}": f"w{label}" for label in range(10)}
+    model = helpers.tiny_model(label_names=list(texts), label_texts=texts, **options)
+    model.backbone.requires_grad_(not frozen)
+    model.processing_class = helpers.tokenizer()
+    data = helpers.rows(10, 32)
+    if "problem_type" in options:
+        data = [row | {"labels": [row["labels"]]} for row in data]
+    model.place_labels(data, progress=False)
+    LabelTexts.forget(model)
+    steps = []
+    for_step = LabelTexts.for_step
+
+    def recorded(self, *args):
+        labels, features = for_step(self, *args)
+        steps.append((self, self.pooled is not None))
+        return labels, features
+
+    monkeypatch.setattr(LabelTexts, "for_step", recorded)
+    trainer = helpers.trainer(model, tmp_path, data, data, max_steps=2)
+    trainer.train()
+    assert steps == [(steps[0][0], frozen)] * 4
+    assert trainer.evaluate()["eval_loss"] > 0
+
+
+def test_one_long_label_text_does_not_pad_all_those_of_a_step():
+    texts = {f"L{label}": "w1 " * 60 if label % 50 == 0 else "w2" for label in range(200)}
+    model = helpers.tiny_model(label_names=list(texts), label_texts=texts)
+    model.processing_class = helpers.tokenizer()
+    sizes = []
+    model.backbone.register_forward_hook(lambda module, args, output: sizes.append(output[0].shape[:2].numel()))
+    input_ids = torch.ones(200, 5, dtype=torch.long)
+    model.text_features({"input_ids": input_ids}, torch.arange(200))
+    assert sizes[0] <= 4 * input_ids.numel()

@@ -1,5 +1,6 @@
 """Encoding the labels' texts with a model's own backbone: for placement, training steps and blending."""
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
@@ -25,6 +26,8 @@ MAX_TEXTS_PER_STEP = 512
 NGRAM_TOKEN_RATIO = 4
 TRANSFORMER_TOKEN_RATIO = 1
 """The tokens of label text that a step may read for each token of its batch, by what is being trained."""
+MAX_PADDING_RATIO = 4
+"""With their padding, the texts that a Transformer trains on may be this many times that budget."""
 SAMPLE_SIZE = 4096
 """The training examples, or label texts, that stand for all of them."""
 CACHE_PROBES = 8
@@ -35,6 +38,9 @@ CACHE_ATOL = 1e-4
 # These bound memory.
 TOKENS_PER_BATCH = 2**13
 QUERIES_PER_BATCH = 4096
+
+_tokenizing = threading.Lock()
+"""DataParallel's replicas run in threads, and share a tokenizer that only one may use at a time."""
 
 
 class _HasLabelTextCache(Protocol):
@@ -59,9 +65,10 @@ class LabelTexts:
     def of(cls, model: MixedRadixNetwork) -> "LabelTexts":
         """Return the model's cached instance, or make and cache one if it has none or its labels have changed."""
         owner = cast(_HasLabelTextCache, model)
-        if owner.label_text_cache is None or owner.label_text_cache.digests != _label_digests(model):
-            owner.label_text_cache = cls(model)
-        return owner.label_text_cache
+        with _tokenizing:
+            if owner.label_text_cache is None or owner.label_text_cache.digests != _label_digests(model):
+                owner.label_text_cache = cls(model)
+            return owner.label_text_cache
 
     @staticmethod
     def forget(model: MixedRadixNetwork) -> None:
@@ -75,7 +82,6 @@ class LabelTexts:
         self._drop_stale_features(model)
         return self._in_batches(self._encode_from_cache, model, torch.arange(len(self.token_ids)))
 
-    @torch.compiler.disable
     def for_step(self, model: MixedRadixNetwork, inputs: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
         """Choose as many of a training batch's labels as are cheap to encode.
 
@@ -93,7 +99,7 @@ class LabelTexts:
         if reads_tokens and input_ids is not None:
             only_ngrams = is_frozen or isinstance(model.backbone, NgramModel)
             ratio = NGRAM_TOKEN_RATIO if only_ngrams else TRANSFORMER_TOKEN_RATIO
-            chosen = self._within_budget(chosen, ratio * input_ids.numel())
+            chosen = self._within_budget(chosen, ratio * input_ids.numel(), encodes_padding=not only_ngrams)
 
         if is_frozen:
             features = self._encode_from_cache(model, chosen)
@@ -102,9 +108,13 @@ class LabelTexts:
             features = self._encode(model, chosen)
         return chosen.to(model.device), features
 
-    def _within_budget(self, labels: Tensor, max_tokens: int) -> Tensor:
+    def _within_budget(self, labels: Tensor, max_tokens: int, encodes_padding: bool) -> Tensor:
         """Return the first labels whose texts together have at most `max_tokens`, but `MIN_TEXTS_PER_STEP` at least."""
-        fits = self.lengths[labels].cumsum(0) <= max_tokens
+        lengths = self.lengths[labels]
+        fits = lengths.cumsum(0) <= max_tokens
+        if encodes_padding:  # One long text makes all the others as long.
+            padded_sizes = lengths.cummax(0).values * torch.arange(1, len(labels) + 1)
+            fits &= padded_sizes <= MAX_PADDING_RATIO * max_tokens
         return labels[: max(MIN_TEXTS_PER_STEP, int(fits.sum()))]
 
     def _model_inputs(self, model: MixedRadixNetwork, labels: Tensor) -> dict[str, Tensor]:
@@ -186,8 +196,12 @@ def _tokenize_label_texts(model: MixedRadixNetwork) -> list[NDArray[np.int32]]:
 
 def _trains_backbone(model: MixedRadixNetwork) -> bool:
     """Whether any weight that the pooled features depend on is being trained."""
-    modules = (model.backbone, model.dense) if model.config.dense_layers else (model.backbone,)
-    return any(weight.requires_grad for module in modules for weight in module.parameters())
+    parts = (model.backbone, model.dense) if model.config.dense_layers else (model.backbone,)
+    if next(model.parameters(), None) is not None:
+        return any(weight.requires_grad for part in parts for weight in part.parameters())
+    # A DataParallel replica has no parameters: its copies of them are plain attributes.
+    attributes = (value for part in parts for module in part.modules() for value in vars(module).values())
+    return any(isinstance(value, Tensor) and value.requires_grad for value in attributes)
 
 
 def texts_as_examples(model: MixedRadixNetwork) -> tuple[Tensor, Tensor]:

@@ -29,6 +29,7 @@ from ..models.adapters import (
     save_config_with_adapters,
 )
 from ..models.checkpoint import STATUS, check_weight_files, has_old_status, saved_shapes
+from ..models.config import MixedRadixConfig
 from ..models.fitted_file import write_fitted
 from ..models.network import MixedRadixNetwork
 from ..models.saving import push_saved, write_card, write_shim
@@ -57,8 +58,6 @@ PUSH_OPTIONS = (
 class MixedRadixModel(MixedRadixNetwork):
     """The base of the task classes."""
 
-    label_text_cache: LabelTexts | None = None
-    """See `LabelTexts.of`."""
     conversion_report: ConversionReport
     """Only a result of `from_flat` has one."""
 
@@ -74,6 +73,26 @@ class MixedRadixModel(MixedRadixNetwork):
     remove_labels = editing.remove_labels
     update = editing.update
     compress = compression.compress
+
+    def __init__(self, config: MixedRadixConfig, backbone: PreTrainedModel | None = None) -> None:
+        super().__init__(config, backbone)
+        # DataParallel makes shallow copies for each step, so they can keep things only in a shared container.
+        self._label_text_slot: list[LabelTexts | None] = [None]
+
+    @property
+    def label_text_cache(self) -> LabelTexts | None:
+        """See `LabelTexts.of`."""
+        return self._label_text_slot[0]
+
+    @label_text_cache.setter
+    def label_text_cache(self, texts: LabelTexts | None) -> None:
+        self._label_text_slot[0] = texts
+
+    @property
+    def device(self) -> torch.device:
+        """The first parameter's device. A DataParallel replica, which has only buffers, gives theirs."""
+        first = next(self.parameters(), None)
+        return self.names_check.device if first is None else first.device
 
     @classmethod
     def from_pretrained(
@@ -209,6 +228,7 @@ class MixedRadixModel(MixedRadixNetwork):
     def register_for_auto_class(cls, auto_class: object = None) -> None:
         """Do nothing: Transformers would copy this source file into every saved model."""
 
+    @torch.compiler.disable
     def text_features(self, inputs: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
         return LabelTexts.of(self).for_step(self, inputs, labels)
 
