@@ -1,6 +1,7 @@
 """Every metric of a classifier, computed from each example's top-k labels instead of a score for every label."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +21,8 @@ POSITIVE_THRESHOLD = 0.5
 METRIC_K = 5
 """The k of top-k accuracy, precision at k and the like."""
 REPORTED_PRECISIONS = (0.8, 0.9, 0.95, 0.99)
+AXIS_ACCURACY = re.compile(r"axis_\d+_accuracy$")
+"""Ends the name of an axis's accuracy."""
 PROPENSITY_A = 0.55
 PROPENSITY_B = 1.5
 """The usual constants of Jain, Prabhu and Varma (2016)."""

@@ -6,7 +6,7 @@ The class only hooks into the stock methods. The work is done in this package's 
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from transformers.utils import ModelOutput
 
 from ..backbones.batches import Batch, Collator, Example
 from ..fitting.collator import LabelCollator
+from ..fitting.metrics import AXIS_ACCURACY, has_meaningful_axes
 from ..hub.staging import staged
 from ..models.saving import write_card
 from ..tasks.base import MixedRadixModel
@@ -240,7 +241,17 @@ class MixedRadixTrainer(Trainer):
             self._check_not_diverged()
         if "loss" in logs:
             logs |= self._axis_losses.means(self)
+        # `evaluate` returns this dict, so what is not shown is put back.
+        hidden = {name: logs.pop(name) for name in self._hidden_metrics(logs)}
         super().log(logs, start_time)
+        logs |= hidden
+
+    def _hidden_metrics(self, names: Iterable[str]) -> list[str]:
+        """Return the accuracies of axes that mean nothing to the user, unless one chooses the best model."""
+        accuracies = [name for name in names if AXIS_ACCURACY.search(name)]
+        if not accuracies or has_meaningful_axes(self.core.head):
+            return []
+        return [] if AXIS_ACCURACY.search(str(self.args.metric_for_best_model)) else accuracies
 
     # Evaluation
 

@@ -235,3 +235,12 @@ def test_predictions_keep_the_examples_order_when_training_groups_by_length(tmp_
     data = rows(30, 40)
     training = trainer(tiny_model(num_labels=30), tmp_path, data, train_sampling_strategy="group_by_length")
     assert training.predict(data).label_ids.tolist() == [example["labels"] for example in data]
+
+
+@pytest.mark.parametrize(("options", "shown"), [({}, False), ({"label_order": "linear"}, True)], ids=str)
+def test_axis_accuracies_are_always_returned_but_logged_only_if_axes_mean_something(options, shown, tmp_path):
+    model = tiny_model(num_labels=20, **options)
+    evaluator = trainer(model, tmp_path, None, rows(20, 8))
+    assert "eval_axis_0_accuracy" in evaluator.evaluate()
+    assert ("eval_axis_0_accuracy" in evaluator.state.log_history[-1]) == shown
+    assert ("axis_0_accuracy" in model.fitted.metrics) == shown
