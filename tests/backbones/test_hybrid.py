@@ -109,7 +109,7 @@ def test_a_multi_label_model_has_wider_ones_and_keeps_their_width(backbone, tmp_
     train(model, tmp_path, rows).save_model()
     monkeypatch.setattr("hf_mixradix.backbones.ngrams.model.MAX_LABELS_AT_MULTI_LABEL_WIDTH", 10)
     loaded = Model.from_pretrained(tmp_path)
-    assert (loaded.ngrams.width, loaded.with_new_head().ngrams.width) == (512, 256)
+    assert (loaded.ngrams.width, loaded.with_new_head().ngrams.width) == (256, 128)
     assert_close(loaded(**helpers.batch()).logits, model.eval()(**helpers.batch()).logits)
 
 

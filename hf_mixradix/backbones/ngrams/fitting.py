@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...codes.planner import whole_number
 from ...kernels.ngrams import KEYS, LONGEST, WORD_PLACES, Vocabulary, ngram_keys, without_repeats
-from .model import NgramConfig, NgramModel, NgramOptions
+from .model import MIN_WIDTH, NgramConfig, NgramModel, NgramOptions
 from .table import BUCKETS_PER_ROW, hash_table_order
 from .tokenizer import NgramTokenizer
 
@@ -31,6 +31,11 @@ CANDIDATES_PER_NGRAM = 16
 """For each n-gram that may be kept, this many are counted. Past that, the rarest so far are forgotten."""
 TEXTS_PER_CHUNK = 8192
 CHARACTERS_PER_BATCH = 2**15
+
+# Tuned on 10 topics of wiki_categories, as written and respelt in Chinese characters.
+ROWS_PER_COLUMN = 2**10
+"""By default, n-grams of one text fill a table only up to this many rows for each column. A narrow table is for few
+labels, which the commoner n-grams tell apart as well."""
 
 
 class _TextStatistics(NamedTuple):
@@ -60,6 +65,7 @@ def fit_ngrams(
         texts: The training texts: a list, a data set's column, or anything else that can be read twice.
         max_ngrams: The most n-grams to keep. Those that occur in the most texts are kept.
         min_count: The number of texts that an n-gram must occur in. The default is 2, or 1 for fewer than 10,000 texts.
+            By that default, n-grams of one text fill the table only up to 1,024 times `hidden_size` rows, or 65,536.
         label_texts: The labels' descriptions, as a list or as a mapping from their names. Each counts as two texts,
             since a word that no training text has may be all that identifies its label.
         **options: `NgramConfig`'s `hidden_size` and `dropout`.
@@ -67,7 +73,10 @@ def fit_ngrams(
     _check_options(max_ngrams, options)
     descriptions = _label_descriptions(label_texts) * LABEL_TEXT_REPEATS
     statistics = _text_statistics(texts)
+    max_rare_rows = max_ngrams
     if min_count is None:
+        width = options.get("hidden_size", NgramConfig.hidden_size)
+        max_rare_rows = ROWS_PER_COLUMN * max(width, MIN_WIDTH)
         min_count = 2 if statistics.num_texts >= MANY_TEXTS else 1
     min_count = whole_number("min_count", min_count, 1)
 
@@ -84,7 +93,8 @@ def fit_ngrams(
         raise ValueError(
             f"texts holds {num_texts} text(s), and no n-gram is in {min_count} of them; pass more, or lower min_count"
         )
-    chosen = _most_frequent(candidates, min(num_frequent, max_ngrams))
+    num_shared = int((candidates.counts > 1).sum())
+    chosen = _most_frequent(candidates, min(num_frequent, max_ngrams, max(num_shared, max_rare_rows)))
     vocabulary = _build_vocabulary(codes, chosen, num_texts)
 
     model = NgramModel(NgramConfig(vocab_size=len(codes), num_ngrams=len(vocabulary.keys), **options))

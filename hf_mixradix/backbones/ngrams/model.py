@@ -19,10 +19,16 @@ MAX_CHARACTERS = 2**21
 """More than Unicode has."""
 
 # Tuned on the validation examples of the tib benchmark.
-MULTI_LABEL_WIDTH = 512
+MULTI_LABEL_WIDENING = 2
 """A text that has several labels needs wider features."""
 MULTI_LABEL_DROPOUT = 0.15
 """Most of a text's several labels hang on a word or two, which should seldom be dropped."""
+
+# Tuned on banking77 cut to 10 and 30 labels, onet's major groups, and 10 to 15 topics of wiki_categories.
+WIDTH_PER_LABEL = 2
+"""Wider features than this tell a few labels apart no better, and the table's bytes grow with the width."""
+MIN_WIDTH = 64
+"""Narrower features leave too little room for labels that are added later."""
 
 # Chosen by hand.
 MAX_LABELS_AT_MULTI_LABEL_WIDTH = 2**16
@@ -63,12 +69,14 @@ class NgramOptions(TypedDict):
 
 def usual_options(multi_label: bool, num_labels: int) -> NgramOptions:
     """Return the default `hidden_size` and `dropout` for a task."""
-    options = NgramOptions(hidden_size=NgramConfig.hidden_size, dropout=NgramConfig.dropout)
-    if multi_label:
-        options["dropout"] = MULTI_LABEL_DROPOUT
-        if num_labels <= MAX_LABELS_AT_MULTI_LABEL_WIDTH:
-            options["hidden_size"] = MULTI_LABEL_WIDTH
-    return options
+    width = MIN_WIDTH
+    while width < min(WIDTH_PER_LABEL * num_labels, NgramConfig.hidden_size):
+        width *= 2
+    if not multi_label:
+        return NgramOptions(hidden_size=width, dropout=NgramConfig.dropout)
+    if num_labels <= MAX_LABELS_AT_MULTI_LABEL_WIDTH:
+        width *= MULTI_LABEL_WIDENING
+    return NgramOptions(hidden_size=width, dropout=MULTI_LABEL_DROPOUT)
 
 
 class NgramModel(PreTrainedModel):
