@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hf_mixradix as mr
 from hf_mixradix.backbones.ngrams.compressed import CompressedNgrams
 from hf_mixradix.backbones.ngrams.table import NgramTable
+from hf_mixradix.fitting.corrections import Candidates
 from hf_mixradix.fitting.label_texts import LabelTexts
+from hf_mixradix.kernels import reference
 from hf_mixradix.kernels.cpu import ngrams as cpu_ngrams
 from tests import helpers
 
@@ -89,6 +91,24 @@ def test_a_compressed_table_decodes_no_padding(uneven_batch):
         found = compressed._weighted_sum(rows, weights)
     assert largest.size < 32 * ids.numel()
     assert_close(found, expected)
+
+
+def test_one_large_label_set_gathers_no_rows_for_the_others():
+    tree = helpers.random_head(2000, hidden=64, place=False, problem_type="multi_label_classification").tree
+    labels = torch.full((16, 2000), -100)
+    labels[:, 0] = 7
+    labels[0] = torch.arange(2000)
+    candidates = Candidates(labels.clamp_min(-1), 2000, None)
+    queries = torch.randn(16, 64)
+    with LargestTensor() as largest:
+        found = candidates.logits(tree, queries)
+    assert largest.size <= 2 * tree.rows.weight.numel()
+    assert_close(found, reference.chosen_logits(queries, tree.rows.weight, tree.rows.bias, candidates.ids))
+
+    weight = tree.rows.weight.to("meta")
+    with LargestTensor() as largest:
+        reference.chosen_logits(queries.to("meta"), weight, weight[:, 0], labels.to("meta"))
+    assert largest.size <= 16 * reference.ROWS_PER_EXAMPLE * 64
 
 
 @torch.library.custom_op("hf_mixradix_tests::gelu", mutates_args=())

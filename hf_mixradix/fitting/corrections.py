@@ -71,9 +71,11 @@ class Candidates(NamedTuple):
 
     def logits(self, tree: Tree, queries: Tensor) -> Tensor:
         """Return the candidates' logits under the tree's present rows, which get no gradient."""
-        rows = tree.rows.weight.detach()[self.ids].float()
-        bias = tree.rows.bias.detach()[self.ids].float()
-        return ((rows @ queries[:, :, None])[..., 0] + bias).masked_fill(self.ids < 0, NO_LABEL)
+        examples, columns = (self.ids >= 0).nonzero(as_tuple=True)  # One large label set pads all the others.
+        ids = self.ids[examples, columns]
+        rows = tree.rows.weight.detach()[ids].float()
+        logits = (rows * queries.index_select(0, examples)).sum(1) + tree.rows.bias.detach()[ids].float()
+        return logits.new_full(self.ids.shape, NO_LABEL).index_put((examples, columns), logits)
 
 
 @torch.no_grad()

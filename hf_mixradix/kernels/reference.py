@@ -27,6 +27,8 @@ BLOCK = 2**22
 """How many values to hold at once when work can be chunked. Callers scale it down for CPU caches and up for GPUs."""
 RARE_ROW_FLOOR = 0.02
 """A row's second moment is raised by this share of a typical row's, which bounds the step of a rarely used row."""
+ROWS_PER_EXAMPLE = 1024
+"""Rows are gathered for at most this many ids an example at once, since one large label set pads all the others."""
 MIN_CHUNK_EXAMPLES = 16
 MAX_CHUNK_EXAMPLES = 512
 CHUNK_LABELS_PER_RESULT = 128
@@ -124,7 +126,8 @@ def _row_products(queries: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
     """Return `weight[rows[i, j]] @ queries[i]` as `[n, m]`."""
     # On a CPU the gathered rows should stay in the cache; elsewhere each chunk costs kernel launches.
     max_values = BLOCK // 4 if queries.is_cpu else BLOCK * 64
-    chunk_examples = max(1, max_values // (rows.shape[1] * weight.shape[1]))
+    max_rows = min(max_values // weight.shape[1], len(rows) * ROWS_PER_EXAMPLE)
+    chunk_examples = max(1, max_rows // rows.shape[1])
     products = [
         torch.bmm(F.embedding(chunk_rows, weight), chunk_queries.unsqueeze(-1)).squeeze(-1)
         for chunk_rows, chunk_queries in zip(rows.split(chunk_examples), queries.split(chunk_examples), strict=True)
