@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from ..kernels.devices import is_transformed
+from ..kernels.forking import fork_safe_lock
 from .fitted import Fitted
 from .layout import Layout
 from .options import HeadPlan
@@ -18,7 +18,7 @@ from .watch import Fingerprint, WeightWatcher, unchanged
 
 Built = TypeVar("Built")
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 class IndexState(enum.IntEnum):

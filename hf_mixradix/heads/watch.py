@@ -6,7 +6,6 @@ then are the values read, into a *fingerprint*, which tells whether they differ 
 
 import itertools
 import sys
-import threading
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -14,13 +13,15 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from ..kernels.forking import fork_safe_lock
+
 HASHED_AT_ONCE = 2**18
 """Values. Their rounded copies stay in the processor's cache."""
 
 Stamp = tuple[int, int, int]
 """A tensor's address, its version, and a number that changes whenever its `data` or `grad` is used."""
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _watch_numbers = itertools.count(1)
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +13,9 @@ from numba.extending import overload
 from numpy import float32
 from numpy.typing import DTypeLike
 from torch import Tensor
+
+from ..forking import openmp
+from .cache import KernelCache
 
 # Chosen by hand.
 MICROSECONDS_PER_THREAD = 100
@@ -40,17 +42,15 @@ _BIT_PATTERN_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 """Numba has no 16-bit floats, so these integer types stand for them."""
 
 _OpenMPTask = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_openmp_parallel = getattr(openmp, "GOMP_parallel", None)
 """Runs a task on torch's own OpenMP threads. They spin between operations, so threads of ours would wait for a core."""
-_importing_process = os.getpid()
 
 
 def compiled(function: Callable[..., object], **options: Any) -> Kernel:
     """Compile a kernel that Python calls, and cache it on disk for later processes."""
-    try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True, **options)
-    except RuntimeError:  # Neither the installation nor the user's cache folder can be written.
-        return numba.njit(function, nogil=True, error_model="numpy", **options)
+    kernel = numba.njit(function, nogil=True, error_model="numpy", **options)
+    kernel._cache = KernelCache(function)
+    return kernel
 
 
 def lean(function: Callable[..., object]) -> Kernel:
@@ -78,8 +78,7 @@ def in_threads(kernel: Callable[..., None], parts: Sequence[Array], *shared: Any
     """
     count = len(parts[0])
     threads = min(count, int(microseconds / MICROSECONDS_PER_THREAD), torch.get_num_threads())
-    # OpenMP's threads do not survive a fork.
-    if threads < 2 or _openmp_parallel is None or os.getpid() != _importing_process:
+    if threads < 2 or _openmp_parallel is None:
         kernel(*parts, *shared)
         return
 
