@@ -167,7 +167,8 @@ class MixedRadixClassificationHead(HeadProperties):
         """Return `log_probs`; for a multi-label head, each label's own log-odds. Those that `mask` forbids are -inf."""
         if mask is not None and not self.plan.multi_label:
             if self._is_tree_mask(mask):
-                flat_mask(self.tree, mask, features.shape[:-1])  # For its checks, which know of removed labels.
+                allowed = flat_mask(mask, features.shape[:-1], self.num_labels)
+                self.tree.count_allowed(allowed.to(self.device))  # For its check, which knows of removed labels.
             return self.distribution(features, mask=mask).logits
         flat = self._flat(features)
         shape = (*features.shape[:-1], self.num_labels)
@@ -178,7 +179,7 @@ class MixedRadixClassificationHead(HeadProperties):
         with without_autocast(flat):
             logits = self.tree.log_odds(flat) if self.plan.multi_label else self.scorer.log_probs(flat)
         if mask is not None:
-            allowed = flat_mask(self.tree, mask, shape[:-1])
+            allowed = flat_mask(mask, shape[:-1], self.num_labels).to(logits.device)
             logits = logits.masked_fill(~allowed, -torch.inf)
         return logits.view(shape)
 
@@ -205,7 +206,7 @@ class MixedRadixClassificationHead(HeadProperties):
             return self._topk_of_distribution(features, k, exact or full_scan, mask)
         scorer = self._scorer
         with without_autocast(flat):
-            allowed = None if mask is None else flat_mask(self.tree, mask, shape[:-1])
+            allowed = None if mask is None else flat_mask(mask, shape[:-1], scorer.plan.num_labels)
             if scorer.plan.multi_label:
                 best = self.tree.top_odds(flat, k, exact, full_scan, allowed)
             elif isinstance(scorer, Tree):

@@ -35,3 +35,25 @@ def mix_uniform(
     log_odds = log_odds.clamp(-MAX_LOG_ODDS, MAX_LOG_ODDS)[:, None]
     mixed = F.softplus(log_probs + log_odds + log_num_labels) - log_num_labels - F.softplus(log_odds)
     return mixed.where(log_probs > NO_LABEL / 2, log_probs)
+
+
+def mix_among_allowed(
+    log_probs: Tensor,
+    masked_normalisers: Tensor,
+    counts: Tensor,
+    normalisers: Tensor,
+    features: Tensor,
+    coefficients: Sequence[float],
+) -> Tensor:
+    """Return `mix_uniform` of all labels, renormalised among those that a mask allows.
+
+    Args:
+        log_probs, masked_normalisers: `[n, m]` and `[n]`, of the softmax over the allowed labels.
+        counts: `[1 or n]`: how many labels are allowed.
+    """
+    log_counts = counts.log().view(-1, 1)
+    # Mixing is linear, so the mean allowed label, as one more column, gives the allowed labels' mixed sum.
+    log_probs = torch.cat([log_probs, -log_counts.expand(features.shape[0], 1)], 1)
+    log_probs = log_probs + (masked_normalisers - normalisers)[:, None]
+    mixed = mix_uniform(log_probs, normalisers, features, coefficients)
+    return mixed[:, :-1] - mixed[:, -1:] - log_counts

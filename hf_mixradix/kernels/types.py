@@ -61,6 +61,8 @@ class SearchResult(NamedTuple):
     """`[n, k]`."""
     normalisers: Tensor
     """`[n]`: the logsumexp of the logits."""
+    unmasked_normalisers: Tensor | None = None
+    """`[n]`, if they were asked for: the same with the labels that a mask forbids."""
     unfinished: Tensor | None = None
     """The examples, if any, that need exact scoring: those that are not finite, or for which it is cheaper."""
     saw_edit: bool = False

@@ -164,8 +164,7 @@ def test_a_table_damaged_unseen_is_never_read_out_of_bounds():
 def test_other_instructions_and_no_place_for_a_cache(features):
     if features and (platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"):
         pytest.skip("needs AVX2")
-    # With only a notebook's place for its cache, Numba finds none, as in a read-only installation.
-    nowhere = {} if features else {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}
+    nowhere = {} if features else {"NUMBA_CACHE_DIR": __file__}  # No folder can be made below a file.
     run_python("-c", INT4_PRODUCTS_SCRIPT, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, **nowhere})
 
 

@@ -24,6 +24,10 @@ GPU_FULL_SCAN_LABELS = 2**15
 GPU_FULL_SCAN_LABELS_WHILE_STALE = 2**18
 """Up to here a GPU scores every label, to spare choosing groups, or summarising them again after each step."""
 
+# Chosen on n-gram models of tib and icd10cm.
+NORMALISER_K = 10
+"""A search for this many labels never stops early, and scores enough of them exactly for a close normaliser."""
+
 # What the Triton kernels can hold.
 GPU_MAX_K = 14
 GPU_MAX_LABELS = 2**24

@@ -2,27 +2,31 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels import ood as ood_kernels
 from ...kernels.bounds import EARLY_STOP_MARGINS, MIN_K
 from ...kernels.devices import gpu_kernels, is_transformed
-from ...kernels.ood import mix_uniform
 from ...kernels.reference import BLOCK, exact_topk, joined
 from ...kernels.types import SearchResult, Weights
-from ..fitted import OodWeights
+from ..labels import require
 from ..options import HeadPlan
 from ..scorer import Searched, Targets, TopK
 from . import placing
 from .beam import candidates
 from .losses import tree_losses
 from .objective import candidate_log_probs
-from .policy import Method, choose, fixed_beam
+from .policy import NORMALISER_K, Method, choose, fixed_beam
 from .weights import TreeWeights
+
+NO_LABEL_ALLOWED = "for some example, mask allows no label that the head has"
 
 
 class Best(NamedTuple):
@@ -34,12 +38,16 @@ class Best(NamedTuple):
     normalisers: Tensor
     """`[n]`: the logsumexp of every label's logit; an estimate unless `exact`."""
     exact: bool
+    unmasked_normalisers: Tensor | None = None
+    """`[n]`: the same with the labels that a mask forbids, if the scores need them and a kernel found them."""
 
 
 class SearchIndex(Protocol):
     """What a kernel builds from one revision of a tree's rows. It is never saved."""
 
-    def search(self, features: Tensor, k: int, full_scan: bool, mask: Any, early_stop: float, /) -> SearchResult: ...
+    def search(
+        self, features: Tensor, k: int, full_scan: bool, mask: Any, early_stop: float, with_unmasked: bool, /
+    ) -> SearchResult: ...
 
 
 class Tree(TreeWeights):
@@ -90,42 +98,65 @@ class Tree(TreeWeights):
     def topk(
         self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
     ) -> TopK:
+        counts = None if mask is None else self.count_allowed(self._checked_mask(mask, features))
         best = self.best(features, k, exact, scan, mask)
         ood = self.state.fitted.ood if exact else self.state.current.ood  # A search has just looked for changes.
-        if ood is None:
-            log_probs = best.log_probs
-        elif mask is not None:
-            log_probs = self._mixed_among_allowed(best, features.detach(), mask, ood, exact, scan)
-        elif features.is_cpu and not torch.compiler.is_compiling():
-            log_probs = _cpu_mix_uniform()(best.log_probs, best.normalisers, features.detach(), ood)
-        else:
-            log_probs = mix_uniform(best.log_probs, best.normalisers, features.detach(), ood)
         result = TopK if best.exact else Searched
-        return result(log_probs, best.labels)
+        if ood is None:
+            return result(best.log_probs, best.labels)
+        kernels = _cpu_ood_kernels() if features.is_cpu and not torch.compiler.is_compiling() else ood_kernels
+        if counts is None:
+            return result(kernels.mix_uniform(best.log_probs, best.normalisers, features.detach(), ood), best.labels)
+        normalisers = best.unmasked_normalisers
+        if normalisers is None:
+            normalisers = self.best(features, 1, exact, scan).normalisers
+        masked = best.log_probs, best.normalisers, counts
+        return result(kernels.mix_among_allowed(*masked, normalisers, features.detach(), ood), best.labels)
 
-    def _mixed_among_allowed(
-        self, best: Best, features: Tensor, mask: Tensor, ood: OodWeights, exact: bool, scan: bool
-    ) -> Tensor:
-        """Mix a masked result with the uniform distribution over all labels, and renormalise among the allowed."""
-        unmasked_normalisers = self.best(features, 1, exact, scan).normalisers
-        log_allowed = (mask.to(features.device) & self.live).sum(-1).log().view(-1, 1)
-        # Mixing is linear, so the mean allowed label, as one more column, gives the allowed labels' mixed sum.
-        log_probs = torch.cat([best.log_probs, -log_allowed.expand(len(features), 1)], 1)
-        log_probs = log_probs + (best.normalisers - unmasked_normalisers)[:, None]
-        mixed = mix_uniform(log_probs, unmasked_normalisers, features, ood)
-        return mixed[:, :-1] - mixed[:, -1:] - log_allowed
+    def count_allowed(self, mask: Tensor) -> Tensor:
+        """Return how many labels that were not removed each of `[masks, labels]` masks allows, which must be some."""
+        if not mask.is_cpu or torch.compiler.is_compiling() or is_transformed():
+            allowed = (mask & self.live).sum(1)
+            require(allowed.all(), NO_LABEL_ALLOWED)
+            return allowed
+        # Torch would take longer to count than a search takes.
+        self.state.refresh()
+        live = self.state.cached("live", lambda: self.live.numpy())
+        counts = [np.count_nonzero(allowed & live) for allowed in mask.numpy()]
+        if not all(counts):
+            raise ValueError(NO_LABEL_ALLOWED)
+        return torch.from_numpy(np.array(counts, np.int64))
 
     def top_odds(
         self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
     ) -> TopK:
-        """Return a multi-label tree's best labels, each with its own log-probability."""
-        log_probs, labels, normalisers, is_exact = self.best(features, k, exact, scan, mask)
-        if mask is not None:  # A label's own probability does not depend on which others are allowed.
-            unmasked_normalisers = self.best(features, 1, exact, scan).normalisers
-            log_probs = log_probs + (normalisers - unmasked_normalisers).nan_to_num(0, 0, 0)[:, None]
-            normalisers = unmasked_normalisers
-        result = TopK if is_exact else Searched
-        return result(F.logsigmoid(self.odds(log_probs, normalisers).detach()), labels)
+        """Return a multi-label tree's best labels, each with its own log-probability.
+
+        That depends on the normaliser, which a search only estimates. So that `k` makes no difference, the normaliser
+        always comes from a search for `NORMALISER_K` labels.
+        """
+        usual_k = min(NORMALISER_K, self.plan.num_labels)
+        best = usual = self.best(features, max(k, usual_k), exact, scan, mask)
+        if k > usual_k and not exact and self._changes_normaliser(k, scan, mask):
+            usual = self.best(features, usual_k, exact, scan, mask)
+        normalisers = usual.normalisers if mask is None else usual.unmasked_normalisers
+        if normalisers is None:  # A label's own probability does not depend on which others are allowed.
+            usual = self.best(features, usual_k, exact, scan)
+            normalisers = usual.normalisers
+
+        log_probs = best.log_probs[:, :k]
+        if normalisers is not best.normalisers:
+            log_probs = log_probs + (best.normalisers - normalisers).nan_to_num(0, 0, 0)[:, None]
+        result = TopK if best.exact and usual.exact else Searched
+        log_odds = self.odds(log_probs, normalisers).detach()
+        return result(F.logsigmoid(log_odds), best.labels[:, :k].contiguous())
+
+    def _changes_normaliser(self, k: int, scan: bool, mask: Tensor | None) -> bool:
+        """Whether a search for `k` labels finds another normaliser than one for `NORMALISER_K`."""
+        method = self._choose(self.centre, NORMALISER_K, scan, mask is not None, _is_exporting())
+        if method is Method.BEAM:
+            return k > fixed_beam(self, NORMALISER_K)
+        return method in (Method.ADAPTIVE, Method.FULL_SCAN)
 
     def best(
         self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
@@ -139,7 +170,7 @@ class Tree(TreeWeights):
         if mask is not None:
             mask = self._checked_mask(mask, features)
         compiling = torch.compiler.is_compiling()
-        exporting = compiling and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+        exporting = compiling and _is_exporting()
         method = Method.EXACT if exact else self._choose(features, k, scan, mask is not None, exporting)
         if method is Method.EXACT:
             found = self._exact_topk(features, k, mask)
@@ -148,7 +179,8 @@ class Tree(TreeWeights):
         elif method is Method.BEAM:
             found = self._beam_topk(features, k, fixed_beam(self, k))
         else:
-            found = self._kernel_topk(features, k, method, mask)
+            result = self._kernel_topk(features, k, method, mask)
+            return Best(result[0], result[1], result[2], method is Method.SMALL, result.unmasked_normalisers)
         return Best(found[0], found[1], found[2], method is Method.EXACT or method is Method.SMALL)
 
     def _checked_mask(self, mask: Tensor, features: Tensor) -> Tensor:
@@ -158,6 +190,9 @@ class Tree(TreeWeights):
             raise ValueError(
                 f"mask is {mask.dtype} of shape {tuple(mask.shape)}, but must be bool, [{count}] or [{n}, {count}]"
             )
+        # Even a call that changes nothing would be a noticeable share of a search's time.
+        if mask.ndim == 2 and mask.is_cpu and features.is_cpu:
+            return mask
         return mask.to(features.device).reshape(-1, count)
 
     def beam_topk(self, features: Tensor, k: int, beam: int) -> TopK:
@@ -189,26 +224,28 @@ class Tree(TreeWeights):
         first_logits = (self.rows.read(first).float() * queries).sum(1) + self.rows.bias[first]
         return log_probs, labels, first_logits.float() - log_probs[:, 0]
 
-    def _kernel_topk(self, features: Tensor, k: int, method: Method, mask: Tensor | None) -> Sequence[Tensor]:
+    def _kernel_topk(self, features: Tensor, k: int, method: Method, mask: Tensor | None) -> SearchResult:
         """Search with a compiled kernel, and score every label for the examples that it leaves."""
         state = self.state
         scan = method is Method.FULL_SCAN
         small = method is Method.SMALL
         settings = state.current.search
-        was_measured = settings is not None and k <= MIN_K and mask is None
-        margin = EARLY_STOP_MARGINS[settings.early_stop] if settings and was_measured else 0.0
-        result = state.cached(small, self._build_index, small).search(features, k, scan, mask, margin)
+        margin = EARLY_STOP_MARGINS[settings.early_stop] if settings and k <= MIN_K else 0.0
+        with_unmasked = mask is not None and (self.plan.multi_label or state.current.ood is not None)
+        result = state.cached(small, self._build_index, small).search(features, k, scan, mask, margin, with_unmasked)
         if result.saw_edit:  # Through memory that the weights share with something else, such as a NumPy array.
             state.invalidate()
-            result = state.cached(small, self._build_index, small).search(features, k, scan, mask, 0.0)
-        found = result[:3]
+            result = state.cached(small, self._build_index, small).search(features, k, scan, mask, 0.0, with_unmasked)
         unfinished = result.unfinished
-        if unfinished is not None:
-            if mask is not None and len(mask) > 1:
-                mask = mask[unfinished]
-            for part, exact in zip(found, self._exact_topk(features[unfinished], k, mask), strict=True):
-                part[unfinished] = exact
-        return found
+        if unfinished is None:
+            return result
+        if mask is not None and len(mask) > 1:
+            mask = mask[unfinished]
+        for part, exact in zip(result[:3], self._exact_topk(features[unfinished], k, mask), strict=True):
+            part[unfinished] = exact
+        if result.unmasked_normalisers is not None:
+            result.unmasked_normalisers[unfinished] = self._exact_topk(features[unfinished], 1, None)[2]
+        return result
 
     @torch.no_grad()
     def _build_index(self, small: bool) -> SearchIndex:
@@ -230,11 +267,15 @@ class Tree(TreeWeights):
         return IndexedSearch(rows, self.placement.even_groups(), typical_query.float(), weights)
 
 
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+
+
 @functools.cache
-def _cpu_mix_uniform() -> Callable[[Tensor, Tensor, Tensor, Sequence[float]], Tensor]:
+def _cpu_ood_kernels() -> ModuleType:
     from ...kernels.cpu import ood  # Numba takes a while to import.
 
-    return ood.mix_uniform
+    return ood
 
 
 _trees: weakref.WeakValueDictionary[int, Tree] = weakref.WeakValueDictionary()

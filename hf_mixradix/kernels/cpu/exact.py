@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..reference import MIN_NORM, NO_LABEL, SCALE
 from ..types import SearchResult, Weights
-from .compiling import Array, aligned, as_float32, dot, in_threads, inlined, lean, not_inlined, view
+from .compiling import Array, aligned, as_float32, dot, in_threads, inlined, lean, not_inlined
 from .heap import offer, sort
 from .search_data import EDITED, SearchIndex, WeightArrays, Workspace
-from .simd import LANES, exp, load, total
+from .simd import LANES, exp, load, store, total
 from .tables import DigitArrays, by_table_type, row_dot, table_arrays
 
 # Chosen by hand.
@@ -57,7 +57,13 @@ class ExactSearch:
         self._idle_workspaces: list[tuple[tuple[int, int, bool], ExactWorkspace | Workspace]] = []
 
     def search(
-        self, features: Tensor, k: int, full_scan: bool, mask: Tensor | None = None, early_stop_margin: float = 0.0
+        self,
+        features: Tensor,
+        k: int,
+        full_scan: bool,
+        mask: Tensor | None = None,
+        early_stop_margin: float = 0.0,
+        with_unmasked: bool = False,
     ) -> SearchResult:
         """Return the best `k` labels for `[n, hidden]` features.
 
@@ -65,6 +71,7 @@ class ExactSearch:
             full_scan: Skip no group.
             mask: `[n or 1, labels]`, true where a label is allowed.
             early_stop_margin: One of `bounds.EARLY_STOP_MARGINS`.
+            with_unmasked: Also find the normalisers of all labels, in the same pass.
         """
         # One example takes only microseconds, so this avoids every call that it can.
         if features.dtype is not torch.float32:
@@ -74,7 +81,7 @@ class ExactSearch:
             raise ValueError(f"features has the shape {inputs.shape}, but must be [n, {len(self.weights.centre)}]")
         n = len(inputs)
 
-        masks = _NO_MASK if mask is None else view(mask.view(torch.uint8))
+        masks = _NO_MASK if mask is None else mask.contiguous().numpy().view(np.uint8)
         if n == 1:
             mask_ids = _FIRST_MASK
         elif len(masks) == 1:
@@ -85,18 +92,20 @@ class ExactSearch:
         log_probs = np.empty((n, k), float32)
         labels = np.empty((n, k), np.int64)
         normalisers = np.empty(n, float32)
+        unmasked = np.empty(n, float32) if with_unmasked else normalisers
         statuses = np.zeros(n, np.uint8)
+        parts = inputs, mask_ids, log_probs, labels, normalisers, unmasked, statuses
+        shared = masks, with_unmasked, early_stop_margin, full_scan
         if n == 1:
-            self.run(inputs, mask_ids, log_probs, labels, normalisers, statuses, masks, early_stop_margin, full_scan)
+            self.run(*parts, *shared)
         else:
-            parts = inputs, mask_ids, log_probs, labels, normalisers, statuses
-            microseconds = n * self.microseconds(full_scan)
-            in_threads(self.run, parts, masks, early_stop_margin, full_scan, microseconds=microseconds)
+            in_threads(self.run, parts, *shared, microseconds=n * self.microseconds(full_scan))
 
         results = torch.from_numpy(log_probs), torch.from_numpy(labels), torch.from_numpy(normalisers)
+        result = SearchResult(*results, torch.from_numpy(unmasked) if with_unmasked else None)
         if not any(statuses.data):
-            return SearchResult(*results)
-        return SearchResult(*results, unfinished=torch.from_numpy(statuses.nonzero()[0]), saw_edit=EDITED in statuses)
+            return result
+        return result._replace(unfinished=torch.from_numpy(statuses.nonzero()[0]), saw_edit=EDITED in statuses)
 
     def run(
         self,
@@ -105,8 +114,10 @@ class ExactSearch:
         log_probs: Array,
         labels: Array,
         normalisers: Array,
+        unmasked_normalisers: Array,
         statuses: Array,
         masks: Array,
+        with_unmasked: bool,
         early_stop_margin: float,
         full_scan: bool,
     ) -> None:
@@ -117,6 +128,7 @@ class ExactSearch:
             mask_ids: `[n]`: each example's index in `masks`.
             log_probs: `[n, k]`. The kernel writes this, `[n, k]` `labels`, and `[n]` `normalisers` and `statuses`.
             masks: uint8 `[masks, labels]`; or `[1, 0]` if every label is allowed.
+            with_unmasked: Whether it also writes `[n]` `unmasked_normalisers`.
         """
         n, k = labels.shape
         if not n and self._entry_point is not None:
@@ -135,8 +147,10 @@ class ExactSearch:
             log_probs,
             labels,
             normalisers,
+            unmasked_normalisers,
             statuses,
             masks,
+            with_unmasked,
             early_stop_margin,
             full_scan,
             work,
@@ -240,27 +254,56 @@ def logit(product: float32, weights: WeightArrays, label: int) -> float32:
 
 
 @not_inlined
+def _fill_results(found: int, is_taken: Array, log_prob: float, log_probs: Array, labels: Array) -> None:
+    """Follow the first `found` of `[k]` results with the lowest labels that are not among them, which are below `k`.
+
+    Args:
+        is_taken: `[k]` scratch memory.
+    """
+    k = len(labels)
+    for label in range(k):
+        is_taken[label] = 0
+    for rank in range(found):
+        if labels[rank] < k:
+            is_taken[labels[rank]] = 1
+    filler = 0
+    for rank in range(found, k):
+        while is_taken[filler]:
+            filler += 1
+        log_probs[rank] = log_prob
+        labels[rank] = filler
+        filler += 1
+
+
+@not_inlined
 def write_results(
     top_logits: Array, top_labels: Array, heap: int, normaliser: float32, log_probs: Array, labels: Array
 ) -> None:
     """Sort one heap into an example's `[k]` results. If it is not full, other labels follow with -inf."""
     sort(top_logits, top_labels, heap)
-    filler = 0
+    found = 0
     for rank in range(len(labels)):
         log_probs[rank] = top_logits[heap, rank] - normaliser
         labels[rank] = top_labels[heap, rank]
-        if labels[rank] >= 0:
-            continue
-        # Find the lowest label that is not among the results yet.
-        earlier = 0
-        while earlier < rank:
-            if labels[earlier] == filler:
-                filler += 1
-                earlier = 0
-            else:
-                earlier += 1
-        log_probs[rank] = normaliser if math.isnan(normaliser) else -np.inf
-        labels[rank] = filler
+        found += int(labels[rank] >= 0)
+    if found < len(labels):
+        _fill_results(found, top_labels[heap], normaliser if math.isnan(normaliser) else -np.inf, log_probs, labels)
+
+
+@not_inlined
+def _logsumexp(logits: Array, scratch: Array) -> float:
+    """Return the logsumexp of logits that are padded to whole vectors. `scratch` is `[16]`."""
+    lane_maxima = load(logits, 0)
+    for first in range(LANES, len(logits), LANES):
+        lane_maxima = max(lane_maxima, load(logits, first))
+    store(scratch, 0, lane_maxima)
+    best = float32(NO_LABEL)
+    for lane in range(LANES):
+        best = max(best, scratch[lane])
+    mass = 0.0
+    for first in range(0, len(logits), LANES):
+        mass += total(exp(load(logits, first) - best))
+    return best + math.log(mass)
 
 
 @lean
@@ -270,8 +313,10 @@ def _score_all(
     log_probs: Array,
     labels: Array,
     normalisers: Array,
+    unmasked_normalisers: Array,
     statuses: Array,
     masks: Array,
+    with_unmasked: bool,
     early_stop_margin: float,
     full_scan: bool,
     work: ExactWorkspace,
@@ -291,10 +336,13 @@ def _score_all(
             logits = work.logits[example]
             for label in range(label_count):
                 logits[label] = logit(logits[label], weights, label)
-            for label in range(masks.shape[1]):
-                logits[label] = logits[label] if masks[mask_ids[output], label] else -np.inf
             for label in range(label_count, len(logits)):
                 logits[label] = -np.inf
+            if with_unmasked:
+                unmasked_normalisers[output] = _logsumexp(logits, work.scratch_lanes)
+            mask = masks[mask_ids[output]]
+            for label in range(len(mask)):
+                logits[label] = logits[label] if mask[label] else -np.inf
 
             for rank in range(k):
                 work.top_logits[0, rank] = _LOWEST_FLOAT
@@ -302,11 +350,5 @@ def _score_all(
             for first in range(0, label_count, LANES):
                 offer(work.top_logits, work.top_labels, 0, load(logits, first), first, work.scratch_lanes)
 
-            best = float32(NO_LABEL)
-            for rank in range(k):
-                best = max(best, work.top_logits[0, rank])
-            mass = 0.0
-            for first in range(0, label_count, LANES):
-                mass += total(exp(load(logits, first) - best))
-            normalisers[output] = best + math.log(mass)
+            normalisers[output] = _logsumexp(logits, work.scratch_lanes)
             write_results(work.top_logits, work.top_labels, 0, normalisers[output], log_probs[output], labels[output])

@@ -21,6 +21,9 @@ from .search_data import (
     CANDIDATE_COUNT,
     EDITED,
     FIRST_OUTLIER,
+    FORBIDDEN_MAX,
+    FORBIDDEN_SUM,
+    IS_SPARSE,
     LOGIT_SHIFT,
     MEAN_ROW,
     NO_SCORE,
@@ -48,6 +51,8 @@ TYPICAL_INT4 = 2.0
 """The magnitude of a quantised weight, by which the query's own rounding error is multiplied."""
 LABELS_PER_RESCORE = 4
 """An example that would rescore more than one label in this many is left to exact scoring."""
+FORBIDDEN_RESCORE_GAP = 5.0
+"""A forbidden label that is this close to the best logit so far counts enough to be scored exactly."""
 
 _ERROR_PER_SCALE = ERROR_DEVIATIONS / math.sqrt(12)  # Rounding to an integer has the variance 1 / 12.
 
@@ -72,6 +77,8 @@ def start_example(example: int, work: Workspace, index: SearchIndex, label_count
     state[BEST_LOWER_BOUND] = NO_SCORE
     state[RUNNING_MAX] = NO_SCORE
     state[RUNNING_SUM] = 0
+    state[FORBIDDEN_MAX] = NO_SCORE
+    state[FORBIDDEN_SUM] = 0
     work.counters[example, CANDIDATE_COUNT] = 0
     work.counters[example, BUDGET] = label_count // LABELS_PER_RESCORE if math.isfinite(norm + shift) else -1
     for rank in range(work.top_logits.shape[1]):
@@ -80,23 +87,40 @@ def start_example(example: int, work: Workspace, index: SearchIndex, label_count
         work.top_labels[example, rank] = -1
     for lane in range(LANES):
         work.rejected_mass[example, lane] = 0
+        work.forbidden_mass[example, lane] = 0
 
 
 @not_inlined
+def _add_to_logsumexp(score: float32, state: Array, max_column: int, sum_column: int) -> None:
+    if score > state[max_column]:
+        state[sum_column] = state[sum_column] * math.exp(state[max_column] - score) + 1
+        state[max_column] = score
+    else:
+        state[sum_column] += math.exp(score - state[max_column])
+
+
+@inlined
 def add_to_normaliser(score: float32, state: Array) -> None:
     """Add a logit to an example's online logsumexp."""
-    if score > state[RUNNING_MAX]:
-        state[RUNNING_SUM] = state[RUNNING_SUM] * math.exp(state[RUNNING_MAX] - score) + 1
-        state[RUNNING_MAX] = score
-    else:
-        state[RUNNING_SUM] += math.exp(score - state[RUNNING_MAX])
+    _add_to_logsumexp(score, state, np.int64(RUNNING_MAX), np.int64(RUNNING_SUM))
+
+
+@inlined
+def add_to_forbidden(score: float32, state: Array) -> None:
+    """Add a logit to the online logsumexp of an example's forbidden labels."""
+    _add_to_logsumexp(score, state, np.int64(FORBIDDEN_MAX), np.int64(FORBIDDEN_SUM))
+
+
+@not_inlined
+def _exact_logit(label: int, example: int, work: Workspace, weights: WeightArrays) -> float32:
+    product = row_dot(weights.rows, label, work.queries, example)
+    return logit(product, weights, label) - work.state[example, LOGIT_SHIFT]
 
 
 @not_inlined
 def score_exactly(label: int, example: int, work: Workspace, weights: WeightArrays) -> None:
     """Add a label's exact logit to an example's top k and to its normaliser."""
-    product = row_dot(weights.rows, label, work.queries, example)
-    score = logit(product, weights, label) - work.state[example, LOGIT_SHIFT]
+    score = _exact_logit(np.int64(label), example, work, weights)
     if score > work.top_logits[example, 0] and score > NO_SCORE / 2:
         replace_min(work.top_logits, work.top_labels, example, work.top_logits.shape[1], score, label)
     add_to_normaliser(score, work.state[example])
@@ -167,9 +191,44 @@ def _add_candidates(
             work.state[example, BEST_LOWER_BOUND] = max(work.state[example, BEST_LOWER_BOUND], lower_bound)
 
     # The rejected labels' mass is relative to the k-th lower bound, which may have risen.
-    rejected_mass = load(work.rejected_mass, example * LANES)
     rescaling = math.exp(old_kth_bound - work.lower_bounds[example, 0])
-    store(work.rejected_mass, example * LANES, rejected_mass * rescaling)
+    store(work.rejected_mass, example * LANES, load(work.rejected_mass, example * LANES) * rescaling)
+    store(work.forbidden_mass, example * LANES, load(work.forbidden_mass, example * LANES) * rescaling)
+
+
+@not_inlined
+def _add_high_forbidden(
+    tile: int, lane_mask: int, example: int, work: Workspace, weights: WeightArrays, index: SearchIndex
+) -> None:
+    """Add some of a tile's labels to the forbidden logsumexp. `work.scratch_lanes` has its approximate logits."""
+    state = work.state[example]
+    while lane_mask:
+        lane = first_bit(lane_mask)
+        lane_mask &= lane_mask - 1
+        score = work.scratch_lanes[0, lane]
+        if score > max(state[FORBIDDEN_MAX], state[BEST_LOWER_BOUND]) - FORBIDDEN_RESCORE_GAP:
+            score = _exact_logit(np.int64(index.labels[tile, lane]), example, work, weights)
+        add_to_forbidden(score, state)
+
+
+@inlined
+def _without_forbidden(
+    logits: Vector, tile: int, example: int, mask: Array, work: Workspace, weights: WeightArrays, index: SearchIndex
+) -> Vector:
+    """Take the forbidden labels out of a tile's logits, and sum them apart, for the normaliser of all labels."""
+    allowed_lanes = 0
+    for lane in range(LANES):
+        label = max(index.labels[tile, lane], 0)
+        allowed_lanes |= int(mask[label] != 0) << lane
+    forbidden = keep_lanes(logits, ~allowed_lanes)
+    kth_bound = work.lower_bounds[example, 0]
+    high_lanes = above(forbidden, kth_bound)
+    low_mass = exp(keep_lanes(forbidden, ~high_lanes) - kth_bound)
+    store(work.forbidden_mass, example * LANES, load(work.forbidden_mass, example * LANES) + low_mass)
+    if high_lanes:
+        store(work.scratch_lanes, 0, logits)
+        _add_high_forbidden(tile, high_lanes, example, work, weights, index)
+    return keep_lanes(logits, allowed_lanes)
 
 
 @inlined
@@ -202,12 +261,8 @@ def score_tile(
         column = index.outlier_columns[outlier]
         value = work.queries[example, column] - index.vectors[TYPICAL_QUERY, column]
         logits = logits + load(terms, at + (FIRST_OUTLIER + outlier) * LANES) * value
-    if len(mask):
-        allowed_lanes = 0
-        for lane in range(LANES):
-            label = max(index.labels[tile, lane], 0)
-            allowed_lanes |= int(mask[label] != 0) << lane
-        logits = keep_lanes(logits, allowed_lanes)
+    if len(mask) and not work.counters[example, IS_SPARSE]:
+        logits = _without_forbidden(logits, tile, example, mask, work, weights, index)
 
     # Rounding the residual and the query puts an error in their product, and the latter in the direction's score too.
     error_per_column = state[SCORE_STD] + float32(TYPICAL_INT4) * state[QUERY_SCALE]

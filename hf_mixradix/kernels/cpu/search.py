@@ -13,7 +13,7 @@ from .compiling import CACHE_LINE, Array, inlined, lean, not_inlined
 from .exact import project, write_results
 from .four_bits import multiply_tile
 from .int4_products import tile_products
-from .rescoring import add_to_normaliser, rescore, score_exactly, score_tile, start_example
+from .rescoring import add_to_forbidden, add_to_normaliser, rescore, score_exactly, score_tile, start_example
 from .search_data import (
     ALLOWED_SHARE,
     BEST_LOWER_BOUND,
@@ -22,10 +22,13 @@ from .search_data import (
     DIRECTION_SCALE,
     DIRECTION_SCORE,
     FIRST_OUTLIER,
+    FORBIDDEN_MAX,
+    FORBIDDEN_SUM,
     FOUND,
     GAVE_UP,
     INVERSE_EARLY_STOP_SLOPE,
     INVERSE_SLOPE,
+    IS_SPARSE,
     LOG_MASS,
     LOGIT_SHIFT,
     MEAN_LENGTH,
@@ -54,6 +57,13 @@ MANY_GROUPS = 512
 """Beyond this many, scattered reads are slow, and a query gets a full scan at half of `FULL_SCAN_SHARE`."""
 SPARSE_MASK_RATIO = 32
 """A mask that allows under one label in this many has them scored exactly, one by one."""
+
+# Chosen on an n-gram model of icd10cm, with its test texts and with single words from them.
+CLEAR_LEAD = 3.0
+"""An input whose best logit leads the k-th by less is vague, as one word often is. The labels that suit it lie in many
+groups, whose directions say little of it, so an early stop misses them."""
+MAX_REPEATED_BYTES = 2**22
+"""Vague inputs are searched again only in a four-bit copy of up to this size. In a larger one that costs too much."""
 
 
 @inlined
@@ -145,6 +155,8 @@ def _adaptive_search(
         best_first_rounds -= 1
         if not count:
             break
+        if early_stop_margin and best_first_rounds < 0 and state[FORBIDDEN_MAX] > state[BEST_LOWER_BOUND]:
+            break  # `_search_example` will start again.
 
         for i in range(count):
             first_child = spans[node_tiles[chosen[i] // LANES], chosen[i] % LANES, 0]
@@ -187,7 +199,25 @@ def _adaptive_search(
     for position in range(1, scored_tiles):
         skipped_mass = skipped_mass + exp(load(nodes, _node_index(position, NODE_LOG_MASS)) - best)
     add_to_normaliser(best + math.log(total(skipped_mass) * state[ALLOWED_SHARE]), state)
+    if state[ALLOWED_SHARE] < 1:
+        add_to_forbidden(best + math.log(total(skipped_mass) * (1 - state[ALLOWED_SHARE])), state)
     return True
+
+
+@not_inlined
+def _search_example(
+    example: int, mask: Array, early_stop_margin: float, work: Workspace, weights: WeightArrays, index: SearchIndex
+) -> bool:
+    """Do `_adaptive_search`, and again without the early stop if that cannot be trusted for this example."""
+    if not _adaptive_search(example, mask, early_stop_margin, work, weights, index):
+        return False
+    best = work.state[example, BEST_LOWER_BOUND]
+    is_vague = best - work.lower_bounds[example, 0] < CLEAR_LEAD and index.tiles.size <= MAX_REPEATED_BYTES
+    best_is_forbidden = work.state[example, FORBIDDEN_MAX] > best
+    if not early_stop_margin or not (is_vague or best_is_forbidden):
+        return True
+    start_example(example, work, index, len(weights.bias))
+    return _adaptive_search(example, mask, 0.0, work, weights, index)
 
 
 @not_inlined
@@ -211,6 +241,39 @@ def _full_scan(
                     score_tile(products, tile - first_label_tile, direction_score, example, mask, work, weights, index)
 
 
+@not_inlined
+def _count_allowed(mask: Array, label_count: int) -> int:
+    if not len(mask):
+        return label_count
+    count = 0
+    for label in range(len(mask)):
+        count += int(mask[label] != 0)
+    return count
+
+
+@not_inlined
+def _finish(
+    example: int, mask: Array, work: Workspace, weights: WeightArrays, index: SearchIndex
+) -> tuple[float32, float32]:
+    """Complete an example's top k. Return the logsumexp of the allowed labels' logits, and that of all labels'."""
+    state = work.state[example]
+    rescore(example, work, weights, index)
+    kth_bound = work.lower_bounds[example, 0]
+    add_to_normaliser(kth_bound + math.log(total(load(work.rejected_mass, example * LANES))), state)
+    normaliser = state[RUNNING_MAX] + math.log(state[RUNNING_SUM])
+    if work.counters[example, IS_SPARSE] and work.counters[example, BUDGET] >= 0:
+        start_example(example, work, index, len(weights.bias))
+        for label in range(len(weights.bias)):
+            if not len(mask) or mask[label]:
+                score_exactly(label, example, work, weights)
+        return state[RUNNING_MAX] + math.log(state[RUNNING_SUM]), normaliser
+    if not len(mask):
+        return normaliser, normaliser
+    add_to_forbidden(kth_bound + math.log(total(load(work.forbidden_mass, example * LANES))), state)
+    add_to_forbidden(normaliser, state)
+    return normaliser, state[FORBIDDEN_MAX] + math.log(state[FORBIDDEN_SUM])
+
+
 @lean
 def search(
     features: Array,
@@ -218,8 +281,10 @@ def search(
     log_probs: Array,
     labels: Array,
     normalisers: Array,
+    unmasked_normalisers: Array,
     statuses: Array,
     masks: Array,
+    with_unmasked: bool,
     early_stop_margin: float,
     full_scan: bool,
     work: Workspace,
@@ -246,19 +311,17 @@ def search(
 
         # Search for each example by itself, or list it in `examples` for a full scan.
         scan_count = 0
+        allowed = 0
         for example in range(n):
             mask = masks[mask_ids[start + example]]
-            allowed = label_count - len(mask)  # All if the mask is empty, and otherwise 0 so far.
-            for label in range(len(mask)):
-                allowed += int(mask[label] != 0)
-            work.state[example, ALLOWED_SHARE] = allowed / label_count
-            if work.counters[example, BUDGET] < 0:
+            if not example or len(masks) > 1:
+                allowed = _count_allowed(mask, label_count)
+            is_sparse = allowed <= max(k, label_count // SPARSE_MASK_RATIO)
+            work.counters[example, IS_SPARSE] = is_sparse
+            work.state[example, ALLOWED_SHARE] = 1 if is_sparse else allowed / label_count
+            if work.counters[example, BUDGET] < 0 or (is_sparse and not with_unmasked):
                 continue
-            if allowed <= max(k, label_count // SPARSE_MASK_RATIO):
-                for label in range(label_count):
-                    if not len(mask) or mask[label]:
-                        score_exactly(label, example, work, weights)
-            elif full_scan or not _adaptive_search(example, mask, early_stop_margin, work, weights, index):
+            if full_scan or not _search_example(example, mask, early_stop_margin, work, weights, index):
                 start_example(example, work, index, label_count)
                 examples[scan_count] = example
                 scan_count += 1
@@ -266,14 +329,12 @@ def search(
             _full_scan(examples[:scan_count], masks, mask_ids[start:], work, weights, index)
 
         for example in range(n):
-            rescore(example, work, weights, index)
-            state = work.state[example]
-            rejected_mass = total(load(work.rejected_mass, example * LANES))
-            add_to_normaliser(work.lower_bounds[example, 0] + math.log(rejected_mass), state)
-            normaliser = state[RUNNING_MAX] + math.log(state[RUNNING_SUM])
             output = start + example
+            normaliser, unmasked_normaliser = _finish(example, masks[mask_ids[output]], work, weights, index)
             write_results(work.top_logits, work.top_labels, example, normaliser, log_probs[output], labels[output])
-            normalisers[output] = normaliser + state[LOGIT_SHIFT]
+            normalisers[output] = normaliser + work.state[example, LOGIT_SHIFT]
+            if with_unmasked:
+                unmasked_normalisers[output] = unmasked_normaliser + work.state[example, LOGIT_SHIFT]
             status = work.counters[example, STATUS]
             if status == FOUND and (work.counters[example, BUDGET] < 0 or math.isnan(normaliser)):
                 status = GAVE_UP

@@ -60,14 +60,19 @@ BEST_LOWER_BOUND = 4
 RUNNING_MAX = 5
 RUNNING_SUM = 6
 """The online logsumexp of the logits so far is `RUNNING_MAX + log(RUNNING_SUM)`."""
-ALLOWED_SHARE = 7
-"""The share of the labels that the mask allows."""
+FORBIDDEN_MAX = 7
+FORBIDDEN_SUM = 8
+"""The same for the labels that the mask forbids."""
+ALLOWED_SHARE = 9
+"""The share of the labels that the search does not treat as forbidden."""
 
 # The columns of `Workspace.counters`.
 CANDIDATE_COUNT = 0
 BUDGET = 1
 """How many more labels may be rescored. Below 0, the search gives up."""
-STATUS = 2
+IS_SPARSE = 2
+"""Whether the allowed labels are so few that each is scored exactly. Any search then ignores the mask."""
+STATUS = 3
 
 # Axis 1 of `Workspace.nodes`.
 DIRECTION_SCORE = 0
@@ -123,13 +128,15 @@ class Workspace(NamedTuple):
     int8_queries: Array
     """`[batch, padded width]`: less the typical query, and with 0 in the outlier columns."""
     state: Array
-    """`[batch, 8]`."""
+    """`[batch, 10]`."""
     counters: Array
-    """`[batch, 3]`."""
+    """`[batch, 4]`."""
     lower_bounds: Array
     """`[batch, k]` heaps of the highest logits that labels are known to reach."""
     rejected_mass: Array
     """`[batch, 16]`: the sum of `exp(approximate logit - lowest lower bound)` over labels that are not candidates."""
+    forbidden_mass: Array
+    """`[batch, 16]`: the same sum over the forbidden labels that are below that bound."""
     candidate_logits: Array
     """`[batch, capacity, 2]`: each candidate's approximate logit, and its upper bound."""
     candidate_slots: Array
@@ -166,6 +173,7 @@ def new_workspace(batch: int, k: int, weights: WeightArrays, index: SearchIndex)
         counters=aligned(batch, STATUS + 1, dtype=np.int64),
         lower_bounds=aligned(batch, k),
         rejected_mass=aligned(batch, LANES),
+        forbidden_mass=aligned(batch, LANES),
         candidate_logits=aligned(batch, capacity, 2),
         candidate_slots=aligned(batch, capacity, dtype=np.int64),
         top_logits=aligned(batch, k),

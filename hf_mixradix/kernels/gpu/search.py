@@ -110,11 +110,17 @@ class GroupSearch:
         return F.pad(groups[order], (0, 0, 0, padding), value=-1)
 
     def search(
-        self, features: Tensor, k: int, full_scan: bool, mask: None = None, early_stop_margin: float = 0.0
+        self,
+        features: Tensor,
+        k: int,
+        full_scan: bool,
+        mask: None = None,
+        early_stop_margin: float = 0.0,
+        with_unmasked: bool = False,
     ) -> SearchResult:
         """Return the best `k` labels for `[n, hidden]` features.
 
-        `mask` and `early_stop_margin` are there to match the CPU's search, and are not used.
+        The last three arguments are there to match the CPU's search, and are not used.
         """
         adaptive = self.has_summaries and not full_scan
         chunk_examples = max(MAX_BLOCK_EXAMPLES, MAX_GROUP_SCORES // self.num_groups)
