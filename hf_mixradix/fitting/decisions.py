@@ -2,22 +2,29 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..backbones.batches import Batch
 from ..codes.taxonomy import ancestors
 from ..heads.scorer import TopK
 from ..heads.torch_utils import without_training_mode
+from ..heads.tree.policy import NORMALISER_K
 from ..models.network import MixedRadixNetwork
 from .masks import LabelMask, label_mask
 
 Decision = str | list[str] | None
 """A label or its ancestor; a multi-label model's labels; or None, which leaves the input to people."""
+Ids = NDArray[np.int64]
+Scores = NDArray[np.float64]
+Allowed = NDArray[np.bool_]
+"""`[1 or n, labels]`: one mask for all inputs, or one for each."""
 
-# Chosen by hand.
-SEARCH_ERROR = (0.85, 1.03)
-"""The least and the most that an exact score is, over a search's estimate of it."""
+# Twice the worst error on n-gram models of icd10cm and tib, with short and random texts too, and on synthetic heads.
+SEARCH_ERROR = (0.95, 1.05)
+"""The least and the most that an exact score is, over a full scan's estimate of it."""
 
 
 class Decider:
@@ -47,43 +54,55 @@ class Decider:
             raise ValueError("back_off needs a model with one label a row and with label_parents")
 
     def __call__(self, features: Tensor, mask: LabelMask | None = None) -> list[Decision]:
-        allowed = None if mask is None else label_mask(self.model, mask, len(features))
+        allowed = None if mask is None else label_mask(self.model, mask, len(features)).numpy()
         return self._search(features, self.top_k, allowed)[1]
 
     def with_topk(self, features: Tensor, k: int, mask: LabelMask | None = None) -> tuple[TopK, list[Decision]]:
         """Return the head's `topk` and the decisions. A label that is decided on is its input's first."""
         if mask is None:
-            top, decisions = self._search(features, max(k, self.top_k), None)
+            top, decisions = self._search(features, k, None)
             return type(top)(top.log_probs[:, :k], top.labels[:, :k]), decisions
 
-        allowed = label_mask(self.model, mask, len(features))
-        unmasked, decisions = self._search(features, self.top_k, allowed)
+        mask = label_mask(self.model, mask, len(features))
+        decisions = self._search(features, self.top_k, mask.numpy())[1]
         # The allowed labels may lie below those that a decision looks at, so they need a search of their own.
-        top = self.head.topk(features, k, mask=allowed)
-        is_allowed = _is_allowed(unmasked.labels, allowed)
-        first_allowed = unmasked.labels.cpu().gather(1, is_allowed.byte().argmax(1, keepdim=True))
-        missed = is_allowed.any(1) & (first_allowed[:, 0] != top.labels[:, 0].cpu())
-        if missed.any():
-            again = self.head.topk(features[missed], k, full_scan=True, mask=_masks_of(allowed, missed))
+        top = self.head.topk(features, k, mask=mask)
+        first_labels = top.labels.numpy(force=True)[:, 0].tolist()
+        missed = [index for index, label in enumerate(first_labels) if not self._agrees(label, decisions[index])]
+        if missed:
+            their_masks = torch.from_numpy(_masks_of(mask.numpy(), missed))
+            again = self.head.topk(features[missed], k, full_scan=True, mask=their_masks)
             top.log_probs[missed], top.labels[missed] = again
         return top, decisions
 
-    def _search(self, features: Tensor, k: int, allowed: Tensor | None) -> tuple[TopK, list[Decision]]:
-        """Return the best `k` of all labels, and the decisions that the first `top_k` of them give."""
-        top = self.head.topk(features, k, full_scan=not self._beam_suffices())
-        scores = self._scores(features, top, allowed)
-        ids = top.labels[:, : self.top_k]
-        if top.exact or not self.head.plan.has_rows:  # Only a tree estimates the scores of the labels that it finds.
+    def _agrees(self, first_label: int, decision: Decision) -> bool:
+        if decision is None:
+            return True
+        name = self.names[first_label]
+        if isinstance(decision, list):
+            return decision[0] == name
+        return decision == name or decision in ancestors(name, self.parents)
+
+    def _search(self, features: Tensor, k: int, allowed: Allowed | None) -> tuple[TopK, list[Decision]]:
+        """Return the best of all labels, at least `k` of them, and the decisions that the first `top_k` give."""
+        head = self.head
+        k = max(k, self.top_k)
+        if head.plan.has_rows:
+            k = min(max(k, NORMALISER_K), head.num_labels)
+        top = head.topk(features, k, full_scan=not self._beam_suffices())
+        ids, scores = self._candidates(features, top, allowed)
+        if top.exact or not head.plan.has_rows:  # Only a tree estimates the scores of the labels that it finds.
             return top, self._decisions(ids, scores)
 
         decisions = self._decisions(ids, SEARCH_ERROR[0] * scores)
         hopeful = self._decisions(ids, SEARCH_ERROR[1] * scores)
         unsure = [index for index, decision in enumerate(decisions) if decision != hopeful[index]]
         if unsure:
-            exact = self.head.topk(features[unsure], k, exact=True)
+            exact = head.topk(features[unsure], k, exact=True)
             top.log_probs[unsure], top.labels[unsure] = exact
-            scores = self._scores(features[unsure], exact, None if allowed is None else _masks_of(allowed, unsure))
-            for index, decision in zip(unsure, self._decisions(exact.labels[:, : self.top_k], scores), strict=True):
+            their_masks = None if allowed is None else _masks_of(allowed, unsure)
+            exact_decisions = self._decisions(*self._candidates(features[unsure], exact, their_masks))
+            for index, decision in zip(unsure, exact_decisions, strict=True):
                 decisions[index] = decision
         return top, decisions
 
@@ -95,15 +114,16 @@ class Decider:
         head = self.head
         return not head.plan.has_rows and not self.parents and head.beam_width * self.level.threshold >= 1
 
-    def _scores(self, features: Tensor, top: TopK, allowed: Tensor | None) -> Tensor:
-        """Return the `[n, top_k]` probabilities, with 0 for a label that must not be decided on."""
-        has_features = features.any(1, keepdim=True).cpu()  # A text with no known n-gram is never decided.
-        scores = top.log_probs[:, : self.top_k].cpu().double().exp() * has_features
-        if allowed is None:
-            return scores
-        return scores * _is_allowed(top.labels[:, : self.top_k], allowed)
+    def _candidates(self, features: Tensor, top: TopK, allowed: Allowed | None) -> tuple[Ids, Scores]:
+        """Return `[n, top_k]` labels and their probabilities, with 0 for a label that must not be decided on."""
+        ids = top.labels.numpy(force=True)[:, : self.top_k]
+        scores = np.exp(top.log_probs.numpy(force=True)[:, : self.top_k], dtype=np.float64)
+        scores *= features.any(1, keepdim=True).numpy(force=True)  # A text with no known n-gram is never decided.
+        if allowed is not None:
+            scores *= _is_allowed(ids, allowed)
+        return ids, scores
 
-    def _decisions(self, ids: Tensor, scores: Tensor) -> list[Decision]:
+    def _decisions(self, ids: Ids, scores: Scores) -> list[Decision]:
         return list(map(self._decision, ids.tolist(), scores.tolist()))
 
     def _decision(self, ids: list[int], scores: list[float]) -> Decision:
@@ -125,13 +145,13 @@ class Decider:
         return next((name for name, score in candidates.items() if score >= level.parent_threshold), None)
 
 
-def _is_allowed(labels: Tensor, allowed: Tensor) -> Tensor:
-    """Look `[n, k]` labels up in a `[1 or n, labels]` mask on the CPU."""
-    return allowed.expand(len(labels), -1).gather(1, labels.cpu())
+def _is_allowed(ids: Ids, allowed: Allowed) -> NDArray[np.bool_]:
+    """Look `[n, k]` labels up in their inputs' masks."""
+    return allowed[np.arange(len(allowed))[:, None], ids]
 
 
-def _masks_of(allowed: Tensor, examples: Tensor | list[int]) -> Tensor:
-    return allowed if len(allowed) == 1 else allowed[examples]
+def _masks_of(allowed: Allowed, inputs: list[int]) -> Allowed:
+    return allowed if len(allowed) == 1 else allowed[inputs]
 
 
 def ancestor_scores(scores: Mapping[str, float], parents: Mapping[str, str]) -> dict[str, float]:
