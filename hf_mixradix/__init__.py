@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .serving.pipelines import pipeline as pipeline
     from .serving.predictor import Predictor as Predictor
     from .serving.report import report_page as report_page
+    from .serving.warming import warm_up as warm_up
     from .tasks import MixedRadixConfig as MixedRadixConfig
     from .tasks import MixedRadixForAudioClassification as MixedRadixForAudioClassification
     from .tasks import MixedRadixForCausalLM as MixedRadixForCausalLM
@@ -64,6 +65,7 @@ _NAMES_BY_MODULE = {
     "serving.predictor": ("Predictor",),
     "serving.evaluation": ("evaluate",),
     "serving.report": ("report_page",),
+    "serving.warming": ("warm_up",),
     "training.arguments": ("MixedRadixTrainingArguments",),
     "training.trainer": ("MixedRadixTrainer",),
 }
