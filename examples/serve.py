@@ -11,10 +11,10 @@ import os
 from fastapi import FastAPI, HTTPException
 from pydantic import BaseModel, Field
 
-from hf_mixradix import Predictor
+from hf_mixradix import Predictor, warm_up
 
 predictor = Predictor(os.environ["MODEL"])
-predictor.predict("a first text, so that no request waits for the kernels")
+warm_up(predictor)  # No request then waits for a kernel to compile.
 app = FastAPI()
 
 
