@@ -2,6 +2,7 @@
 
 import importlib
 
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -15,6 +16,7 @@ from hf_mixradix.fitting.corrections import Candidates
 from hf_mixradix.fitting.label_texts import LabelTexts
 from hf_mixradix.kernels import reference
 from hf_mixradix.kernels.cpu import ngrams as cpu_ngrams
+from hf_mixradix.models.hub_kernels import without_hub_kernels
 from tests import helpers
 
 
@@ -165,6 +167,16 @@ def test_hub_kernels_follow_the_mode_and_stay_out_of_exports_and_data_parallel(
     monkeypatch.setattr(tf.TrainingArguments, "n_gpu", 2)
     tf.Trainer(model, helpers.arguments(tmp_path))._wrap_model(model)
     assert not runs_a_kernel(model.train().eval())
+
+
+def test_hub_kernels_are_turned_off_through_a_peft_wrapper(hub_kernels, tmp_path, monkeypatch):
+    base = mr.MixedRadixForSequenceClassification.from_pretrained(helpers.save_backbone(tmp_path), num_labels=4)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query"])).eval()
+    assert not runs_a_kernel(without_hub_kernels(model))
+    assert runs_a_kernel(model)
+    monkeypatch.setattr(tf.TrainingArguments, "n_gpu", 2)
+    helpers.trainer(model, tmp_path, None)
+    assert not runs_a_kernel(model)
 
 
 @pytest.fixture

@@ -49,5 +49,5 @@ def without_hub_kernels(model: nn.Module) -> nn.Module:
     if not getattr(model, "use_kernels", False):
         return model
     plain: Any = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
-    plain.use_kernels = False
+    plain.set_use_kernels(False)  # A PEFT wrapper passes on a call, but not an assignment.
     return plain

@@ -58,7 +58,8 @@ class Placement(TrainerCallback):
         model = self._model
         self._delayed = None
         # Choosing the vocabulary of hybrid features resizes their table, so it cannot wait for a warm-up.
-        fit_hybrid_ngrams(model, trainer.train_dataset, self._make_collator(), encoding_batch_size(trainer))
+        if trainer.train_dataset is not None:
+            fit_hybrid_ngrams(model, trainer.train_dataset, self._make_collator(), encoding_batch_size(trainer))
 
         mode = option(trainer.args, "place_labels")
         again = not resuming and (mode == "again" or _is_placed_from_texts_alone(model))

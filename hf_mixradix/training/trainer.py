@@ -80,6 +80,8 @@ class MixedRadixTrainer(Trainer):
             self.model_accepts_loss_kwargs = True
         if self.is_fsdp_enabled:
             shard_embeddings_once(model)
+        if self.args.n_gpu > 1:  # The stock Trainer does this by an assignment, which a PEFT wrapper keeps to itself.
+            model.set_use_kernels(False)
         if self.processing_class:
             model.processing_class = self.processing_class
         else:
