@@ -6,7 +6,7 @@ from collections.abc import Mapping
 MAX_MESSAGE_LENGTH = 200
 
 
-def circle(parents: Mapping[str, str]) -> str | None:
+def find_cycle(parents: Mapping[str, str]) -> str | None:
     """Return a cycle in the hierarchy, written out for an error message, or None if there is none."""
     graph = {name: [parent] for name, parent in parents.items()}
     try:

@@ -30,7 +30,7 @@ def read_description(data: Tensor) -> dict[str, Any]:
     return json.loads(data.cpu().numpy().tobytes())
 
 
-def lend_peft_defaults(backbone_type: str | None, model_type: str) -> None:
+def register_peft_defaults(backbone_type: str | None, model_type: str) -> None:
     """Register the default target modules of `backbone_type` under `model_type` too, if PEFT has been imported.
 
     PEFT calls `config.to_dict()` and then looks the defaults up by its `model_type`, so call this from `to_dict`.

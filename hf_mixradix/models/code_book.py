@@ -8,7 +8,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
-from ..codes.taxonomy import circle
+from ..codes.taxonomy import find_cycle
 from ..hub.files import find_file
 
 BOOK_FILE = "label_texts.json"
@@ -40,7 +40,7 @@ class CodeBook:
                 )
         merged_texts = _merged("label_texts", self.texts, texts, names)
         merged_parents = _merged("label_parents", self.parents, parents, names)
-        cycle = circle(merged_parents)
+        cycle = find_cycle(merged_parents)
         if cycle:
             raise ValueError(f"label_parents has a circle, {cycle}; give the top one the parent None")
         return CodeBook(merged_texts, merged_parents)

@@ -13,7 +13,7 @@ from ..backbones.pooling import POOLINGS
 from ..codes.planner import whole_number
 from ..heads.head import resolve_taxonomy
 from ..heads.options import MULTI_LABEL, OPTION_NAMES, PROBLEM_TYPES, HeadOptions, plan_head
-from ..hub.adapters import lend_peft_defaults
+from ..hub.adapters import register_peft_defaults
 from .backbone_config import read_backbone_config
 from .code_book import BOOK_FILE, BOOK_KEYS, CodeBook, LabelEntries, read_only
 from .names import LABEL_KEYS, NAMES_FILE, IdToLabel, LabelNames, LabelToId, ReadOnlyLabels, label_mapping
@@ -324,7 +324,7 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
 
     def to_dict(self) -> dict[str, Any]:
         output = super().to_dict()
-        lend_peft_defaults(getattr(self.backbone_config, "model_type", None), self.model_type)
+        register_peft_defaults(getattr(self.backbone_config, "model_type", None), self.model_type)
         output.pop("_names", None)
         output.pop("_book", None)
         if output.get("backbone_config"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..tables.examples import Examples, Label
-from ..tables.reading import Row, whole_characters
+from ..tables.reading import Row, replace_lone_surrogates
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def read_label_texts(label_texts: object, train: Examples) -> dict[str, str]:
     for name, text in _by_label(label_texts, "label_texts").items():
         if not isinstance(text, str) or not text.strip():
             raise ValueError(f"label_texts[{name!r}] is {text!r:.60}, but must be a string that is not empty")
-        texts[name] = whole_characters(text).strip()
+        texts[name] = replace_lone_surrogates(text).strip()
     missing = train.counts().keys() - texts.keys()
     if missing:
         raise ValueError(
@@ -90,7 +90,7 @@ def read_label_parents(label_parents: object) -> dict[str, str]:
 def label_name(value: object, argument: str, key: int | str) -> str:
     """Return the name of the label at `argument[key]`. An integer is a name like any other, and never an id."""
     if isinstance(value, str) and value.strip():
-        return whole_characters(str(value))
+        return replace_lone_surrogates(str(value))
     if isinstance(value, bool | np.bool_):
         return str(value)
     if isinstance(value, numbers.Integral):
@@ -136,7 +136,7 @@ def _text(value: object, argument: str, index: int) -> str:
             f"{argument}[{index}] is {value!r:.60}, but each text must be a string that is not empty; "
             "fill it in, or drop the example"
         )
-    return whole_characters(value).replace("\r\n", "\n")
+    return replace_lone_surrogates(value).replace("\r\n", "\n")
 
 
 def _image_path(value: object, argument: str, index: int) -> str:

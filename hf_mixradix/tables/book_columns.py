@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..codes.taxonomy import circle
+from ..codes.taxonomy import find_cycle
 from .columns import SHOWN_COLUMNS, SHOWN_NAME_LENGTH, USUAL_NAMES, Columns, fold_name, match_name
 from .formats.delimited import DELIMITERS
 from .hierarchy import PATH_SEPARATOR
@@ -232,7 +232,7 @@ def _parent_candidates(cells: Cells, named: list[str], others: list[str], codes:
         if cells[name] == codes:
             continue
         parents = {code: cell for code, cell in zip(codes, cells[name], strict=True) if cell and cell not in NO_PARENT}
-        if len(parents) >= len(codes) / 2 and known.issuperset(parents.values()) and not circle(parents):
+        if len(parents) >= len(codes) / 2 and known.issuperset(parents.values()) and not find_cycle(parents):
             candidates.append(name)
     # Of a column of sections and one of divisions, the latter has the nearer ancestors.
     return sorted(candidates, key=lambda name: -len(set(cells[name])))

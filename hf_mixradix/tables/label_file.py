@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..codes.taxonomy import circle
+from ..codes.taxonomy import find_cycle
 from ..messages import say
 from .book_columns import (
     NO_PARENT,
@@ -271,7 +271,7 @@ def _are_mostly_labels(codes: set[str], labels: Collection[str]) -> bool:
 
 
 def _check_no_cycle(label_file: LabelFile) -> None:
-    cycle = circle(label_file.parents)
+    cycle = find_cycle(label_file.parents)
     if cycle:
         raise ValueError(f"{label_file.name} has a circle of parents, {cycle}; leave the top code's parent empty")
 

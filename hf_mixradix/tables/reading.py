@@ -202,7 +202,7 @@ def as_text(cell: object, role: str) -> str | Fault:
     if isinstance(cell, str):
         if len(cell) > MAX_CELL:
             return Fault(f"has a {role} past the limit of {MAX_CELL:,} characters; shorten it")
-        return whole_characters(cell).replace("\r\n", "\n")
+        return replace_lone_surrogates(cell).replace("\r\n", "\n")
     if isinstance(cell, Fault):
         return cell
     if isinstance(cell, JsonNumber):  # 1.10 is a code, but 1.0 is the number 1.
@@ -217,7 +217,7 @@ def as_text(cell: object, role: str) -> str | Fault:
     return Fault(f"has a {type(cell).__name__} as its {role}; store it as text")
 
 
-def whole_characters(text: str) -> str:
+def replace_lone_surrogates(text: str) -> str:
     """Replace unpaired surrogates, which UTF-8 cannot encode. A text that was cut inside an emoji has one."""
     if text.isascii():
         return text

@@ -20,8 +20,8 @@ from ..heads.scorer import TopK
 from ..tasks.base import MixedRadixModel
 from ..tasks.language_checks import routes_to_experts
 from .arguments import option
-from .callbacks import core_model
 from .predictions import as_top_k
+from .wrappers import core_model
 
 # Chosen by hand. Within both limits, `compute_metrics` and `predict` get ordinary logits.
 DENSE_LABELS = 1024

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..reading import whole_characters
+from ..reading import replace_lone_surrogates
 
 ABSENT = ...
 """The cell of a JSON object that lacks the key, which differs from a null."""
@@ -114,4 +114,4 @@ def cell_text(cell: object) -> str:
         return cell.hex()
     if isinstance(cell, list | tuple | dict | bool):
         cell = json.dumps(cell, ensure_ascii=False, default=cell_text)
-    return whole_characters(str(cell))
+    return replace_lone_surrogates(str(cell))
