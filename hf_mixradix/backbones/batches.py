@@ -1,7 +1,6 @@
 """Reading examples from any kind of data set, and collating them into batches with little padding."""
 
 import itertools
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
@@ -174,27 +173,16 @@ class PendingBatch(NamedTuple):
         return self.collator(list(self.rows))
 
 
-def batches(
-    items: Iterable[Example], collator: Collator, size: int, max_tokens: int = sys.maxsize
-) -> Iterator[PendingBatch]:
-    """Group examples of similar length into batches. An item that is already a batch passes through as it is.
-
-    Args:
-        size: The most examples in a batch.
-        max_tokens: The most tokens in a batch, counting padding. A longer example gets a batch to itself.
-    """
+def batches(items: Iterable[Example], collator: Collator, size: int) -> Iterator[PendingBatch]:
+    """Group examples of similar length into batches of at most `size`. A ready-made batch passes through."""
     numbered = enumerate(items)
     for first_position, first in numbered:
         rest = itertools.islice(numbered, _window_size(first, size) - 1)
         window = [(first_position, first), *rest]
         window.sort(key=lambda entry: _token_count(entry[1]), reverse=True)
-        while window:
-            _, longest = window[0]
-            fitting = max_tokens // max(1, _token_count(longest))
-            count = min(size, max(1, fitting))
-            positions, examples = zip(*window[:count], strict=True)
+        for start in range(0, len(window), size):
+            positions, examples = zip(*window[start : start + size], strict=True)
             yield PendingBatch(positions, examples, collator)
-            del window[:count]
 
 
 def _window_size(first: Example, batch_size: int) -> int:

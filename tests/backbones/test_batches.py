@@ -9,12 +9,9 @@ LENGTHS = [3, 40, 5, 4, 12, 3, 11, 6]
 EXAMPLES = [{"input_ids": [5 + index] * length, "labels": index} for index, length in enumerate(LENGTHS)]
 
 
-def test_examples_of_similar_length_share_a_batch_within_both_limits():
-    made = [
-        batch()
-        for batch in batches(EXAMPLES, lambda examples: [len(one["input_ids"]) for one in examples], 3, max_tokens=24)
-    ]
-    assert made == [[40], [12, 11], [6, 5, 4], [3, 3]]
+def test_examples_of_similar_length_share_a_batch():
+    made = [batch() for batch in batches(EXAMPLES, lambda examples: [len(one["input_ids"]) for one in examples], 3)]
+    assert made == [[40, 12, 11], [6, 5, 4], [3, 3]]
 
 
 def test_features_come_back_in_the_order_of_the_examples():
