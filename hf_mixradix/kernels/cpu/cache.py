@@ -13,14 +13,16 @@ import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import numba
 import numpy as np
 from numba.core import config, serialize
-from numba.core.base import BaseContext
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
+from numba.core.cpu import CPUContext
+from numba.core.runtime import rtsys
 from numba.misc.appdirs import AppDirs
 
 from .. import SOURCES_DIGEST
@@ -40,7 +42,7 @@ class KernelCache(NullCache):
     def __init__(self, function: Callable[..., object]) -> None:
         self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
 
-    def load_overload(self, sig: object, target_context: BaseContext) -> CompileResult | None:
+    def load_overload(self, sig: object, target_context: CPUContext) -> CompileResult | None:
         name = self._file_name(sig, target_context)
         for folder in cache_folders():
             try:
@@ -49,11 +51,12 @@ class KernelCache(NullCache):
                 continue
             payload = content[CHECKSUM_BYTES:]
             if content[:CHECKSUM_BYTES] == _checksum(name, payload):
-                target_context.refresh()
+                rtsys.initialize(target_context)  # Numba's `refresh` would also import all that compiling needs.
                 return CompileResult._rebuild(target_context, *pickle.loads(payload))
         return None
 
-    def save_overload(self, sig: object, cres: CompileResult) -> None:
+    def save_overload(self, sig: object, cres: Any) -> None:
+        """Save a `CompileResult`, whose fields mypy cannot see."""
         if cres.library.has_dynamic_globals:  # It holds addresses in this process.
             return
         name = self._file_name(sig, cres.target_context)
@@ -62,7 +65,7 @@ class KernelCache(NullCache):
         if not any(_write(folder / name, content) for folder in cache_folders()):
             _warn_once()
 
-    def _file_name(self, signature: object, context: BaseContext) -> str:
+    def _file_name(self, signature: object, context: CPUContext) -> str:
         versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
         key = repr((signature, context.codegen().magic_tuple(), versions))
         return f"{self.name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.nbc"
@@ -72,8 +75,9 @@ def cache_folders() -> list[Path]:
     """Return `NUMBA_CACHE_DIR` if it is set; otherwise the installation's folder, and then the user's."""
     if SOURCES_DIGEST is None:
         return []
-    if config.CACHE_DIR:
-        return [Path(config.CACHE_DIR, "hf_mixradix")]
+    chosen_folder = getattr(config, "CACHE_DIR", "")
+    if chosen_folder:
+        return [Path(chosen_folder, "hf_mixradix")]
     user_folder = AppDirs(appname="numba", appauthor=False).user_cache_dir
     return [Path(__file__).with_name("__pycache__"), Path(user_folder, "hf_mixradix")]
 

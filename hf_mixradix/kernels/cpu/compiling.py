@@ -48,7 +48,7 @@ _openmp_parallel = getattr(openmp, "GOMP_parallel", None)
 
 def compiled(function: Callable[..., object], **options: Any) -> Kernel:
     """Compile a kernel that Python calls, and cache it on disk for later processes."""
-    kernel = numba.njit(function, nogil=True, error_model="numpy", **options)
+    kernel: Kernel = numba.njit(function, nogil=True, error_model="numpy", **options)
     kernel._cache = KernelCache(function)
     return kernel
 

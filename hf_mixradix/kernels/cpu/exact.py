@@ -291,7 +291,7 @@ def write_results(
 
 
 @not_inlined
-def _logsumexp(logits: Array, scratch: Array) -> float:
+def _logsumexp(logits: Array, scratch: Array) -> float32:
     """Return the logsumexp of logits that are padded to whole vectors. `scratch` is `[16]`."""
     lane_maxima = load(logits, 0)
     for first in range(LANES, len(logits), LANES):
