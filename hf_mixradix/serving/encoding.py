@@ -1,15 +1,14 @@
 """Running a model's backbone for prediction: without dropout, and without changing a model that others may be using."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
 from ..backbones.batches import Batch
 from ..backbones.ngrams.model import NgramModel
+from ..heads.torch_utils import without_training_mode
 from ..tasks import MODEL_CLASSES
 from ..tasks.base import MixedRadixModel
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def is_plain_ngram_model(model: MixedRadixModel) -> bool:
@@ -39,23 +38,3 @@ def encode(model: MixedRadixModel, batch: Batch) -> Tensor:
         model = without_training_mode(model)
     features, _ = model.encode(model.backbone_inputs(batch))
     return features.float()
-
-
-def without_training_mode(model: MixedRadixModel) -> MixedRadixModel:
-    """Switching the mode for a call and back would turn dropout on under another thread's call, so this never does."""
-    if any(_is_bound_to_itself(module) for module in model.modules() if module is not model):
-        return model.eval()
-    return _evaluation_view(model)
-
-
-def _is_bound_to_itself(module: nn.Module) -> bool:
-    """Compiling, or a device map, replaces `forward` by a function that would run the original in place of a view."""
-    return "forward" in vars(module) or module._compiled_call_impl is not None
-
-
-def _evaluation_view(module: Module) -> Module:
-    """Return a twin in evaluation mode, which shares the module's weights, buffers, hooks and every other attribute."""
-    children = {name: None if child is None else _evaluation_view(child) for name, child in module._modules.items()}
-    view = object.__new__(type(module))
-    vars(view).update(vars(module), training=False, _modules=children)
-    return view

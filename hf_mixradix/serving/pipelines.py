@@ -20,9 +20,9 @@ from transformers.utils import ModelOutput
 from ..backbones.batches import Batch
 from ..backbones.ngrams.model import NgramModel
 from ..fitting.masks import LabelMask, is_per_input, label_mask, masks_by_input
+from ..heads.torch_utils import without_training_mode
 from ..models.config import MixedRadixConfig
 from ..tasks.base import MixedRadixModel
-from .encoding import without_training_mode
 
 EXCLUDED = -1e20
 """A label with a lower log-probability was removed or masked."""
