@@ -24,6 +24,11 @@ SHALLOW_MAX_BATCH_SIZE = 256
 """Shallow training is that of n-grams, or of a head on a frozen backbone."""
 NGRAM_STEPS_PER_EPOCH = 100
 
+# Tuned on 400 to 4,000 examples of banking77, onet, icd10cm and wordnet: from this many on, batches of this size are as
+# accurate as smaller ones, and over twice as fast.
+NGRAM_EXAMPLES_FOR_LARGE_BATCHES = 1200
+NGRAM_LARGE_BATCH_SIZE = 128
+
 # Tuned on the validation examples of tib, and a few settings on those of wiki_categories (docs/text-benchmarks.md).
 MULTI_LABEL_EPOCHS = 3
 MULTI_LABEL_STEPS_PER_EPOCH = 300
@@ -94,7 +99,11 @@ def _shallow_schedule(model: MixedRadixModel, num_examples: int) -> _Schedule:
         return _Schedule(MULTI_LABEL_EPOCHS, num_examples / MULTI_LABEL_STEPS_PER_EPOCH, SHALLOW_MAX_BATCH_SIZE)
     if isinstance(model.backbone, NgramModel):
         size = "small" if num_examples < LARGE_DATASET else "large"
-        return _Schedule(SHALLOW_EPOCHS[size], num_examples / NGRAM_STEPS_PER_EPOCH, SHALLOW_MAX_BATCH_SIZE)
+        batch_size = num_examples / NGRAM_STEPS_PER_EPOCH
+        is_plain = not model.head.plan.multi_label and not model.reads_label_texts
+        if is_plain and num_examples >= NGRAM_EXAMPLES_FOR_LARGE_BATCHES:
+            batch_size = max(batch_size, NGRAM_LARGE_BATCH_SIZE)
+        return _Schedule(SHALLOW_EPOCHS[size], batch_size, SHALLOW_MAX_BATCH_SIZE)
     size = "small" if num_examples < SMALL_DATASET else "large"
     return _Schedule(SHALLOW_EPOCHS[size], math.sqrt(num_examples), SHALLOW_MAX_BATCH_SIZE)
 
