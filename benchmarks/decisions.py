@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_mixradix import NgramModel, Predictor, evaluate
-from hf_mixradix.fitting.calibration import lowest_threshold
+from hf_mixradix.fitting.thresholds import lowest_threshold
 
 from .common import parser, percent, report
 from .features import labels_of, read_examples, texts_of

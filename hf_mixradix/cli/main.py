@@ -108,7 +108,7 @@ def train(
     if private and not push_to_hub:
         warn("--private is not used, as there is no --push-to-hub.")
     check_free(output_dir, overwrite or resume, " or --resume")
-    files = TrainingSources(train_files, validation_files, dataset, code_book, columns, reading).read(options.seed)
+    files = TrainingSources(train_files, validation_files, dataset, code_book, columns, reading).read()
     with loading():
         from .train import train_and_save
 

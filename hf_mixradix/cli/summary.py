@@ -1,7 +1,9 @@
 """Saying how good a model is, at the end of `train`, `update` and `compress`."""
 
+from ..recipe.cross_fitting import NEW_TEXT_ACCURACY, UNSEEN_LABEL_COVERAGE
+from ..recipe.data import TrainingData
 from ..recipe.held_out import live_label_ids, recorded_accuracy
-from ..recipe.splitting import KEPT_TEXTS, MIN_EXAMPLES, count_distinct
+from ..recipe.splitting import MIN_EXAMPLES
 from ..tables.examples import Examples
 from ..tasks.base import MixedRadixModel
 
@@ -14,13 +16,26 @@ def quality(model: MixedRadixModel, held_out: Examples) -> str:
     return f"{_accuracy(model, held_out)}.\n{_coverage(model)}"
 
 
-def why_unmeasured(train: Examples) -> str:
-    if len(train) < MIN_EXAMPLES:
-        cause = f"nothing is held out of fewer than {MIN_EXAMPLES} rows"
-    else:
-        texts = count_distinct(train)
-        cause = f"none of their {texts:,} different texts could be held out, since each label keeps {KEPT_TEXTS}"
-    return f"{cause}, so accuracy was not measured (--validation-file would do so)."
+def training_quality(model: MixedRadixModel, data: TrainingData) -> str:
+    """Return how good a model that `train` made is, or why that is not known."""
+    if len(data.held_out):
+        return quality(model, data.held_out)
+    if model.calibration is None:
+        if len(data.train) < MIN_EXAMPLES:
+            cause = f"nothing is held out of fewer than {MIN_EXAMPLES} rows"
+        else:
+            cause = "the saved model that it started from may have learnt some of these rows"
+        return f"{cause}, so accuracy was not measured (--validation-file would do so)."
+
+    metrics = model.fitted.metrics
+    right = "right with its top label" if data.multi_label else "right"
+    text = f"{recorded_accuracy(model) or 0:.1%} {right} on {model.calibration.rows:,} held-out rows"
+    if NEW_TEXT_ACCURACY in metrics:
+        text += f" as they come in this file, and {metrics[NEW_TEXT_ACCURACY]:.1%} on those with a new text"
+    text += f".\n{_coverage(model)}"
+    if UNSEEN_LABEL_COVERAGE in metrics:
+        text += f" At 0.9, {metrics[UNSEEN_LABEL_COVERAGE]:.0%} of the rows whose label it lacked got a decision."
+    return text
 
 
 def _accuracy(model: MixedRadixModel, held_out: Examples) -> str:

@@ -11,7 +11,7 @@ from ..recipe.options import FitOptions
 from ..recipe.saving import save_model
 from ..recipe.training import train_model
 from .predictor import quiet_libraries
-from .summary import quality, why_unmeasured
+from .summary import training_quality
 from .training_files import TrainingFiles
 
 
@@ -36,5 +36,4 @@ def train_and_save(
     if repo_id:
         upload(output_dir, repo_id, allow_patterns=saved_files, commit_message="Upload model")
     sizes = f"{len(data.label_names):,} labels from {len(data.train):,} rows"
-    outcome = quality(model, data.held_out) if len(data.held_out) else why_unmeasured(data.train)
-    return f"Saved {output_dir}: {sizes}; {outcome}"
+    return f"Saved {output_dir}: {sizes}; {training_quality(model, data)}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..recipe.data import TrainingData, release_unused_memory, training_data
+from ..recipe.data import TrainingData, training_data
 from ..tables.columns import Columns
 from ..tables.examples import Examples
 from ..tables.formats.arrow import read_split
@@ -48,12 +48,7 @@ class TrainingSources:
     columns: Columns
     reading: Reading
 
-    def read(self, seed: int) -> TrainingFiles:
-        files = self._read_and_split(seed)
-        release_unused_memory()
-        return files
-
-    def _read_and_split(self, seed: int) -> TrainingFiles:
+    def read(self) -> TrainingFiles:
         splits = self._read_dataset(self.dataset) if self.dataset else self._read_train_file()
         labels = splits.train.counts().keys()
         label_file = self.code_book.read(labels) if self.code_book else None
@@ -67,7 +62,6 @@ class TrainingSources:
             splits = splits._replace(validation=validation, validation_name=table.short_name)
         data = training_data(
             splits.train,
-            seed,
             splits.validation,
             splits.validation_name,
             label_texts=label_file.texts if label_file else None,

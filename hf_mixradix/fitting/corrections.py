@@ -16,10 +16,12 @@ from ..backbones.ngrams.table import NgramTable
 from ..heads.torch_utils import evaluating
 from ..heads.tree.odds import Odds
 from ..heads.tree.tree import Tree
-from ..kernels.reference import NO_LABEL, SCALE, gradient_rows
+from ..kernels.reference import BLOCK, NO_LABEL, SCALE, gradient_rows
+from ..messages import warn, worded
 from ..models.network import MixedRadixNetwork
 from .encoded import EncodedExamples
-from .metrics import rank_labels
+from .label_texts import unit_queries
+from .metrics import Rankings, rank_labels
 
 # Chosen by hand. `benchmarks.update` measures the outcome on icd10cm.
 HARD_NEGATIVES = 32
@@ -41,6 +43,8 @@ ROW_RATE = 0.015
 """As a share of a typical row's length."""
 NGRAM_EPOCHS = 6
 NGRAM_RATE = 0.5
+REPEAT_COSINE = 0.9
+"""An input whose query is this close to a correction's counts as a repeat of it."""
 
 
 class Candidates(NamedTuple):
@@ -76,6 +80,62 @@ class Candidates(NamedTuple):
         rows = tree.rows.weight.detach()[ids].float()
         logits = (rows * queries.index_select(0, examples)).sum(1) + tree.rows.bias.detach()[ids].float()
         return logits.new_full(self.ids.shape, NO_LABEL).index_put((examples, columns), logits)
+
+
+def check_readable(model: MixedRadixNetwork, examples: EncodedExamples) -> None:
+    """Refuse examples of which n-grams can learn nothing, or nothing of a new label; and warn of any others."""
+    is_readable = examples.features(model).any(1)
+    if is_readable.all():
+        return
+    labels = examples.required_labels("the examples")
+    problem = f"{int((~is_readable).sum()):,} of the {len(examples):,} texts have no n-gram that the model knows"
+    way_out = "Its vocabulary is fixed, so train anew with texts in their script"
+    lost = sorted(set(labels[labels >= model.head.num_labels].tolist()) - set(labels[is_readable].flatten().tolist()))
+    if lost:
+        name = model.config.labels_by_id[lost[0]]
+        raise ValueError(f"{problem}, among them all those of the new label {name!r}. {way_out}")
+    if not is_readable.any():
+        raise ValueError(f"{problem}. {way_out}")
+    warn(f"{problem}, and are not learnt. {way_out}.")
+
+
+@torch.no_grad()
+def split_off_repeats(
+    model: MixedRadixNetwork, held_out: EncodedExamples, corrections: EncodedExamples | None
+) -> tuple[EncodedExamples, Rankings | None]:
+    """Keep corrections from vouching for the model that learns them. Call it before they are learnt.
+
+    Returns:
+        The held-out examples that repeat no correction, and the model's present rankings of the others.
+    """
+    labels = held_out.required_labels("held_out")
+    if corrections is None:
+        return held_out, None
+    features = held_out.features(model)
+    is_repeat = _repeats(
+        unit_queries(model, features),
+        labels,
+        unit_queries(model, corrections.features(model)),
+        corrections.required_labels("corrections"),
+    )
+    if is_repeat.all():
+        name = worded("held_out", "--validation-file")
+        raise ValueError(f"all {len(held_out):,} rows of {name} repeat a correction; give a sample of others")
+    if not is_repeat.any():
+        return held_out, None
+    return held_out.select(~is_repeat), rank_labels(model.head, features[is_repeat], labels[is_repeat], exact=True)
+
+
+def _repeats(queries: Tensor, labels: Tensor, corrected: Tensor, corrected_labels: Tensor) -> Tensor:
+    """Return whether each example is nearly the same as its nearest correction, and shares a label with it.
+
+    One that a correction contradicts must be scored by the new model, which may now get it wrong.
+    """
+    blocks = [(block @ corrected.T).max(1) for block in queries.split(max(1, BLOCK // len(corrected)))]
+    cosines = torch.cat([block.values for block in blocks]).cpu()
+    nearest = torch.cat([block.indices for block in blocks]).cpu()
+    is_shared = (labels[:, :, None] == corrected_labels[nearest][:, None]).any(2) & (labels >= 0)
+    return (cosines >= REPEAT_COSINE) & is_shared.any(1)
 
 
 @torch.no_grad()

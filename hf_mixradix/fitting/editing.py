@@ -1,7 +1,9 @@
 """Changing a trained model without its training set: adding labels, removing them, and learning corrections."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,11 +17,12 @@ from ..models.names import LabelNames, LabelToId
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
 from .collator import LabelCollator, check_not_removed
-from .corrections import teach
+from .corrections import check_readable, split_off_repeats, teach
 from .dataset_encoder import MAX_SAMPLE_VALUES
 from .encoded import EncodedExamples
 from .finishing import encode_held_out, finish
 from .label_texts import SAMPLE_SIZE, LabelTexts, unit_queries
+from .thresholds import after_removal
 
 
 def add_labels(
@@ -67,8 +70,9 @@ def update(
     Only the rows of their likeliest labels, or their rarer n-grams, change, so little else does.
 
     Args:
-        held_out: Labelled examples that the model has not learnt. The search is tuned and the model calibrated on them
-            afterwards. Without them it loses its thresholds.
+        held_out: A fair sample of labelled inputs, on which the search is tuned and the model calibrated afterwards.
+            Those that repeat a correction are scored as they were before it. Without them, corrections and new labels
+            cost the model its thresholds.
     """
     _check_editable(model)
     if corrections is not None and row_count(corrections) != 0:
@@ -77,25 +81,28 @@ def update(
     with _adding_names(model, add):
         removed = _removable_ids(model, remove)
         examples = _encoded(model, corrections, data_collator, batch_size)
-        encoded_held_out = None
-        if held_out is not None:
-            encoded_held_out = encode_held_out(model, held_out, _named(model, data_collator), batch_size)
-            encoded_held_out.required_labels("held_out")
         if examples is not None:
             check_not_removed(examples.required_labels("corrections"), removed, model.config.labels_by_id)
+        unlearnt = learnt = None
+        if held_out is not None:
+            encoded = encode_held_out(model, held_out, _named(model, data_collator), batch_size)
+            unlearnt, learnt = split_off_repeats(model, encoded, examples)
         _grow_head(model, examples)
     if len(removed):
         remove_labels(model, removed.tolist())
     if examples is not None:
         teach(model, examples, first_new, keep_old_rows=False)
         model.head_is_stored = False
-    if encoded_held_out is not None:
-        finish(model, encoded_held_out)
+    if unlearnt is not None:
+        finish(model, unlearnt, learnt=learnt)
 
 
 @torch.no_grad()
 def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
-    """Stop a tree from ever predicting these labels. Every id and name stays, and `add_labels` brings one back."""
+    """Stop a tree from ever predicting these labels. Every id and name stays, and `add_labels` brings one back.
+
+    A calibrated model keeps the precisions that still hold if every decision that this could change goes wrong.
+    """
     _check_editable(model)
     tree = model.head.tree
     ids = _removable_ids(model, names).to(model.head.device)
@@ -104,8 +111,12 @@ def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
         return
     biases = dict(zip(map(str, ids.tolist()), tree.rows.bias[ids].tolist(), strict=True))
     model.config.removed_biases = (model.config.removed_biases or {}) | biases
+    fitted = model.fitted
     tree.set_live(tree.live.index_fill(0, ids, False))
     model.head_is_stored = False
+    ood = None if fitted.ood is None else fitted.ood._replace(log_count=math.log(tree.live.sum()))
+    calibration = None if fitted.calibration is None else after_removal(fitted.calibration, ids.tolist())
+    model.record_fitted(replace(model.fitted, ood=ood, calibration=calibration))
 
 
 def _check_editable(model: MixedRadixNetwork) -> None:
@@ -217,6 +228,8 @@ def _grow_head(model: MixedRadixNetwork, examples: EncodedExamples | None) -> No
     """Give the head a row for each label that the config has gained, from its examples and its text."""
     config, head = model.config, model.head
     first_new = head.num_labels
+    if examples is not None:
+        check_readable(model, examples)
     if config.num_labels == first_new:
         return
     features = torch.zeros(0, head.hidden_size)
@@ -268,7 +281,7 @@ def _text_rows(model: MixedRadixNetwork, ids: Tensor, features: Tensor, counts: 
     seen_texts = unit_queries(model, LabelTexts.of(model).features(model, seen))
     rows = head.tree.rows
     weight, bias = rows_from_texts(
-        unit_queries(model, features), seen_texts, rows.weight[seen].float(), rows.bias[seen].float(), blend
+        unit_queries(model, features), seen_texts, rows.weight[seen].float(), rows.bias[seen].float(), blend.boost
     )
     # A bare name may be a code, which says nothing, so any example outweighs it.
     has_text = torch.tensor([config.labels_by_id[label] in config.code_book.texts for label in ids.tolist()])

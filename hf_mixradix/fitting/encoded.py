@@ -28,6 +28,8 @@ class EncodedExamples:
     """For each batch, its examples' indices."""
     labels: Tensor | None
     """`[n, most]`, padded with -100. An id from `num_labels` up stands for a label that the model lacks."""
+    independence: float = 1.0
+    """The share of them that a promise counts as independent draws."""
 
     @classmethod
     def of(
@@ -83,13 +85,14 @@ class EncodedExamples:
             if kept[indices].any():
                 batches.append({name: values[kept[indices]] for name, values in batch.items()})
                 positions.append(new_indices[indices[kept[indices]]])
-        return EncodedExamples(batches, positions, None if self.labels is None else self.labels[kept])
+        labels = None if self.labels is None else self.labels[kept]
+        return replace(self, batches=batches, positions=positions, labels=labels)
 
     def followed_by(self, other: "EncodedExamples") -> "EncodedExamples":
         """Return these labelled examples, and then the other's."""
         labels = joined_labels([self.required_labels("the first part"), other.required_labels("the second part")])
         positions = [indices + len(self) for indices in other.positions]
-        return EncodedExamples(self.batches + other.batches, self.positions + positions, labels)
+        return replace(self, batches=self.batches + other.batches, positions=self.positions + positions, labels=labels)
 
     @torch.no_grad()
     def features(self, model: MixedRadixNetwork) -> Tensor:

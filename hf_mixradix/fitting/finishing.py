@@ -4,20 +4,22 @@ The Trainer, `fit`, `update`, `compress` and `calibrate` all end in `finish`.
 """
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from ..backbones.batches import Collator, Examples, is_read_once, row_count, shuffled_rows
+from ..backbones.batches import LABEL_COLUMNS, Collator, Example, Examples, is_read_once, row_count, shuffled_rows
 from ..heads.labels import IGNORED
 from ..heads.promises import Calibration
-from ..heads.settle import BeamReport
+from ..heads.settle import BeamReport, record_search
+from ..heads.state import IndexState
 from ..models.network import MixedRadixNetwork
-from .calibration import check_can_calibrate, fit_calibration
+from .calibration import Evidence, Fold, check_can_calibrate, fit_calibration
 from .dataset_encoder import DatasetEncoder
 from .encoded import EncodedExamples
 from .hybrid import choose_mix
-from .metrics import rank_labels
+from .metrics import Rankings
 from .sampling import random_sample
 from .text_blending import blend_texts
 
@@ -40,7 +42,10 @@ def finish(
     held_out: EncodedExamples | None,
     *,
     train: Examples | None = None,
+    like: MixedRadixNetwork | None = None,
+    evidence: Evidence | None = None,
     repeats: EncodedExamples | None = None,
+    learnt: Rankings | None = None,
     tune_search: bool = True,
     calibrate: bool = True,
     confidence: float = CONFIDENCE,
@@ -54,22 +59,36 @@ def finish(
         held_out: Examples that training did not see. Without labels they only tune the search.
         train: The data set that the model has just been trained on. Only with it are n-grams mixed, and label texts
             blended. Without `held_out`, it tunes the search too.
+        like, evidence: In place of `held_out`, for a model that has learnt every example: one that was trained alike
+            and finished, whose mix, blend and search it takes; and the folds that calibrate it.
         repeats, confidence: As for `calibrate`.
+        learnt: As in `Evidence`.
         collator, batch_size: For reading `train`.
     """
     labels = None if held_out is None else held_out.labels
     if train is not None and model.ngrams and held_out is not None and labels is not None:
         choose_mix(model, *_subsample(MIX_EXAMPLES, held_out.features(model), labels))
+    if like is not None and like.ngrams and model.ngrams:
+        model.ngrams.mix.copy_(like.ngrams.mix)
     features = None if held_out is None else held_out.features(model)
     labelled = None if features is None or labels is None else (features, labels)
     encoder = DatasetEncoder(model, collator, batch_size, progress=False)
 
     if train is not None and blends_texts(model):
-        blend_texts(encoder, train, None if labelled is None else _subsample(BLEND_EXAMPLES, *labelled))
+        sample = None if labelled is None else _subsample(BLEND_EXAMPLES, *labelled)
+        blend_texts(encoder, train, sample, None if like is None else like.fitted.blend)
     if tune_search and has_search_to_tune(model):
-        _tune_search(encoder, features, train, least_beam)
-    if calibrate and labelled is not None:
-        _calibrate_and_measure(model, *labelled, repeats, confidence)
+        if like is not None and like.fitted.search is not None:
+            model.head.scorer.state.declare(IndexState.FRESH, model.head.is_trained)
+            record_search(model.head.scorer, like.fitted.search)
+        else:
+            _tune_search(encoder, features, train, least_beam)
+    if calibrate and held_out is not None and labelled is not None:
+        fold = _fold_of(model, *labelled, "held_out")
+        evidence = Evidence([fold], _fold_of_repeats(model, repeats), learnt, held_out.independence)
+    if evidence is not None:
+        calibration = fit_calibration(model, evidence, confidence)
+        model.record_metrics({**model.fitted.metrics, **evidence.rankings().metrics(calibration.levels)})
 
 
 def blends_texts(model: MixedRadixNetwork) -> bool:
@@ -115,19 +134,13 @@ def _tune_search(encoder: DatasetEncoder, features: Tensor | None, train: Exampl
         settle_beam(model, train, encoder.collator, batch_size=encoder.batch_size, least=least)
 
 
-def _calibrate_and_measure(
-    model: MixedRadixNetwork, features: Tensor, labels: Tensor, repeats: EncodedExamples | None, confidence: float
-) -> None:
-    features, labels = _with_a_label(model, features, labels, "held_out")
-    repeated = None
-    if repeats is not None and len(repeats):
-        repeated = _with_a_label(model, repeats.features(model), repeats.required_labels("repeats"), "repeats")
-    calibration = fit_calibration(model, _subsample(CALIBRATION_EXAMPLES, features, labels), repeated, confidence)
-    metrics = rank_labels(model.head, features, labels).metrics(calibration.levels)
-    model.record_metrics({**model.fitted.metrics, **metrics})
+def _fold_of_repeats(model: MixedRadixNetwork, repeats: EncodedExamples | None) -> Fold | None:
+    if repeats is None or not len(repeats):
+        return None
+    return _fold_of(model, repeats.features(model), repeats.required_labels("repeats"), "repeats")
 
 
-def _with_a_label(model: MixedRadixNetwork, features: Tensor, labels: Tensor, argument: str) -> tuple[Tensor, Tensor]:
+def _fold_of(model: MixedRadixNetwork, features: Tensor, labels: Tensor, argument: str) -> Fold:
     """Leave out the examples whose label is to be ignored. A multi-label example counts even if it has none."""
     if not model.head.plan.multi_label:
         kept = labels[:, 0] != IGNORED
@@ -137,7 +150,7 @@ def _with_a_label(model: MixedRadixNetwork, features: Tensor, labels: Tensor, ar
         raise ValueError(f"every label of {argument} is {IGNORED}, so there is nothing to calibrate on")
     if not features.isfinite().all():
         raise ValueError(f"the model gives NaN or infinite features for {argument}, so it cannot be calibrated")
-    return features, labels
+    return Fold(model.head, *_subsample(CALIBRATION_EXAMPLES, features, labels))
 
 
 def calibrate(
@@ -156,7 +169,7 @@ def calibrate(
 
     Args:
         held_out: Labelled examples that training did not see, drawn as new inputs will be.
-        others: Unlabelled examples from the same draw for which every label is wrong, as when the model lacks theirs.
+        others: Examples from the same draw whose label the model lacks. Any label column is ignored.
         repeats: Labelled examples with inputs that training saw, if `held_out` has none and such will come. A promise
             must then hold both with and without them.
         confidence: The chance that a promised precision holds.
@@ -168,7 +181,8 @@ def calibrate(
         # If the held-out examples were sampled, these are sampled at the same rate.
         share = min(1.0, CALIBRATION_EXAMPLES / (row_count(held_out) or 1))
         count = math.ceil(share * (row_count(others) or CALIBRATION_EXAMPLES))
-        unknown = EncodedExamples.of(model, others, data_collator, batch_size, sample=count)
+        inputs = map(_without_labels, shuffled_rows(others, count))
+        unknown = EncodedExamples.of(model, inputs, data_collator, batch_size)
         encoded = encoded.followed_by(unknown.with_labels(torch.full((len(unknown),), model.head.num_labels)))
     repeated = None
     if repeats is not None and row_count(repeats) != 0:
@@ -177,6 +191,12 @@ def calibrate(
     calibration = model.fitted.calibration
     assert calibration is not None
     return calibration
+
+
+def _without_labels(item: Example) -> Example:
+    if not isinstance(item, Mapping):  # Only its collator knows what it holds.
+        return item
+    return {name: value for name, value in item.items() if name not in LABEL_COLUMNS}
 
 
 def settle_beam(

@@ -10,7 +10,7 @@ from ..backbones.batches import Examples, is_read_once
 from ..heads.fitted import Blend, Fitted
 from ..heads.torch_utils import without_autocast
 from ..heads.tree.blending import HeldOut, blend
-from ..heads.tree.rescaling import rescale
+from ..heads.tree.rescaling import Sample, rescale
 from ..heads.tree.tree import Tree
 from ..models.network import MixedRadixNetwork
 from .dataset_encoder import DatasetEncoder
@@ -19,12 +19,15 @@ from .sampling import count_labels, random_sample
 
 
 @torch.no_grad()
-def blend_texts(encoder: DatasetEncoder, train: Examples, held_out: Sequence[Tensor] | None) -> None:
+def blend_texts(
+    encoder: DatasetEncoder, train: Examples, held_out: Sequence[Tensor] | None, like: Blend | None = None
+) -> None:
     """Blend the embeddings of the labels' texts into the trained rows.
 
     Args:
         train: The training set, which says how many examples each label had.
         held_out: `[n, hidden]` features and `[n, max labels]` ids, on which the blend's coefficients are fitted.
+        like: Another model's blend, to use in place of those.
     """
     model = encoder.model
     model.sync_config()
@@ -49,7 +52,7 @@ def blend_texts(encoder: DatasetEncoder, train: Examples, held_out: Sequence[Ten
         typical = on_head(*random_sample(encoder, train, SAMPLE_SIZE, "dataset"))
 
     with without_autocast(head.status):
-        _blend_rows(model, text_features, counts, held)
+        _blend_rows(model, text_features, counts, held, like)
         if must_place:
             routing_features = text_features if typical is None else typical[0]
             tree.place(routing_features, counts, None, restart=False)
@@ -62,7 +65,11 @@ def blend_texts(encoder: DatasetEncoder, train: Examples, held_out: Sequence[Ten
 
 
 def _blend_rows(
-    model: MixedRadixNetwork, text_features: Tensor, counts: Tensor, held_out: tuple[Tensor, Tensor] | None
+    model: MixedRadixNetwork,
+    text_features: Tensor,
+    counts: Tensor,
+    held_out: tuple[Tensor, Tensor] | None,
+    like: Blend | None,
 ) -> None:
     """Change the rows, and record the blend, which labels that are added later will use."""
     tree = model.head.tree
@@ -70,8 +77,9 @@ def _blend_rows(
     if held_out is not None:
         features, labels = held_out
         validation = HeldOut(tree.queries(features).float(), labels)
-    coefficients = blend(tree.rows, unit_queries(model, text_features), counts, validation, model.head.fitted.blend)
-    tree.state.record_fitted(Fitted(blend=Blend(*coefficients)))
+    texts = unit_queries(model, text_features)
+    blended = blend(tree.rows, texts, counts, validation, model.head.fitted.blend, like)
+    tree.state.record_fitted(Fitted(blend=blended))
 
 
 def _refit_log_odds(tree: Tree, features: Tensor, labels: Tensor) -> None:
@@ -79,4 +87,4 @@ def _refit_log_odds(tree: Tree, features: Tensor, labels: Tensor) -> None:
     normaliser = tree.best(features, 1).normalisers.median()
     with tree.state.editing():
         tree.odds.start(normaliser)
-    rescale(tree, features, labels)
+    rescale(tree, [Sample(tree, features, labels)])

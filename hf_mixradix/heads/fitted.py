@@ -32,10 +32,17 @@ class OodWeights(NamedTuple):
 
 
 class Blend(NamedTuple):
-    """What blending the label texts gave the row of a label with no example, beyond what its text predicts."""
+    """How the label texts were blended into the rows. `tree.blending` has the formulas."""
 
     extra_length: float
     extra_bias: float
+    """What the row of a label with no example got, beyond what its text predicts."""
+    coefficients: list[float] | None = None
+    """Those of the labels with examples. Format 2 did not save them."""
+
+    @property
+    def boost(self) -> tuple[float, float]:
+        return self.extra_length, self.extra_bias
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,8 @@ class Fitted:
             whole_number("beam_width", fitted.search.beam_width, 1)
             whole_number("early_stop", fitted.search.early_stop, 0, len(EARLY_STOP_MARGINS) - 1)
         _check_finite("ood", fitted.ood or ())
-        _check_finite("blend", fitted.blend or ())
+        if fitted.blend is not None:
+            _check_finite("blend", [*fitted.blend.boost, *(fitted.blend.coefficients or ())])
         return fitted
 
 

@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..messages import worded
+
+MORE_VALIDATION = "train on more rows, or run `hf-mixradix update` with a larger --validation-file"
 PRECISIONS = (0.5, 0.55, 0.6, 0.65, *(percent / 100 for percent in range(70, 100)), 0.995, 0.999)
 TEST_STARTS = (1 / 16, 1 / 4, 1 / 2)
 """Shares of the examples, from the surest, at which the testing of thresholds starts afresh. It also starts where it
@@ -41,6 +44,10 @@ class Calibration:
     """Those of `PRECISIONS` that can be promised, ascending."""
     extra_rows: list[str] = field(default_factory=list)
     """Which of `others` and `repeats` were given too. The held-out examples alone would promise too much."""
+    independence: float = 1.0
+    """The share of those examples that counted as independent draws, since the others repeat their texts."""
+    label_exposure: dict[str, int] | None = None
+    """By label id, about how many of those examples' decisions its removal could change. Format 2 lacks it."""
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Calibration":
@@ -71,11 +78,13 @@ class Calibration:
         needed = least_decisions(max(precision, PRECISIONS[0]), self.confidence)
         if self.rows < needed:
             return f"that takes at least {needed:,} held-out rows, and it was calibrated on {self.rows:,}"
+        if (distinct := round(self.rows * self.independence)) < needed:
+            return f"that takes at least {needed:,} different held-out rows, and only {distinct:,} of its own differ"
         return f"even the surest of its {self.rows:,} held-out rows are not right often enough to show it"
 
     def _best_offer(self) -> str:
         if not self.levels:
-            return "It can promise no precision; calibrate it on more rows"
+            return "It can promise no precision; " + worded("calibrate it on more rows", MORE_VALIDATION)
         best = self.levels[-1]
         return f"The most that it can promise is {best.precision:g}, for about {best.coverage:.0%} of the rows"
 

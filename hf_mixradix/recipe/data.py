@@ -1,25 +1,23 @@
-"""The data that the recipe trains on, split and checked. Nothing here needs torch, so faults are found at once."""
+"""The data that the recipe trains on, checked. Nothing here needs torch, so faults are found at once."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..messages import say, worded
 from ..tables.examples import Examples
-from .splitting import count_repeated, hold_out, sample_of_repeats
+from .splitting import count_repeated
 
 
 @dataclass(frozen=True)
 class TrainingData:
     train: Examples
     held_out: Examples
-    """It may be empty."""
+    """The validation set. It may be empty."""
     label_names: list[str]
     """In id order: the labels of the training examples, and those that have only a label text."""
     label_texts: Mapping[str, str] | None = None
     label_parents: Mapping[str, str] | None = None
     """Both also cover the taxonomy's groups, which are no labels."""
-    repeats: Examples | None = None
-    """Texts that were held out are all new to the model. These examples stand for the familiar ones that will come."""
 
     @property
     def multi_label(self) -> bool:
@@ -32,30 +30,20 @@ class TrainingData:
 
 def training_data(
     examples: Examples,
-    seed: int,
     validation: Examples | None = None,
     validation_name: str = "validation",
     label_texts: Mapping[str, str] | None = None,
     label_parents: Mapping[str, str] | None = None,
 ) -> TrainingData:
-    """Find the labels, and hold out some of the examples unless there is a validation set."""
+    """Find the labels, and check any validation set."""
     label_texts = label_texts or None
     label_parents = label_parents or None
     names = _label_names(examples, label_texts or {}, label_parents or {})
-    if validation is not None:
+    if validation is None:
+        validation = examples.take([])
+    else:
         _check_validation(validation, validation_name, examples, names)
-        return TrainingData(examples, validation, names, label_texts, label_parents)
-    # With label texts, a label that loses its last example can still be learnt.
-    train, held_out = hold_out(examples, seed, at_random=label_texts is not None)
-    repeats = sample_of_repeats(train, len(held_out), seed)
-    return TrainingData(train, held_out, names, label_texts, label_parents, repeats)
-
-
-def release_unused_memory() -> None:
-    """Call this once the unsplit examples are dropped. Arrow would keep their memory, which doubles the data's size."""
-    import pyarrow
-
-    pyarrow.default_memory_pool().release_unused()
+    return TrainingData(examples, validation, names, label_texts, label_parents)
 
 
 def _label_names(examples: Examples, label_texts: Mapping[str, str], label_parents: Mapping[str, str]) -> list[str]:

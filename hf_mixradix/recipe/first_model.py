@@ -39,6 +39,14 @@ def first_model(options: FitOptions, data: TrainingData) -> MixedRadixModel:
     return model
 
 
+def is_saved_model(source: str) -> bool:
+    """Whether a `model` option names a mixed-radix model, and not n-grams or a plain backbone."""
+    if source == NGRAMS:
+        return False
+    config, _ = PreTrainedConfig.get_config_dict(source)
+    return config.get("model_type") == MixedRadixConfig.model_type
+
+
 def _head_keywords(options: FitOptions, data: TrainingData) -> _HeadKeywords:
     problem_type = MULTI_LABEL if data.multi_label else None
     return _HeadKeywords(label_names=data.label_names, kind=options.kind, rank=options.rank, problem_type=problem_type)
@@ -57,6 +65,7 @@ def _ngram_model(options: FitOptions, data: TrainingData) -> MixedRadixModel:
     if data.label_texts:
         titles = [data.label_texts.get(name) or name for name in data.label_names]
     ngram_options = usual_options(data.multi_label, len(data.label_names))
+    ngram_options["hidden_size"] = max(ngram_options["hidden_size"], options.rank or 0)
     backbone, tokenizer = fit_ngrams(data.train.texts, label_texts=titles, **ngram_options)
     model = MixedRadixForSequenceClassification.from_backbone(
         backbone, **_head_keywords(options, data), **_code_book_keywords(data)
@@ -70,8 +79,7 @@ def _pretrained_model(source: str, options: FitOptions, data: TrainingData) -> M
     model_class = MixedRadixForImageClassification if data.are_images else MixedRadixForSequenceClassification
     head = _head_keywords(options, data)
     code_book = _code_book_keywords(data)
-    config, _ = PreTrainedConfig.get_config_dict(source)
-    if config.get("model_type") != MixedRadixConfig.model_type:
+    if not is_saved_model(source):
         return model_class.from_pretrained(source, **head, **code_book)
 
     saved = model_class.from_pretrained(source)

@@ -13,7 +13,7 @@ import torch
 
 from ..tasks.base import MixedRadixModel
 from .checkpoints import Checkpoints
-from .data import TrainingData, release_unused_memory, training_data
+from .data import TrainingData, training_data
 from .inputs import read_examples, read_label_parents, read_label_texts, read_validation
 from .options import OPTION_SPECS, FitOptions
 from .training import train_model
@@ -42,7 +42,7 @@ def fit(
         texts: Strings; or for images, `pathlib.Path`s.
         labels: A label for each text, or for multi-label data a list of labels for each. A label is a string or an
             integer. An integer is a name and not an id: the model calls 7 "7".
-        validation: `(texts, labels)` to measure and calibrate on. The default is a part of the training examples.
+        validation: `(texts, labels)` to measure and calibrate on. By default, folds of the examples do that.
         label_texts: A title for each label, which teaches those with few examples. Each key becomes a label, even
             with no example, unless it is only a parent.
         label_parents: Each label's group, for decisions that back off to it.
@@ -52,8 +52,7 @@ def fit(
     fit_options = FitOptions.from_keywords(options, others=fit.__kwdefaults__ or ())
     if resume and checkpoint_dir is None:
         raise ValueError("resume=True needs the checkpoint_dir of the interrupted run")
-    data = _training_data(texts, labels, validation, label_texts, label_parents, fit_options.seed)
-    release_unused_memory()
+    data = _training_data(texts, labels, validation, label_texts, label_parents)
 
     checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir), resume)
     with _restoring_random_state():
@@ -72,7 +71,7 @@ if fit.__doc__:  # `python -OO` strips it.
 
 
 def _training_data(
-    texts: object, labels: object, validation: object, label_texts: object, label_parents: object, seed: int
+    texts: object, labels: object, validation: object, label_texts: object, label_parents: object
 ) -> TrainingData:
     given = read_examples(texts, labels)
     train = given.examples
@@ -81,7 +80,6 @@ def _training_data(
         train = validation_examples.take([])  # Only these can show whether the labels come in lists.
     data = training_data(
         train,
-        seed,
         validation_examples,
         label_texts=None if label_texts is None else read_label_texts(label_texts, train),
         label_parents=None if label_parents is None else read_label_parents(label_parents),

@@ -1,5 +1,8 @@
 """Examples that measure a model. A backbone reads them once, for all the comparing, tuning and calibrating."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -10,6 +13,7 @@ from ..messages import shows_bars, worded
 from ..tables.examples import Examples
 from ..tasks.base import MixedRadixModel
 from .dataset import ExampleDataset
+from .splitting import distinct_share, text_hashes
 
 # Chosen by hand.
 ENCODING_BATCH_SIZE = 128
@@ -44,12 +48,17 @@ class HeldOut:
     def __len__(self) -> int:
         return len(self.examples)
 
-    def encoded(self, model: MixedRadixModel) -> EncodedExamples:
-        """Return all the examples. A label that the model lacks gets an id past its own, and counts as wrong."""
+    def encoded(self, model: MixedRadixModel, added: Sequence[str] = ()) -> EncodedExamples:
+        """Return all the examples. A label that the model lacks gets an id past its own, and counts as wrong.
+
+        Args:
+            added: Labels that are about to be added, which get the first of those ids.
+        """
         if self._encoded is None:
             inputs = ExampleDataset(self.examples, model, labelled=False)
-            self._encoded = EncodedExamples.of(model, inputs, batch_size=ENCODING_BATCH_SIZE, progress=shows_bars())
-        return self._encoded.with_labels(self._label_ids(model))
+            encoded = EncodedExamples.of(model, inputs, batch_size=ENCODING_BATCH_SIZE, progress=shows_bars())
+            self._encoded = replace(encoded, independence=distinct_share(text_hashes(self.examples)))
+        return self._encoded.with_labels(self._label_ids(model, added))
 
     def known(self, model: MixedRadixModel) -> EncodedExamples:
         """Return the examples without the labels that the model lacks. An only label takes its example with it."""
@@ -80,11 +89,11 @@ class HeldOut:
                 "promised; give rows that are new to it"
             )
 
-    def _label_ids(self, model: MixedRadixModel) -> Tensor:
+    def _label_ids(self, model: MixedRadixModel, added: Sequence[str]) -> Tensor:
         """Return `[n, most]` ids, padded with -100."""
         ids = live_label_ids(model)
-        unknown = sorted(self.examples.counts().keys() - ids.keys())
-        ids |= {name: index for index, name in enumerate(unknown, model.head.num_labels)}
+        unknown = sorted(self.examples.counts().keys() - ids.keys() - set(added))
+        ids |= {name: index for index, name in enumerate([*added, *unknown], model.head.num_labels)}
         name_lists = [[label] if isinstance(label, str) else label for label in self.examples.labels]
         most = max(1, *map(len, name_lists))
         return torch.tensor([[ids[name] for name in names] + [IGNORED] * (most - len(names)) for names in name_lists])

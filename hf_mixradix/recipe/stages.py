@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..backbones.ngrams.model import NgramModel
+from ..fitting.finishing import finish
 from ..fitting.label_texts import LabelTexts
 from ..messages import say
 from ..tasks.base import MixedRadixModel
@@ -41,7 +42,7 @@ def train_candidates(
     """Train `model`, and a hybrid one if n-grams may help. Only the first stage writes checkpoints."""
     inputs = ExampleDataset(data.train, model)
     held_out = HeldOut(data.held_out)
-    hybrid = _hybrid_of(model, options) if _tries_hybrid(model, options, data) else None
+    hybrid = with_fresh_head(model, options, ngrams=True) if tries_hybrid(model, options, data) else None
 
     train: TrainingSet = inputs
     if options.freeze_backbone:
@@ -53,13 +54,12 @@ def train_candidates(
     if hybrid is not None:
         if not options.freeze_backbone:
             train = precomputed(hybrid, inputs)
-            # The user's settings were meant for fine-tuning.
-            options = replace(options, freeze_backbone=True, epochs=None, batch_size=None, learning_rate=None)
+            options = for_frozen_stage(options)
         run_trainer(hybrid, options, train, held_out, "Adding n-grams")
     return Candidates(model, hybrid, held_out)
 
 
-def _tries_hybrid(model: MixedRadixModel, options: FitOptions, data: TrainingData) -> bool:
+def tries_hybrid(model: MixedRadixModel, options: FitOptions, data: TrainingData) -> bool:
     if model.head.is_trained or isinstance(model.backbone, NgramModel):
         return False
     if options.ngrams is not None:
@@ -69,8 +69,41 @@ def _tries_hybrid(model: MixedRadixModel, options: FitOptions, data: TrainingDat
     return len(data.held_out) >= MIN_HELD_OUT_TO_COMPARE and 0 < len(data.train) <= MAX_HYBRID_EXAMPLES
 
 
-def _hybrid_of(model: MixedRadixModel, options: FitOptions) -> MixedRadixModel:
-    hybrid = model.with_new_head(ngrams=True, kind=options.kind, rank=options.rank)
+def with_fresh_head(model: MixedRadixModel, options: FitOptions, ngrams: bool) -> MixedRadixModel:
+    """Return a model with an untrained head on the same backbone, which is to stay frozen."""
+    has_batch_norm = model.config.freeze_batch_norm is not None
+    fresh = model.with_new_head(
+        ngrams=ngrams, kind=options.kind, rank=options.rank, freeze_batch_norm=has_batch_norm or None
+    )
     if model.reads_label_texts:
-        hybrid.label_text_cache = LabelTexts.of(model)  # Shared, so that the frozen backbone reads them once.
-    return hybrid
+        fresh.label_text_cache = LabelTexts.of(model)  # Shared, so that the frozen backbone reads them once.
+    return fresh
+
+
+def for_frozen_stage(options: FitOptions) -> FitOptions:
+    """Leave out the user's settings, which were meant for fine-tuning."""
+    return replace(options, freeze_backbone=True, epochs=None, batch_size=None, learning_rate=None)
+
+
+def better_candidate(candidates: Candidates, options: FitOptions) -> MixedRadixModel:
+    plain, hybrid, held_out = candidates
+    if hybrid is None:
+        return plain
+    plain_accuracy = held_out.accuracy(plain)
+    hybrid_accuracy = held_out.accuracy(hybrid)
+    keeps_hybrid = options.ngrams or hybrid_accuracy > plain_accuracy
+    if len(held_out):
+        kept = "with" if keeps_hybrid else "without"
+        say(f"{plain_accuracy:.1%} right without n-grams, and {hybrid_accuracy:.1%} with. Keeping the model {kept}.")
+    return hybrid if keeps_hybrid else plain
+
+
+def train_and_validate(
+    model: MixedRadixModel, options: FitOptions, data: TrainingData, checkpoint_folder: Path | None, resume: bool
+) -> MixedRadixModel:
+    """Return the better candidate, calibrated on the validation set if there is one."""
+    candidates = train_candidates(model, options, data, checkpoint_folder, resume)
+    model = better_candidate(candidates, options)
+    if len(data.held_out):
+        finish(model, candidates.held_out.encoded(model), tune_search=False)
+    return model

@@ -51,9 +51,11 @@ def precomputed(model: MixedRadixModel, dataset: ExampleDataset) -> list[dict[st
 class _RecipeTrainer(MixedRadixTrainer):
     """Finishes on held-out examples that it shares with other runs, so that the backbone reads them only once."""
 
-    held_out: HeldOut
+    held_out: HeldOut | None
 
     def finish(self) -> None:
+        if self.held_out is None:
+            return
         if len(self.held_out) == 0:
             super().finish()
             return
@@ -69,12 +71,12 @@ def run_trainer(
     model: MixedRadixModel,
     options: FitOptions,
     train: TrainingSet,
-    held_out: HeldOut,
+    held_out: HeldOut | None,
     title: str,
     checkpoint_folder: Path | None = None,
     resume: bool = False,
 ) -> None:
-    """Train the model in place, and leave it in eval mode, finished except for its calibration."""
+    """Train the model in place, and leave it in eval mode. With `held_out` it is finished, but for calibration."""
     fine_tunes = is_fine_tuning(model, options)
     length = "long" if fine_tunes or len(train) > LARGE_DATASET else "short"
     with tempfile.TemporaryDirectory() as scratch:

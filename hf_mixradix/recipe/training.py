@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedTokenizerBase, set_seed
 
-from ..fitting.finishing import finish
-from ..messages import option_name, say
+from ..messages import option_name
 from ..tasks.base import MixedRadixModel
 from .checkpoints import CHOSEN_MODEL, Checkpoints
+from .cross_fitting import train_cross_fitted
 from .data import TrainingData
-from .first_model import first_model
-from .held_out import HeldOut
+from .first_model import first_model, is_saved_model
 from .hyperparameters import Hyperparameters, hyperparameters
 from .options import FitOptions
-from .stages import Candidates, train_candidates
+from .splitting import MIN_EXAMPLES
+from .stages import train_and_validate
 from .tokens import warn_of_unknown_tokens
 from .trial import choose_model
 
@@ -38,17 +38,13 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
     if isinstance(model.processing_class, PreTrainedTokenizerBase):
         warn_of_unknown_tokens(model.processing_class, data.train.texts)
     settings = hyperparameters(model, options, len(data.train))
-    if checkpoints is None:
-        candidates = train_candidates(model, options, data)
-    else:
+    folder = None
+    if checkpoints is not None:
         folder = checkpoints.run_folder({**_run_identity(model, options, data), **settings, CHOSEN_MODEL: choice})
-        candidates = train_candidates(model, options, data, folder, checkpoints.resume)
+    train = train_cross_fitted if _can_cross_fit(options, data) else train_and_validate
+    model = train(model, options, data, folder, checkpoints is not None and checkpoints.resume)
 
-    model = _best(candidates, options, data)
-    if len(data.held_out):
-        repeats = HeldOut(data.repeats).encoded(model) if data.repeats else None
-        finish(model, candidates.held_out.encoded(model), repeats=repeats, tune_search=False)
-    model.trained_with = _card_details(options, data, settings)
+    model.trained_with = _card_details(model, options, data, settings)
     # The recipe's freezing must not carry over into a user's own training.
     model.backbone.requires_grad_(True)
     model.freeze_unused()
@@ -56,17 +52,9 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
     return model
 
 
-def _best(candidates: Candidates, options: FitOptions, data: TrainingData) -> MixedRadixModel:
-    plain, hybrid, held_out = candidates
-    if hybrid is None:
-        return plain
-    plain_accuracy = held_out.accuracy(plain)
-    hybrid_accuracy = held_out.accuracy(hybrid)
-    keeps_hybrid = options.ngrams or hybrid_accuracy > plain_accuracy
-    if len(data.held_out):
-        kept = "with" if keeps_hybrid else "without"
-        say(f"{plain_accuracy:.1%} right without n-grams, and {hybrid_accuracy:.1%} with. Keeping the model {kept}.")
-    return hybrid if keeps_hybrid else plain
+def _can_cross_fit(options: FitOptions, data: TrainingData) -> bool:
+    """A saved model may have learnt some of these examples already, and they must not vouch for it."""
+    return len(data.held_out) == 0 and len(data.train) >= MIN_EXAMPLES and not is_saved_model(str(options.model))
 
 
 def _run_identity(model: MixedRadixModel, options: FitOptions, data: TrainingData) -> dict[str, object]:
@@ -89,10 +77,12 @@ def _backbone_digest(model: MixedRadixModel) -> str:
     return digest.hexdigest()
 
 
-def _card_details(options: FitOptions, data: TrainingData, settings: Hyperparameters) -> dict[str, object]:
+def _card_details(
+    model: MixedRadixModel, options: FitOptions, data: TrainingData, settings: Hyperparameters
+) -> dict[str, object]:
     return {
         "training rows": len(data.train),
-        "held-out rows": len(data.held_out),
+        "held-out rows": model.calibration.rows if model.calibration else 0,
         "backbone": "frozen" if options.freeze_backbone else "trained",
         "epochs": settings["num_train_epochs"],
         "batch size": settings["per_device_train_batch_size"],

@@ -14,7 +14,7 @@ from ..tables.examples import Examples
 from .data import TrainingData
 from .first_model import first_model
 from .options import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, FitOptions
-from .splitting import hold_out
+from .splitting import MIN_EXAMPLES, hold_out_texts
 from .stages import train_candidates
 from .tokens import unknown_share
 
@@ -37,7 +37,7 @@ def choose_model(options: FitOptions, data: TrainingData) -> str:
         return DEFAULT_IMAGE_MODEL
     if options.ngrams is not None or options.freeze_backbone:
         return DEFAULT_MODEL
-    if len(data.train) == 0 or len(data.held_out) == 0:
+    if len(data.train) == 0 or (len(data.held_out) == 0 and len(data.train) < MIN_EXAMPLES):
         return _choose_by_vocabulary(data)
     return _choose_by_trial(options, _trial_data(data, options.seed))
 
@@ -78,9 +78,9 @@ def _trial_data(data: TrainingData, seed: int) -> TrainingData:
 
     held_out = data.held_out
     if not data.multi_label:
-        held_out = held_out.filter(np.array([label in sampled_labels for label in held_out.labels]))
-    if len(held_out) < min(len(data.held_out), MIN_TRIAL_HELD_OUT):
-        train, held_out = hold_out(train, seed, at_random=True)
+        held_out = held_out.filter(np.array([label in sampled_labels for label in held_out.labels], bool))
+    if len(held_out) == 0 or len(held_out) < min(len(data.held_out), MIN_TRIAL_HELD_OUT):
+        train, held_out = hold_out_texts(train, seed)
     held_out = held_out.take(random.permutation(len(held_out))[:MAX_TRIAL_HELD_OUT])
 
     names = sorted({*sampled_labels, *data.label_names[:2]})  # A head needs two labels.

@@ -3,15 +3,17 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..fitting.finishing import finish
+from ..fitting.metrics import Rankings
 from ..messages import say, worded
 from ..tables.examples import Examples
 from ..tables.label_file import LabelFile
 from ..tasks.base import MixedRadixModel
 from .dataset import ExampleDataset
 from .held_out import ENCODING_BATCH_SIZE, HeldOut, live_label_ids
-from .splitting import count_repeated
 
+# Chosen by hand.
+MAX_ACCURACY_LOSS = 0.1
+"""An update that loses more of the validation examples is a mistake."""
 SHOWN_LABELS = 8
 """A message lists at most this many."""
 
@@ -44,23 +46,41 @@ def update_model(
     added = sorted(wanted - model.config.label2id.keys() - set(retired))
     _check_retired(model, retired, corrected_labels)
     _check_code_book(model, code_book, added, retired, corrected_labels)
-    _check_validation(validation, corrections, {*live_label_ids(model), *added} - set(retired))
+    _check_validation(validation, {*live_label_ids(model), *added} - set(retired))
 
     corrected = HeldOut(corrections)
     held_out = HeldOut(validation)
     right_before = _learnt_share(model, corrected)
     accuracy_before = held_out.accuracy(model)
+    rankings_before = held_out.rankings(model) if len(held_out) else None
     held_out.check_unseen(accuracy_before, usual_accuracy)
 
     if code_book:
         parents = {name: code_book.parents.get(name) for name in code_book.texts}
         model.config.code_book = model.config.code_book.updated((), code_book.texts, parents)
     dataset = ExampleDataset(corrections, model)
-    model.update(dataset, add=added, remove=retired, batch_size=ENCODING_BATCH_SIZE)
-    if len(held_out):
-        finish(model, held_out.encoded(model))
+    encoded = held_out.encoded(model, added) if len(held_out) else None
+    model.update(dataset, add=added, remove=retired, held_out=encoded, batch_size=ENCODING_BATCH_SIZE)
+    if rankings_before is not None:
+        _check_not_collapsed(rankings_before, held_out.rankings(model))
     model.trained_with = {"corrections": len(corrections), "labels added": len(added), "labels retired": len(retired)}
     return UpdateReport(added, retired, right_before, _learnt_share(model, corrected), accuracy_before)
+
+
+def _check_not_collapsed(before: Rankings, after: Rankings) -> None:
+    """Refuse an update that made the model clearly and far worse on the examples whose labels it still has."""
+    counted = after.is_labelled & ~after.has_unseen_label
+    was_right = before.hits[counted, 0]
+    is_right = after.hits[counted, 0]
+    lost = int(was_right.sum() - is_right.sum())
+    standard_error = float((was_right != is_right).sum()) ** 0.5
+    if lost > max(MAX_ACCURACY_LOSS * len(is_right), 3 * standard_error):
+        name = worded("validation", "--validation-file")
+        raise ValueError(
+            f"the update took {name} from {was_right.double().mean():.1%} right to {is_right.double().mean():.1%}, so "
+            f"nothing was saved. Check that the corrections' labels are in the right rows, and that {name} is coded "
+            "by the same rules; or leave it out to update without measuring"
+        )
 
 
 def listed_labels(names: list[str]) -> str:
@@ -111,12 +131,9 @@ def _check_code_book(
         say(f"{code_book.name} lacks {listed_labels(unlisted)}, which the model keeps unless you {retire} them.")
 
 
-def _check_validation(validation: Examples, corrections: Examples, final_labels: set[str]) -> None:
+def _check_validation(validation: Examples, final_labels: set[str]) -> None:
     if len(validation) == 0:
         return
     name = worded("validation", "--validation-file")
-    repeated = count_repeated(validation, corrections)
-    if repeated > len(validation) / 2:
-        raise ValueError(f"{repeated:,} rows of {name} are among the corrections; give a sample of others")
     if final_labels.isdisjoint(validation.counts()):
         raise ValueError(f"no row of {name} has one of the model's labels, which are spelt like {min(final_labels)!r}")

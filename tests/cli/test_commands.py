@@ -191,7 +191,7 @@ def test_evaluate_counts_unseen_labels_as_wrong_and_the_page_escapes_text(folder
 def test_a_model_is_overwritten_only_when_asked(folder, tmp_path):
     assert "--overwrite" in command(*train(folder, folder / "out"), code=1).output
     (tmp_path / "notes.txt").write_text("mine")
-    assert "100.0% right on 2" in command(*train(folder, tmp_path), "--overwrite", "--freeze-backbone").output
+    assert "100.0% right on 96" in command(*train(folder, tmp_path), "--overwrite", "--freeze-backbone").output
     assert (tmp_path / "notes.txt").read_text() == "mine"
     name = "encoder.layer.0.output.dense.weight"
     assert_close(
@@ -222,7 +222,7 @@ def test_resuming_ends_where_an_unbroken_run_does(folder, tmp_path, tmp_path_fac
     command(*train(folder, unbroken := tmp_path_factory.mktemp("unbroken")))
     assert "no interrupted run" in command(*train(folder, tmp_path), "--resume", code=1).output
     interrupt(monkeypatch, *train(folder, tmp_path))
-    assert "differ: training rows, seed" in command(*train(folder, tmp_path), "--resume", "--seed", 1, code=1).output
+    assert "differ: seed" in command(*train(folder, tmp_path), "--resume", "--seed", 1, code=1).output
     other = shutil.copytree(folder / "backbone", tmp_path_factory.mktemp("other"), dirs_exist_ok=True)
     tf.BertModel(bert_config()).save_pretrained(other)
     assert "differ: model" in command(*train(folder, tmp_path, model=other), "--resume", code=1).output
@@ -288,7 +288,7 @@ def test_a_data_set_by_name_on_two_processes(folder, tmp_path):
     lines = (json.dumps({"sentence": text_of(i % 8, i % 3), "intent": NAMES[i % 8]}) for i in range(96))
     (tmp_path / "data/train.jsonl").write_text("\n".join(lines))
     options = ["--dataset", tmp_path / "data", "--model", folder / "backbone", "--output-dir", tmp_path / "out"]
-    assert torchrun("-m", "hf_mixradix", "train", *options, "--freeze-backbone").stdout.count("100.0% right on 2") == 1
+    assert torchrun("-m", "hf_mixradix", "train", *options, "--freeze-backbone").stdout.count("100.0% right on 96") == 1
 
 
 def test_convert_and_export(folder, tmp_path):
@@ -320,11 +320,10 @@ def test_evaluate_shows_a_label_that_is_spelt_otherwise_than_the_models(folder, 
     assert "One is 'na'; the model has labels such as 'NA'" in said
 
 
-@pytest.mark.parametrize(("count", "cause"), [(8, "fewer than 50 rows"), (64, "none of their 8 different texts")])
-def test_train_says_why_it_measured_nothing(folder, tmp_path, count, cause):
-    file = write(tmp_path / "a.csv", [("text", "label"), *((text_of(i % 8, 0), i % 8) for i in range(count))])
+def test_train_says_why_it_measured_nothing(folder, tmp_path):
+    file = write(tmp_path / "a.csv", [("text", "label"), *((text_of(i, 0), i) for i in range(8))])
     said = command(*train(folder, tmp_path / "out", file), "--epochs", 1).stdout.splitlines()[-1]
-    assert cause in said
+    assert "fewer than 50 rows" in said
     assert "accuracy was not measured (--validation-file" in said
 
 

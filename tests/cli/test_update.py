@@ -53,7 +53,7 @@ def test_codes_are_added_and_retired_and_thresholds_are_found_again(old, tmp_pat
     assert "Added" not in command("update", tmp_path, *files, "--output-dir", tmp_path / "again").stdout
     assert top(tmp_path / "again", "Meat trimmer") != ["0150"]
     predictor.predict("baker", precision=0.8)
-    predictor.model.remove_labels(["0110"])
+    predictor.model.add_labels(["0150"])
     with pytest.raises(ValueError, match="has changed since"):
         predictor.predict("baker", precision=0.8)
 

@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import hf_mixradix as mr
-from hf_mixradix.fitting.calibration import lowest_threshold
+from hf_mixradix.fitting.thresholds import lowest_threshold
 from tests import helpers
 
 Model = mr.MixedRadixForSequenceClassification

@@ -60,7 +60,7 @@ def test_a_saved_model_predicts_what_it_did_also_when_saved_again(folder, tmp_pa
 
 def test_format_2_keeps_its_blend_and_not_a_calibration_of_other_weights(tmp_path):
     folder = shutil.copytree(SAVED / "format-2/calibrated", tmp_path / "model")
-    assert list(load(folder).fitted.blend) == json.loads((folder / "config.json").read_text())["unseen_shares"]
+    assert list(load(folder).fitted.blend.boost) == json.loads((folder / "config.json").read_text())["unseen_shares"]
     weights = load_file(folder / "model.safetensors")
     weights["classifier.scorer.rows.bias"][0] += 1
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

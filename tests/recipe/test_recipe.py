@@ -33,7 +33,7 @@ def test_a_script_that_the_backbone_cannot_read_gets_ngrams_alone(backbone, tmp_
     model, said = trained(tmp_path, [(f"{words[n % 4]}{chr(0xE01 + n // 4)}", f"dish {n % 4}") for n in range(160)])
     assert "Training ngrams" in said
     assert model.config.backbone_config.model_type == "mixradix_ngrams"
-    assert model.calibration.rows == 16
+    assert model.calibration.rows == 160
 
 
 @pytest.mark.parametrize("flags", [[], ["--freeze-backbone"]])

@@ -1,57 +1,45 @@
-from collections import Counter
+import numpy as np
+import pytest
 
-from hf_mixradix.recipe import splitting
+from hf_mixradix.recipe.splitting import distinct_share, folds, hold_out_texts, text_hashes
 from hf_mixradix.tables.examples import Examples
 from hf_mixradix.tables.reading import Row
 
 
-def numbered(pairs):
-    return [Row(0, *pair) for pair in pairs]
+def examples(pairs):
+    return Examples.of([Row(0, *pair) for pair in pairs])
 
 
-def hold_out(rows, seed):
-    return tuple([row._replace(number=0) for row in part] for part in splitting.hold_out(Examples.of(rows), seed))
+@pytest.mark.parametrize(
+    ("count", "sizes"),
+    [(50, [7] * 7 + [1]), (800, [100] * 8), (10_000, [1250] * 3), (40_000, [5000]), (1_000_000, [8000])],
+)
+def test_folds_are_disjoint_and_fewer_as_the_examples_grow(count, sizes):
+    masks = folds(count, seed=0)
+    assert [mask.sum() for mask in masks] == sizes
+    assert np.sum(masks, axis=0).max() == 1
 
 
-def test_a_tenth_is_held_out_and_no_row_is_lost():
-    rows = numbered((f"text {index}", str(index % 40)) for index in range(200))
-    train, held = hold_out(rows, 0)
-    assert len(held) == len({row.label for row in held}) == 20
-    assert sorted(train + held) == sorted(rows)
-    assert hold_out(rows[:49], 0) == (rows[:49], [])
+@pytest.mark.parametrize(("count", "size"), [(500, 100), (6000, 1000), (40_000, 5000)])
+def test_a_single_fold_takes_a_larger_share_of_few_examples(count, size):
+    assert [mask.sum() for mask in folds(count, seed=0, single=True)] == [size]
 
 
-def test_repeats_of_a_held_text_are_neither_trained_on_nor_counted():
-    forms = ("job {}", "job {}", " Job  {}.")
-    train, held = hold_out(numbered((form.format(i), str(i % 5)) for i in range(100) for form in forms), 0)
-    jobs = [{row.text.split()[1].rstrip(".") for row in rows} for rows in (train, held)]
-    assert (len(train), len(held), len(jobs[0]), len(jobs[1])) == (270, 10, 90, 10)
+def test_a_fold_follows_the_seed_and_not_the_order_of_the_file():
+    first, again, other = (folds(40_000, seed)[0] for seed in (0, 0, 1))
+    assert (first == again).all()
+    assert (first != other).any()
+    assert first[:20_000].sum() == pytest.approx(2500, abs=150)
 
 
-def test_no_label_is_starved():
-    rare = [(f"rare {index}", f"rare {index // 2}") for index in range(900)]
-    common = [(f"common {index}", "common") for index in range(30)]
-    mostly_one_text = [("teacher", "t")] * 500 + [(f"tutor {index}", "t") for index in range(9)]
-    for seed in range(10):
-        counts = Counter(row.label for row in hold_out(numbered(rare + common + mostly_one_text), seed)[0])
-        assert (counts.pop("common"), counts.pop("t"), set(counts.values()), len(counts)) == (27, 508, {2}, 450)
+def test_case_spacing_and_closing_punctuation_make_no_new_text():
+    forms = ("job {}", "job {}", " Job  {}.", "JOB {}!")
+    assert distinct_share(text_hashes(examples((form.format(i), "a") for i in range(9) for form in forms))) == 1 / 4
 
 
-def test_a_text_with_two_labels_starves_neither():
-    rows = numbered([(f"text {index}", label) for index in range(40) for label in ("common", f"rare {index // 2}")])
-    assert hold_out(rows, 0) == (rows, [])
-
-
-def test_multi_label_rows_are_drawn_at_random_with_their_repeats():
-    rows = numbered((f"text {index % 100}", [f"rare {index}", "common"][: index % 3]) for index in range(200))
-    train, held = hold_out(rows, 0)
-    assert (len(train), len(held)) == (180, 10)
-    assert {row.text for row in train}.isdisjoint(row.text for row in held)
-    assert hold_out(rows, 0)[1] == held != hold_out(rows, 1)[1]
-
-
-def test_a_random_draw_spares_the_common_texts():
-    rows = numbered([*((f"title {n % 10}", "a") for n in range(600)), *((f"rare {n}", "b") for n in range(190))])
-    train, held = splitting.hold_out(Examples.of(rows), 0, at_random=True)
-    assert (train.counts(), held.counts()) == ({"a": 600, "b": 170}, {"b": 20})
-    assert splitting.sample_of_repeats(train, 20, 0).counts() == {"a": 20 * 590 // 180}
+def test_the_trial_holds_out_rare_texts_with_their_repeats():
+    common = [(f"title {n % 10}", "common") for n in range(600)]
+    rare = [(f"job {n % 190}", "rare") for n in range(380)]
+    train, held_out = hold_out_texts(examples(common + rare), seed=0)
+    assert (train.counts(), held_out.counts()) == ({"common": 600, "rare": 340}, {"rare": 20})
+    assert set(train.texts).isdisjoint(held_out.texts)

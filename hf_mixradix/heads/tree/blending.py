@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.reference import NO_LABEL, chosen_logits, exact_topk
+from ..fitted import Blend
 from .lbfgs import minimise
 from .table import Table
 
@@ -86,26 +87,30 @@ class _Ranking(NamedTuple):
 
 
 def blend(
-    rows: Table, texts: Tensor, counts: Tensor, held_out: HeldOut | None, earlier: Sequence[float] | None
-) -> list[float]:
-    """Blend the texts into the rows in place, and return the boost, which `rows_from_texts` takes for labels added later.
+    rows: Table, texts: Tensor, counts: Tensor, held_out: HeldOut | None, earlier: Blend | None, like: Blend | None
+) -> Blend:
+    """Blend the texts into the rows in place, and return how.
 
     Args:
         texts: `[labels, width]`.
         counts: `[labels]`: the training examples of each.
         earlier: What an earlier call on these rows returned.
+        like: What a call on a like model's rows returned, to use in place of the defaults.
     """
     live = rows.bias.float() > NO_LABEL / 2
     seen_ids = (live & (counts > 0)).nonzero()[:, 0]
     unseen_ids = (live & (counts == 0)).nonzero()[:, 0]
-    boost = texts.new_tensor(DEFAULT_BOOST if earlier is None else earlier)
+    start = like or earlier
+    boost = texts.new_tensor(DEFAULT_BOOST if start is None else start.boost)
     if not len(seen_ids):
-        return boost.tolist()
+        return Blend(*boost.tolist())
 
     seen = _Labels(seen_ids, rows.weight[seen_ids].float(), rows.bias[seen_ids].float(), texts[seen_ids])
     seen_counts = counts[seen_ids].float()
     coefficients = texts.new_tensor(IDENTITY_COEFFICIENTS)
-    if earlier is None:  # Otherwise the rows hold their texts already.
+    if like is not None and like.coefficients is not None:
+        coefficients = texts.new_tensor(like.coefficients)
+    elif earlier is None:  # Otherwise the rows hold their texts already.
         few_shot_share = HALFWAY_EXAMPLES / (HALFWAY_EXAMPLES + seen_counts.mean())
         coefficients = coefficients.lerp(texts.new_tensor(FEW_SHOT_COEFFICIENTS), few_shot_share)
     if held_out is not None:
@@ -113,7 +118,7 @@ def blend(
     seen = _blended(seen, seen_counts, coefficients)
     _write(rows, seen)
     if not len(unseen_ids):
-        return boost.tolist()
+        return Blend(float(boost[0]), float(boost[1]), coefficients.tolist())
 
     unseen_texts = texts[unseen_ids]
     weight, bias = rows_from_texts(unseen_texts, seen.texts, seen.weight, seen.bias, NO_BOOST)
@@ -122,7 +127,7 @@ def blend(
         boost = _fit_boost(held_out, unseen, seen_ranking, seen_counts, boost)
     text_boost, bias_boost = boost
     _write(rows, unseen._replace(weight=weight.add_(text_boost * unseen_texts), bias=bias + bias_boost))
-    return boost.tolist()
+    return Blend(float(boost[0]), float(boost[1]), coefficients.tolist())
 
 
 def _write(rows: Table, labels: _Labels) -> None:

@@ -5,8 +5,9 @@ scaling. The temperature is folded into the rows.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -39,42 +40,86 @@ MIN_LOGIT = -1e4
 MIN_PROBABILITY = 1e-6
 
 
-def rescale(tree: Tree, features: Tensor, labels: Tensor) -> None:
-    """Calibrate a tree in place, on `[n, hidden]` features and their `[n, max labels]` padded labels."""
-    stride = math.ceil(len(features) / MAX_EXAMPLES)
-    features = features[::stride]
-    labels = labels[::stride]
-    best = tree.best(features, min(TOP_LABELS, tree.plan.num_labels))
-    log_probs = best.log_probs.clamp_min(MIN_LOGIT)
-    logits = log_probs + best.normalisers[:, None]
-    is_right = (best.labels[:, :, None] == labels[:, None]).any(2).float()  # [n, top labels]
+class Sample(NamedTuple):
+    """A tree, and examples that it has not learnt."""
+
+    tree: Tree
+    features: Tensor
+    """`[n, hidden]`."""
+    labels: Tensor
+    """`[n, max labels]`, padded."""
+
+
+class _Scores(NamedTuple):
+    """All that the fit needs of `n` examples."""
+
+    logits: Tensor
+    """`[n, top labels]`, best first."""
+    is_right: Tensor
+    """`[n, top labels]`, as floats."""
+    sampled_logits: Tensor
+    """`[n, m]`: those of evenly spaced labels, and `NO_LABEL` for any of them that is a top one."""
+    normalisers: Tensor
+    """`[n]`."""
+    norms: Tensor
+    """`[n, 1]`: the features'."""
+
+
+def rescale(tree: Tree, samples: Sequence[Sample]) -> None:
+    """Calibrate a tree in place. The samples may be of other trees that were trained alike, which change with it."""
+    stride = math.ceil(sum(len(sample.features) for sample in samples) / MAX_EXAMPLES)
+    parts = [_scores_of(sample.tree, sample.features[::stride], sample.labels[::stride]) for sample in samples]
+    scores = _Scores(*map(torch.cat, zip(*parts, strict=True)))
+    trees = list(dict.fromkeys([*(sample.tree for sample in samples), tree]))
     if not tree.plan.multi_label:
-        _fit_softmax(tree, features, logits, best.labels, is_right[:, 0])
+        _fit_softmax(trees, scores)
     elif tree.odds.plain:
-        _fit_plain_odds(tree, logits, is_right)
+        _fit_plain_odds(trees, scores)
     else:
-        _fit_odds(tree, log_probs, best.normalisers, is_right)
+        _fit_odds(trees, scores)
 
 
-def _fit_odds(tree: Tree, log_probs: Tensor, normalisers: Tensor, is_right: Tensor) -> None:
+def _scores_of(tree: Tree, features: Tensor, labels: Tensor) -> _Scores:
+    features = features.to(tree.centre)
+    best = tree.best(features, min(TOP_LABELS, tree.plan.num_labels))
+    logits = best.log_probs.clamp_min(MIN_LOGIT) + best.normalisers[:, None]
+    is_right = (best.labels[:, :, None] == labels.to(features.device)[:, None]).any(2).float()
+    stride = _sampling_stride(tree)
+    sampled = tree.rows(tree.queries(features), slice(None, None, stride)).minimum(logits[:, -1:])
+    # A top label that is in the sample masks its own column, and any other masks a spare last one.
+    columns = torch.where(best.labels % stride == 0, best.labels // stride, sampled.shape[1])
+    sampled = F.pad(sampled, (0, 1)).scatter_(1, columns, NO_LABEL)[:, :-1]
+    return _Scores(logits, is_right, sampled, best.normalisers, features.float().norm(dim=1, keepdim=True))
+
+
+def _sampling_stride(tree: Tree) -> int:
+    return max(1, tree.plan.num_labels // SAMPLED_LABELS)
+
+
+def _fit_odds(trees: list[Tree], scores: _Scores) -> None:
+    odds = trees[0].odds
+    log_probs = scores.logits - scores.normalisers[:, None]
+
     def log_odds(weight: Tensor) -> Tensor:
-        return torch.func.functional_call(tree.odds, {"weight": weight}, (log_probs, normalisers))
+        return torch.func.functional_call(odds, {"weight": weight}, (log_probs, scores.normalisers))
 
-    weight = _logistic_regression(log_odds, tree.odds.weight, is_right)
-    with tree.state.editing():
-        tree.odds.weight.copy_(weight)
+    weight = _logistic_regression(log_odds, odds.weight, scores.is_right)
+    for tree in trees:
+        with tree.state.editing():
+            tree.odds.weight.copy_(weight)
 
 
-def _fit_plain_odds(tree: Tree, logits: Tensor, is_right: Tensor) -> None:
+def _fit_plain_odds(trees: list[Tree], scores: _Scores) -> None:
     """A converted model's rows take the scale and the shift, so that `to_flat` can give them back."""
 
     def log_odds(parameters: Tensor) -> Tensor:
         log_scale, shift = parameters
-        scaled = log_scale.exp() * logits
-        return scaled + shift if tree.plan.options.bias else scaled  # An unused shift stays at 0.
+        scaled = log_scale.exp() * scores.logits
+        return scaled + shift if trees[0].plan.options.bias else scaled  # An unused shift stays at 0.
 
-    log_scale, shift = _logistic_regression(log_odds, logits.new_zeros(2), is_right)
-    _scale_logits(tree, float(log_scale.exp()), float(shift))
+    log_scale, shift = _logistic_regression(log_odds, scores.logits.new_zeros(2), scores.is_right)
+    for tree in trees:
+        _scale_logits(tree, float(log_scale.exp()), float(shift))
 
 
 def _logistic_regression(log_odds: Callable[[Tensor], Tensor], start: Tensor, is_right: Tensor) -> Tensor:
@@ -100,15 +145,15 @@ def _scale_logits(tree: Tree, factor: float, shift: float = 0.0) -> None:
         rows.bias.copy_(scaled_bias.where(tree.live, rows.bias))
 
 
-def _fit_softmax(tree: Tree, features: Tensor, logits: Tensor, labels: Tensor, is_right: Tensor) -> None:
-    """Fit the temperature and the OOD weight, so that the top label's probability best predicts whether it is right.
-
-    Args:
-        logits, labels: `[n, top labels]`, best first.
-        is_right: `[n]`.
-    """
-    gaps, log_counts = _gaps_to_others(tree, features, logits, labels)
-    median_log_norm = features.float().norm(dim=1).clamp_min(MIN_NORM).log().median()
+def _fit_softmax(trees: list[Tree], scores: _Scores) -> None:
+    """Fit the temperature and the OOD weight, so that the top label's probability best predicts whether it is right."""
+    tree = trees[0]
+    top_logits = scores.logits[:, 0]
+    runners_up = scores.logits[:, 1:]
+    gaps = (torch.cat([runners_up, scores.sampled_logits], dim=1) - top_logits[:, None]).clamp_min(MIN_LOGIT)
+    log_counts = gaps.new_zeros(gaps.shape[1])  # How many labels each column stands for.
+    log_counts[runners_up.shape[1] :] = math.log(_sampling_stride(tree))
+    median_log_norm = scores.norms.clamp_min(MIN_NORM).log().median()
     log_num_labels = math.log(tree.live.sum())
     fits_ood = tree.plan.options.normalize  # A converted model stays a softmax, which `to_flat` can give back.
 
@@ -116,7 +161,7 @@ def _fit_softmax(tree: Tree, features: Tensor, logits: Tensor, labels: Tensor, i
         """Return the top label's `[n]` log-probabilities, and the `[n]` normalisers."""
         log_odds_against = (parameters[LOG_SCALE].exp() * gaps + log_counts).logsumexp(1)
         log_probs = -F.softplus(log_odds_against)
-        return log_probs, parameters[LOG_SCALE].exp() * logits[:, 0] - log_probs
+        return log_probs, parameters[LOG_SCALE].exp() * top_logits - log_probs
 
     def ood_weights(parameters: Tensor, normalisers: Tensor) -> tuple[Tensor, Tensor, Tensor, float]:
         """Return the fields of `OodWeights`."""
@@ -127,35 +172,15 @@ def _fit_softmax(tree: Tree, features: Tensor, logits: Tensor, labels: Tensor, i
     def summed_loss(parameters: Tensor) -> Tensor:
         log_probs, normalisers = scaled_softmax(parameters)
         if fits_ood:
-            weights = ood_weights(parameters, normalisers)
-            log_probs = mix_uniform(log_probs[:, None], normalisers, features, weights)[:, 0]
+            ood = ood_weights(parameters, normalisers)
+            log_probs = mix_uniform(log_probs[:, None], normalisers, scores.norms, ood)[:, 0]
         probabilities = log_probs.exp().clamp(MIN_PROBABILITY, 1 - MIN_PROBABILITY)
-        return F.binary_cross_entropy(probabilities, is_right, reduction="sum")
+        return F.binary_cross_entropy(probabilities, scores.is_right[:, 0], reduction="sum")
 
-    parameters = minimise(summed_loss, gaps.new_tensor(SOFTMAX_DEFAULTS), len(is_right))
-    _scale_logits(tree, float(parameters[LOG_SCALE].exp()))
-    if fits_ood:
-        _, normalisers = scaled_softmax(parameters)
-        shift, per_logit, per_length, _ = ood_weights(parameters, normalisers)
-        ood = OodWeights(float(shift), float(per_logit), float(per_length), log_num_labels)
-        tree.state.record_fitted(replace(tree.state.current, ood=ood))
-
-
-def _gaps_to_others(tree: Tree, features: Tensor, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Compare each example's best label with its runners-up, and with a sample of all other labels.
-
-    Returns:
-        Their `[n, m]` logits less the best one's; and the `[m]` log of how many labels each column stands for.
-    """
-    stride = max(1, tree.plan.num_labels // SAMPLED_LABELS)
-    sampled = tree.rows(tree.queries(features), slice(None, None, stride))
-    sampled = sampled.minimum(logits[:, -1:])
-    # A top label that is in the sample masks its own column, and any other masks a spare last one.
-    columns = torch.where(labels % stride == 0, labels // stride, sampled.shape[1])
-    sampled = F.pad(sampled, (0, 1)).scatter_(1, columns, NO_LABEL)[:, :-1]
-
-    runners_up = logits[:, 1:]
-    gaps = torch.cat([runners_up, sampled], dim=1) - logits[:, :1]
-    log_counts = gaps.new_zeros(gaps.shape[1])
-    log_counts[runners_up.shape[1] :] = math.log(stride)
-    return gaps.clamp_min(MIN_LOGIT), log_counts
+    parameters = minimise(summed_loss, gaps.new_tensor(SOFTMAX_DEFAULTS), len(top_logits))
+    shift, per_logit, per_length, _ = ood_weights(parameters, scaled_softmax(parameters)[1])
+    for tree in trees:
+        _scale_logits(tree, float(parameters[LOG_SCALE].exp()))
+        if fits_ood:
+            ood = OodWeights(float(shift), float(per_logit), float(per_length), log_num_labels)
+            tree.state.record_fitted(replace(tree.state.current, ood=ood))
