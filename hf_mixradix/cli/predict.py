@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..fitting.decisions import Decider
+from ..fitting.metrics import labels_and_scores
 from ..heads.promises import Calibration, PrecisionLevel
 from ..messages import say
 from ..serving.predictor import ROWS_AT_ONCE, Predictor
@@ -27,9 +28,11 @@ def predict_file(
 
     def predict(texts: list[str]) -> Predictions:
         features = predictor.features(texts)
-        labels, scores = predictor.shortlists(features, k)
-        decisions = None if decider is None else decider(features)
-        return Predictions(labels, scores, decisions)
+        if decider is None:
+            return Predictions(*predictor.shortlists(features, k), None)
+        top, decisions = decider.with_topk(features, k)
+        labels, scores = labels_and_scores(features, top)
+        return Predictions(labels.numpy(), scores.numpy(), decisions)
 
     batches = InputBatches(table, ROWS_AT_ONCE)
     check_texts(predictor, [row.text for row in batches.first])

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.label_sets import joined_labels
+from ..heads.scorer import TopK
 
 NO_LABEL = -1
 """Fills the places of a ranking that hold no label."""
@@ -293,7 +294,12 @@ def top_labels(
     head: MixedRadixClassificationHead, features: Tensor, k: int, exact: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Return the `top` and the `scores` of a `Rankings`, for `[n, hidden]` features on the head's device."""
-    log_probs, top = head.topk(features, min(k, head.num_labels), exact=exact)
+    return labels_and_scores(features, head.topk(features, min(k, head.num_labels), exact=exact))
+
+
+def labels_and_scores(features: Tensor, found: TopK) -> tuple[Tensor, Tensor]:
+    """Return a search's labels and probabilities on the CPU. An input with no features gets no label."""
+    log_probs, top = found
     has_features = features.any(1, keepdim=True).cpu()
     scores = log_probs.cpu().double().exp() * has_features
     return top.cpu().where(scores > 0, NO_LABEL), scores
