@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hf_mixradix as mr
 from hf_mixradix.backbones.ngrams.compressed import CompressedNgrams
 from hf_mixradix.backbones.ngrams.table import NgramTable
-from hf_mixradix.fitting.corrections import Candidates
+from hf_mixradix.fitting.corrections import Candidates, _RowLoss
 from hf_mixradix.fitting.label_texts import LabelTexts
 from hf_mixradix.kernels import reference
 from hf_mixradix.kernels.cpu import ngrams as cpu_ngrams
@@ -111,6 +111,18 @@ def test_one_large_label_set_gathers_no_rows_for_the_others():
     with LargestTensor() as largest:
         reference.chosen_logits(queries.to("meta"), weight, weight[:, 0], labels.to("meta"))
     assert largest.size <= 16 * reference.ROWS_PER_EXAMPLE * 64
+
+
+def test_one_large_label_set_does_not_pad_the_other_corrections():
+    tree = helpers.random_head(2000, hidden=64, place=False, problem_type="multi_label_classification").tree
+    labels = torch.full((64, 1000), -100)
+    labels[:, 0] = 7
+    labels[0] = torch.arange(1000)
+    with torch.no_grad():
+        loss = _RowLoss(tree, torch.randn(64, 64), labels, first_new=2000, keep_old_rows=False)
+        with LargestTensor() as largest:
+            assert loss(torch.zeros_like(loss.rows), torch.arange(64)) > 0
+    assert largest.size < 64 * 1000 * 64 / 10
 
 
 @torch.library.custom_op("hf_mixradix_tests::gelu", mutates_args=())

@@ -63,9 +63,9 @@ class Candidates(NamedTuple):
         negatives = negatives.masked_fill(is_right | ~tree.live[negatives], -1)
         return cls(torch.cat([labels.clamp_min(-1), negatives], 1), labels.shape[1], getattr(tree, "odds", None))
 
-    def loss(self, logits: Tensor, examples: Tensor | slice = slice(None)) -> Tensor:
-        """Return the summed loss of some examples' logits. Of several labels, each must also be on its side of 0.5."""
-        is_real = self.ids[examples] >= 0
+    def loss(self, logits: Tensor) -> Tensor:
+        """Return the summed loss of the candidates' logits. Of several labels, each must also be on its side of 0.5."""
+        is_real = self.ids >= 0
         right, wrong = logits.tensor_split([self.most], 1)
         losses = F.softplus(wrong.logsumexp(1, keepdim=True) - right)[is_real[:, : self.most]]
         if self.odds is not None:
@@ -231,6 +231,9 @@ class _RowLoss:
         self.can_move = ~self.is_old if keep_old_rows else torch.ones_like(self.is_old)
         self.queries = F.normalize(tree.queries(features).float())
         self.generator = torch.Generator().manual_seed(0)
+        most = self.candidates.most
+        used_columns = ((labels >= 0) * torch.arange(1, most + 1, device=labels.device)).amax(1)
+        self.padded_sizes = (2 ** used_columns.clamp_min(HARD_NEGATIVES).log2().ceil()).long().clamp_max(most)
 
     def _noisy(self, vectors: Tensor, cosine: float) -> Tensor:
         """Return random queries with about this cosine to `[..., width]` vectors."""
@@ -239,8 +242,20 @@ class _RowLoss:
 
     def __call__(self, change: Tensor, batch: Tensor) -> Tensor:
         """Return the mean loss of a `batch` of example indices, for a `[len(ids), width]` change."""
-        places = self.places[batch]
-        is_old = self.is_old[batch]
+        sizes = self.padded_sizes[batch]  # Sets of like size go together, so that a large one pads no others.
+        parts = [self._summed(change, batch[sizes == size], size) for size in sizes.unique().tolist()]
+        return torch.stack(parts).sum() / len(batch)
+
+    def _summed(self, change: Tensor, batch: Tensor, size: int) -> Tensor:
+        """Return the summed loss of examples whose labels are all in their first `size` columns."""
+        most = self.candidates.most
+
+        def trimmed(values: Tensor) -> Tensor:
+            return torch.cat([values[batch, :size], values[batch, most:]], 1)
+
+        candidates = self.candidates._replace(ids=trimmed(self.candidates.ids), most=size)
+        places = trimmed(self.places)
+        is_old = trimmed(self.is_old)
         rehearsed = is_old.float().argsort(dim=1, descending=True, stable=True)[:, :REHEARSED_LABELS]
         is_rehearsed = is_old.gather(1, rehearsed)[..., None]
         directions = self.directions[places.gather(1, rehearsed)] * is_rehearsed
@@ -249,11 +264,11 @@ class _RowLoss:
         queries = torch.cat([self._noisy(self.queries[batch, None], EXAMPLE_COSINE), made_up], 1)
 
         # Both are [batch, 1 + rehearsed, candidates].
-        before = queries @ self.rows[places].mT + self.bias[batch, None]
-        after = before + queries @ (F.embedding(places, change) * self.can_move[batch][..., None]).mT
+        before = queries @ self.rows[places].mT + trimmed(self.bias)[:, None]
+        after = before + queries @ (F.embedding(places, change) * trimmed(self.can_move)[..., None]).mT
         targets = before[:, 1:].masked_fill(~is_old[:, None], NO_LABEL).softmax(2) * is_rehearsed
         forgetting = -(targets * after[:, 1:].log_softmax(2)).sum()
-        return (self.candidates.loss(after[:, 0], batch) + REHEARSAL_WEIGHT * forgetting) / len(batch)
+        return candidates.loss(after[:, 0]) + REHEARSAL_WEIGHT * forgetting
 
 
 def _row_changes(
