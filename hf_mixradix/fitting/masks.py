@@ -89,6 +89,9 @@ def _entries(mask: Any) -> Any:
     array = mask.numpy(force=True) if isinstance(mask, Tensor) else np.asarray(mask)
     if array.dtype != bool:
         return array.tolist()
+    names = np.asarray(getattr(mask, "axes", [()])[-1])  # A pandas object's booleans go by these, and not by position.
+    if len(names) and isinstance(names[0], str):
+        return names[array].tolist() if array.ndim == 1 else [names[row].tolist() for row in array]
     return array if array.flags.carray else array.copy()
 
 

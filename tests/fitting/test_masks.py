@@ -26,6 +26,12 @@ def test_every_form_of_a_mask_gives_the_same_tensor(model):
         assert label_mask(model, make([B_AND_D, B_AND_D[::-1]]), 2).tolist() == [B_AND_D, B_AND_D[::-1]]
 
 
+def test_booleans_with_names_go_by_the_names(model):
+    series = pandas.Series(B_AND_D, NAMES)[::-1]
+    assert label_mask(model, series, 1).tolist() == [B_AND_D]
+    assert label_mask(model, pandas.DataFrame([series, ~series]), 2).tolist() == [B_AND_D, B_AND_D[::-1]]
+
+
 def test_a_remembered_mask_follows_changes_to_the_list_and_to_the_labels(model):
     mask = ["b"] * MIN_REMEMBERED_ENTRIES
     label_mask(model, mask, 1)
