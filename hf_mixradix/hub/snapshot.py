@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from .staging import reading_one_model
+
 PROCESSOR_PATTERNS = (
     *("config.json", "*_config.json", "tokenizer*.json", "added_tokens.json", "special_tokens_map.json", "*.jinja"),
     *("*vocab*.json", "*vocab*.txt", "merges.txt", "dict.txt", "bpe.codes", "*.tokenizer", "tekken.json"),
@@ -38,9 +40,10 @@ class ProcessorSnapshot:
     @contextlib.contextmanager
     def restored(self) -> Iterator[Path]:
         """Yield a folder that holds these files: the original if it still does, and otherwise a temporary one."""
-        if self.of(self.folder) == self:
-            yield self.folder
-            return
+        with reading_one_model(self.folder):
+            if self.of(self.folder) == self:
+                yield self.folder
+                return
         with tempfile.TemporaryDirectory() as folder:
             for name, content in self.contents.items():
                 Path(folder, name).write_bytes(content)

@@ -73,8 +73,33 @@ def apply_umask(files: Iterable[Path], folder: Path) -> None:
 def finish_saves(folder: Path) -> None:
     """Complete any save into this folder that was killed after its commit."""
     for staging in folder.glob(f"{STAGING_PREFIX}*"):
-        if _is_committed(staging):
+        if not _is_committed(staging):
+            continue
+        try:
             _close(staging, wait=True)
+        except FileNotFoundError:
+            if _is_committed(staging):  # Otherwise its own process has just finished it.
+                raise
+
+
+@contextlib.contextmanager
+def reading_one_model(folder: Path) -> Iterator[None]:
+    """Raise an error if a save into the folder commits in the block, which may then have read parts of two models."""
+    before = _last_commit(folder)
+    finish_saves(folder)
+    try:
+        yield
+    finally:
+        if _last_commit(folder) != before:
+            raise OSError(f"a model was saved into {folder} while it was being read; load it again")
+
+
+def _last_commit(folder: Path) -> tuple[int, int] | None:
+    config = folder / CONFIG_NAME
+    if not config.is_file():
+        return None
+    status = config.stat()
+    return status.st_ino, status.st_mtime_ns
 
 
 def _is_committed(staging: Path) -> bool:

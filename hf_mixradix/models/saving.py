@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 from huggingface_hub import CommitInfo, create_repo, file_exists
 from transformers import AutoFeatureExtractor, AutoImageProcessor, AutoTokenizer, PreTrainedConfig
 
+from ..backbones.ngrams.model import NgramModel
 from ..hub.card import CARD_FILE, HUB_ID, model_card
 from ..hub.files import find_file
 from ..hub.staging import staged
@@ -54,6 +55,13 @@ def source_processor(model: MixedRadixNetwork) -> Processor | None:
         return _processor_in(model.name_or_path, model.modality, **model.source_options)
     with model.source_snapshot.restored() as folder:
         return _processor_in(str(folder), model.modality)
+
+
+def processor_to_save(model: MixedRadixNetwork) -> Processor | None:
+    """Return what is saved with a model. N-grams are of no use without their own tokenizer, so that always is."""
+    if isinstance(model.backbone, NgramModel) and model.source_snapshot is not None:
+        return source_processor(model)
+    return model.processing_class
 
 
 def _processor_in(source: str, modality: str, **hub: Any) -> Processor | None:

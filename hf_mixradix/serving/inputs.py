@@ -12,6 +12,7 @@ from transformers import BaseImageProcessor, BatchEncoding, PreTrainedTokenizerB
 
 from ..backbones.batches import Batch
 from ..backbones.inspection import max_length
+from ..backbones.ngrams.model import NgramModel
 from ..backbones.ngrams.tokenizer import NgramTokenizer
 
 if TYPE_CHECKING:  # Pillow is needed only for images.
@@ -37,6 +38,11 @@ IndexedBatches: TypeAlias = Iterator[tuple[NDArray[np.intp], Batch]]
 
 def prepare_tokenizer(tokenizer: PreTrainedTokenizerBase, backbone: nn.Module, longest: int | None = None) -> None:
     """Give the tokenizer a padding token, and no more length than `longest` or than the backbone has positions for."""
+    if isinstance(backbone, NgramModel) and len(tokenizer) != backbone.config.vocab_size:
+        raise ValueError(
+            f"the tokenizer has {len(tokenizer)} tokens, but the n-grams were made for {backbone.config.vocab_size}; "
+            "it belongs to another model"
+        )
     if not tokenizer.pad_token:
         tokenizer.pad_token = tokenizer.eos_token
     limits = [limit for limit in (longest, max_length(backbone)) if limit is not None and limit > 0]

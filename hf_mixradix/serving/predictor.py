@@ -258,7 +258,10 @@ def _training_record(model: MixedRadixModel) -> dict[str, Any]:
     if not model.name_or_path:
         return {}
     path = find_file(model.name_or_path, RECORD_FILE, **model.source_options)
-    return json.loads(path.read_bytes()) if path else {}
+    try:
+        return json.loads(path.read_bytes()) if path else {}
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is damaged ({error}); the model works without it") from error
 
 
 def _is_blank(one: RawInput) -> bool:

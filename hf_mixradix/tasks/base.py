@@ -32,7 +32,7 @@ from ..models.checkpoint import STATUS, check_weight_files, has_old_status, save
 from ..models.config import MixedRadixConfig
 from ..models.fitted_file import write_fitted
 from ..models.network import MixedRadixNetwork
-from ..models.saving import push_saved, write_card, write_shim
+from ..models.saving import processor_to_save, push_saved, write_card, write_shim
 from .conversion_report import ConversionReport
 
 if TYPE_CHECKING:
@@ -196,12 +196,13 @@ class MixedRadixModel(MixedRadixNetwork):
             super().save_pretrained(folder, is_main_process, state_dict, False, *args, **kwargs)
             return None
 
+        processor = processor_to_save(self)
         with staged(folder) as staging:
             write_shim(type(self), self.config, staging)
             write_card(self, staging, str(destination(folder)))
             write_fitted(self, staging)
-            if self.processing_class is not None:
-                self.processing_class.save_pretrained(staging)
+            if processor is not None:
+                processor.save_pretrained(staging)
             super().save_pretrained(staging, is_main_process, state_dict, False, *args, **kwargs)
             files = os.listdir(staging)
         if not push_to_hub:

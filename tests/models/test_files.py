@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import hf_mixradix as mr
 from hf_mixradix import MixedRadixForSequenceClassification as Model
 from hf_mixradix.hub.mapping import unmap
+from hf_mixradix.models.loading import dispatch
 from hf_mixradix.models.saving import source_processor
 from tests.helpers import batch, bert_config, rows, save_backbone, tiny_model, trainer
 
@@ -227,3 +228,26 @@ def test_edited_weights_and_removed_labels_in_fp16_still_load(tmp_path):
     loaded = Model.from_pretrained(tmp_path)
     assert loaded.removed_ids.tolist() == [4]
     assert loaded(**batch(), top_k=3).top_log_probs.isfinite().all()
+
+
+def test_loaded_ngrams_are_saved_with_their_own_tokenizer(tmp_path):
+    save_ngrams(tmp_path / "latin", TEXTS)
+    save_ngrams(tmp_path / "greek", ["αβγ δ", "εζ", "ηθ", "ικ"])
+    with pytest.raises(ValueError, match="belongs to another model"):
+        mr.Predictor(tmp_path / "latin", tf.AutoTokenizer.from_pretrained(tmp_path / "greek"))
+    Model.from_pretrained(tmp_path / "latin").save_pretrained(tmp_path / "greek")
+    assert mr.Predictor(tmp_path / "greek").predict(TEXTS) == mr.Predictor(tmp_path / "latin").predict(TEXTS)
+
+
+def test_a_load_that_a_save_overtakes_is_refused(tmp_path, monkeypatch):
+    save_ngrams(tmp_path, TEXTS)
+    load_saved = dispatch.load_saved
+
+    def load_and_be_overtaken(*args):
+        loaded = load_saved(*args)
+        save_ngrams(tmp_path, TEXTS[::-1])
+        return loaded
+
+    monkeypatch.setattr(dispatch, "load_saved", load_and_be_overtaken)
+    with pytest.raises(OSError, match="while it was being read"):
+        Model.from_pretrained(tmp_path)

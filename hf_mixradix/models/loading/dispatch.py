@@ -12,6 +12,7 @@ from ...hub.adapters import PREFIX, SavedAdapter
 from ...hub.base_sample import check_same_base
 from ...hub.files import HUB_OPTIONS, find_file
 from ...hub.snapshot import ProcessorSnapshot
+from ...hub.staging import reading_one_model
 from ..checkpoint import LoadingInfo
 from ..code_book import CodeBook
 from ..config import MixedRadixConfig
@@ -35,7 +36,8 @@ def load(
     With `output_loading_info=True`, return the loading info too.
     """
     wants_info = options.pop("output_loading_info", False)
-    model, info = _load_source(cls, str(source), args, options)
+    with reading_one_model(Path(source, options.get("subfolder") or "")):
+        model, info = _load_source(cls, str(source), args, options)
     return (model, info) if wants_info else model
 
 
