@@ -25,6 +25,7 @@ _WORDS = re.compile(r"[a-z]{2}|\s\D|^\D*\s")
 _RANGE = re.compile(r"([A-Z]?\d\w*) ?[-\u2013] ?([A-Z]?\d\w*)")
 _SECTION = re.compile(r"[A-Z]|[IVX]+")
 _LAST_NUMBER = re.compile(r"(.*?)(\d{1,18})(\.0)?")
+_DIGIT_BETWEEN_DOTS = re.compile(r"\.\d\.\d")
 _TO_ZEROS = str.maketrans("123456789", "0" * 9)
 _CHECK_DIGIT = re.compile(r"(?<=\d{6})-\d$")
 
@@ -108,6 +109,11 @@ def _read_prefixes(plain: Sequence[str], codes: Sequence[str], outer: Parents) -
     """Judge the links between the `plain` codes. Among all the `codes`, sections and ranges gave the `outer` ones."""
     links = _prefix_parents(plain, within_numbers=True)
     marked = _prefix_parents(plain, within_numbers=False)
+    if _dots_mark_levels(plain):
+        # Only a code that has no dot, and no dotted child, can still be a prefix, as 1 is in 1, 11, 11.1 and 11.1.1.
+        above_dots = set(marked.values())
+        undotted = {code: parent for code, parent in links.items() if "." not in parent and parent not in above_dots}
+        links = undotted | marked
     within_numbers = {code: parent for code, parent in links.items() if marked.get(code) != parent}
     unlikely: Parents = {}
     if _prefixes_count_on(within_numbers, plain):
@@ -262,7 +268,23 @@ def _prefixes_count_on(links: Parents, codes: Sequence[str]) -> bool:
     """Whether codes are serial numbers, in which the first "child" of 2, which is 20, comes right after 19."""
     known = set(codes)
     first_children = [min(children, key=lambda code: (len(code), code)) for children in _children(links).values()]
-    return _most([_follows_another(code, known) for code in first_children])
+    row_above = {code: above for above, code in itertools.pairwise(codes)}
+    linked = {*links, *links.values()}
+
+    def follows_a_gap(code: str) -> bool:
+        """Whether it stands as 1.10 does below 1.8, and not right below its heading or that of other codes."""
+        above = row_above.get(code, "")
+        stem = code.rpartition(".")[0]
+        is_beside = bool(stem) and above.rpartition(".")[0] == stem
+        return is_beside and above not in linked and len(above) < len(code)
+
+    return _most([_follows_another(code, known) or follows_a_gap(code) for code in first_children])
+
+
+def _dots_mark_levels(codes: Sequence[str]) -> bool:
+    """Whether each level adds a dot and a whole number, as in 1.1.1. In 01.11.1, a digit alone can add a level."""
+    deep = [code for code in codes if code.count(".") > 1]
+    return _most([_DIGIT_BETWEEN_DOTS.search(code) is not None for code in deep], CHANCE_SHARE)
 
 
 def _zeros_count_on(links: Parents, known: Collection[str]) -> bool:

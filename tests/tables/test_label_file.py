@@ -229,3 +229,23 @@ def test_it_says_how_the_book_was_read(read, capsys):
     assert "Taking line(s) 11 of" in said
     assert "not read: 'Seq. No.'" in said
     assert "'2' is the heading of '21'" in said
+
+
+@pytest.mark.parametrize(
+    "codes",
+    [
+        "1 1.1 1.1.1 1.1.1.1 1.1.1.2 1.1.1.8 1.1.1.10 1.1.1.11 1.1.1.12",
+        "1 1.1 1.1.1 1.1.1.1 1.1.1.10 1.1.1.11 1.1.1.2 10 10.1",
+        "01 01.1 01.1.1 01.1.2 01.1.10 01.2 01.2.1",
+        "3 3.4 3.4.11 3.4.11.1 3.4.21 3.4.21.1 3.4.21.4 3.4.21.10 3.4.21.12 3.4.21.41",
+        "1 1.1 1.2 1.8 1.10 1.11 1.12 2 2.1",
+    ],
+)
+def test_numbers_after_a_dot_are_siblings_despite_gaps(read, codes):
+    parents = {code: code.rpartition(".")[0] for code in codes.split() if "." in code}
+    assert read(listing(codes.split())).parents == parents
+
+
+def test_a_digit_after_a_second_dot_can_add_a_level(read):
+    path = ["01", "01.1", "01.11", "01.11.1", "01.11.11"]
+    assert read(listing(path)).parents == {child: parent for parent, child in itertools.pairwise(path)}
