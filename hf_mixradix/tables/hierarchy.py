@@ -6,6 +6,7 @@ Codes are given in the book's order, and `Parents` maps each code that has a par
 import itertools
 import re
 import statistics
+import string
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -107,7 +108,7 @@ def stray_sections(codes: Collection[str], parents: Parents) -> set[str]:
 
 def _read_prefixes(plain: Sequence[str], codes: Sequence[str], outer: Parents) -> CodeHierarchy:
     """Judge the links between the `plain` codes. Among all the `codes`, sections and ranges gave the `outer` ones."""
-    links = _prefix_parents(plain, within_numbers=True)
+    links = _within_sections(_prefix_parents(plain, within_numbers=True), codes)
     marked = _prefix_parents(plain, within_numbers=False)
     if _dots_mark_levels(plain):
         # Only a code that has no dot, and no dotted child, can still be a prefix, as 1 is in 1, 11, 11.1 and 11.1.1.
@@ -179,6 +180,24 @@ def _sections(codes: Sequence[str]) -> Parents:
         elif code not in lettered:
             parents[code] = section
     return parents
+
+
+def _within_sections(links: Parents, codes: Sequence[str]) -> Parents:
+    """Drop links such as that from 10 in section C to 1 in section A, which was 01 before it lost its zero."""
+    sections = _sections(codes)
+    first_codes = [code for above, code in itertools.pairwise(codes) if sections.get(code) == above]
+    top_width = max(map(_leading_digits, first_codes), default=0)
+
+    kept = {}
+    for code, parent in links.items():
+        cuts_top_number = len(parent) < _leading_digits(code) <= top_width
+        if not cuts_top_number or sections.get(code) == sections.get(parent):
+            kept[code] = parent
+    return kept
+
+
+def _leading_digits(code: str) -> int:
+    return len(code) - len(code.lstrip(string.digits))
 
 
 def _ranges(codes: Sequence[str]) -> dict[str, tuple[str, str]]:

@@ -249,3 +249,10 @@ def test_numbers_after_a_dot_are_siblings_despite_gaps(read, codes):
 def test_a_digit_after_a_second_dot_can_add_a_level(read):
     path = ["01", "01.1", "01.11", "01.11.1", "01.11.11"]
     assert read(listing(path)).parents == {child: parent for parent, child in itertools.pairwise(path)}
+
+
+def test_a_code_that_lost_its_zero_is_no_heading_in_another_section(read):
+    book = read(listing(["A", 1, 1.1, 1.11, "B", 5, "C", 10, 10.1, 11]))
+    assert book.parents == {"1": "A", "1.1": "1", "1.11": "1.1", "5": "B", "10": "C", "10.1": "10", "11": "C"}
+    by_level = read(listing(["A", "01", "C", "10", "011", "101"]))
+    assert by_level.parents == {"01": "A", "10": "C", "011": "01", "101": "10"}
