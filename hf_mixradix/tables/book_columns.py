@@ -20,6 +20,7 @@ TEXT_NAMES = (
     "|".join(["definition", *USUAL_NAMES["text"]]),
 )
 PARENT_NAMES = r"parents?|broader"
+CROSS_REFERENCE_NAMES = r"see|related|similar|cross|xrefs?|replace[sd]|superseded|successor|exclu\w+|synonyms?"
 LEVEL_NAMES = r"level|depth"
 MAX_NAME_WORDS = 6
 LIST_SHARE = 0.9
@@ -229,7 +230,7 @@ def _parent_candidates(cells: Cells, named: list[str], others: list[str], codes:
 
     candidates = []
     for name in others:
-        if cells[name] == codes:
+        if cells[name] == codes or re.search(rf"\b({CROSS_REFERENCE_NAMES})\b", _words(name)):
             continue
         parents = {code: cell for code, cell in zip(codes, cells[name], strict=True) if cell and cell not in NO_PARENT}
         if len(parents) >= len(codes) / 2 and known.issuperset(parents.values()) and not find_cycle(parents):

@@ -23,6 +23,7 @@ MAX_DISTANCE = 4
 
 PATH_SEPARATOR = " > "
 _WORDS = re.compile(r"[a-z]{2}|\s\D|^\D*\s")
+_STEP_IN_WORDS = re.compile(PATH_SEPARATOR + r"(?![-$€£]?\d)")
 _RANGE = re.compile(r"([A-Z]?\d\w*) ?[-\u2013] ?([A-Z]?\d\w*)")
 _SECTION = re.compile(r"[A-Z]|[IVX]+")
 _LAST_NUMBER = re.compile(r"(.*?)(\d{1,18})(\.0)?")
@@ -55,6 +56,13 @@ def parents_from_paths(paths: Mapping[str, str]) -> Parents:
             parents[code] = codes_by_path.get(path, path)
             code = parents[code]
     return parents
+
+
+def parents_from_titles(titles: Mapping[str, str]) -> Parents:
+    """Read titles as paths, unless their signs mostly compare with numbers, as in `BMI > 30`."""
+    with_signs = [title for title in titles.values() if PATH_SEPARATOR in title]
+    are_comparisons = _most([_STEP_IN_WORDS.search(title) is None for title in with_signs])
+    return {} if are_comparisons else parents_from_paths(titles)
 
 
 def parents_from_levels(levels: Mapping[str, str]) -> Parents:

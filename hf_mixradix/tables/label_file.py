@@ -24,7 +24,14 @@ from .columns import SHOWN_COLUMNS
 from .formats.detect import open_source
 from .formats.header import NO_HEADER_ADVICE
 from .formats.source import Reading
-from .hierarchy import Parents, parents_from_codes, parents_from_levels, parents_from_paths, stray_sections
+from .hierarchy import (
+    Parents,
+    parents_from_codes,
+    parents_from_levels,
+    parents_from_paths,
+    parents_from_titles,
+    stray_sections,
+)
 from .reading import checked_rows, name_of
 
 SHOWN_LABELS = 5
@@ -240,7 +247,7 @@ def _find_parents(
     way_out = "If every code is a label, pass --label-file-hierarchy none."
     if hierarchy is None:
         texts = {code: entry.text for code, entry in entries.items()}
-        from_paths = parents_from_paths({code: code for code in entries}) or parents_from_paths(texts)
+        from_paths = parents_from_paths({code: code for code in entries}) or parents_from_titles(texts)
         if from_paths:
             return from_paths, f" That is read from the paths. {way_out}"
 

@@ -256,3 +256,10 @@ def test_a_code_that_lost_its_zero_is_no_heading_in_another_section(read):
     assert book.parents == {"1": "A", "1.1": "1", "1.11": "1.1", "5": "B", "10": "C", "10.1": "10", "11": "C"}
     by_level = read(listing(["A", "01", "C", "10", "011", "101"]))
     assert by_level.parents == {"01": "A", "10": "C", "011": "01", "101": "10"}
+
+
+def test_cross_references_and_comparisons_are_no_hierarchy(read):
+    references = "code,title,see also\n1111,Legislators,1112\n1112,Officials,\n1113,Chiefs,1112\n"
+    assert read(references).leaves == {"1111", "1112", "1113"}
+    assert read(references, parent_column="see also").parents == {"1111": "1112", "1113": "1112"}
+    assert read("code,title\nE66.1,Obesity BMI > 30\nP07,Weight > 2500 g\nP08,Weight\n").parents == {}
