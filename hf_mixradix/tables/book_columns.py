@@ -158,6 +158,10 @@ def id_columns(cells: Cells) -> list[str]:
     return [name for name in cells if _is_named(name, ID_NAMES)]
 
 
+def is_named_for_codes(name: str) -> bool:
+    return _is_named(name, CODE_NAMES[0])
+
+
 def _words(name: str) -> str:
     """Return a column's name as lower-case words, whether it is written `parentCode`, `PARENT_CODE` or `Code (en)`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z\d])|\W", " ", name)

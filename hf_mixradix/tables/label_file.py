@@ -18,6 +18,7 @@ from .book_columns import (
     ChosenColumns,
     choose_columns,
     id_columns,
+    is_named_for_codes,
 )
 from .book_table import BookTable
 from .columns import SHOWN_COLUMNS
@@ -187,17 +188,33 @@ def _parent_cells(cells: Cells, chosen: ChosenColumns, codes: list[str]) -> list
         return _parents_from_text_columns([cells[column] for column in chosen.text], codes)
     known = set(codes)
     parents = ["" if cell in NO_PARENT and cell not in known else cell for cell in cells[chosen.parent[0]]]
-    named = set(parents) - {""}
-    if named - known == {"0"} and len(named) > 1:  # A database's way to say "none".
-        parents = ["" if parent == "0" else parent for parent in parents]
-        named.remove("0")
-    if not known.issuperset(named):
-        for column in [*id_columns(cells), *chosen.text]:
-            codes_by_cell = dict(zip(cells[column], codes, strict=True))
-            if column not in chosen.parent and len(codes_by_cell) == len(codes) and named <= codes_by_cell.keys():
-                parents = [codes_by_cell[parent] if parent else "" for parent in parents]
-                break
+
+    column = chosen.parent[0]
+    ids = [cells[name] for name in id_columns(cells) if name != column]
+    texts = [cells[name] for name in chosen.text]
+    # Ids and codes can overlap. Where top rows have no parent, a row that names its own code must mean an id.
+    names_itself = "" in parents and any(code and parent == code for parent, code in zip(parents, codes, strict=True))
+    are_ids_likelier = column in id_columns(cells) or (names_itself and not is_named_for_codes(column))
+    key_columns = [*ids, codes] if are_ids_likelier else [codes, *ids]
+    for keys in [*key_columns, *texts]:
+        found = _look_up_parents(parents, keys, codes)
+        if found is not None:
+            parents = found
+            break
     return ["" if parent == code else parent for parent, code in zip(parents, codes, strict=True)]
+
+
+def _look_up_parents(parents: list[str], keys: list[str], codes: list[str]) -> list[str] | None:
+    """Return the parents as codes, or None unless the column of `keys` has each of them."""
+    codes_by_key = dict(zip(keys, codes, strict=True))
+    if keys is not codes and len(codes_by_key) < len(codes):
+        return None
+    codes_by_key[""] = ""
+    if set(parents) - {"", "0"}:
+        codes_by_key.setdefault("0", "")  # A database's way to say "none".
+    if not codes_by_key.keys() >= set(parents):
+        return None
+    return [codes_by_key[parent] for parent in parents]
 
 
 def _parents_from_text_columns(columns: list[list[str]], codes: list[str]) -> list[str]:

@@ -263,3 +263,15 @@ def test_cross_references_and_comparisons_are_no_hierarchy(read):
     assert read(references).leaves == {"1111", "1112", "1113"}
     assert read(references, parent_column="see also").parents == {"1111": "1112", "1113": "1112"}
     assert read("code,title\nE66.1,Obesity BMI > 30\nP07,Weight > 2500 g\nP08,Weight\n").parents == {}
+
+
+@pytest.mark.parametrize("column", ["parent_id", "parent"])
+def test_parents_are_ids_even_if_codes_look_alike(read, column):
+    rows = "1,10,Food,\n2,20,Drink,\n3,1,Bread,1\n4,2,Beer,2\n5,3,Wine,2\n"
+    assert read(f"id,code,title,{column}\n" + rows).parents == {"1": "10", "2": "20", "3": "20"}
+
+
+def test_the_name_of_a_parent_column_tells_ids_from_codes(read):
+    rows = "1,2,Food,0\n2,1,Drink,0\n3,7,Tea,2\n"
+    assert read("id,code,title,parent_id\n" + rows).parents == {"7": "1"}
+    assert read("id,code,title,parent_code\n" + rows).parents == {"7": "2"}
