@@ -110,7 +110,7 @@ def read_label_file(
         raise ValueError(f"--label-file {name} has no codes")
 
     by_code = _by_code(entries)
-    parents, origin = _find_parents(by_code, options.hierarchy, labels, name)
+    parents, origin = _find_parents(entries, options.hierarchy, labels, name)
     is_inferred = not any(entry.ancestors for entry in entries)
     stray = stray_sections(by_code, parents) - set(labels) if is_inferred else set()
     if stray:
@@ -250,17 +250,26 @@ def _by_code(entries: list[_Entry]) -> dict[str, _Entry]:
 
 
 def _find_parents(
-    entries: dict[str, _Entry], hierarchy: str | None, labels: Collection[str], name: str
+    entries: list[_Entry], hierarchy: str | None, labels: Collection[str], name: str
 ) -> tuple[Parents, str]:
     """Return each code's parent, and a sentence on how that was inferred, which may be empty."""
     if hierarchy == "none":
         return {}, ""
     stated: Parents = {}
-    for code, entry in entries.items():
-        stated |= {child: parent for parent, child in itertools.pairwise([*entry.ancestors, code])}
-    if stated:
+    for entry in entries:
+        stated |= {child: parent for parent, child in itertools.pairwise([*entry.ancestors, entry.code])}
+    files_with_parents = {entry.place for entry in entries if entry.ancestors}
+    others = [entry for entry in entries if entry.place not in files_with_parents]
+    if not others:
         return stated, ""
+    inferred, origin = _infer_parents(_by_code(others), hierarchy, labels, name, is_whole_book=not stated)
+    return inferred | stated, origin
 
+
+def _infer_parents(
+    entries: dict[str, _Entry], hierarchy: str | None, labels: Collection[str], name: str, is_whole_book: bool
+) -> tuple[Parents, str]:
+    """Like `_find_parents`, for the files that state no parents."""
     way_out = "If every code is a label, pass --label-file-hierarchy none."
     if hierarchy is None:
         texts = {code: entry.text for code, entry in entries.items()}
@@ -274,7 +283,7 @@ def _find_parents(
         certain |= doubtful | unlikely
     elif from_levels:
         return from_levels, f" That is read from the levels. {way_out}"
-    elif doubtful and not _are_mostly_labels(set(doubtful.values()), labels):
+    elif is_whole_book and doubtful and not _are_mostly_labels(set(doubtful.values()), labels):
         code, parent = next(iter(doubtful.items()))
         raise ValueError(
             f"{name} has no parent column, and {parent!r} could be a heading above {code!r}, or a label beside it. "
@@ -286,7 +295,9 @@ def _find_parents(
         return certain, f" That is read from the codes, as {parent!r} is the heading of {code!r}. {way_out}"
     if doubtful or unlikely:
         code, parent = next(iter((doubtful | unlikely).items()))
-        return {}, f" If {parent!r} is the heading of {code!r}, pass --label-file-hierarchy codes."
+        # The flag would set aside the parent columns of the other files.
+        remedy = "pass --label-file-hierarchy codes" if is_whole_book else f"give {entries[code].place} a parent column"
+        return {}, f" If {parent!r} is the heading of {code!r}, {remedy}."
     return {}, ""
 
 

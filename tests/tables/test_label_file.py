@@ -275,3 +275,14 @@ def test_the_name_of_a_parent_column_tells_ids_from_codes(read):
     rows = "1,2,Food,0\n2,1,Drink,0\n3,7,Tea,2\n"
     assert read("id,code,title,parent_id\n" + rows).parents == {"7": "1"}
     assert read("id,code,title,parent_code\n" + rows).parents == {"7": "2"}
+
+
+def test_a_parent_column_in_one_file_leaves_the_hierarchy_of_another(tmp_path, capsys):
+    paths = [tmp_path / "stated.csv", tmp_path / "coded.csv"]
+    paths[0].write_text("code,title,parent\nX,Food,\nbr,Bread,X\n")
+    paths[1].write_text(listing([2, 21, 211, 212]))
+    assert read_label_file(paths).parents == {"br": "X", "21": "2", "211": "21", "212": "21"}
+    paths[1].write_text(listing([200, 201, 202, 400, 401]))
+    with command_line_messages():
+        assert read_label_file(paths).parents == {"br": "X"}
+    assert "coded.csv a parent column" in capsys.readouterr().err
