@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from ..messages import say
 from .book_columns import ChosenColumns, split_entries
@@ -12,6 +12,10 @@ from .reading import as_text, distinct_names, plain_label
 
 _NOTE = re.compile(r"^#|\S:(\s|$)|\S\s+\S+\s+\S")
 """A comment, a caption such as `Source: ILO`, or three words."""
+_CAPTION = re.compile(r"\D.*:")
+"""The first cell of a footnote that has its text in the next, such as `Source:`."""
+_FOOTNOTE_MARK = re.compile(r"[*†‡§¹²³]+|\(?\w\)|\[\w\]|(source|note|footnote)s?( \d)?", re.IGNORECASE)
+"""Likewise, but it could be a code, unless an empty row sets it apart."""
 
 _Rows = Mapping[int, Mapping[str, object]]
 """By each row's number, its cells by column name."""
@@ -82,10 +86,31 @@ def _without_notes(rows: _Rows, name: str, unit: str) -> _Rows:
     has_one_column = all(not any(map(_plain, list(row.values())[1:])) for row in rows.values())
     if has_one_column:
         return rows
-    notes = sorted([*itertools.takewhile(is_note, rows), *itertools.takewhile(is_note, reversed(list(rows)))])
+    notes = sorted([*itertools.takewhile(is_note, rows), *_notes_below(rows, is_note)])
     if notes:
         say(f"Taking {unit}(s) {', '.join(map(str, notes))} of {name} for notes.")
     return {number: row for number, row in rows.items() if number not in notes}
+
+
+def _notes_below(rows: _Rows, is_note: Callable[[int], bool]) -> list[int]:
+    """Return the numbers of the last rows that are notes, or footnotes with their text in a second cell."""
+    first_cells = {number: _plain(next(iter(row.values()))) for number, row in rows.items()}
+    top = first_cells[min(rows)]
+    codes_look_like_marks = not is_note(min(rows)) and any(mark.fullmatch(top) for mark in (_CAPTION, _FOOTNOTE_MARK))
+    if codes_look_like_marks:
+        return list(itertools.takewhile(is_note, reversed(first_cells)))
+
+    candidates = []
+    notes = []
+    for number, first in reversed(first_cells.items()):
+        is_sure = is_note(number) or _CAPTION.fullmatch(first) is not None
+        if not is_sure and not _FOOTNOTE_MARK.fullmatch(first):
+            break
+        candidates.append(number)
+        follows_empty_row = number - 1 not in rows
+        if is_sure or follows_empty_row:
+            notes = candidates.copy()
+    return notes
 
 
 def _split_lines(lines: dict[int, object], is_numbered: bool) -> _Rows:

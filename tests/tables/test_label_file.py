@@ -286,3 +286,17 @@ def test_a_parent_column_in_one_file_leaves_the_hierarchy_of_another(tmp_path, c
     with command_line_messages():
         assert read_label_file(paths).parents == {"br": "X"}
     assert "coded.csv a parent column" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("below", "labels"),
+    [
+        ([[], ["Source:", "ILO 2012"], ["*", "Revised in 2020"]], set()),
+        ([[], ["(1)", "Revised"], ["*", "New"], ["See the manual"]], set()),
+        ([[], ["OTHER", "Anything else"]], {"OTHER"}),
+        ([["*", "Anything else"]], {"*"}),
+    ],
+)
+def test_footnotes_in_two_cells_are_no_labels(tmp_path, below, labels):
+    rows = [["Code", "Title"], ["1111", "Legislators"], ["2111", "Physicists"], *below]
+    assert read_label_file([workbook(tmp_path / "a.xlsx", all=rows)]).leaves == {"1111", "2111"} | labels
