@@ -111,9 +111,18 @@ class BookColumns(Columns):
         return not is_delimited and self.count_roles(re.split("[,;|]", entries[0]), guess=False) == 0
 
 
+def starts_with_code(line: str) -> bool:
+    return _CODE_THEN_SPACE.match(line) is not None
+
+
+def are_dashed(lines: list[str]) -> bool:
+    """Whether lines are like `1 - Food`, in which the code may be any word."""
+    return _share(lines, _CODE_THEN_DASH) >= LIST_SHARE
+
+
 def split_entries(lines: list[str]) -> list[list[str]]:
     """Split lines such as `1 - Food` or `A000  Cholera` into their codes and their text. Others have only a text."""
-    if _share(lines, _CODE_THEN_DASH) >= LIST_SHARE:
+    if are_dashed(lines):
         matches = map(_CODE_THEN_DASH.match, lines)
         return [list(match.groups()) if match else [line] for line, match in zip(lines, matches, strict=True)]
 

@@ -3,10 +3,10 @@
 import bisect
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from ..messages import say
-from .book_columns import ChosenColumns, split_entries
+from .book_columns import ChosenColumns, are_dashed, split_entries, starts_with_code
 from .formats.source import Fault, Record, Source
 from .reading import as_text, distinct_names, plain_label
 
@@ -24,7 +24,7 @@ _Rows = Mapping[int, Mapping[str, object]]
 class BookTable:
     """All the cells of a code book's file, without the notes above and below its rows."""
 
-    def __init__(self, source: Source, name: str, is_numbered: bool) -> None:
+    def __init__(self, source: Source, name: str, is_numbered: bool, labels: Collection[str]) -> None:
         records = [record for record in source.records if record[1] is not None]
         self.faults = [record for record in records if isinstance(record[1], Fault)]
         records = [record for record in records if not isinstance(record[1], Fault)]
@@ -37,7 +37,7 @@ class BookTable:
             rows = _without_notes(rows, name, source.unit)
         else:
             lines = {number: cells[0] for number, cells, _ in records if isinstance(cells, list)}
-            rows = _without_notes(_split_lines(lines, is_numbered), name, source.unit)
+            rows = _without_notes(_split_lines(lines, is_numbered, labels, name), name, source.unit)
 
         self.numbers = list(rows)
         self._rows = list(rows.values())
@@ -113,7 +113,7 @@ def _notes_below(rows: _Rows, is_note: Callable[[int], bool]) -> list[int]:
     return notes
 
 
-def _split_lines(lines: dict[int, object], is_numbered: bool) -> _Rows:
+def _split_lines(lines: dict[int, object], is_numbered: bool, labels: Collection[str], name: str) -> _Rows:
     """Return the cells of a list of entries. If their numbers are their codes, every line counts and is kept whole."""
     texts = {number: _plain(line) for number, line in lines.items()}
     if is_numbered:
@@ -124,6 +124,57 @@ def _split_lines(lines: dict[int, object], is_numbered: bool) -> _Rows:
     comments = set(itertools.takewhile(lambda number: texts[number].startswith("# "), texts))
     texts = {number: text for number, text in texts.items() if number not in comments}
 
-    entries = [[text] for text in texts.values()] if is_numbered else split_entries(list(texts.values()))
-    rows = [dict(zip(_column_numbers(len(entry)), entry, strict=True)) for entry in entries]
-    return dict(zip(texts, rows, strict=True))
+    entries = {number: [text] for number, text in texts.items()}
+    if not is_numbered:
+        indented = {number for number, line in lines.items() if str(line)[:1].isspace()}
+        entries = _split_off_codes(texts, indented, labels, name)
+    return {number: dict(zip(_column_numbers(len(entry)), entry, strict=True)) for number, entry in entries.items()}
+
+
+def _split_off_codes(
+    texts: dict[int, str], indented: Collection[int], labels: Collection[str], name: str
+) -> dict[int, list[str]]:
+    """Return each entry's code and title by its line's number. A name or a note stays whole."""
+
+    def split(lines: dict[int, str]) -> dict[int, list[str]]:
+        return dict(zip(lines, split_entries(list(lines.values())), strict=True))
+
+    joined = _join_wrapped_titles(texts, indented)
+    coded = {number: text for number, text in joined.items() if starts_with_code(text)}
+    are_names = len(coded) <= len(joined) / 2 or any(text in labels for text in coded.values())
+    if are_names:
+        return split(texts)
+    if are_dashed(list(joined.values())):
+        return split(joined)
+    _check_no_line_lacks_a_code(joined, coded, name)
+    return {number: [text] for number, text in joined.items()} | split(coded)
+
+
+def _join_wrapped_titles(texts: dict[int, str], indented: Collection[int]) -> dict[int, str]:
+    """Return the lines without comments, and with each indented one that has no code joined to the entry above."""
+    joined: dict[int, str] = {}
+    entry = None
+    for number, text in texts.items():
+        if starts_with_code(text):
+            entry = number
+            joined[number] = text
+        elif text.startswith("#"):
+            entry = None
+        elif entry is not None and number in indented and number - 1 in texts:
+            joined[entry] += f" {text}"
+        else:
+            entry = None
+            joined[number] = text
+    return joined
+
+
+def _check_no_line_lacks_a_code(texts: dict[int, str], coded: Collection[int], name: str) -> None:
+    """Raise if a line among the entries has no code. Those above and below them may be notes."""
+    inside = range(min(coded), max(coded))
+    for number, text in texts.items():
+        if number in inside and number not in coded:
+            raise ValueError(
+                f"{name}: most lines start with a code, but line {number}, {text!r}, does not. Indent it if it "
+                "continues a title, or start it with # if it is a comment. If each whole line is a label, pass "
+                "--label-file-delimiter tab --label-file-header-row 0"
+            )

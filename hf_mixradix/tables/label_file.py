@@ -137,7 +137,7 @@ def _read_entries(
     columns = BookColumns({"text": options.text_column, "label": options.code_column}, others=True, labels=labels)
     with _naming_label_file_flags():
         with open_source(path, columns, reading, name) as source:
-            table = BookTable(source, name, is_numbered=options.number_from is not None)
+            table = BookTable(source, name, is_numbered=options.number_from is not None, labels=labels)
         if not table.numbers and not table.faults:
             return []
         chosen = choose_columns(table.cells, options, labels, name) if table.numbers else ChosenColumns([], [], [], [])

@@ -300,3 +300,24 @@ def test_a_parent_column_in_one_file_leaves_the_hierarchy_of_another(tmp_path, c
 def test_footnotes_in_two_cells_are_no_labels(tmp_path, below, labels):
     rows = [["Code", "Title"], ["1111", "Legislators"], ["2111", "Physicists"], *below]
     assert read_label_file([workbook(tmp_path / "a.xlsx", all=rows)]).leaves == {"1111", "2111"} | labels
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "ISIC Rev.4 structure\n\n0111 Cereals and oil seeds\n0112 Rice\n0211 Forest\n",
+        "0111 Cereals\n     and oil seeds\n0112 Rice\n0211 Forest\n",
+        "# codes\n0111 Cereals and oil seeds\n0112 Rice\n# section two\n0211 Forest\n",
+        "Our own codes\n0111 - Cereals\n  and oil\n  seeds\n0112 - Rice\n0211 - Forest\nSource: ILO\n",
+    ],
+)
+def test_a_short_list_with_a_title_a_wrapped_line_or_a_comment(read, content):
+    assert read(content, "a.txt").texts == {"0111": "Cereals and oil seeds", "0112": "Rice", "0211": "Forest"}
+
+
+def test_lines_that_may_be_names_or_codes_are_settled_by_flags_or_by_the_labels_in_use(read, tmp_path):
+    names = ["7 up", "green tea", "3 bean salad"]
+    with pytest.raises(ValueError, match="line 2, 'green tea'.*--label-file-delimiter tab --label-file-header-row 0"):
+        read("\n".join(names), "a.txt")
+    assert read_label_file([tmp_path / "a.txt"], Reading(delimiter="\t", header_row=0)).leaves == set(names)
+    assert read("\n".join(names), "a.txt", labels={"7 up"}).leaves == set(names)
