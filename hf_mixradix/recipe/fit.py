@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..tables.label_file import LabelFile, check_parents_kept_their_zeros
 from ..tasks.base import MixedRadixModel
 from .checkpoints import Checkpoints
 from .data import TrainingData, training_data
@@ -84,6 +85,10 @@ def _training_data(
         label_texts=None if label_texts is None else read_label_texts(label_texts, train),
         label_parents=None if label_parents is None else read_label_parents(label_parents),
     )
+    if data.label_parents:
+        check_parents_kept_their_zeros(LabelFile("label_texts", dict(data.label_texts or {}), dict(data.label_parents)))
+        if data.label_parents.keys().isdisjoint(data.label_names):
+            raise ValueError(f"label_parents has none of the labels, such as {data.label_names[0]!r}; spell them alike")
     if given.has_integer_labels and all(name.removeprefix("-").isdecimal() for name in data.label_names):
         # In numeric order, the labels 0 to n - 1 are their own ids, so it does not matter which a number is taken for.
         return replace(data, label_names=sorted(data.label_names, key=int))

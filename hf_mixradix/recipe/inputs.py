@@ -10,6 +10,9 @@ import numpy as np
 from ..tables.examples import Examples, Label
 from ..tables.reading import Row, replace_lone_surrogates
 
+PADDING = -100
+"""What pads a list of label ids for a model. It would become a label here."""
+
 
 @dataclass(frozen=True)
 class GivenExamples:
@@ -160,6 +163,8 @@ def _label_list(value: object, argument: str, index: int) -> list[object]:
 
 
 def _distinct_names(values: list[object], argument: str, index: int) -> list[str]:
+    if any(isinstance(value, numbers.Real) and value == PADDING for value in values):
+        raise ValueError(f"{argument}[{index}] has {PADDING}; give each example its labels' names, with no padding")
     names = (label_name(value, f"{argument}[{index}]", position) for position, value in enumerate(values))
     return list(dict.fromkeys(names))
 
@@ -168,7 +173,8 @@ def _check_not_multi_hot(lists: list[list[object]], argument: str) -> None:
     width = len(lists[0])
     if width < 2 or any(len(values) != width for values in lists):
         return
-    if all(isinstance(value, numbers.Real) and value in (0, 1) for values in lists for value in values):
+    cells = (value for values in lists for value in values)
+    if all(isinstance(value, numbers.Real | str) and value in (0, 1, "0", "1") for value in cells):
         raise ValueError(f"{argument} has a 0 or 1 for every label; give each example the list of its labels' names")
 
 

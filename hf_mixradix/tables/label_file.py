@@ -120,7 +120,7 @@ def read_label_file(
         )
     label_file = LabelFile(name, {code: entry.text for code, entry in by_code.items() if code not in stray}, parents)
     _check_no_cycle(label_file)
-    _check_parents_kept_their_zeros(label_file)
+    check_parents_kept_their_zeros(label_file)
 
     if parents:
         num_groups = len(label_file.texts) - len(label_file.leaves)
@@ -311,7 +311,7 @@ def _check_no_cycle(label_file: LabelFile) -> None:
         raise ValueError(f"{label_file.name} has a circle of parents, {cycle}; leave the top code's parent empty")
 
 
-def _check_parents_kept_their_zeros(label_file: LabelFile) -> None:
+def check_parents_kept_their_zeros(label_file: LabelFile) -> None:
     """Raise if a program took the parent column for numbers, and wrote 01 as 1, or as 1.0 if some cells are empty."""
     parents = set(label_file.parents.values())
     all_integers = all(re.fullmatch(r"[1-9]\d*", parent) for parent in parents)
