@@ -24,7 +24,7 @@ from .first_model import first_model
 from .held_out import HeldOut
 from .hyperparameters import hyperparameters, is_fine_tuning
 from .options import FitOptions
-from .splitting import Ids, Mask, distinct_share, folds, text_hashes
+from .splitting import Ids, Mask, distinct_share, folds, originals, text_hashes
 from .stages import (
     MAX_HYBRID_EXAMPLES,
     Candidates,
@@ -81,7 +81,9 @@ def train_cross_fitted(
 ) -> MixedRadixModel:
     """Return a finished model. `model` is trained first, and only that run writes checkpoints."""
     fine_tunes = is_fine_tuning(model, options)
-    masks = folds(len(data.train), options.seed, single=fine_tunes)
+    hashes = text_hashes(data.train)
+    sources = originals(data.train, hashes)  # An example is held out together with its copies.
+    masks = [mask[sources] for mask in folds(int(sources.max()) + 1, options.seed, single=fine_tunes)]
     first_fold = replace(data, train=data.train.filter(~masks[0]), held_out=data.train.filter(masks[0]))
     if fine_tunes and len(data.train) > MAX_HYBRID_EXAMPLES:  # Their features would not fit, and a fold is little lost.
         return train_and_validate(model, options, first_fold, checkpoint_folder, resume)
@@ -111,7 +113,6 @@ def train_cross_fitted(
 
     if fine_tunes or is_hybrid:
         model = refitter.trained(everything, is_hybrid, "Learning every row")
-    hashes = text_hashes(data.train)
     evidence = Evidence(scored, independence=distinct_share(hashes[np.logical_or.reduce(masks)]))
     finish(model, None, train=refitter.training_set(model, everything), like=example, evidence=evidence)
     _record_novelty(model, data, masks, hashes, evidence.rankings())
