@@ -12,10 +12,16 @@ from ..codes.taxonomy import ancestors
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.promises import PRECISIONS, Calibration
 from ..heads.tree.rescaling import Sample, rescale
+from ..messages import worded
 from ..models.network import MixedRadixNetwork
 from .decisions import ancestor_scores
+from .encoded import EncodedExamples
 from .metrics import Rankings, decision_top_k, rank_labels
 from .thresholds import Outcomes, precision_level
+
+# Chosen by hand.
+MAX_INFLATION = 0.01
+"""Held-out examples may be used again if corrections have raised the accuracy on them by no more than this."""
 
 
 class Fold(NamedTuple):
@@ -59,6 +65,33 @@ def check_can_calibrate(model: MixedRadixNetwork, confidence: float) -> None:
         raise ValueError("calibrate is for models that label a whole input, but this one labels each position")
     if not isinstance(confidence, float) or not 0.5 <= confidence < 1:
         raise ValueError(f"confidence is {confidence!r}, but must be at least 0.5 and less than 1")
+
+
+def _accuracy(model: MixedRadixNetwork, examples: EncodedExamples) -> float:
+    return rank_labels(model.head, examples.features(model), examples.required_labels("held_out")).accuracy
+
+
+def mark_if_learnt(model: MixedRadixNetwork, held_out: EncodedExamples) -> None:
+    """Note in the calibration if an update has raised the accuracy on its examples above the one in the metrics."""
+    metrics = model.fitted.metrics
+    fair_accuracy = metrics["precision_at_1" if model.head.plan.multi_label else "accuracy"]
+    accuracy = _accuracy(model, held_out)
+    if model.calibration is not None and accuracy > fair_accuracy + MAX_INFLATION:
+        calibration = replace(model.calibration, inflated_accuracy=accuracy)
+        model.record_fitted(replace(model.fitted, calibration=calibration))
+
+
+def check_not_learnt(model: MixedRadixNetwork, held_out: EncodedExamples) -> None:
+    """Refuse the examples that `mark_if_learnt` noted. Call it before the model is changed."""
+    calibration = model.calibration
+    if calibration is None or calibration.inflated_accuracy is None or len(held_out) != calibration.rows:
+        return
+    if abs(_accuracy(model, held_out) - calibration.inflated_accuracy) * len(held_out) < 1.5:
+        name = worded("held_out", "--validation-file")
+        raise ValueError(
+            f"the last update learnt some rows of {name} as corrections, so it can promise nothing on them again; "
+            "give a new sample"
+        )
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from ..heads.labels import IGNORED
 from ..heads.promises import Calibration
 from ..kernels.types import CENTROIDS, SUBSPACE_WIDTH
 from ..models.network import MixedRadixNetwork
-from .calibration import can_calibrate
+from .calibration import can_calibrate, check_not_learnt
 from .collator import LabelCollator
 from .encoded import EncodedExamples
 from .finishing import CALIBRATION_EXAMPLES, CONFIDENCE, finish
@@ -148,7 +148,10 @@ def compress(
     label_bits = DEFAULT_BITS if bits is None else checked_bits(bits)
     calibration = model.calibration
     encoded = _encoded(model, held_out, data_collator, batch_size)
-    judge = None if encoded is None else _Judge(model, encoded)
+    judge = None
+    if encoded is not None:
+        check_not_learnt(model, encoded)
+        judge = _Judge(model, encoded)
 
     label_sizes, ngram_sizes = _sizes_to_try(model, judge if bits is None else None, label_bits)
     labels, ngrams = _first_trials(model, label_sizes, ngram_sizes)

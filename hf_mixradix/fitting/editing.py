@@ -16,6 +16,7 @@ from ..models.code_book import LabelEntries
 from ..models.names import LabelNames, LabelToId
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
+from .calibration import check_not_learnt, mark_if_learnt
 from .collator import LabelCollator, check_not_removed
 from .corrections import check_readable, split_off_repeats, teach
 from .dataset_encoder import MAX_SAMPLE_VALUES
@@ -86,6 +87,7 @@ def update(
         unlearnt = learnt = None
         if held_out is not None:
             encoded = encode_held_out(model, held_out, _named(model, data_collator), batch_size)
+            check_not_learnt(model, encoded)
             unlearnt, learnt = split_off_repeats(model, encoded, examples)
         _grow_head(model, examples)
     if len(removed):
@@ -95,6 +97,8 @@ def update(
         model.head_is_stored = False
     if unlearnt is not None:
         finish(model, unlearnt, learnt=learnt)
+    if learnt is not None:
+        mark_if_learnt(model, encoded)
 
 
 @torch.no_grad()
@@ -111,6 +115,7 @@ def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
         return
     biases = dict(zip(map(str, ids.tolist()), tree.rows.bias[ids].tolist(), strict=True))
     model.config.removed_biases = (model.config.removed_biases or {}) | biases
+    tree.state.invalidate()  # What holds now is recorded again below, so no uncounted write may go unnoticed.
     fitted = model.fitted
     tree.set_live(tree.live.index_fill(0, ids, False))
     model.head_is_stored = False

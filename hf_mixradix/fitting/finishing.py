@@ -15,7 +15,7 @@ from ..heads.promises import Calibration
 from ..heads.settle import BeamReport, record_search
 from ..heads.state import IndexState
 from ..models.network import MixedRadixNetwork
-from .calibration import Evidence, Fold, check_can_calibrate, fit_calibration
+from .calibration import Evidence, Fold, check_can_calibrate, check_not_learnt, fit_calibration
 from .dataset_encoder import DatasetEncoder
 from .encoded import EncodedExamples
 from .hybrid import choose_mix
@@ -177,6 +177,7 @@ def calibrate(
     check_can_calibrate(model, confidence)
     encoded = encode_held_out(model, held_out, data_collator, batch_size)
     encoded.required_labels("held_out")
+    check_not_learnt(model, encoded)
     if others is not None and row_count(others) != 0:
         # If the held-out examples were sampled, these are sampled at the same rate.
         share = min(1.0, CALIBRATION_EXAMPLES / (row_count(held_out) or 1))

@@ -48,6 +48,8 @@ class Calibration:
     """The share of those examples that counted as independent draws, since the others repeat their texts."""
     label_exposure: dict[str, int] | None = None
     """By label id, about how many of those examples' decisions its removal could change. Format 2 lacks it."""
+    inflated_accuracy: float | None = None
+    """If the model has learnt enough of those examples to show: its accuracy on them, by which they are known again."""
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Calibration":

@@ -76,9 +76,13 @@ def test_copies_of_a_few_texts_promise_no_more_than_those_texts():
 def test_corrections_do_not_vouch_for_the_model_that_learns_them(model):
     texts, _ = clean(100, seed=2, topics=[0])
     corrections = rows(model, texts, ["topic 1"] * 100)
-    model.update(corrections, held_out=corrections + rows(model, *clean(100, seed=3, topics=range(2, 12))))
+    held_out = corrections + rows(model, *clean(100, seed=3, topics=range(2, 12)))
+    model.update(corrections, held_out=held_out)
     assert model.calibration.rows == 200
     assert model.fitted.metrics["accuracy"] == pytest.approx(0.5)
+    for again in (model.calibrate, model.compress, lambda rows: model.update(remove=["topic 2"], held_out=rows)):
+        with pytest.raises(ValueError, match="the last update learnt some rows of held_out"):
+            again(held_out)
     with pytest.raises(ValueError, match="all 100 rows of held_out repeat a correction"):
         model.update(corrections, held_out=corrections)
 
@@ -101,6 +105,14 @@ def test_retiring_a_label_keeps_the_precisions_that_still_hold(model, tmp_path):
     right = [decision == label for decision, label in zip(decisions, labels, strict=True) if decision]
     assert len(right) > 800
     assert sum(right) / len(right) > 0.8
+
+
+def test_retiring_does_not_renew_thresholds_that_an_uncounted_write_outdated(model):
+    weight = model.head.tree.rows.weight.detach().numpy()
+    assert model.calibration is not None
+    weight *= 3
+    model.remove_labels(["topic 0"])
+    assert model.calibration is None
 
 
 def test_an_update_that_ruins_the_model_is_refused(model):
