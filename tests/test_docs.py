@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from benchmarks.tables import HEADLINES, MARKED_TABLE, TABLES, with_current_tables
 from hf_mixradix.cli.main import main
+from hf_mixradix.recipe import splitting
 from tests.helpers import ROOT, save_backbone, text_of, tokenizer
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "model_cards/README.md"]
@@ -50,6 +51,7 @@ def run_command(line):
 @pytest.mark.parametrize("page", list(filter(runnable_snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(splitting, "ENOUGH_MEASURED", 500)  # Two folds, and not eight.
     write_what_snippets_read()
     namespace = {}
     for language, code in runnable_snippets(page):

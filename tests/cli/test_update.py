@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hf_mixradix import Predictor
+from hf_mixradix.recipe import splitting
 from tests import helpers
 from tests.cli.test_commands import command, write
 
@@ -73,7 +74,8 @@ def test_a_model_of_two_columns_needs_both(tmp_path):
     assert "trained on the columns 'text', 'trade'" in said
 
 
-def test_multi_label_corrections_give_their_whole_sets(tmp_path):
+def test_multi_label_corrections_give_their_whole_sets(tmp_path, monkeypatch):
+    monkeypatch.setattr(splitting, "ENOUGH_MEASURED", 1)  # One fold, and not eight.
     words = ["apple", "brick", "cloud", "drum", "eagle"]
     sets = [[words[n % 5], words[n // 5 % 5]] for n in range(200)]
     rows = write(
@@ -93,7 +95,7 @@ def test_multi_label_corrections_give_their_whole_sets(tmp_path):
         ("120", [], "code book lacks 1 label(s): '120'"),
         ("0120", ["--retire", "0120"], "give those rows a new code"),
         ("0120", ["--retire", "9"], "which the model lacks"),
-        ("0120", ["--validation-file", "a.csv"], "among the corrections"),
+        ("0120", ["--validation-file", "a.csv"], "repeat a correction"),
         ("0120", ["--validation-file", "b.csv"], "no row of --validation-file has one of the model's labels"),
     ],
 )

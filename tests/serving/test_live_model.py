@@ -66,7 +66,7 @@ def test_after_a_change_it_answers_as_the_model_and_refuses_to_decide(folder, ch
     assert predictor.predict("head chef", precision=0.9)["decision"] == "head chef"
     CHANGES[change](predictor.model, predictor.processor)
     assert_answers_as_the_model(predictor)
-    with pytest.raises(ValueError, match="calibrate"):
+    with pytest.raises(ValueError, match="cannot promise" if change == "removed labels" else "calibrate"):
         predictor.predict("head chef", precision=0.9)
 
 
