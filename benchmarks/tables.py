@@ -150,6 +150,12 @@ TABLES = {
         labels=["labels", "size"],
         figures=["file, MB", "resident, MB", "peak, MB", "top-1", "top-5", "ms for one input", "ms an input, in bulk"],
     ),
+    # docs/deployment.md
+    "serving": Table(
+        "serving",
+        labels=["workers", "texts a request", "clients"],
+        figures=["requests a second", "texts a second", "median ms", "99th percentile ms"],
+    ),
     # docs/deciding.md
     "decisions": Table(
         "decisions",
@@ -163,6 +169,18 @@ TABLES = {
             "random letters decided, %",
         ],
         transposed=True,
+    ),
+    "promises": Table(
+        "promises",
+        labels=["data", "population", "model", "draws"],
+        figures=[
+            "top-1",
+            "printed less true, least",
+            "printed less true, most",
+            "promises",
+            "broken",
+            "decided at 0.8, %",
+        ],
     ),
     "update": Table(
         "update",
