@@ -24,8 +24,8 @@ SHALLOW_MAX_BATCH_SIZE = 256
 """Shallow training is that of n-grams, or of a head on a frozen backbone."""
 NGRAM_STEPS_PER_EPOCH = 100
 
-# Tuned on 400 to 4,000 examples of banking77, onet, icd10cm and wordnet, and on two of those with label texts: from
-# this many on, batches of this size are as accurate as smaller ones, and about twice as fast.
+# Tuned on 400 to 4,000 examples of banking77, onet, icd10cm and wordnet: from this many on, batches of this size are as
+# accurate as smaller ones, and over twice as fast.
 NGRAM_EXAMPLES_FOR_LARGE_BATCHES = 1200
 NGRAM_LARGE_BATCH_SIZE = 128
 
@@ -100,7 +100,8 @@ def _shallow_schedule(model: MixedRadixModel, num_examples: int) -> _Schedule:
     if isinstance(model.backbone, NgramModel):
         size = "small" if num_examples < LARGE_DATASET else "large"
         batch_size = num_examples / NGRAM_STEPS_PER_EPOCH
-        if not model.head.plan.multi_label and num_examples >= NGRAM_EXAMPLES_FOR_LARGE_BATCHES:
+        is_plain = not model.head.plan.multi_label and not model.reads_label_texts
+        if is_plain and num_examples >= NGRAM_EXAMPLES_FOR_LARGE_BATCHES:
             batch_size = max(batch_size, NGRAM_LARGE_BATCH_SIZE)
         return _Schedule(SHALLOW_EPOCHS[size], batch_size, SHALLOW_MAX_BATCH_SIZE)
     size = "small" if num_examples < SMALL_DATASET else "large"
