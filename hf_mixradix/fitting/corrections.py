@@ -41,7 +41,8 @@ ROW_EPOCHS = 6
 ROW_LEAST_STEPS = 60
 ROW_RATE = 0.015
 """As a share of a typical row's length."""
-NGRAM_EPOCHS = 6
+NGRAM_EPOCHS = 24
+"""On banking77, onet and icd10cm, 6 learn 80 to 95% of the corrections and 24 learn 97% or more."""
 NGRAM_RATE = 0.5
 REPEAT_COSINE = 0.9
 """An input whose query is this close to a correction's counts as a repeat of it."""
