@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import transformers
 
-from ..recipe.held_out import recorded_accuracy
 from ..recipe.tokens import warn_of_unknown_tokens
 from ..serving.predictor import Predictor as Predictor
 from ..tables.examples import Examples
@@ -25,7 +24,7 @@ def model_of(predictor: Predictor) -> MixedRadixModel:
 
 def usual_accuracy(predictor: Predictor) -> float | None:
     """Return the model's latest held-out accuracy. The folder's record keeps it through updates that measure none."""
-    return predictor.record.get("accuracy", recorded_accuracy(predictor.model))
+    return predictor.record.get("accuracy", predictor.model.fitted.accuracy)
 
 
 def table_for(predictor: Predictor, table: InputTable) -> InputTable:

@@ -2,7 +2,7 @@
 
 from ..recipe.cross_fitting import NEW_TEXT_ACCURACY, UNSEEN_LABEL_COVERAGE
 from ..recipe.data import TrainingData
-from ..recipe.held_out import live_label_ids, recorded_accuracy
+from ..recipe.held_out import live_label_ids
 from ..recipe.splitting import MIN_EXAMPLES
 from ..tables.examples import Examples
 from ..tasks.base import MixedRadixModel
@@ -29,7 +29,7 @@ def training_quality(model: MixedRadixModel, data: TrainingData) -> str:
 
     metrics = model.fitted.metrics
     right = "right with its top label" if data.multi_label else "right"
-    text = f"{recorded_accuracy(model) or 0:.1%} {right} on {model.calibration.rows:,} held-out rows"
+    text = f"{model.fitted.accuracy or 0:.1%} {right} on {model.calibration.rows:,} held-out rows"
     if NEW_TEXT_ACCURACY in metrics:
         text += f" as they come in this file, and {metrics[NEW_TEXT_ACCURACY]:.1%} on those with a new text"
     text += f".\n{_coverage(model)}"
@@ -40,7 +40,7 @@ def training_quality(model: MixedRadixModel, data: TrainingData) -> str:
 
 def _accuracy(model: MixedRadixModel, held_out: Examples) -> str:
     right = "right with its top label" if held_out.multi_label else "right"
-    text = f"{recorded_accuracy(model) or 0:.1%} {right} on {len(held_out):,} held-out rows"
+    text = f"{model.fitted.accuracy or 0:.1%} {right} on {len(held_out):,} held-out rows"
     counts = held_out.counts()
     labels = live_label_ids(model).keys()
     unknown = sum(counts[label] for label in counts.keys() - labels)

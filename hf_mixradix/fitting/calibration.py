@@ -73,8 +73,8 @@ def _accuracy(model: MixedRadixNetwork, examples: EncodedExamples) -> float:
 
 def mark_if_learnt(model: MixedRadixNetwork, held_out: EncodedExamples) -> None:
     """Note in the calibration if an update has raised the accuracy on its examples above the one in the metrics."""
-    metrics = model.fitted.metrics
-    fair_accuracy = metrics["precision_at_1" if model.head.plan.multi_label else "accuracy"]
+    fair_accuracy = model.fitted.accuracy
+    assert fair_accuracy is not None  # The update has just measured it.
     accuracy = _accuracy(model, held_out)
     if model.calibration is not None and accuracy > fair_accuracy + MAX_INFLATION:
         calibration = replace(model.calibration, inflated_accuracy=accuracy)

@@ -63,6 +63,11 @@ class Fitted:
     """Of the backbone and any other layers before the head, which `calibration` and `metrics` depend on too."""
 
     @property
+    def accuracy(self) -> float | None:
+        """The share of held-out examples whose top label was right, for one label an example or several."""
+        return self.metrics.get("accuracy", self.metrics.get("precision_at_1"))
+
+    @property
     def describes_weights(self) -> bool:
         """Whether it has a part that a change to the weights would outdate."""
         return bool(self.search or self.ood or self.calibration or self.metrics)

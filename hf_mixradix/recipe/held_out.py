@@ -28,12 +28,6 @@ def live_label_ids(model: MixedRadixModel) -> dict[str, int]:
     return {name: index for index, name in model.config.id2label.items() if index not in removed}
 
 
-def recorded_accuracy(model: MixedRadixModel) -> float | None:
-    """Return the share of held-out examples whose top label was right when the model was finished."""
-    metrics = model.fitted.metrics
-    return metrics.get("accuracy", metrics.get("precision_at_1"))
-
-
 class HeldOut:
     """Labelled examples, for one model and for any other that shares its backbone.
 

@@ -8,7 +8,6 @@ from ..hub.staging import staged
 from ..models.saving import write_card
 from ..serving.predictor import RECORD_FILE
 from ..tasks.base import MixedRadixModel
-from .held_out import recorded_accuracy
 
 
 def save_model(
@@ -20,7 +19,7 @@ def save_model(
         record: The contents of `RECORD_FILE`. Its accuracy is replaced if the model has one.
         held_out_name, repo_id: For the model card.
     """
-    accuracy = recorded_accuracy(model)
+    accuracy = model.fitted.accuracy
     if accuracy:
         record = {**record, "accuracy": accuracy}
     with staged(folder) as staging:
