@@ -11,6 +11,7 @@ from ..codes.planner import whole_number
 from .digit_sizes import DEFAULT_BITS, checked_bits
 from .digits.kinds import Chained, Independent
 from .distribution import LabelDistribution, Mask
+from .exclusion import allowed_mask, checked_exclusions, without_excluded
 from .label_sets import checked_sets
 from .labels import IGNORED, checked_labels
 from .layout import TableLayout
@@ -184,7 +185,14 @@ class MixedRadixClassificationHead(HeadProperties):
         return logits.view(shape)
 
     def topk(
-        self, features: Tensor, k: int = 1, *, exact: bool = False, full_scan: bool = False, mask: Mask | None = None
+        self,
+        features: Tensor,
+        k: int = 1,
+        *,
+        exact: bool = False,
+        full_scan: bool = False,
+        mask: Mask | None = None,
+        exclude: Tensor | None = None,
     ) -> TopK:
         """Return the `k` likeliest labels, best first, without gradients. The result's `exact` says how.
 
@@ -194,6 +202,7 @@ class MixedRadixClassificationHead(HeadProperties):
             full_scan: Pass over no label, whatever the search's settings. A large tree does that on a four-bit copy of
                 its rows, which is quicker than `exact`.
             mask: As for `distribution`. If fewer than `k` labels are allowed, the rest have -inf.
+            exclude: `[..., m]` ids to leave out, padded with -100. The result is that of a mask which forbids them.
         """
         flat = self._flat(features)
         k = whole_number("k", k, 1, self.num_labels)
@@ -202,11 +211,19 @@ class MixedRadixClassificationHead(HeadProperties):
             check_size("The number of scores", flat.shape[0] * k, MAX_SCORES, "use a smaller k or batch")
             if not flat.shape[0]:
                 return TopK(flat.new_zeros(shape, dtype=torch.float32), flat.new_zeros(shape, dtype=torch.long))
+        excluded = None
+        if exclude is not None:
+            excluded = checked_exclusions(exclude, shape[:-1], self.num_labels).to(flat.device)
+            if not self.plan.has_rows and excluded.shape[1]:
+                return self._topk_by_filtering(features, k, exact or full_scan, mask, excluded)
         if mask is not None and not self._is_tree_mask(mask):
             return self._topk_of_distribution(features, k, exact or full_scan, mask)
         scorer = self._scorer
         with without_autocast(flat):
             allowed = None if mask is None else flat_mask(mask, shape[:-1], scorer.plan.num_labels)
+            if excluded is not None:
+                kept = allowed_mask(excluded, self.num_labels)
+                allowed = kept if allowed is None else kept & allowed.to(kept.device)
             if scorer.plan.multi_label:
                 best = self.tree.top_odds(flat, k, exact, full_scan, allowed)
             elif isinstance(scorer, Tree):
@@ -228,6 +245,17 @@ class MixedRadixClassificationHead(HeadProperties):
         if exact or distribution.is_listed:
             return TopK(*distribution.topk(k, None))
         return Searched(*distribution.topk(k, self.beam_width))
+
+    @torch.no_grad()
+    def _topk_by_filtering(self, features: Tensor, k: int, exact: bool, mask: Mask | None, excluded: Tensor) -> TopK:
+        """Find as many more labels as `[n, m]` `excluded` could take away, and then drop those."""
+        batch_shape = features.shape[:-1]
+        wider = self.topk(features, min(k + excluded.shape[1], self.num_labels), exact=exact, mask=mask)
+        ids = excluded.clamp_min(0).T.unflatten(1, (1, *batch_shape)).squeeze(1)  # [m, ...]
+        excluded_log_probs = self.distribution(features, mask=mask).log_prob(ids).reshape(len(ids), -1).T
+        flat = type(wider)(*(part.reshape(len(excluded), -1) for part in wider))
+        best = without_excluded(flat, k, excluded, excluded_log_probs)
+        return type(best)(*(part.view(*batch_shape, k) for part in best))
 
     def distribution(
         self, features: Tensor, *, temperature: float = 1.0, mask: Mask | None = None

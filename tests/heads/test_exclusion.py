@@ -1,0 +1,42 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.helpers import KINDS, random_head
+
+
+def forbidding(exclude, count):
+    return ~(exclude.unsqueeze(-1) == torch.arange(count)).any(-2)
+
+
+@pytest.mark.parametrize(
+    "options", [{"kind": kind} for kind in KINDS] + [{"problem_type": "multi_label_classification"}], ids=str
+)
+@pytest.mark.parametrize("batch_shape", [(), (6,), (2, 3)])
+def test_excluding_labels_equals_a_mask_that_forbids_them(options, batch_shape):
+    head = random_head(50, place=False, **options)
+    features = torch.randn(*batch_shape, 16)
+    ranked = head.topk(features, 50).labels
+    padding = torch.full((*batch_shape, 1), -100)
+    exclude = torch.cat([ranked[..., [2, 0]], padding, ranked[..., [30, 2]]], -1)
+    for ids in (exclude, torch.tensor([3, 4]), padding, exclude[..., :0]):
+        for mask in (None, torch.arange(50) % 3 > 0):
+            allowed = forbidding(ids, 50) if mask is None else forbidding(ids, 50) & mask
+            expected = head.log_probs(features, allowed).topk(4)
+            for exact in (False, True):
+                best = head.topk(features, 4, exact=exact, mask=mask, exclude=ids)
+                assert_close(tuple(best), tuple(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_excluding_nearly_every_label_leaves_minus_infinity_and_wrong_ids_are_refused(kind):
+    head = random_head(5, kind=kind)
+    features = torch.randn(2, 16)
+    log_probs, labels = head.topk(features, 3, exclude=torch.tensor([0, 1, 2, 4]))
+    assert_close(log_probs.exp(), torch.tensor([[1.0, 0, 0]] * 2))
+    assert labels[:, 0].tolist() == [3, 3]
+    for wrong in ([1], torch.tensor([5]), torch.tensor([-1]), torch.ones(2, 1), torch.zeros(3, 1, dtype=torch.long)):
+        with pytest.raises(ValueError, match="exclude"):
+            head.topk(features, exclude=wrong)
+    with pytest.raises(ValueError, match="no label"):
+        head.topk(features, exclude=torch.arange(5))
