@@ -72,6 +72,10 @@ class BookColumns(Columns):
         return False
 
     @property
+    def may_be_one_object(self) -> bool:
+        return True
+
+    @property
     def given(self) -> list[str]:
         return []  # No reader has to find them, and numbers need not mean that there is no header.
 

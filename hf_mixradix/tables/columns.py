@@ -94,6 +94,11 @@ class Columns:
         """Whether a text file's first filled lines are surely no table, but one entry each."""
         return False
 
+    @property
+    def may_be_one_object(self) -> bool:
+        """Whether a JSON file may be one object whose keys are codes."""
+        return False
+
     def find(self, header: Sequence[str], where: str, advice: str = "") -> dict[str, list[int]]:
         """Return the column indices of each role that was asked for, or raise if they are missing or ambiguous.
 

@@ -305,7 +305,18 @@ def _prefixes_count_on(links: Parents, codes: Sequence[str]) -> bool:
         is_beside = bool(stem) and above.rpartition(".")[0] == stem
         return is_beside and above not in linked and len(above) < len(code)
 
-    return _most([_follows_another(code, known) or follows_a_gap(code) for code in first_children])
+    def has_plain_siblings(code: str) -> bool:
+        """Whether it stands as 1.10 does between 1.1 and a 1.2 that has nothing below it, in a book sorted as text."""
+        stem, _, number = links[code].rpartition(".")
+        siblings = known.intersection(f"{stem}.{digit}" for digit in "23456789")
+        return stem.isdecimal() and number == "1" and bool(siblings) and siblings.isdisjoint(linked)
+
+    def is_on_parents_level(code: str) -> bool:
+        """Whether it is as 10 is to 1, where there are both 10.1 and 1.1."""
+        return f"{code}.1" in known and f"{links[code]}.1" in known
+
+    signs = (follows_a_gap, has_plain_siblings, is_on_parents_level)
+    return _most([_follows_another(code, known) or any(sign(code) for sign in signs) for code in first_children])
 
 
 def _dots_mark_levels(codes: Sequence[str]) -> bool:

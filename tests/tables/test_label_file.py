@@ -239,11 +239,35 @@ def test_it_says_how_the_book_was_read(read, capsys):
         "01 01.1 01.1.1 01.1.2 01.1.10 01.2 01.2.1",
         "3 3.4 3.4.11 3.4.11.1 3.4.21 3.4.21.1 3.4.21.4 3.4.21.10 3.4.21.12 3.4.21.41",
         "1 1.1 1.2 1.8 1.10 1.11 1.12 2 2.1",
+        "1 1.1 1.10 1.2",
+        "1 1.1 1.10 1.11 1.2 1.3 2 2.1 2.10 2.2 3 3.1",
+        "1 1.1 1.10 1.11 1.2 1.3 1.4 1.5 1.6 1.7 1.8 1.9 10 10.1 10.2 2 2.1",
     ],
 )
 def test_numbers_after_a_dot_are_siblings_despite_gaps(read, codes):
     parents = {code: code.rpartition(".")[0] for code in codes.split() if "." in code}
     assert read(listing(codes.split())).parents == parents
+
+
+def test_a_digit_after_one_dot_adds_a_level_if_its_siblings_have_children_too(read):
+    parents = read(listing(["01", "01.1", "01.10", "01.2", "01.20", "01.21"])).parents
+    assert parents == {"01.1": "01", "01.10": "01.1", "01.2": "01", "01.20": "01.2", "01.21": "01.2"}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("entry", [lambda title: title, lambda title: {"title": title}])
+def test_a_json_object_of_codes(tmp_path, indent, entry):
+    titles = {"007": "Spies", "1.10": "Cooks", "NA": "Not known"}
+    path = tmp_path / "book.json"
+    path.write_text(json.dumps({code: entry(title) for code, title in titles.items()}, indent=indent))
+    assert read_label_file([path]).texts == titles
+
+
+def test_a_json_object_that_repeats_a_code_is_refused(tmp_path):
+    path = tmp_path / "book.json"
+    path.write_text('{"a": "Spies", "b": "Cooks", "a": "Nurses"}')
+    with pytest.raises(ValueError, match="'a'"):
+        read_label_file([path])
 
 
 def test_a_digit_after_a_second_dot_can_add_a_level(read):

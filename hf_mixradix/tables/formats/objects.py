@@ -1,5 +1,6 @@
-"""Reading JSON Lines and JSON arrays."""
+"""Reading JSON Lines, JSON arrays, and a code book that is one JSON object."""
 
+import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,8 @@ from .source import Fault, JsonNumber, Record, Selection, Source
 # Chosen by hand.
 TOP_VALUES = 50
 """A file's keys are collected from this many values."""
+MAX_COLUMNS = 8
+"""A lone object with more keys is no row of a code book, even if two of them read like the names of columns."""
 
 SHAPE_ADVICE = (
     "JSON must have one object on each line, or be one array of objects "
@@ -17,13 +20,20 @@ SHAPE_ADVICE = (
 )
 
 # NaN and the infinities become None, which is an empty cell.
-_decode = json.JSONDecoder(parse_float=JsonNumber, parse_constant=lambda _: None).decode
+_decoder = functools.partial(json.JSONDecoder, parse_float=JsonNumber, parse_constant=lambda _: None)
+_decode = _decoder().decode
 
 _NumberedValues = Iterable[tuple[int, object]]
 
 
 def read_json(lines: Iterator[str], columns: Columns, name: str) -> Source:
     """Read JSON Lines one at a time or, if the file starts with `[`, one whole array."""
+    if columns.may_be_one_object:
+        whole = list(lines)
+        entries = _entries_by_code("".join(whole), columns)
+        if entries:
+            return _read_values(enumerate(entries, 1), columns, name, "item", "a JSON object by code")
+        lines = iter(whole)
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     first = next(filled, None)
     if first is None:
@@ -40,6 +50,27 @@ def read_json(lines: Iterator[str], columns: Columns, name: str) -> Source:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} cannot be read ({error}); {SHAPE_ADVICE}") from error
     return _read_values(enumerate(array, 1), columns, name, "item", "a JSON array")
+
+
+def _entries_by_code(text: str, columns: Columns) -> list[dict[str, object]]:
+    """Return the rows of `{code: title}` or `{code: {column: cell}}`, or none if the text is anything else."""
+    pairs: list[tuple[str, object]] = []
+
+    def note_pairs(found: list[tuple[str, object]]) -> dict[str, object]:
+        pairs[:] = found  # The outermost object ends last. A dict would hide a repeated code.
+        return dict(found)
+
+    try:
+        is_object = isinstance(_decoder(object_pairs_hook=note_pairs).decode(text), dict)
+    except (ValueError, RecursionError):
+        return []
+    keys = [key for key, _ in pairs]
+    are_columns = len(keys) <= MAX_COLUMNS and columns.count_roles(keys) == 2
+    if not is_object or are_columns or any(isinstance(value, list) for _, value in pairs):
+        return []
+    if len(pairs) == 1 and isinstance(pairs[0][1], dict):  # Its key may as well name the whole book.
+        return []
+    return [{"code": code, **(value if isinstance(value, dict) else {"title": value})} for code, value in pairs]
 
 
 def _parse_line(line: str) -> object:
