@@ -40,6 +40,14 @@ def test_marks_that_are_letters_stay(marked, plain):
     assert first != second
 
 
+@pytest.mark.parametrize(("arabic", "latin"), ["،,", "؛;", "؟?"])
+@pytest.mark.parametrize("in_sentences", [False, True])
+def test_arabic_punctuation_separates_words_as_its_latin_twin_does(arabic, latin, in_sentences):
+    tokenizer = NgramTokenizer.of_characters(f"طب{arabic}{latin}", in_sentences)
+    first, second = tokenizer([f"ط{arabic}ب", f"ط{latin}ب"])["input_ids"]
+    assert (first[2] == ngrams.SPACE) == (second[2] == ngrams.SPACE)
+
+
 def test_a_saved_tokenizer_keeps_its_own_normalizer(tmp_path):
     tokenizer = NgramTokenizer.of_characters("مهندس")
     tokenizer.backend_tokenizer.normalizer = normalizers.NFKD()

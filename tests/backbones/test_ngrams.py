@@ -165,6 +165,7 @@ def test_the_tokenizers_fast_path_gives_the_stock_ids(fitted, options):
 def test_the_auto_classes_load_the_backbone_and_its_tokenizer(fitted, tmp_path):
     for part in fitted:
         part.save_pretrained(tmp_path)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     model, tokenizer = tf.AutoModel.from_pretrained(tmp_path), tf.AutoTokenizer.from_pretrained(tmp_path)
     assert (type(model), type(tokenizer)) == (mr.NgramModel, mr.NgramTokenizer)
     batch = fitted[1](TEXTS, padding=True, return_tensors="pt")

@@ -1,10 +1,15 @@
 """The n-gram backbone, as a Transformers model and its config."""
 
+import contextlib
+import os
+import shutil
+from pathlib import Path
 from typing import Any, TypedDict
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import CONFIG_NAME
 
 from ...codes.planner import whole_number
 from ...heads.limits import check_size
@@ -95,6 +100,14 @@ class NgramModel(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         if type(module) is NgramTable:  # Its compressed subclass has no floating-point rows.
             initialization.normal_(module.weight, std=INIT_STD)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Also give the weights the config's mode. Safetensors makes its files readable by their owner alone."""
+        super().save_pretrained(save_directory, *args, **kwargs)
+        folder = Path(save_directory)
+        for weights in folder.glob("model*.safetensors"):
+            with contextlib.suppress(OSError):  # Some mounted file systems have no modes, and refuse any change.
+                shutil.copymode(folder / CONFIG_NAME, weights)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any

@@ -27,10 +27,13 @@ OPTIONAL_MARKS = (
     "\u180b-\u180d\ufe00-\ufe0f\U000e0100-\U000e01ef"  # Variation selectors
 )
 """Writers use or omit these at will. Other marks, such as Indic and Thai vowels, are part of the spelling."""
-SEPARATORS = r"[\s\p{Cc},;:()\[\]\x{22}]"
-"""Characters that always separate words."""
-PUNCTUATION = r"[.?!/'\p{Pd}\p{Pi}\p{Pf}]"
-"""In sentences these separate words too. In a name or a code, they are part of the spelling."""
+SEPARATORS = r"[\s\p{Cc},;:()\[\]\x{22}\x{60c}\x{61b}]"
+"""Characters that always separate words. The last two are the Arabic comma and semicolon."""
+PUNCTUATION = r"[.?\x{61f}!/'\p{Pd}\p{Pi}\p{Pf}]"
+"""In sentences these separate words too. In a name or a code, they are part of the spelling.
+
+A saved tokenizer has its own copy of both patterns.
+"""
 
 
 class _TranslationTable(dict[int, str]):
