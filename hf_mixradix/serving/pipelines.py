@@ -80,13 +80,17 @@ class _MixedRadixPipeline(transformers.Pipeline):
 
     model: MixedRadixModel
 
-    def _sanitize_parameters(self, *args: Any, mask: LabelMask | None = None, **kwargs: Any) -> StageOptions:
+    def _sanitize_parameters(self, *args: Any, **kwargs: Any) -> StageOptions:
+        has_mask_keyword = "mask" in kwargs
+        mask: LabelMask | None = kwargs.pop("mask", None)
         preprocess, forward, postprocess = super()._sanitize_parameters(*args, **kwargs)  # type: ignore[safe-super]
         forward |= _only(postprocess, "top_k", "function_to_apply", "aggregation_strategy")
         if mask is not None:
             if not _is_mixed_radix(self.model):
                 raise ValueError("mask needs a mixed-radix model; convert this one with from_flat")
             forward["mask"] = mask if is_per_input(mask) else label_mask(self.model, mask, 1)
+        elif has_mask_keyword:
+            forward["mask"] = None  # It takes the place of one that the pipeline was built with.
         return preprocess, forward, postprocess
 
     def run_single(self, inputs: object, preprocess: Options, forward: Options, postprocess: Options) -> Any:
@@ -109,6 +113,8 @@ class _MixedRadixPipeline(transformers.Pipeline):
         return super().get_iterator(inputs, num_workers, batch_size, preprocess, forward, postprocess)
 
     def forward(self, model_inputs: MutableMapping[str, Any], **options: Any) -> Outputs:
+        if options.get("mask") is None:
+            options.pop("mask", None)
         if "label_mask" in model_inputs:
             options["mask"] = model_inputs.pop("label_mask")
         runner = self

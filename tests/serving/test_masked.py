@@ -60,6 +60,13 @@ def test_the_text_pipeline_takes_a_mask_for_each_text(model, batch_size):
         classify(TEXTS[:4], mask=MASKS)
 
 
+def test_a_call_lifts_the_mask_that_its_pipeline_was_built_with(model):
+    classify = mr.pipeline("text-classification", model, tokenizer=tokenizer(), device="cpu", mask=NAMES[:2])
+    assert len(classify("w1", top_k=None, mask=None)) == len(NAMES)
+    assert len(classify(["w1"], top_k=3, mask=None)[0]) == 3
+    assert len(classify("w1", top_k=3)) == 2
+
+
 @pytest.mark.parametrize("strategy", ["simple", "average"])
 def test_every_chunk_of_a_long_text_has_its_mask(strategy):
     model = tiny_model(mr.MixedRadixForTokenClassification, label_names=NAMES).eval()
