@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from ..fitting.encoded import EncodedExamples
 from ..fitting.metrics import Rankings, rank_labels
 from ..heads.labels import IGNORED
 from ..messages import shows_bars, worded
+from ..serving.evaluation import LabelIds
 from ..tables.examples import Examples
 from ..tasks.base import MixedRadixModel
 from .dataset import ExampleDataset
@@ -85,9 +85,6 @@ class HeldOut:
 
     def _label_ids(self, model: MixedRadixModel, added: Sequence[str]) -> Tensor:
         """Return `[n, most]` ids, padded with -100."""
-        ids = live_label_ids(model)
-        unknown = sorted(self.examples.counts().keys() - ids.keys() - set(added))
-        ids |= {name: index for index, name in enumerate([*added, *unknown], model.head.num_labels)}
-        name_lists = [[label] if isinstance(label, str) else label for label in self.examples.labels]
-        most = max(1, *map(len, name_lists))
-        return torch.tensor([[ids[name] for name in names] + [IGNORED] * (most - len(names)) for names in name_lists])
+        num_labels = model.head.num_labels
+        ids = live_label_ids(model) | {name: index for index, name in enumerate(added, num_labels)}
+        return LabelIds(ids, num_labels + len(added), self.examples.multi_label).padded(self.examples.labels)

@@ -50,7 +50,7 @@ class Results:
         return sizes | self.rankings.metrics(self.calibration.levels if self.calibration else ())
 
 
-class _LabelIds:
+class LabelIds:
     """Turns names into ids, and numbers the names that the model lacks after its own."""
 
     def __init__(self, known: Mapping[str, int], num_labels: int, multi_label: bool) -> None:
@@ -100,7 +100,7 @@ def evaluate(
     if not isinstance(inputs, Sequence):  # A pandas column is indexed by its rows' names, not by position.
         inputs = list(inputs)
     model = predictor.model
-    label_ids = _LabelIds(label2id or model.config.label2id, model.head.num_labels, predictor.multi_label)
+    label_ids = LabelIds(label2id or model.config.label2id, model.head.num_labels, predictor.multi_label)
     remaining_labels = iter(labels)
 
     blocks: list[Rankings] = []
