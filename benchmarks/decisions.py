@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_mixradix import NgramModel, Predictor, evaluate
-from hf_mixradix.fitting.thresholds import lowest_threshold
+from hf_mixradix.fitting.thresholds import lowest_threshold, probability_floor
 
 from .common import parser, percent, report
 from .features import labels_of, read_examples, texts_of
@@ -29,7 +29,9 @@ def broken_promises(scores: Tensor, right: Tensor) -> float:
     wrong_scores = scores.masked_fill(right, -1)
     broken = 0
     for sample in torch.randint(len(scores), (SAMPLES, SAMPLE_SIZE), generator=generator):
-        threshold = lowest_threshold(scores[sample], wrong_scores[sample], PRECISION, CONFIDENCE)
+        threshold = lowest_threshold(
+            scores[sample], wrong_scores[sample], PRECISION, CONFIDENCE, floor=probability_floor(PRECISION)
+        )
         if threshold is not None and right[scores >= threshold].double().mean() < PRECISION:
             broken += 1
     return 100 * broken / SAMPLES

@@ -11,17 +11,15 @@ from torch import Tensor
 from ..codes.taxonomy import ancestors
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.promises import PRECISIONS, Calibration
+from ..heads.tree.earlier import EarlierLogits
 from ..heads.tree.rescaling import Sample, rescale
 from ..messages import worded
 from ..models.network import MixedRadixNetwork
-from .decisions import ancestor_scores
+from .decisions import ancestor_scores, hierarchy_hash
 from .encoded import EncodedExamples
+from .learnt import as_before, earlier_logits
 from .metrics import Rankings, decision_top_k, rank_labels
 from .thresholds import Outcomes, precision_level
-
-# Chosen by hand.
-MAX_INFLATION = 0.01
-"""Held-out examples may be used again if corrections have raised the accuracy on them by no more than this."""
 
 
 class Fold(NamedTuple):
@@ -32,9 +30,12 @@ class Fold(NamedTuple):
     """`[n, hidden]`."""
     labels: Tensor
     """`[n, most]`, as in `Rankings`."""
+    earlier: EarlierLogits | None = None
+    """Of any that it has since learnt as corrections. They are scored as they were."""
 
     def rankings(self, k: int | None = None, exact: bool = False) -> Rankings:
-        return rank_labels(self.head, self.features, self.labels, k, exact)
+        present = rank_labels(self.head, self.features, self.labels, k, exact)
+        return present if self.earlier is None else as_before(present, self.head, self.features, self.earlier)
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,11 @@ class Evidence:
     """Of the model's own head, or of heads that were trained as it was on part of its examples."""
     repeats: Fold | None = None
     """As for `calibrate`."""
-    learnt: Rankings | None = None
-    """Of held-out examples that the model has since learnt, as it ranked them before."""
     independence: float = 1.0
     """The share of all those that count as independent draws."""
 
     def rankings(self, k: int | None = None, exact: bool = False) -> Rankings:
-        parts = [fold.rankings(k, exact) for fold in self.folds]
-        return Rankings.concatenate(parts if self.learnt is None else [*parts, self.learnt])
+        return Rankings.concatenate([fold.rankings(k, exact) for fold in self.folds])
 
 
 def can_calibrate(model: MixedRadixNetwork) -> bool:
@@ -67,31 +65,19 @@ def check_can_calibrate(model: MixedRadixNetwork, confidence: float) -> None:
         raise ValueError(f"confidence is {confidence!r}, but must be at least 0.5 and less than 1")
 
 
-def _accuracy(model: MixedRadixNetwork, examples: EncodedExamples) -> float:
-    return rank_labels(model.head, examples.features(model), examples.required_labels("held_out")).accuracy
+def check_not_learnt(model: MixedRadixNetwork, held_out: EncodedExamples, is_repeat: Tensor | None = None) -> None:
+    """Refuse held-out examples that are all corrections. Call it before the model is changed.
 
-
-def mark_if_learnt(model: MixedRadixNetwork, held_out: EncodedExamples) -> None:
-    """Note in the calibration if an update has raised the accuracy on its examples above the one in the metrics."""
-    fair_accuracy = model.fitted.accuracy
-    assert fair_accuracy is not None  # The update has just measured it.
-    accuracy = _accuracy(model, held_out)
-    if model.calibration is not None and accuracy > fair_accuracy + MAX_INFLATION:
-        calibration = replace(model.calibration, inflated_accuracy=accuracy)
-        model.record_fitted(replace(model.fitted, calibration=calibration))
-
-
-def check_not_learnt(model: MixedRadixNetwork, held_out: EncodedExamples) -> None:
-    """Refuse the examples that `mark_if_learnt` noted. Call it before the model is changed."""
-    calibration = model.calibration
-    if calibration is None or calibration.inflated_accuracy is None or len(held_out) != calibration.rows:
-        return
-    if abs(_accuracy(model, held_out) - calibration.inflated_accuracy) * len(held_out) < 1.5:
+    Args:
+        is_repeat: `[n]`: those that repeat a correction which is yet to be learnt.
+    """
+    is_learnt = torch.zeros(len(held_out), dtype=torch.bool) if is_repeat is None else is_repeat
+    earlier = earlier_logits(model, held_out.hashes)
+    if earlier is not None:
+        is_learnt = is_learnt | earlier.is_learnt
+    if is_learnt.all():
         name = worded("held_out", "--validation-file")
-        raise ValueError(
-            f"the last update learnt some rows of {name} as corrections, so it can promise nothing on them again; "
-            "give a new sample"
-        )
+        raise ValueError(f"all {len(held_out):,} rows of {name} repeat a correction; give a sample of others")
 
 
 @torch.no_grad()
@@ -100,7 +86,8 @@ def fit_calibration(model: MixedRadixNetwork, evidence: Evidence, confidence: fl
     check_can_calibrate(model, confidence)
     head = model.head
     if head.plan.has_rows:
-        rescale(head.tree, [Sample(fold.head.tree, fold.features, fold.labels) for fold in evidence.folds])
+        samples = [Sample(fold.head.tree, fold.features, fold.labels, fold.earlier) for fold in evidence.folds]
+        rescale(head.tree, samples)
         if dist.is_initialized():
             head.broadcast()
 
@@ -111,7 +98,10 @@ def fit_calibration(model: MixedRadixNetwork, evidence: Evidence, confidence: fl
         populations.append(Rankings.concatenate([ranked, evidence.repeats.rankings(k, exact=True)]))
     outcomes = [Outcomes(each.top_scores, each.wrong_scores) for each in populations]
     backed_off = _ancestor_outcomes(model, ranked)
-    levels = [precision_level(each, confidence, outcomes, backed_off, evidence.independence) for each in PRECISIONS]
+    levels = [
+        precision_level(precision, confidence, outcomes, backed_off, evidence.independence, head.plan.has_rows)
+        for precision in PRECISIONS
+    ]
 
     has_no_known_label = ((ranked.labels < 0) | (ranked.labels >= head.num_labels)).all(1)
     extra = {"others": (ranked.has_unseen_label & has_no_known_label).any(), "repeats": evidence.repeats is not None}
@@ -124,6 +114,7 @@ def fit_calibration(model: MixedRadixNetwork, evidence: Evidence, confidence: fl
         extra_rows=[name for name, is_given in extra.items() if is_given],
         independence=evidence.independence,
         label_exposure=_label_exposure(ranked),
+        hierarchy=None if backed_off is None else hierarchy_hash(model),
     )
     model.record_fitted(replace(model.fitted, calibration=calibration))
     return calibration

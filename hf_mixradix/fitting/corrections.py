@@ -17,11 +17,11 @@ from ..heads.torch_utils import evaluating
 from ..heads.tree.odds import Odds
 from ..heads.tree.tree import Tree
 from ..kernels.reference import BLOCK, NO_LABEL, SCALE, gradient_rows
-from ..messages import warn, worded
+from ..messages import warn
 from ..models.network import MixedRadixNetwork
 from .encoded import EncodedExamples
 from .label_texts import unit_queries
-from .metrics import Rankings, rank_labels
+from .metrics import rank_labels
 
 # Chosen by hand. `benchmarks.update` measures the outcome on icd10cm.
 HARD_NEGATIVES = 32
@@ -101,30 +101,14 @@ def check_readable(model: MixedRadixNetwork, examples: EncodedExamples) -> None:
 
 
 @torch.no_grad()
-def split_off_repeats(
-    model: MixedRadixNetwork, held_out: EncodedExamples, corrections: EncodedExamples | None
-) -> tuple[EncodedExamples, Rankings | None]:
-    """Keep corrections from vouching for the model that learns them. Call it before they are learnt.
-
-    Returns:
-        The held-out examples that repeat no correction, and the model's present rankings of the others.
-    """
-    labels = held_out.required_labels("held_out")
-    if corrections is None:
-        return held_out, None
-    features = held_out.features(model)
-    is_repeat = _repeats(
-        unit_queries(model, features),
-        labels,
+def repeats_of_corrections(model: MixedRadixNetwork, held_out: EncodedExamples, corrections: EncodedExamples) -> Tensor:
+    """Return `[n]`: which held-out examples repeat a correction, if only nearly. Call it before those are learnt."""
+    return _repeats(
+        unit_queries(model, held_out.features(model)),
+        held_out.required_labels("held_out"),
         unit_queries(model, corrections.features(model)),
         corrections.required_labels("corrections"),
     )
-    if is_repeat.all():
-        name = worded("held_out", "--validation-file")
-        raise ValueError(f"all {len(held_out):,} rows of {name} repeat a correction; give a sample of others")
-    if not is_repeat.any():
-        return held_out, None
-    return held_out.select(~is_repeat), rank_labels(model.head, features[is_repeat], labels[is_repeat], exact=True)
 
 
 def _repeats(queries: Tensor, labels: Tensor, corrected: Tensor, corrected_labels: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from ..codes.taxonomy import ancestors
 from ..heads.scorer import TopK
 from ..heads.torch_utils import without_training_mode
 from ..heads.tree.policy import NORMALISER_K
+from ..messages import option_name, worded
 from ..models.network import MixedRadixNetwork
 from .masks import LabelMask, label_mask
 
@@ -44,14 +46,20 @@ class Decider:
         calibration = model.calibration
         if calibration is None:
             why = "has changed since it was" if self.head.scorer.state.was_calibrated else "was not"
-            raise ValueError(f"this model {why} calibrated; call calibrate, or train with held-out rows")
+            raise ValueError(f"this model {why} calibrated; {_how_to_calibrate()}, or train with held-out rows")
         self.level = calibration.level(precision)
         self.top_k = calibration.top_k
         self.names = model.config.labels_by_id
         self.multi_label = self.head.plan.multi_label
         self.parents = model.config.code_book.parents if back_off else {}
         if back_off and (self.multi_label or not self.parents):
-            raise ValueError("back_off needs a model with one label a row and with label_parents")
+            parents = worded("label_parents", "parents in its --label-file")
+            raise ValueError(f"{option_name('back_off')} needs a model with one label a row and with {parents}")
+        if back_off and calibration.hierarchy not in (None, hierarchy_hash(model)):
+            raise ValueError(
+                f"the labels' parents have changed since this model was calibrated; for {option_name('back_off')}, "
+                f"{_how_to_calibrate()}"
+            )
 
     def __call__(self, features: Tensor, mask: LabelMask | None = None) -> list[Decision]:
         allowed = None if mask is None else label_mask(self.model, mask, len(features)).numpy()
@@ -143,6 +151,23 @@ class Decider:
         named = {self.names[label]: score for label, score in zip(ids, scores, strict=True)}
         candidates = ancestor_scores(named, self.parents)
         return next((name for name, score in candidates.items() if score >= level.parent_threshold), None)
+
+
+def _how_to_calibrate() -> str:
+    return worded("call calibrate", "run `hf-mixradix update` with a --validation-file")
+
+
+def hierarchy_hash(model: MixedRadixNetwork) -> str:
+    """Return a hash of which labels share which ancestors. Their names and texts make no difference."""
+    book = model.config.code_book
+    return model.head.scorer.state.cached(("hierarchy", book.digest), _hashed, model.config.labels_by_id, book.parents)
+
+
+def _hashed(names: Mapping[int, str], parents: Mapping[str, str]) -> str:
+    numbers: dict[str, int] = {}
+    lineages = ([name, *ancestors(name, parents)] for name in names.values())
+    numbered = [[numbers.setdefault(node, len(numbers)) for node in lineage] for lineage in lineages]
+    return xxhash.xxh3_64_hexdigest(repr(numbered).encode())
 
 
 def _is_allowed(ids: Ids, allowed: Allowed) -> NDArray[np.bool_]:

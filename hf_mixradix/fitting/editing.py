@@ -1,14 +1,17 @@
 """Changing a trained model without its training set: adding labels, removing them, and learning corrections."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from ..backbones.batches import Collator, Examples, is_read_once, row_count
+from ..backbones.batches import Collator, Example, Examples, row_count
+from ..heads.fitted import Corrections
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.tree.blending import HALFWAY_EXAMPLES, rows_from_texts
 from ..heads.tree.growing import TextRows, check_can_grow, with_more_labels
@@ -16,13 +19,14 @@ from ..models.code_book import LabelEntries
 from ..models.names import LabelNames, LabelToId
 from ..models.network import MixedRadixNetwork
 from ..models.saving import source_processor
-from .calibration import check_not_learnt, mark_if_learnt
+from .calibration import check_not_learnt
 from .collator import LabelCollator, check_not_removed
-from .corrections import check_readable, split_off_repeats, teach
+from .corrections import check_readable, repeats_of_corrections, teach
 from .dataset_encoder import MAX_SAMPLE_VALUES
 from .encoded import EncodedExamples
 from .finishing import encode_held_out, finish
 from .label_texts import SAMPLE_SIZE, LabelTexts, unit_queries
+from .learnt import with_corrections
 from .thresholds import after_removal
 
 
@@ -51,7 +55,9 @@ def add_labels(
         examples = _encoded(model, dataset, data_collator, batch_size)
         if examples is not None:
             examples = examples.select((examples.required_labels("dataset") >= first_new).any(1))
+        corrected = _corrections_after(model, examples)
         _grow_head(model, examples)
+    _record_corrections(model, corrected)
     if examples is not None and len(examples) and _can_be_taught(model) and model.head.is_trained:
         teach(model, examples, first_new, keep_old_rows=True)
 
@@ -76,6 +82,8 @@ def update(
             cost the model its thresholds.
     """
     _check_editable(model)
+    if corrections is not None and row_count(corrections) is None:
+        corrections = list(itertools.islice(cast(Iterable[Example], corrections), _most_examples(model)))
     if corrections is not None and row_count(corrections) != 0:
         _check_corrections(model, corrections)
     first_new = model.head.num_labels
@@ -84,21 +92,24 @@ def update(
         examples = _encoded(model, corrections, data_collator, batch_size)
         if examples is not None:
             check_not_removed(examples.required_labels("corrections"), removed, model.config.labels_by_id)
-        unlearnt = learnt = None
+        encoded = is_repeat = repeats = None
         if held_out is not None:
             encoded = encode_held_out(model, held_out, _named(model, data_collator), batch_size)
-            check_not_learnt(model, encoded)
-            unlearnt, learnt = split_off_repeats(model, encoded, examples)
+            encoded.required_labels("held_out")
+            if examples is not None:
+                is_repeat = repeats_of_corrections(model, encoded, examples)
+                repeats = encoded.select(is_repeat)
+            check_not_learnt(model, encoded, is_repeat)
+        corrected = _corrections_after(model, examples, repeats)
         _grow_head(model, examples)
+    _record_corrections(model, corrected)
     if len(removed):
         remove_labels(model, removed.tolist())
     if examples is not None:
         teach(model, examples, first_new, keep_old_rows=False)
         model.head_is_stored = False
-    if unlearnt is not None:
-        finish(model, unlearnt, learnt=learnt)
-    if learnt is not None:
-        mark_if_learnt(model, encoded)
+    if encoded is not None:
+        finish(model, encoded, learnt=is_repeat)
 
 
 @torch.no_grad()
@@ -144,9 +155,21 @@ def _check_corrections(model: MixedRadixNetwork, corrections: Examples) -> None:
         raise ValueError(
             "corrections need a tree that labels whole inputs, and was not converted; train this one again"
         )
-    count = row_count(corrections)
-    if is_read_once(corrections) or count is None or count >= _most_examples(model):
-        raise ValueError(f"the corrections must be a list or a data set of fewer than {_most_examples(model):,} rows")
+    if (row_count(corrections) or 0) >= _most_examples(model):
+        raise ValueError(f"the corrections must be fewer than {_most_examples(model):,}; with so many, train anew")
+
+
+def _corrections_after(model: MixedRadixNetwork, *parts: EncodedExamples | None) -> Corrections | None:
+    """Return the record of corrections that will hold once the model has learnt these examples."""
+    given = [examples for examples in parts if examples is not None and len(examples)]
+    if not given or not _can_be_taught(model):
+        return model.head.fitted.corrections
+    return with_corrections(model, given)
+
+
+def _record_corrections(model: MixedRadixNetwork, corrections: Corrections | None) -> None:
+    state = model.head.scorer.state
+    state.restore_fitted(replace(state.record, corrections=corrections))
 
 
 def _removable_ids(model: MixedRadixNetwork, names: Sequence[str | int]) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor
 
 from ..backbones.batches import Batch, Collator, Examples, shuffled_rows
@@ -11,6 +12,7 @@ from ..backbones.ngrams.model import NgramModel
 from ..heads.label_sets import joined_labels
 from ..heads.labels import IGNORED
 from ..heads.torch_utils import evaluating
+from ..kernels.ngrams import SPACE
 from ..models.network import MixedRadixNetwork
 from .dataset_encoder import UNLIMITED, DatasetEncoder
 from .dataset_labels import check_class_names
@@ -28,6 +30,8 @@ class EncodedExamples:
     """For each batch, its examples' indices."""
     labels: Tensor | None
     """`[n, most]`, padded with -100. An id from `num_labels` up stands for a label that the model lacks."""
+    hashes: Tensor
+    """`[n]`, of their inputs. A model that labels each position has zeros."""
     independence: float = 1.0
     """The share of them that a promise counts as independent draws."""
 
@@ -54,8 +58,10 @@ class EncodedExamples:
             dataset = shuffled_rows(dataset, sample)
         encoder = DatasetEncoder(model, collator, batch_size, progress)
         batches, order, labels = encoder.map(lambda batch: _read(model, batch), dataset, limit, "Encoding")
+        hashes = torch.cat([batch.pop("hashes") for batch in batches])[order]
         positions = order.argsort().split([len(next(iter(batch.values()))) for batch in batches])
-        return cls(batches, list(positions), None if labels is None else _as_columns(labels))
+        columns = None if labels is None else _as_columns(labels)
+        return cls(batches, list(positions), columns, hashes)
 
     def __len__(self) -> int:
         return sum(map(len, self.positions))
@@ -86,13 +92,14 @@ class EncodedExamples:
                 batches.append({name: values[kept[indices]] for name, values in batch.items()})
                 positions.append(new_indices[indices[kept[indices]]])
         labels = None if self.labels is None else self.labels[kept]
-        return replace(self, batches=batches, positions=positions, labels=labels)
+        return replace(self, batches=batches, positions=positions, labels=labels, hashes=self.hashes[kept])
 
     def followed_by(self, other: "EncodedExamples") -> "EncodedExamples":
         """Return these labelled examples, and then the other's."""
         labels = joined_labels([self.required_labels("the first part"), other.required_labels("the second part")])
-        positions = [indices + len(self) for indices in other.positions]
-        return replace(self, batches=self.batches + other.batches, positions=self.positions + positions, labels=labels)
+        positions = self.positions + [indices + len(self) for indices in other.positions]
+        hashes = torch.cat([self.hashes, other.hashes])
+        return replace(self, batches=self.batches + other.batches, positions=positions, labels=labels, hashes=hashes)
 
     @torch.no_grad()
     def features(self, model: MixedRadixNetwork) -> Tensor:
@@ -106,12 +113,28 @@ class EncodedExamples:
 
 def _read(model: MixedRadixNetwork, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
     features, labels = model.examples(batch, ngrams=False)
-    if model.is_per_position or "input_ids" not in batch:
-        return {"features": features}, labels
-    tokens = {name: torch.as_tensor(batch[name]).cpu() for name in TOKEN_INPUTS if name in batch}
-    if isinstance(model.backbone, NgramModel) and "features" not in batch:
-        return tokens, labels
-    return tokens | {"features": features}, labels
+    if model.is_per_position:
+        return {"features": features, "hashes": torch.zeros(len(features), dtype=torch.long)}, labels
+    tensors = {"hashes": _input_hashes(model, batch, features)}
+    if "input_ids" in batch:
+        tensors |= {name: torch.as_tensor(batch[name]).cpu() for name in TOKEN_INPUTS if name in batch}
+    if not isinstance(model.backbone, NgramModel) or "features" in batch:
+        tensors["features"] = features
+    return tensors, labels
+
+
+def _input_hashes(model: MixedRadixNetwork, batch: Batch, features: Tensor) -> Tensor:
+    """Return `[n]` hashes of the examples' tokens, pixels or samples, whatever their padding; or of their features."""
+    values = torch.as_tensor(batch.get(model.main_input_name, features)).cpu()
+    is_content = values != 0
+    if isinstance(model.backbone, NgramModel):
+        is_content &= values != SPACE
+    if "attention_mask" in batch:
+        mask = torch.as_tensor(batch["attention_mask"]).cpu()
+        if mask.shape == values.shape:
+            is_content &= mask.bool()
+    pairs = zip(values.float().numpy(), is_content.numpy(), strict=True)
+    return torch.tensor([xxhash.xxh3_64_intdigest(own[kept].data) >> 1 for own, kept in pairs])  # Each fits an int64.
 
 
 def _as_columns(labels: Tensor) -> Tensor:

@@ -14,12 +14,14 @@ from ..heads.labels import IGNORED
 from ..heads.promises import Calibration
 from ..heads.settle import BeamReport, record_search
 from ..heads.state import IndexState
+from ..heads.tree.earlier import EarlierLogits
 from ..models.network import MixedRadixNetwork
 from .calibration import Evidence, Fold, check_can_calibrate, check_not_learnt, fit_calibration
 from .dataset_encoder import DatasetEncoder
 from .encoded import EncodedExamples
 from .hybrid import choose_mix
-from .metrics import Rankings
+from .learnt import earlier_logits, without_contradicted
+from .metrics import rank_labels
 from .sampling import random_sample
 from .text_blending import blend_texts
 
@@ -45,7 +47,7 @@ def finish(
     like: MixedRadixNetwork | None = None,
     evidence: Evidence | None = None,
     repeats: EncodedExamples | None = None,
-    learnt: Rankings | None = None,
+    learnt: Tensor | None = None,
     tune_search: bool = True,
     calibrate: bool = True,
     confidence: float = CONFIDENCE,
@@ -62,7 +64,7 @@ def finish(
         like, evidence: In place of `held_out`, for a model that has learnt every example: one that was trained alike
             and finished, whose mix, blend and search it takes; and the folds that calibrate it.
         repeats, confidence: As for `calibrate`.
-        learnt: As in `Evidence`.
+        learnt: `[n]`: which held-out examples repeat a correction that was just learnt and recorded.
         collator, batch_size: For reading `train`.
     """
     labels = None if held_out is None else held_out.labels
@@ -84,8 +86,11 @@ def finish(
         else:
             _tune_search(encoder, features, train, least_beam)
     if calibrate and held_out is not None and labelled is not None:
-        fold = _fold_of(model, *labelled, "held_out")
-        evidence = Evidence([fold], _fold_of_repeats(model, repeats), learnt, held_out.independence)
+        earlier = earlier_logits(model, held_out.hashes, learnt)
+        if earlier is not None:
+            earlier = without_contradicted(earlier, rank_labels(model.head, *labelled))
+        fold = _fold_of(model, *labelled, "held_out", earlier)
+        evidence = Evidence([fold], _fold_of_repeats(model, repeats), held_out.independence)
     if evidence is not None:
         calibration = fit_calibration(model, evidence, confidence)
         model.record_metrics({**model.fitted.metrics, **evidence.rankings().metrics(calibration.levels)})
@@ -140,17 +145,23 @@ def _fold_of_repeats(model: MixedRadixNetwork, repeats: EncodedExamples | None) 
     return _fold_of(model, repeats.features(model), repeats.required_labels("repeats"), "repeats")
 
 
-def _fold_of(model: MixedRadixNetwork, features: Tensor, labels: Tensor, argument: str) -> Fold:
+def _fold_of(
+    model: MixedRadixNetwork, features: Tensor, labels: Tensor, argument: str, earlier: EarlierLogits | None = None
+) -> Fold:
     """Leave out the examples whose label is to be ignored. A multi-label example counts even if it has none."""
+    kept = torch.arange(len(labels))
     if not model.head.plan.multi_label:
-        kept = labels[:, 0] != IGNORED
-        features = features[kept]
-        labels = labels[kept]
+        kept = kept[labels[:, 0] != IGNORED]
+    (kept,) = _subsample(CALIBRATION_EXAMPLES, kept)
+    features = features[kept]
+    labels = labels[kept]
     if not len(labels):
         raise ValueError(f"every label of {argument} is {IGNORED}, so there is nothing to calibrate on")
     if not features.isfinite().all():
         raise ValueError(f"the model gives NaN or infinite features for {argument}, so it cannot be calibrated")
-    return Fold(model.head, *_subsample(CALIBRATION_EXAMPLES, features, labels))
+    if earlier is None or not earlier.is_learnt[kept].any():
+        return Fold(model.head, features, labels)
+    return Fold(model.head, features, labels, earlier.select(kept))
 
 
 def calibrate(
@@ -168,7 +179,8 @@ def calibrate(
     With several processes, call it on all of them.
 
     Args:
-        held_out: Labelled examples that training did not see, drawn as new inputs will be.
+        held_out: Labelled examples that training did not see, drawn as new inputs will be. Any that `update` has
+            learnt are scored as they were before.
         others: Examples from the same draw whose label the model lacks. Any label column is ignored.
         repeats: Labelled examples with inputs that training saw, if `held_out` has none and such will come. A promise
             must then hold both with and without them.

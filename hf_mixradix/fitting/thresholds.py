@@ -17,6 +17,15 @@ MAX_SHORTFALL = 0.5
 """No threshold is further than this below its precision. Sure repeats would otherwise carry mere guesses along."""
 THRESHOLD_DECIMALS = 6
 
+# Tuned on banking77, onet and icd10cm, each trained without about a tenth of its labels.
+MAX_RISK_RATIO = 5
+"""By its own probability, no decision is more than this many times as likely to be wrong as its precision allows.
+
+Where held-out examples are easy, they would pass a low threshold, and so would most texts whose label is missing.
+"""
+MAX_FLOOR = 0.75
+"""That rule raises no threshold above this."""
+
 
 class Outcomes(NamedTuple):
     """How some examples' decisions depend on the threshold. Both are `[n]`."""
@@ -28,12 +37,18 @@ class Outcomes(NamedTuple):
 
 
 def precision_level(
-    precision: float, confidence: float, populations: list[Outcomes], backed_off: Outcomes | None, independence: float
+    precision: float,
+    confidence: float,
+    populations: list[Outcomes],
+    backed_off: Outcomes | None,
+    independence: float,
+    are_probabilities: bool,
 ) -> PrecisionLevel | None:
     """Return the level that holds for every population, with its figures on the first; None if there is none."""
+    floor = probability_floor(precision) if are_probabilities else 0.0
     threshold = 0.0
     for outcomes in populations:
-        found = lowest_threshold(*outcomes, precision, confidence, independence)
+        found = lowest_threshold(*outcomes, precision, confidence, independence, floor)
         if found is None:
             return None
         threshold = max(threshold, found)
@@ -47,15 +62,25 @@ def precision_level(
         return level
 
     undecided = Outcomes(*(values[scores < threshold] for values in backed_off))
-    parent_threshold = lowest_threshold(*undecided, precision, confidence, independence)
+    parent_threshold = lowest_threshold(*undecided, precision, confidence, independence, floor)
     if parent_threshold is None:
         return level
     parent_coverage = int((undecided.scores >= parent_threshold).sum()) / len(scores)
     return level._replace(parent_threshold=parent_threshold, parent_coverage=round(parent_coverage, 4))
 
 
+def probability_floor(precision: float) -> float:
+    """Return the least threshold for a precision, on scores that were calibrated as probabilities."""
+    return min(MAX_FLOOR, 1 - MAX_RISK_RATIO * (1 - precision))
+
+
 def lowest_threshold(
-    scores: Tensor, wrong_scores: Tensor, precision: float, confidence: float, independence: float = 1.0
+    scores: Tensor,
+    wrong_scores: Tensor,
+    precision: float,
+    confidence: float,
+    independence: float = 1.0,
+    floor: float = 0.0,
 ) -> float | None:
     """Return the lowest threshold that exact binomial tests show to have a precision, or None.
 
@@ -66,6 +91,7 @@ def lowest_threshold(
     Args:
         scores, wrong_scores: As in `Outcomes`.
         independence: The share of the examples that count as independent draws.
+        floor: No lower threshold is tried.
     """
     scores = scores.double().sort().values
     wrong_scores = wrong_scores.double().sort().values
@@ -74,11 +100,12 @@ def lowest_threshold(
     if first > n:
         return None
     starts = [first, *(max(first, math.ceil(share * n)) for share in TEST_STARTS)]
+    floor = round(max(floor, precision - MAX_SHORTFALL), THRESHOLD_DECIMALS)
     significance = 0.0
     lowest = None
     for size in sorted({*starts, *range(first, n, n // MOST_TESTS + 1), n}):
         threshold = math.floor(scores[n - size] * 10**THRESHOLD_DECIMALS) / 10**THRESHOLD_DECIMALS
-        threshold = max(threshold, round(precision - MAX_SHORTFALL, THRESHOLD_DECIMALS))
+        threshold = max(threshold, floor)
         decided = n - int(torch.searchsorted(scores, threshold))
         errors = n - int(torch.searchsorted(wrong_scores, threshold))
         significance += starts.count(size) * (1 - confidence) / len(starts)

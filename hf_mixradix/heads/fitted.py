@@ -1,9 +1,13 @@
 """The record of all that was fitted on held-out examples after training. A model saves it as fitted.json."""
 
+import base64
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..codes.planner import whole_number
 from ..kernels.bounds import EARLY_STOP_MARGINS
@@ -45,17 +49,38 @@ class Blend(NamedTuple):
         return self.extra_length, self.extra_bias
 
 
+class Corrections(NamedTuple):
+    """The inputs that updates have learnt, with their top logits before that. See `fitting.learnt`."""
+
+    top_k: int
+    table: str
+    """Base64 of an entry for each input, sorted by hash."""
+
+    @staticmethod
+    def entry_type(top_k: int) -> np.dtype[np.void]:
+        return np.dtype([("hash", "<i8"), ("labels", "<u4", (top_k,)), ("logits", "<f2", (top_k,))])
+
+    @classmethod
+    def of(cls, entries: NDArray[np.void]) -> "Corrections":
+        return cls(entries["labels"].shape[1], base64.b64encode(entries.tobytes()).decode())
+
+    def entries(self) -> NDArray[np.void]:
+        return np.frombuffer(base64.b64decode(self.table, validate=True), self.entry_type(self.top_k))
+
+
 @dataclass(frozen=True)
 class Fitted:
     """Each part is None or empty until it is fitted, and again once the weights that it describes have changed."""
 
     blend: Blend | None = None
     """The texts stay in the rows whatever changes afterwards, so this stays too."""
+    corrections: Corrections | None = field(default=None, repr=False)
+    """They stay learnt, so this stays too."""
 
     search: SearchSettings | None = None
     ood: OodWeights | None = None
     head_fingerprint: Fingerprint | None = None
-    """Of the head that every part but `blend` was fitted to."""
+    """Of the head that every part but those two was fitted to."""
 
     calibration: Calibration | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -73,14 +98,14 @@ class Fitted:
         return bool(self.search or self.ood or self.calibration or self.metrics)
 
     def after_head_change(self) -> "Fitted":
-        return Fitted(blend=self.blend)
+        return Fitted(blend=self.blend, corrections=self.corrections)
 
     def after_encoder_change(self) -> "Fitted":
         return replace(self, calibration=None, metrics={}, encoder_fingerprint=None)
 
     def after_edit(self) -> "Fitted":
         """Return what holds after an edit that keeps the search good: rescaling, compressing or changing labels."""
-        return Fitted(blend=self.blend, search=self.search)
+        return replace(self.after_head_change(), search=self.search)
 
     def to_dict(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"metrics": dict(self.metrics)}
@@ -93,6 +118,7 @@ class Fitted:
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Fitted":
         """Raise a ValueError, TypeError or KeyError if `saved` is not what `to_dict` gave."""
+        saved = {"corrections": None, **saved}
         parts = {name: kind(**saved[name]) for name, kind in _TUPLE_PARTS.items() if saved[name] is not None}
         if saved["calibration"] is not None:
             parts["calibration"] = Calibration.from_dict(saved["calibration"])
@@ -103,6 +129,10 @@ class Fitted:
         _check_finite("ood", fitted.ood or ())
         if fitted.blend is not None:
             _check_finite("blend", [*fitted.blend.boost, *(fitted.blend.coefficients or ())])
+        if fitted.corrections is not None:
+            logits = fitted.corrections.entries()["logits"]
+            if not logits.size or not np.isfinite(logits).all():
+                raise ValueError("corrections must hold finite logits")
         return fitted
 
 
@@ -110,6 +140,7 @@ _TUPLE_PARTS: dict[str, Any] = {
     "search": SearchSettings,
     "ood": OodWeights,
     "blend": Blend,
+    "corrections": Corrections,
     "head_fingerprint": Fingerprint,
     "encoder_fingerprint": Fingerprint,
 }

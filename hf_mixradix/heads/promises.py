@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from ..messages import worded
@@ -45,11 +45,11 @@ class Calibration:
     extra_rows: list[str] = field(default_factory=list)
     """Which of `others` and `repeats` were given too. The held-out examples alone would promise too much."""
     independence: float = 1.0
-    """The share of those examples that counted as independent draws, since the others repeat their texts."""
+    """The share of those examples that counted as independent draws, given repeated texts and very rare labels."""
     label_exposure: dict[str, int] | None = None
     """By label id, about how many of those examples' decisions its removal could change. Format 2 lacks it."""
-    inflated_accuracy: float | None = None
-    """If the model has learnt enough of those examples to show: its accuracy on them, by which they are known again."""
+    hierarchy: str | None = None
+    """A hash of the labels' ancestors, for which the levels' `parent_threshold`s were found. Format 2 lacks it."""
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Calibration":
@@ -58,7 +58,8 @@ class Calibration:
         for level in levels:
             if not 0 < level.threshold <= 1 or not 0 < (level.parent_threshold or 1) < math.inf:
                 raise ValueError(f"the threshold for a precision of {level.precision} is no probability")
-        return cls(**{**saved, "levels": levels})
+        values = {each.name: saved[each.name] for each in fields(cls) if each.name in saved}
+        return cls(**{**values, "levels": levels})
 
     def to_dict(self) -> dict[str, Any]:
         columns = {name: [getattr(level, name) for level in self.levels] for name in PrecisionLevel._fields}
@@ -81,7 +82,7 @@ class Calibration:
         if self.rows < needed:
             return f"that takes at least {needed:,} held-out rows, and it was calibrated on {self.rows:,}"
         if (distinct := round(self.rows * self.independence)) < needed:
-            return f"that takes at least {needed:,} different held-out rows, and only {distinct:,} of its own differ"
+            return f"that takes at least {needed:,} different held-out rows, and only {distinct:,} of its own count so"
         return f"even the surest of its {self.rows:,} held-out rows are not right often enough to show it"
 
     def _best_offer(self) -> str:

@@ -17,6 +17,7 @@ from ...kernels.ood import mix_uniform
 from ...kernels.reference import MIN_NORM, NO_LABEL
 from ..fitted import OodWeights
 from .digit_table import DigitTable
+from .earlier import MIN_LOGIT, EarlierLogits
 from .lbfgs import minimise
 from .tree import Tree
 
@@ -35,9 +36,8 @@ LOG_SCALE = 0
 TYPICAL_LOG_ODDS = 1
 SLOPES = slice(2, None)
 
-# These keep the losses and their gradients finite.
-MIN_LOGIT = -1e4
 MIN_PROBABILITY = 1e-6
+"""With `MIN_LOGIT`, this keeps the losses and their gradients finite."""
 
 
 class Sample(NamedTuple):
@@ -48,6 +48,8 @@ class Sample(NamedTuple):
     """`[n, hidden]`."""
     labels: Tensor
     """`[n, max labels]`, padded."""
+    earlier: EarlierLogits | None = None
+    """Of any that it has learnt after all."""
 
 
 class _Scores(NamedTuple):
@@ -68,7 +70,7 @@ class _Scores(NamedTuple):
 def rescale(tree: Tree, samples: Sequence[Sample]) -> None:
     """Calibrate a tree in place. The samples may be of other trees that were trained alike, which change with it."""
     stride = math.ceil(sum(len(sample.features) for sample in samples) / MAX_EXAMPLES)
-    parts = [_scores_of(sample.tree, sample.features[::stride], sample.labels[::stride]) for sample in samples]
+    parts = [_scores_of(sample, slice(None, None, stride)) for sample in samples]
     scores = _Scores(*map(torch.cat, zip(*parts, strict=True)))
     trees = list(dict.fromkeys([*(sample.tree for sample in samples), tree]))
     if not tree.plan.multi_label:
@@ -79,9 +81,19 @@ def rescale(tree: Tree, samples: Sequence[Sample]) -> None:
         _fit_odds(trees, scores)
 
 
-def _scores_of(tree: Tree, features: Tensor, labels: Tensor) -> _Scores:
-    features = features.to(tree.centre)
-    best = tree.best(features, min(TOP_LABELS, tree.plan.num_labels))
+def _scores_of(sample: Sample, examples: slice) -> _Scores:
+    tree = sample.tree
+    features = sample.features[examples].to(tree.centre)
+    labels = sample.labels[examples]
+    k = min(TOP_LABELS, tree.plan.num_labels)
+    best = tree.best(features, k)
+    earlier = None if sample.earlier is None else sample.earlier.select(examples)
+    if earlier is not None and earlier.is_learnt.any():
+        is_learnt = earlier.is_learnt.to(features.device)
+        before = earlier.best(tree, features, k)
+        best.log_probs[is_learnt] = before.log_probs
+        best.labels[is_learnt] = before.labels
+        best.normalisers[is_learnt] = before.normalisers
     logits = best.log_probs.clamp_min(MIN_LOGIT) + best.normalisers[:, None]
     is_right = (best.labels[:, :, None] == labels.to(features.device)[:, None]).any(2).float()
     stride = _sampling_stride(tree)
