@@ -4,6 +4,7 @@ Each draw makes a population from a data set's training split, trains on a rando
 set, and checks the model on a larger sample.
 """
 
+import argparse
 from statistics import mean
 from typing import NamedTuple
 
@@ -87,6 +88,7 @@ def summary(draws: list[Draw]) -> Measurements:
         "printed less true, most": max(gaps),
         "promises": sum(draw.promises for draw in draws),
         "broken": sum(draw.broken for draw in draws),
+        "draws with one broken, %": 100 * mean(draw.broken > 0 for draw in draws),
         "decided at 0.8, %": mean(draw.coverage for draw in draws),
     }
 
@@ -97,14 +99,24 @@ def main() -> None:
     arguments.add_argument("--populations", nargs="+", default=list(POPULATIONS), choices=list(POPULATIONS))
     arguments.add_argument("--model", default="ngrams")
     arguments.add_argument("--draws", type=int, default=3)
+    arguments.add_argument("--first-seed", type=int, default=0)
     args = arguments.parse_args()
+    seeds = range(args.first_seed, args.first_seed + args.draws)
+    every_draw = []
     for name in args.sets:
         examples = read_examples(args.data / name, "train")
         for population in args.populations:
-            splits = (POPULATIONS[population](examples, np.random.default_rng(seed)) for seed in range(args.draws))
-            draws = [one_draw(*split, args.model, seed) for seed, split in enumerate(splits)]
-            row = {"data": name, "population": population, "model": args.model.rpartition("/")[2], **summary(draws)}
-            report(args, "promises", ["data", "population", "model"], [row])
+            split = POPULATIONS[population]
+            draws = [one_draw(*split(examples, np.random.default_rng(seed)), args.model, seed) for seed in seeds]
+            every_draw += draws
+            _report(args, name, population, draws)
+    if args.sets == SETS and args.populations == list(POPULATIONS):
+        _report(args, "all", "both", every_draw)
+
+
+def _report(args: argparse.Namespace, name: str, population: str, draws: list[Draw]) -> None:
+    row = {"data": name, "population": population, "model": args.model.rpartition("/")[2], **summary(draws)}
+    report(args, "promises", ["data", "population", "model"], [row])
 
 
 if __name__ == "__main__":

@@ -67,7 +67,9 @@ class TrainingSources:
             label_texts=label_file.texts if label_file else None,
             label_parents=label_file.parents if label_file else None,
         )
-        origin = splits.validation_name or f"rows held out from {self.dataset or 'the training file'}"
+        origin = splits.validation_name
+        if not len(data.held_out):
+            origin = f"rows held out from {self.dataset or 'the training file'}"
         return TrainingFiles(data, splits.columns, origin)
 
     def _read_train_file(self) -> _Splits:

@@ -3,6 +3,8 @@
 Each fold's model is trained without some examples drawn at random, and scores those. The final model is trained on
 all, and takes the folds' calibration. It has seen more, so that errs on the safe side. A backbone is fine-tuned only
 once, without the one fold that then measures it; the head, and any n-grams, still learn every example.
+
+A validation set that has copies of training examples is one such fold, whose model is trained without those.
 """
 
 from dataclasses import replace
@@ -17,14 +19,16 @@ from ..fitting.calibration import Evidence, Fold
 from ..fitting.finishing import finish
 from ..fitting.metrics import Rankings
 from ..messages import say, worded
+from ..tables.examples import Examples
 from ..tasks.base import MixedRadixModel
+from .copies import originals
 from .data import TrainingData
 from .dataset import ExampleDataset
 from .first_model import first_model
 from .held_out import HeldOut
 from .hyperparameters import hyperparameters, is_fine_tuning
 from .options import FitOptions
-from .splitting import Ids, Mask, distinct_share, folds, originals, text_hashes
+from .splitting import Ids, Mask, distinct_share, folds, text_hashes
 from .stages import (
     MAX_HYBRID_EXAMPLES,
     Candidates,
@@ -42,6 +46,10 @@ UNSEEN_LABEL_COVERAGE = "unseen_label_decided_at_0.9"
 """Of the measured examples whose label their fold's model had no example of, the share that it would decide."""
 MIN_TO_REPORT = 20
 """Fewer such examples give neither metric."""
+
+# Chosen by hand.
+MAX_TIED = 8
+"""The outcomes of a label with more examples count as independent."""
 
 
 class _Refitter:
@@ -82,9 +90,8 @@ def train_cross_fitted(
     """Return a finished model. `model` is trained first, and only that run writes checkpoints."""
     fine_tunes = is_fine_tuning(model, options)
     hashes = text_hashes(data.train)
-    sources = originals(data.train, hashes)  # An example is held out together with its copies.
-    masks = [mask[sources] for mask in folds(int(sources.max()) + 1, options.seed, single=fine_tunes)]
-    first_fold = replace(data, train=data.train.filter(~masks[0]), held_out=data.train.filter(masks[0]))
+    masks, measured = _folds(data, hashes, options.seed, single=fine_tunes)
+    first_fold = replace(data, train=data.train.filter(~masks[0]), held_out=measured[0])
     if fine_tunes and len(data.train) > MAX_HYBRID_EXAMPLES:  # Their features would not fit, and a fold is little lost.
         return train_and_validate(model, options, first_fold, checkpoint_folder, resume)
     may_be_hybrid = tries_hybrid(model, options, first_fold)
@@ -98,25 +105,54 @@ def train_cross_fitted(
         inputs_or_features = refitter.training_set(model, everything)
         run_trainer(model, options, inputs_or_features, None, "Training", checkpoint_folder, resume)
 
-    measured = int(sum(mask.sum() for mask in masks))
-    say(f"Measuring on {measured:,} {worded('examples', 'rows')}, with {len(masks)} model(s) that have not seen them.")
+    count = sum(map(len, measured))
+    say(f"Measuring on {count:,} {worded('examples', 'rows')}, with {len(masks)} model(s) that have not seen them.")
     held_out = HeldOut(first_fold.held_out)
     plain = refitter.trained(~masks[0], False, "Measuring", held_out)
     hybrid = refitter.trained(~masks[0], True, "Measuring with n-grams", held_out) if may_be_hybrid else None
     example = better_candidate(Candidates(plain, hybrid, held_out), options)
     is_hybrid = example is hybrid
     scored = [_fold_of(example, held_out)]
-    for mask in masks[1:]:
+    for mask, examples in zip(masks[1:], measured[1:], strict=True):
         fold_model = refitter.trained(~mask, is_hybrid, "Measuring")
         finish(fold_model, None, train=refitter.training_set(fold_model, ~mask), like=example)
-        scored.append(_fold_of(fold_model, HeldOut(data.train.filter(mask))))
+        scored.append(_fold_of(fold_model, HeldOut(examples)))
 
     if fine_tunes or is_hybrid:
         model = refitter.trained(everything, is_hybrid, "Learning every row")
-    evidence = Evidence(scored, independence=distinct_share(hashes[np.logical_or.reduce(masks)]))
+    independence = distinct_share(np.concatenate([text_hashes(examples) for examples in measured]))
+    if data.copied is None:
+        independence /= _design_effect(data.train, measured)
+    evidence = Evidence(scored, independence=independence)
     finish(model, None, train=refitter.training_set(model, everything), like=example, evidence=evidence)
-    _record_novelty(model, data, masks, hashes, evidence.rankings())
+    if data.copied is None:
+        _record_novelty(model, data, masks, hashes, evidence.rankings())
     return model
+
+
+def _folds(data: TrainingData, hashes: Ids, seed: int, single: bool) -> tuple[list[Mask], list[Examples]]:
+    """Return, for each fold, the training examples that its model lacks, and the examples that measure it."""
+    if data.copied is not None:
+        return [data.copied], [data.held_out]
+    sources = originals(data.train, hashes)  # An example is held out together with its copies.
+    masks = [mask[sources] for mask in folds(int(sources.max()) + 1, seed, single)]
+    return masks, [data.train.filter(mask) for mask in masks]
+
+
+def _design_effect(train: Examples, measured: list[Examples]) -> float:
+    """Return by how much the folds' outcomes vary more than independent ones would.
+
+    A label's only two examples are each scored by a model that learnt the other, so both tend to be right or both
+    wrong, and they count as one. The tie weakens as the label has more examples, or fewer of them are measured.
+    """
+    if len(measured) == 1 or train.multi_label:
+        return 1.0
+    sizes = np.array([size for size in train.counts().values() if size > 1])
+    if not len(sizes):
+        return 1.0
+    measured_share = sum(map(len, measured)) / len(train)
+    ties = np.where(sizes <= MAX_TIED, 1 / (sizes - 1), 0)
+    return 1 + measured_share * float(np.average(ties, weights=sizes))
 
 
 def _fold_of(model: MixedRadixModel, held_out: HeldOut) -> Fold:

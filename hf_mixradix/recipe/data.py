@@ -1,11 +1,16 @@
 """The data that the recipe trains on, checked. Nothing here needs torch, so faults are found at once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..messages import say, worded
+from ..messages import say, warn, worded
 from ..tables.examples import Examples
-from .splitting import count_repeated
+from .copies import copied_to
+from .splitting import MIN_EXAMPLES, Mask, count_repeated
+
+# Chosen by hand.
+MAX_COPIED_SHARE = 0.5
+"""If the validation set copies more of the training examples, a model without those says little of one with them."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,8 @@ class TrainingData:
     label_texts: Mapping[str, str] | None = None
     label_parents: Mapping[str, str] | None = None
     """Both also cover the taxonomy's groups, which are no labels."""
+    copied: Mask | None = None
+    """The training examples that the validation set has copies of. The model that it measures must lack them."""
 
     @property
     def multi_label(self) -> bool:
@@ -40,10 +47,25 @@ def training_data(
     label_parents = label_parents or None
     names = _label_names(examples, label_texts or {}, label_parents or {})
     if validation is None:
-        validation = examples.take([])
-    else:
-        _check_validation(validation, validation_name, examples, names)
-    return TrainingData(examples, validation, names, label_texts, label_parents)
+        return TrainingData(examples, examples.take([]), names, label_texts, label_parents)
+    _check_validation(validation, validation_name, examples, names)
+    data = TrainingData(examples, validation, names, label_texts, label_parents)
+    return _minding_copies(data, validation_name)
+
+
+def _minding_copies(data: TrainingData, name: str) -> TrainingData:
+    """Note the training examples that the validation set copies, or drop that set if they are most of them."""
+    copied = copied_to(data.held_out, data.train)
+    if not copied.any():
+        return data
+    items = worded("examples", "rows")
+    problem = f"{name} repeats {copied.sum():,} of the {len(copied):,} training {items}, more than chance explains"
+    if copied.mean() <= MAX_COPIED_SHARE:
+        warn(f"{problem}. It will measure a second model, which is trained without them.")
+        return replace(data, copied=copied)
+    instead = f"; {items} are held out of training instead" if len(copied) >= MIN_EXAMPLES else ""
+    warn(f"{problem}. It is not used{instead}.")
+    return replace(data, held_out=data.held_out.take([]))
 
 
 def _label_names(examples: Examples, label_texts: Mapping[str, str], label_parents: Mapping[str, str]) -> list[str]:

@@ -53,23 +53,6 @@ def count_repeated(examples: Examples, others: Examples) -> int:
     return int(np.isin(text_hashes(examples), text_hashes(others)).sum())
 
 
-def originals(examples: Examples, hashes: Ids) -> Ids:
-    """Return `[examples]` numbers from 0, which an example shares with the copies that were made of it.
-
-    Texts also repeat by themselves, but then some come only once, and the labels' counts differ. Copies show in that
-    every text's count has a common factor, or in labels that were oversampled to one count.
-    """
-    _, firsts, texts, repeats = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
-    is_balanced = len(set(examples.counts().values())) == 1
-    copies = repeats.max() if is_balanced else np.gcd.reduce(repeats)
-    if copies == 1 or len(repeats) < MIN_EXAMPLES:
-        return np.arange(len(hashes))
-    by_text = np.argsort(texts, kind="stable")
-    occurrences = np.empty_like(texts)
-    occurrences[by_text] = np.arange(len(texts)) - (repeats.cumsum() - repeats)[texts[by_text]]
-    return np.unique(firsts[texts] * len(texts) + occurrences // copies, return_inverse=True)[1]
-
-
 def folds(count: int, seed: int, single: bool = False) -> list[Mask]:
     """Return disjoint `[count]` masks of the examples that each fold holds out.
 

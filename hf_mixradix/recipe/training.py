@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedTokenizerBase, set_seed
 
-from ..messages import option_name
+from ..messages import option_name, worded
 from ..tasks.base import MixedRadixModel
 from .checkpoints import CHOSEN_MODEL, Checkpoints
 from .cross_fitting import train_cross_fitted
@@ -33,6 +33,10 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
         choice = earlier_choice or choose_model(options, data)
         options = replace(options, model=choice)
 
+    if data.copied is not None and is_saved_model(str(options.model)):
+        name = worded("validation", "--validation-file")
+        raise ValueError(f"{name} has copies of training rows, which a saved model may have learnt; give new ones")
+
     set_seed(options.seed)
     model = first_model(options, data)
     if isinstance(model.processing_class, PreTrainedTokenizerBase):
@@ -54,6 +58,8 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
 
 def _can_cross_fit(options: FitOptions, data: TrainingData) -> bool:
     """A saved model may have learnt some of these examples already, and they must not vouch for it."""
+    if data.copied is not None:
+        return True
     return len(data.held_out) == 0 and len(data.train) >= MIN_EXAMPLES and not is_saved_model(str(options.model))
 
 

@@ -4,9 +4,13 @@ import copy
 import random
 import string
 
+import numpy as np
 import pytest
 
 from hf_mixradix import Predictor, evaluate, fit
+from hf_mixradix.messages import command_line_messages
+from hf_mixradix.recipe.cross_fitting import _design_effect
+from hf_mixradix.recipe.data import training_data
 from hf_mixradix.recipe.updating import update_model
 from hf_mixradix.tables.examples import Examples
 from hf_mixradix.tables.reading import Row
@@ -73,6 +77,37 @@ def test_copies_of_a_few_texts_promise_no_more_than_those_texts():
         model.calibration.level(0.9)
 
 
+def test_a_validation_set_that_copies_training_rows_does_not_vouch(caplog):
+    texts, labels = ambiguous(200, seed=0)
+    model = fit(texts, labels, validation=(texts[:100], labels[:100]), model="ngrams", batch_size=32)
+    assert "measure a second model" in caplog.text
+    assert model.calibration.rows == 100
+    assert model.fitted.metrics["accuracy"] < 0.85
+    assert evaluate(Predictor(model), texts, labels).rankings.accuracy > 0.95
+
+
+def test_a_validation_set_that_is_the_training_set_gives_way_to_folds(caplog):
+    given = examples(*clean(200, seed=0))
+    assert len(training_data(given, given).held_out) == 0
+    assert "repeats 200 of the 200 training examples" in caplog.text
+
+
+def test_a_labels_only_two_examples_count_as_one():
+    def effect(size):
+        given = examples(*zip(*[(f"job {n}", f"label {n // size}") for n in range(60)], strict=True))
+        return _design_effect(given, [given.take(np.arange(30)), given.take(np.arange(30, 60))])
+
+    assert [effect(size) for size in (1, 2, 3, 30)] == [1, 2, 1.5, 1]
+
+
+def test_easy_held_out_rows_let_no_doubtful_decision_through(model):
+    texts, labels = clean(600, seed=2)
+    mixed = [f"{word(0)} {word(1)} {word(2)[:size]}" for size in range(7)]
+    model.calibrate(rows(model, texts + mixed, labels + ["topic 3"] * 7))
+    assert model.calibration.level(0.9).threshold >= 0.5
+    assert model.calibration.level(0.95).threshold >= 0.75
+
+
 def test_corrections_do_not_vouch_for_the_model_that_learns_them(model):
     texts, _ = clean(100, seed=2, topics=[0])
     corrections = rows(model, texts, ["topic 1"] * 100)
@@ -80,11 +115,74 @@ def test_corrections_do_not_vouch_for_the_model_that_learns_them(model):
     model.update(corrections, held_out=held_out)
     assert model.calibration.rows == 200
     assert model.fitted.metrics["accuracy"] == pytest.approx(0.5)
-    for again in (model.calibrate, model.compress, lambda rows: model.update(remove=["topic 2"], held_out=rows)):
-        with pytest.raises(ValueError, match="the last update learnt some rows of held_out"):
-            again(held_out)
+    for again in (model.calibrate, lambda rows: model.update(iter(corrections), held_out=rows)):
+        again(held_out)
+        assert model.fitted.metrics["accuracy"] == pytest.approx(0.5)
     with pytest.raises(ValueError, match="all 100 rows of held_out repeat a correction"):
         model.update(corrections, held_out=corrections)
+    with pytest.raises(ValueError, match="all 100 rows of held_out repeat a correction"):
+        model.compress(corrections)
+
+
+def ambiguous(count, seed):
+    """A quarter of the texts are random words, which say nothing of their labels."""
+    texts, labels = clean(count, seed)
+    texts[::4] = [" ".join(word(f"{seed} {index} {part}") for part in range(3)) for index in range(0, count, 4)]
+    return texts, labels
+
+
+def test_corrections_do_not_vouch_in_a_later_calibration(model, tmp_path):
+    texts, labels = ambiguous(400, seed=2)
+    held_out = rows(model, texts, labels)
+    before = evaluate(Predictor(model), texts, labels).rankings
+    model.update(row for row, is_right in zip(held_out, before.hits[:, 0], strict=True) if not is_right)
+    assert evaluate(Predictor(model), texts, labels).rankings.accuracy > 0.9
+    model.add_labels(["new"], rows(model, [word(0)[::-1]], ["new"]))
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "fitted.json").stat().st_size < 7000
+
+    predictor = Predictor(tmp_path)
+    model = predictor.model
+    for copies in (2, 1):
+        model.calibrate(held_out * copies)
+        assert model.fitted.metrics["accuracy"] <= before.accuracy
+    arriving = evaluate(predictor, *ambiguous(2000, seed=3))
+    assert model.fitted.metrics["accuracy"] == pytest.approx(arriving.rankings.accuracy, abs=0.06)
+    assert arriving.promises
+    assert all(check.precision >= check.promised for check in arriving.promises)
+
+
+def test_a_corrected_text_that_recurs_counts_as_learnt(model):
+    texts, _ = clean(1, seed=2, topics=[0])
+    model.update(rows(model, texts, ["topic 1"]))
+    model.calibrate(rows(model, texts * 50, ["topic 1"] * 50) + rows(model, *clean(50, seed=3, topics=range(2, 12))))
+    assert model.fitted.metrics["accuracy"] == pytest.approx(0.99)
+
+
+def test_corrections_of_several_labels_do_not_vouch():
+    def paired(count, seed, shift=0):
+        texts, labels = clean(count, seed)
+        return texts, [[f"topic {(int(label[6:]) + shift) % 12}"] for label in labels]
+
+    model = fit(*paired(200, 0), validation=paired(50, 1), model="ngrams", epochs=2, batch_size=32)
+    corrections = rows(model, *paired(10, 2, shift=1))
+    model.update(corrections)
+    model.calibrate(corrections + rows(model, *paired(40, 3)))
+    assert 0.7 <= model.fitted.accuracy <= 0.8
+
+
+def test_backing_off_lapses_with_the_parents_and_not_with_names(model):
+    model.config.label_parents = {f"topic {topic}": f"group {topic % 3}" for topic in range(12)}
+    model.calibrate(rows(model, *clean(100, seed=2)))
+    batch = model.processing_class([word(0)], return_tensors="pt")
+    model.config.label_names = [name.upper() for name in model.config.label_names]
+    assert model.decide(batch, 0.9, back_off=True) == ["TOPIC 0"]
+    model.config.label_parents = {"TOPIC 0": "group 1"}
+    assert model.decide(batch, 0.9) == ["TOPIC 0"]
+    with pytest.raises(ValueError, match="parents have changed since this model was calibrated; for back_off, call"):
+        model.decide(batch, 0.9, back_off=True)
+    with command_line_messages(), pytest.raises(ValueError, match="for --back-off, run `hf-mixradix update`"):
+        model.decide(batch, 0.9, back_off=True)
 
 
 def test_rows_that_the_corrections_contradict_are_scored_by_the_new_model(model):

@@ -1,9 +1,7 @@
-from collections import Counter
-
 import numpy as np
 import pytest
 
-from hf_mixradix.recipe.splitting import distinct_share, folds, hold_out_texts, originals, text_hashes
+from hf_mixradix.recipe.splitting import distinct_share, folds, hold_out_texts, text_hashes
 from hf_mixradix.tables.examples import Examples
 from hf_mixradix.tables.reading import Row
 
@@ -37,19 +35,6 @@ def test_a_fold_follows_the_seed_and_not_the_order_of_the_file():
 def test_case_spacing_and_closing_punctuation_make_no_new_text():
     forms = ("job {}", "job {}", " Job  {}.", "JOB {}!")
     assert distinct_share(text_hashes(examples((form.format(i), "a") for i in range(9) for form in forms))) == 1 / 4
-
-
-def test_copies_share_an_original_and_natural_repeats_do_not():
-    def found(pairs):
-        given = examples(pairs)
-        return originals(given, text_hashes(given)).tolist()
-
-    rows = [(f"job {n}", "rare" if n < 20 else "common") for n in range(60)]
-    natural = rows + rows[:5]
-    assert found(natural) == list(range(65))
-    assert found(rows * 3) == list(range(60)) * 3
-    assert Counter(Counter(found(natural * 2)).values()) == {2: 65}
-    assert found(rows + rows[:20]) == [*range(60), *range(20)]  # Oversampled to 40 examples of each label.
 
 
 def test_the_trial_holds_out_rare_texts_with_their_repeats():

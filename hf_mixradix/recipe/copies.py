@@ -1,0 +1,132 @@
+"""Telling examples that someone copied from texts that repeat by themselves.
+
+A text that recurs will recur again, so it may be scored by a model that has learnt it. A copy may not.
+"""
+
+import math
+
+import numpy as np
+
+from ..tables.examples import Examples
+from .splitting import MIN_EXAMPLES, Ids, Mask, text_hashes
+
+# Chosen by hand. On the benchmarks' data sets and on `benchmarks.promises`' populations, they find no copies.
+STANDARD_ERRORS = 3
+"""A count within this many of what chance would give is put down to chance."""
+MIN_TEXTS = 10
+"""Fewer texts show no pattern."""
+MIN_COPIED_SHARE = 0.02
+"""Fewer copies among the validation examples hardly raise the accuracy."""
+FLOOR_RATIO = 4
+"""In a long tail, the lowest count is shared by fewer than this many times the labels that a somewhat higher one is."""
+FEW_REPEATED = 0.1
+"""Labels with a smaller share of repeated texts were not oversampled."""
+
+
+def originals(examples: Examples, hashes: Ids) -> Ids:
+    """Return `[examples]` numbers from 0, which an example shares with the copies that were made of it."""
+    _, firsts, texts, repeats = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
+    if len(repeats) < MIN_EXAMPLES or repeats.max() == 1:
+        return np.arange(len(hashes))
+    copies = _copies_by_text(_label_numbers(examples), firsts, repeats)
+    if copies.max() == 1:
+        return np.arange(len(hashes))
+    return np.unique(firsts[texts] * len(texts) + _occurrences(hashes) // copies[texts], return_inverse=True)[1]
+
+
+def _label_numbers(examples: Examples) -> Ids:
+    """Number the examples' labels, or their sets of labels, from 0."""
+    keys = (label if isinstance(label, str) else frozenset(label) for label in examples.labels)
+    numbers: dict[object, int] = {}
+    return np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.int64, len(examples))
+
+
+def _occurrences(hashes: Ids) -> Ids:
+    """Return, for each entry, how many equal ones come before it."""
+    order = np.argsort(hashes, kind="stable")
+    occurrences = np.empty_like(order)
+    occurrences[order] = np.arange(len(order)) - np.searchsorted(hashes[order], hashes[order])
+    return occurrences
+
+
+def _copies_by_text(labels: Ids, firsts: Ids, repeats: Ids) -> Ids:
+    """Return `[texts]`: how many of a text's examples stand for one original.
+
+    Args:
+        labels: `[examples]`, from `_label_numbers`.
+        firsts, repeats: `[texts]`: each one's first example, and its number of examples.
+    """
+    sizes = np.bincount(labels)
+    labels_of_texts = labels[firsts]
+    text_counts = np.bincount(labels_of_texts, minlength=len(sizes))
+    repeated_counts = np.bincount(labels_of_texts[repeats > 1], minlength=len(sizes))
+
+    # Among natural repeats some texts come once, so their counts have no common factor.
+    factors = np.zeros_like(sizes)
+    np.gcd.at(factors, labels_of_texts, repeats)
+    factors = np.where(text_counts >= MIN_TEXTS, factors, np.gcd.reduce(repeats))
+    is_oversampled = _is_at_floor(sizes) | _is_rare_and_repeated(text_counts, repeated_counts)
+    return np.where(is_oversampled[labels_of_texts], repeats, factors[labels_of_texts])
+
+
+def _is_at_floor(sizes: Ids) -> Mask:
+    """Return which labels were filled up to a least number of examples, given `[labels]` such numbers."""
+    floor = sizes.min()
+    is_at_floor = sizes == floor
+    expected = FLOOR_RATIO * np.count_nonzero((floor < sizes) & (sizes <= 2 * floor)) / floor
+    is_crowded = is_at_floor.sum() > max(2, expected + STANDARD_ERRORS * math.sqrt(expected))
+    return is_at_floor & (is_crowded or is_at_floor.all())
+
+
+def _is_rare_and_repeated(text_counts: Ids, repeated_counts: Ids) -> Mask:
+    """Return the labels with the fewest texts, if most of those texts repeat while hardly any others do."""
+    most_texts = text_counts[2 * repeated_counts > text_counts].max(initial=0)
+    is_rare = text_counts <= most_texts
+    rare_repeated = repeated_counts[is_rare].sum()
+    other_texts = text_counts[~is_rare].sum()
+    mostly_repeat = rare_repeated >= MIN_TEXTS and 2 * rare_repeated > text_counts[is_rare].sum()
+    others_do_not = other_texts >= MIN_EXAMPLES and repeated_counts[~is_rare].sum() < FEW_REPEATED * other_texts
+    return is_rare & (mostly_repeat and others_do_not)
+
+
+def copied_to(validation: Examples, train: Examples) -> Mask:
+    """Return `[train]`: the examples that validation has copies of. There are none if its repeats look natural."""
+    import pyarrow as pa  # It takes longer to import than the command's help may.
+
+    own = text_hashes(train)
+    theirs = text_hashes(validation)
+    is_copied = np.zeros(len(train), bool)
+    least = max(MIN_TEXTS, MIN_COPIED_SHARE * len(validation))
+    if np.isin(theirs, own).sum() < least:
+        return is_copied
+
+    # The examples may have been oversampled, and then split.
+    both = Examples(pa.concat_tables([train.table, validation.table]))
+    own_sources, their_sources = np.split(originals(both, np.concatenate([own, theirs])), [len(train)])
+    if np.isin(their_sources, own_sources).sum() >= least:
+        is_copied |= np.isin(own_sources, their_sources)
+    if _lacks_new_texts(theirs, own, least) and not _repeats_itself_more(theirs, own):
+        ordered = np.sort(theirs)
+        their_counts = np.searchsorted(ordered, own, "right") - np.searchsorted(ordered, own)
+        is_copied |= _occurrences(own) < their_counts
+    return is_copied
+
+
+def _lacks_new_texts(theirs: Ids, own: Ids, least: float) -> bool:
+    """Whether a sample has fewer new texts than the Good-Turing estimate: the share of `own` that come only once."""
+    chance = np.count_nonzero(np.unique(own, return_counts=True)[1] == 1) / len(own)
+    missing = chance * len(theirs) - np.count_nonzero(~np.isin(theirs, own))
+    # A text that comes twice adds two to the count or none, which can double the variance.
+    variance = 2 * len(theirs) * chance * (1 - chance) * (1 + len(theirs) / len(own))
+    return bool(missing > max(least, STANDARD_ERRORS * math.sqrt(variance)))
+
+
+def _repeats_itself_more(theirs: Ids, own: Ids) -> bool:
+    """Whether a sample has more repeats than as many of `own` do, as real traffic has beside a deduplicated file."""
+    size = min(len(theirs), len(own))
+    random = np.random.default_rng(0)
+    their_repeats, own_repeats = (size - len(np.unique(random.choice(each, size, False))) for each in (theirs, own))
+    is_repeated_file = np.gcd.reduce(np.unique(theirs, return_counts=True)[1]) > 1
+    return not is_repeated_file and their_repeats - own_repeats > STANDARD_ERRORS * math.sqrt(
+        their_repeats + own_repeats
+    )
