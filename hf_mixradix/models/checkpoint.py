@@ -18,7 +18,7 @@ from .config import MixedRadixConfig
 logger = logging.getLogger(__name__)
 
 STATUS = "classifier.status"
-ADJUSTABLE = ("beam_width", "label_smoothing", "neighbour_smoothing")
+ADJUSTABLE = ("beam_width", "hard_negatives", "label_smoothing", "neighbour_smoothing")
 """Head options that may differ from a checkpoint's."""
 TRAINING_ONLY = ("masked_spec_embed", "mask_token")
 """Backbone weights that checkpoints often lack, and that predictions never use."""

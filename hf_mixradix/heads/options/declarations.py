@@ -12,6 +12,7 @@ TABLE_PLACEMENTS = ("learned", "taxonomy")
 """These store each label's digits. The others compute them from its id."""
 MULTI_LABEL = "multi_label_classification"
 PROBLEM_TYPES = (None, "single_label_classification", MULTI_LABEL)
+VOCABULARIES = (None, "digits")
 ORDERS = ("linear", "circular", None)
 
 Taxonomy = Sequence[Sequence[Hashable]]
@@ -47,8 +48,15 @@ class HeadOptions:
         True, "Whether a tree centres, projects and normalises features. If not, its rows are a plain linear layer's."
     )
     bias: bool = _option(True, "Whether such plain rows have a bias to train.")
+    vocabulary: str | None = _option(None, "digits: such plain rows are each the sum of a few that tokens share.")
+    vocabulary_sizes: Sequence[int] | None = _option(
+        None, "Its number of axes, their radix, and how many of the commonest tokens have a row of their own besides."
+    )
     quantized: bool = _option(False, "Whether a tree's rows are int8 or digits. Set by quantize and compress.")
     digit_sizes: Sequence[Sequence[int]] | None = _option(None, "Those of each table of digits. Set by compress.")
+    hard_negatives: bool = _option(
+        True, "Whether a large tree's loss searches for each example's own negatives, besides those that all share."
+    )
     label_smoothing: float = _option(0.0, "The share of the target that is spread over all the labels scored.")
     neighbour_smoothing: float = _option(
         0.0, "The share of the target that moves to the adjacent labels, if labels are ordered."

@@ -10,6 +10,8 @@ from .declarations import KINDS, MULTI_LABEL, PLACEMENTS, TABLE_PLACEMENTS, Head
 SEARCH_COST = 8
 """Scoring a row through a tree's fixed beam costs about this many rows of a dense product."""
 SAMPLED_NEGATIVES = 512
+SOLE_SAMPLED_NEGATIVES = 1024
+"""The negatives that a step's examples share: beside hard negatives, and without them."""
 TREE_BEAM = 16
 TREE_EXHAUSTIVE_LABELS = 5000
 """A tree's default beam, and the label count up to which the default holds every prefix instead."""
@@ -96,6 +98,9 @@ class HeadPlan:
     def num_parameters(self) -> int:
         projection = self.hidden_size * self.width if self.projected else 0
         row_and_bias = self.width + 1
+        if self.options.vocabulary_sizes:
+            axes, radix, num_own = self.options.vocabulary_sizes
+            return (axes * radix + 2 + num_own) * self.width
         if self.has_rows:
             return projection + sum(self.table_rows) * row_and_bias
         total = projection + sum(self.radices) * row_and_bias
@@ -132,6 +137,10 @@ class HeadPlan:
             return self.num_labels
         *lower_radices, top_radix = self.radices
         return top_radix + beam * sum(lower_radices) + len(self.sampled_negatives)
+
+    @property
+    def num_shared_negatives(self) -> int:
+        return SAMPLED_NEGATIVES if self.options.hard_negatives else SOLE_SAMPLED_NEGATIVES
 
     @property
     def sampled_negatives(self) -> range:

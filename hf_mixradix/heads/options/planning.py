@@ -8,8 +8,18 @@ from typing import TypeVar
 from ...codes.planner import MAX_AXES, plan_component, plan_radices, plan_tree, whole_number
 from ..digit_sizes import checked_digit_sizes
 from ..limits import MAX_PARAMETERS, MAX_TABLE_ENTRIES, MAX_TABLE_LABELS, check_size
-from .declarations import KINDS, MULTI_LABEL, ORDERS, PLACEMENTS, PROBLEM_TYPES, TABLE_PLACEMENTS, HeadOptions
+from .declarations import (
+    KINDS,
+    MULTI_LABEL,
+    ORDERS,
+    PLACEMENTS,
+    PROBLEM_TYPES,
+    TABLE_PLACEMENTS,
+    VOCABULARIES,
+    HeadOptions,
+)
 from .plan import HeadPlan
+from .vocabulary import with_vocabulary_options
 
 # Tuned on the validation folds of banking77.
 FEW_LABELS_TREE_RANK = 256
@@ -32,13 +42,17 @@ def plan_head(hidden_size: int, num_labels: int | None, options: HeadOptions) ->
     hidden_size = whole_number("hidden_size", hidden_size, 1, MAX_WIDTH)
     shape = _label_shape(num_labels, options.label_shape)
     num_labels = math.prod(shape)
+    if _choice("vocabulary", options.vocabulary, VOCABULARIES):
+        options = with_vocabulary_options(options, num_labels)
+    elif options.vocabulary_sizes is not None:
+        raise ValueError("vocabulary_sizes is for a vocabulary of digits; give vocabulary='digits' too")
     orders = _label_orders(options.label_order, len(shape))
     is_ordered = options.label_order is not None or options.label_shape is not None
 
     default_kind = "chained" if is_ordered else "tree"
     kind = _choice("kind", options.kind or default_kind, KINDS)
     if _choice("problem_type", options.problem_type, PROBLEM_TYPES) == MULTI_LABEL:
-        _check_multi_label(kind, is_ordered, options.label_smoothing)
+        _check_multi_label(kind, is_ordered, options)
     default_placement = _default_placement(kind, is_ordered, num_labels)
     placement = _choice("placement", options.placement or default_placement, PLACEMENTS)
 
@@ -200,14 +214,16 @@ def _plan_rank(options: HeadOptions, kind: str, hidden_size: int, num_labels: in
     return None
 
 
-def _check_multi_label(kind: str, is_ordered: bool, smoothing: float) -> None:
+def _check_multi_label(kind: str, is_ordered: bool, options: HeadOptions) -> None:
     if kind != "tree":
         raise ValueError(
             f"multi-label needs kind='tree', which scores each label by itself; the digits of a {kind} head spell "
             "one label"
         )
-    if is_ordered or smoothing:
+    if is_ordered or options.label_smoothing:
         raise ValueError("a multi-label head takes no label_order, label_shape or label_smoothing; leave them out")
+    if not options.hard_negatives:
+        raise ValueError("a multi-label head needs its hard negatives; leave hard_negatives=False out")
 
 
 def _check_smoothing(options: HeadOptions, orders: tuple[str | None, ...]) -> None:

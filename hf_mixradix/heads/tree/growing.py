@@ -72,7 +72,7 @@ def with_more_labels(
     means = _mean_queries(head.tree, features, labels - num_old, len(counts))
     last_radix, codes = _new_codes(head, means)
 
-    grown = _larger_copy(head, num_old + len(counts), last_radix)
+    grown = larger_copy(head, num_old + len(counts), last_radix)
     rows = grown.tree.rows
     weight, bias = _new_rows(head.tree, means)
     rows.weight[num_old:] = weight
@@ -103,7 +103,7 @@ def _mean_queries(tree: Tree, features: Tensor, classes: Tensor, num_classes: in
     return sums / sizes[:, None]
 
 
-def _larger_copy(head: MixedRadixClassificationHead, num_labels: int, last_radix: int) -> MixedRadixClassificationHead:
+def larger_copy(head: MixedRadixClassificationHead, num_labels: int, last_radix: int) -> MixedRadixClassificationHead:
     """Return a head with this one's settings and weights. Its new rows and its placement are still to be set."""
     plan = head.plan
     options = replace(
@@ -114,7 +114,7 @@ def _larger_copy(head: MixedRadixClassificationHead, num_labels: int, last_radix
     )
     if plan.options.placement == "taxonomy":
         options = replace(options, prefix_counts=(*plan.counts[:-1], num_labels))
-    else:
+    elif not plan.options.vocabulary:
         options = replace(options, placement="learned")
     grown = MixedRadixClassificationHead(head.hidden_size, num_labels, axis_weights=head.axis_weights, **vars(options))
     weight = head.tree.rows.weight

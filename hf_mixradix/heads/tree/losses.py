@@ -1,4 +1,4 @@
-"""Which labels a tree scores for its loss: all of them, or those below a beam. `objective` has the formulas."""
+"""Which labels a tree scores for its loss: all, or hard and shared negatives. `objective` has the formulas."""
 
 import functools
 
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from ...kernels.reference import BLOCK, NO_LABEL
 from ..labels import require
 from ..limits import MAX_SCORES, check_size
-from ..scorer import Targets
+from ..scorer import Targets, cross_entropy
 from . import objective
 from .beam import candidates
 from .weights import TreeWeights
@@ -20,6 +20,8 @@ CPU_CHUNK_SCORES = 4 * BLOCK
 GPU_CHUNK_SCORES = 32 * BLOCK
 """How many logits a full softmax computes at once."""
 MIN_CHUNK_EXAMPLES = 16
+HUGE_LABELS = 2**21
+"""From here on even `MIN_CHUNK_EXAMPLES` would take too much memory."""
 
 
 def tree_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
@@ -28,10 +30,20 @@ def tree_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_probs
     is_removed = (label_biases < NO_LABEL / 2) & (targets.weights > 0)
     require(~is_removed.any(), "labels holds a label that was removed; drop it, or bring it back with add_labels")
     if not tree.uses_sampled_softmax:
-        return _full_losses(tree, features, targets, log_probs)
-    if tree.plan.multi_label:
-        return _sampled_set_losses(tree, tree.queries(features), targets)
-    return _sampled_losses(tree, tree.queries(features), targets)
+        losses = _full_losses(tree, features, targets, log_probs)
+    elif tree.plan.multi_label:
+        losses = _sampled_set_losses(tree, tree.queries(features), targets)
+    else:
+        losses = _sampled_losses(tree, tree.queries(features), targets)
+
+    levels_without_loss = len(tree.plan.radices) - losses.shape[1]
+    if levels_without_loss:
+        losses = F.pad(losses, (levels_without_loss, 0))
+    is_outside_ddp = tree.rows.sparse
+    if tree.plan.routed and torch.is_grad_enabled() and not tree.trains_routing and not is_outside_ddp:
+        # DDP waits for a gradient of every parameter.
+        losses = losses + 0 * sum(parameter.flatten()[0] for parameter in tree.routing.parameters())
+    return losses
 
 
 def _full_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
@@ -40,7 +52,7 @@ def _full_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_prob
     num_labels = tree.plan.num_labels
     with_routing = tree.trains_routing
     chunk_scores = CPU_CHUNK_SCORES if features.is_cpu else GPU_CHUNK_SCORES
-    chunk_size = max(MIN_CHUNK_EXAMPLES, chunk_scores // num_labels)
+    chunk_size = max(MIN_CHUNK_EXAMPLES if num_labels < HUGE_LABELS else 1, chunk_scores // num_labels)
 
     chunk_losses = _chunk_losses
     if torch.is_grad_enabled():
@@ -50,12 +62,7 @@ def _full_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_prob
             chunk_losses = functools.partial(checkpoint, _chunk_losses, use_reentrant=False, preserve_rng_state=False)
     # An empty batch gets one empty chunk.
     chunks = [slice(first, first + chunk_size) for first in range(0, max(1, num_examples), chunk_size)]
-    losses = torch.cat([chunk_losses(tree, features, targets, log_probs, chunk, with_routing) for chunk in chunks])
-
-    if tree.plan.routed and torch.is_grad_enabled() and not with_routing:
-        # DDP waits for a gradient of every parameter.
-        losses = losses + 0 * sum(parameter.flatten()[0] for parameter in tree.routing.parameters())
-    return losses
+    return torch.cat([chunk_losses(tree, features, targets, log_probs, chunk, with_routing) for chunk in chunks])
 
 
 def _chunk_losses(
@@ -85,37 +92,59 @@ def _full_set_losses(tree: TreeWeights, queries: Tensor, targets: Targets, with_
     is_padding = targets.labels < 0
     positives = logits.gather(1, ids).masked_fill(is_padding, NO_LABEL)
     negatives = logits.scatter_add(1, ids, torch.where(is_padding, 0.0, NO_LABEL))
-    label_losses = objective.set_losses(tree.odds, positives, targets.weights, (negatives, 1))
+    label_losses = objective.set_losses(tree.odds, positives, targets.weights, (negatives, 0.0))
     if not with_routing:
-        return F.pad(label_losses[:, None], (len(tree.plan.radices) - 1, 0))
+        return label_losses[:, None]
     routing_losses = _routing_set_losses(tree, queries, routing_logits, ids, targets.weights)
     return torch.stack([*routing_losses, label_losses], dim=1)
 
 
 def _sampled_losses(tree: TreeWeights, queries: Tensor, targets: Targets) -> Tensor:
-    """Return a sampled softmax's losses. The beam always holds the right label, and the rest are hard negatives."""
-    digits = tree.layout.digits(targets.labels)
-    found = candidates(tree.placement, tree.tables[:-1], queries, objective.TRAINING_BEAM, include=digits)
-    log_probs = objective.candidate_log_probs(tree.rows, queries, found, tree.plan.sampled_negatives)
-    return objective.level_losses(found.routing, log_probs, found.labels, digits.unbind(1), targets)
+    """Return a sampled softmax's losses, over the right label, any hard negatives, and the shared negatives."""
+    if tree.trains_routing:  # The beam always holds the right label.
+        digits = tree.layout.digits(targets.labels)
+        found = candidates(tree.placement, tree.tables[:-1], queries, objective.TRAINING_BEAM, include=digits)
+        scored = found.labels
+        routing_logits = found.routing
+        right_columns = digits.unbind(1)
+    else:
+        scored = targets.labels[:, None]
+        routing_logits = []
+        right_columns = (torch.zeros_like(targets.labels),)
+
+    shared = [logits for logits, _ in _shared_logits(tree, queries, scored)]
+    log_probs = torch.cat([tree.rows.score(queries, scored), *shared], dim=1).log_softmax(1)
+    if tree.trains_routing or not targets.smoothing:
+        return objective.level_losses(routing_logits, log_probs[:, : scored.shape[1]], scored, right_columns, targets)
+    return cross_entropy(log_probs, right_columns[0], targets)[:, None]
+
+
+def _shared_logits(tree: TreeWeights, queries: Tensor, scored: Tensor) -> list[tuple[Tensor, Tensor | float]]:
+    """Return the `[n, m]` logits and the log-weights of the common labels and of a sample, without the `scored` ones.
+
+    Where hard negatives teach the rows, the sample only estimates the rest of the normaliser, and can be fixed.
+    """
+    sample_learns = not tree.trains_routing
+    common, sample = tree.shared_negatives(anew=sample_learns)
+    parts = [(objective.sample_logits(tree.rows, queries, scored, sample, sample_learns), sample.log_weights)]
+    if common is not None:
+        parts.append((objective.sample_logits(tree.rows, queries, scored, common, learns=True), common.log_weights))
+    return parts
 
 
 def _sampled_set_losses(tree: TreeWeights, queries: Tensor, targets: Targets) -> Tensor:
     """Return multi-label losses against hard negatives from a beam, and a sample of the other labels."""
     labels = targets.labels.clamp_min(-1)  # [n, max labels], padded as candidates are.
     ids = labels.clamp_min(0)
-    sample = tree.plan.sampled_negatives
     found = candidates(tree.placement, tree.tables[:-1], queries, objective.TRAINING_BEAM)
     last_digits = tree.layout.digits(ids)[..., -1]
     hard_negatives = objective.hard_negatives(found.labels, labels, last_digits, tree.plan.radices[0])
 
     scored = torch.cat([hard_negatives, labels], dim=1)
-    logits, sampled_logits = objective.candidate_logits(tree.rows, queries, scored, sample)
+    logits = tree.rows.score(queries, scored)
     hard_logits, positives = logits.split([hard_negatives.shape[1], labels.shape[1]], dim=1)
-    labels_per_sample = sample.stop / len(sample)
-    label_losses = objective.set_losses(
-        tree.odds, positives, targets.weights, (hard_logits, 1), (sampled_logits, labels_per_sample)
-    )
+    shared = _shared_logits(tree, queries, scored)
+    label_losses = objective.set_losses(tree.odds, positives, targets.weights, (hard_logits, 0.0), *shared)
     routing_losses = _routing_set_losses(tree, queries, found.routing, ids, targets.weights)
     return torch.stack([*routing_losses, label_losses], dim=1)
 

@@ -12,6 +12,7 @@ from ...kernels.reference import NO_LABEL, SCALE
 from ..layout import Layout
 from ..scorer import Targets, cross_entropy
 from .beam import Candidates
+from .negatives import Sample
 from .odds import Odds
 from .table import Table
 
@@ -32,26 +33,31 @@ SAMPLED_CAP = 4.0
 """A sampled logit counts as at most this many standard deviations above the sample's mean."""
 
 
-def candidate_logits(rows: Table, queries: Tensor, labels: Tensor, negatives: range) -> tuple[Tensor, Tensor]:
-    """Score each query's candidates, and a sample that stands for all other labels.
+def sample_logits(rows: Table, queries: Tensor, candidates: Tensor, sample: Sample, learns: bool) -> Tensor:
+    """Return the `[n, sampled]` logits of labels that all `[n, width]` queries share, by one dense product.
+
+    Each includes its label's log-weight in the sample, so that their logsumexp estimates that of all it stands for.
 
     Args:
-        queries: `[n, width]`.
-        labels: `[n, m]` candidates, padded with -1.
-        negatives: The sampled labels, which are evenly spaced from 0. Their rows get no gradient.
-
-    Returns:
-        The candidates' `[n, m]` logits, and the sample's `[n, len(negatives)]`. A sampled label that was removed, or
-        that is one of the query's candidates, gets `NO_LABEL`.
+        candidates: `[n, m]` labels that are scored apart, padded with -1. Here they get `NO_LABEL`.
+        learns: Whether the sampled rows get gradients. If not, the sample only stands for what the candidates leave,
+            among which the high logits are, so its own are capped.
     """
-    sampled = slice(None, None, negatives.step)
-    bias = rows.bias[sampled].detach().to(queries.dtype)
+    weight, bias = rows.read_shared(sample.ids, learns)
     live = bias.float() > NO_LABEL / 2
-    sampled_logits = linear(queries, rows.read(sampled).detach(), bias.where(live, 0)).float()
-    cap = _outlier_cap(sampled_logits.detach(), live)
-    exclusions = _sample_exclusions(labels, live, negatives.step)
-    logits = rows.score(queries, labels)
-    return logits, sampled_logits.clamp_max(cap) + exclusions
+    size = live.shape[0]
+    columns = sample.columns(candidates, size)
+    if learns and candidates.shape[1] == 1:  # As in a language model, where each pass over the logits counts.
+        logits = linear(queries, weight, (bias + sample.log_weights).to(queries.dtype)).float()
+        exclusions = torch.where(columns < size, NO_LABEL, 0.0)
+        return logits.scatter_add_(1, columns.clamp_max(size - 1), exclusions)
+
+    logits = linear(queries, weight, bias.where(live, 0).to(queries.dtype)).float()
+    if not learns:
+        logits = logits.clamp_max(_outlier_cap(logits.detach(), live))
+    # A candidate that is in the sample masks its own column, and any other masks a spare last one.
+    offsets = F.pad((1 - live.float()) * NO_LABEL + sample.log_weights, (0, 1))
+    return logits + offsets.expand(candidates.shape[0], -1).scatter(1, columns, NO_LABEL)[:, :size]
 
 
 def _outlier_cap(logits: Tensor, live: Tensor) -> Tensor:
@@ -63,23 +69,11 @@ def _outlier_cap(logits: Tensor, live: Tensor) -> Tensor:
     return mean + SAMPLED_CAP * deviation
 
 
-def _sample_exclusions(candidates: Tensor, live: Tensor, step: int) -> Tensor:
-    """Return an additive `[n, sampled]` mask for the sampled labels that are not `live`, or are `[n, m]` candidates."""
-    num_sampled = live.shape[0]
-    # A candidate that is in the sample masks its own column, and any other masks a spare last one.
-    columns = candidates.clamp_min(0) // step
-    columns = columns.where(columns * step == candidates, num_sampled).long()
-    removed = F.pad((1 - live.float()) * NO_LABEL, (0, 1))
-    mask = removed.expand(candidates.shape[0], -1).scatter(1, columns, NO_LABEL)
-    return mask[:, :num_sampled]
-
-
 def candidate_log_probs(rows: Table, queries: Tensor, found: Candidates, negatives: range) -> Tensor:
     """Estimate the log-probabilities of `found.labels` by a sampled softmax, with `negatives` for all other labels."""
-    logits, sampled_logits = candidate_logits(rows, queries, found.labels, negatives)
-    labels_per_sample = negatives.stop / len(negatives)
-    log_probs = torch.cat([logits, sampled_logits + math.log(labels_per_sample)], dim=1).log_softmax(1)
-    return log_probs[:, : logits.shape[1]]
+    logits = rows.score(queries, found.labels)
+    others = sample_logits(rows, queries, found.labels, Sample.evenly_spaced(negatives), learns=False)
+    return torch.cat([logits, others], dim=1).log_softmax(1)[:, : logits.shape[1]]
 
 
 def level_losses(
@@ -113,7 +107,7 @@ def exact_losses(log_probs: Tensor, layout: Layout, targets: Targets) -> Tensor:
     return -torch.cat(prefix_log_probs, dim=1).diff(dim=1)
 
 
-def set_losses(odds: Odds, positives: Tensor, weights: Tensor, *negatives: tuple[Tensor, float]) -> Tensor:
+def set_losses(odds: Odds, positives: Tensor, weights: Tensor, *negatives: tuple[Tensor, Tensor | float]) -> Tensor:
     """Return the `[n]` losses of examples with any number of labels.
 
     Each positive is ranked against the negatives alone (a decoupled softmax), so an example's labels do not compete.
@@ -122,16 +116,16 @@ def set_losses(odds: Odds, positives: Tensor, weights: Tensor, *negatives: tuple
     Args:
         positives: The `[n, max labels]` logits of the right labels, and `NO_LABEL` for padding.
         weights: Theirs, and 0 for padding.
-        negatives: `[n, m]` logits of wrong labels, each with how many labels one logit stands for.
+        negatives: `[n, m]` logits of wrong labels, each with the log-weights that they include, as in `sample_logits`.
     """
-    negative_mass = torch.stack([logits.logsumexp(1) + math.log(count) for logits, count in negatives]).logsumexp(0)
+    negative_mass = torch.stack([logits.logsumexp(1) for logits, _ in negatives]).logsumexp(0)
     normalisers = torch.logaddexp(negative_mass, positives.logsumexp(1))
 
     positive_odds = odds(positives - normalisers[:, None], normalisers)
     binary = (weights * F.softplus(-positive_odds)).sum(1)
-    for logits, count in negatives:
-        log_probs = (logits - normalisers[:, None]).clamp_min(NO_LABEL)
-        binary = binary + count * F.softplus(odds(log_probs, normalisers)).sum(1)
+    for logits, log_weights in negatives:
+        log_probs = (logits - log_weights - normalisers[:, None]).clamp_min(NO_LABEL)
+        binary = binary + (math.e**log_weights * F.softplus(odds(log_probs, normalisers))).sum(1)
     if odds.plain:
         return binary
     ranking = (weights * F.softplus(negative_mass[:, None] - positives)).sum(1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...kernels.devices import is_transformed, row_kernels
 from ...kernels.products import linear
-from ...kernels.reference import BLOCK, NO_LABEL
+from ...kernels.reference import BLOCK, NO_LABEL, sparse_rows
 
 # Chosen by hand.
 UPDATED_ROWS = 32
@@ -41,7 +41,7 @@ class Table(nn.Module):
         else:
             self.register_buffer("bias", torch.zeros(rows))
         self.sparse = False
-        """Whether `score` gives sparse gradients."""
+        """Whether `score` and `read_shared` give sparse gradients."""
 
     def reset_parameters(self, std: float) -> None:
         self.weight.normal_(std=std)
@@ -61,6 +61,14 @@ class Table(nn.Module):
         if isinstance(ids, Tensor):
             return F.embedding(ids, self.weight)
         return self.weight if ids is None else self.weight[ids]
+
+    def read_shared(self, ids: slice | Tensor, learns: bool) -> tuple[Tensor, Tensor]:
+        """Return the weights and biases of some distinct, ascending rows. Only if it `learns` do they get gradients."""
+        if not learns:
+            return self.read(ids).detach(), self.bias[ids].detach()
+        if self.sparse and self._has_kernels and isinstance(ids, Tensor):
+            return _SparseRead.apply(self.weight, ids), _SparseRead.apply(self.bias, ids)
+        return self.read(ids), self.bias[ids]
 
     def forward(self, queries: Tensor, ids: slice | None = None) -> Tensor:
         """Return the fp32 `[n, rows]` logits of `[n, width]` queries, for all rows or for a slice of them."""
@@ -128,13 +136,29 @@ class Int8Table(Table):
 
 
 class _Context(Protocol):
-    """What `_RowLogits` uses of autograd's context."""
+    """What the functions below use of autograd's context."""
 
     sparse: bool
+    num_rows: int
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
 
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+
+class _SparseRead(torch.autograd.Function):
+    """`values[ids]` with a sparse gradient. `F.embedding` can give one to a matrix, but not to a vector of biases."""
+
+    @staticmethod
+    def forward(ctx: _Context, values: Tensor, ids: Tensor) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.num_rows = len(values)
+        return values.index_select(0, ids)
+
+    @staticmethod
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None]:
+        (ids,) = ctx.saved_tensors
+        return sparse_rows(ids, grad.contiguous(), ctx.num_rows), None
 
 
 class _RowLogits(torch.autograd.Function):

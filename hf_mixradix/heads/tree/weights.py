@@ -11,19 +11,23 @@ from torch import Tensor, nn
 from ...kernels.devices import has_triton
 from ...kernels.ood import mix_uniform
 from ...kernels.products import linear
-from ...kernels.reference import NO_LABEL, SCALE, project
+from ...kernels.reference import NO_LABEL, SCALE, TINY, project
 from ..initialise import initial_projection_norm
 from ..layout import TableLayout
-from ..options import HeadPlan
+from ..options import MAX_DENSE_LABELS, HeadPlan
 from ..scorer import Scorer
 from ..state import IndexState
 from .digit_table import DigitTable
+from .negatives import NegativeSampler, Sample
 from .odds import Odds
 from .table import Int8Table, Table
+from .vocabulary_table import VocabularyTable
 
 # Chosen by hand.
 INIT_STD = 0.02 / SCALE
 """Of the tables' weights, until placement initialises them from features."""
+VOCABULARY_STD = 0.02
+"""Of a vocabulary of digits, as of most stock models' token rows."""
 NORM_SAMPLE = 4096
 """The rows from which their typical norm is estimated."""
 DENSE_WEIGHTS = 2**27
@@ -38,6 +42,8 @@ def trains_densely(plan: HeadPlan, device: torch.device) -> bool:
 def _new_table(plan: HeadPlan, level: int) -> Table:
     options = plan.options
     num_rows = plan.table_rows[level]
+    if options.vocabulary_sizes:
+        return VocabularyTable(num_rows, plan.width, options.vocabulary_sizes)
     if options.digit_sizes:
         return DigitTable(num_rows, plan.width, options.digit_sizes[level])
     is_routing = level + 1 < len(plan.table_rows)
@@ -66,6 +72,7 @@ class TreeWeights(Scorer):
         tables = [_new_table(plan, level) for level in range(len(plan.table_rows))]
         self.routing = nn.ModuleList(tables[:-1])
         self.rows = tables[-1]
+        self.sampler: NegativeSampler | None = None
         if plan.multi_label:
             self.odds = Odds(plain=not plan.options.normalize)
         if plan.options.digit_sizes:
@@ -88,15 +95,33 @@ class TreeWeights(Scorer):
     @property
     def trains_routing(self) -> bool:
         """Whether the loss has a term for each routing level."""
-        return self.training and self.plan.routed and self.state.index is not IndexState.ABSENT
+        is_placed = self.state.index is not IndexState.ABSENT
+        return self.training and self.plan.routed and is_placed and self.plan.options.hard_negatives
 
     @property
     def uses_sampled_softmax(self) -> bool:
-        """Whether the loss scores only the labels below a beam, and a sample of the others."""
+        """Whether the loss scores only the shared negatives, and any hard ones."""
+        if not self.plan.options.hard_negatives:
+            return self.training and self.plan.num_labels > MAX_DENSE_LABELS
         return self.trains_routing and not trains_densely(self.plan, self.centre.device)
+
+    def sample_by(self, frequencies: Tensor) -> None:
+        """Choose the loss's shared negatives by the labels' positive `[labels]` frequencies, which are not saved."""
+        if self.plan.num_labels > MAX_DENSE_LABELS:
+            self.sampler = NegativeSampler(frequencies.to(self.centre.device), self.plan.num_shared_negatives)
+
+    def shared_negatives(self, anew: bool) -> tuple[Sample | None, Sample]:
+        """As `NegativeSampler.shared`. Until `sample_by` is called, a new sample goes by the biases."""
+        if self.sampler is None and not anew:
+            return None, Sample.evenly_spaced(self.plan.sampled_negatives)
+        if self.sampler is None:
+            self.sample_by(self.rows.bias.detach().float().softmax(0).clamp_min(TINY))
+        return cast(NegativeSampler, self.sampler).shared(self.centre.device, anew)
 
     def stores_weights(self) -> bool:
         """Whether every weight is still a stored tensor, and not computed from others as by pruning or weight norm."""
+        if self.plan.options.vocabulary:
+            return False
         needed: list[tuple[nn.Module, str]] = [(table, name) for table in self.tables for name in ("weight", "bias")]
         if self.plan.options.normalize:
             needed.append((self, "projection"))
@@ -104,7 +129,7 @@ class TreeWeights(Scorer):
 
     def reset_parameters(self) -> None:
         for table in self.tables:
-            table.reset_parameters(INIT_STD)
+            table.reset_parameters(VOCABULARY_STD if self.plan.options.vocabulary else INIT_STD)
         if self.plan.options.normalize:
             basis = _orthonormal_rows(*self.projection.shape)
             self.projection.copy_(basis * initial_projection_norm(self.plan.num_labels))
