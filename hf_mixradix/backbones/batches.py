@@ -110,12 +110,12 @@ def padded(examples: Sequence[Example], input_names: Collection[str], pad_token_
     """Collate the examples' labels and the columns in `input_names` into a batch, padded on the right."""
     first = examples[0]
     _check_has_model_input(first)
-    columns = {name: name for name in first if name in input_names}
+    columns = {name: name for name in first if name in input_names and name not in LABEL_COLUMNS}
     labels = label_column(first)
     if labels is not None:
         columns["labels"] = labels
 
-    pad_values = {"labels": IGNORED, "input_ids": pad_token_id}
+    pad_values = {"labels": IGNORED, "shift_labels": IGNORED, "input_ids": pad_token_id}
     batch = {}
     for name, column in columns.items():
         values = [example[column] for example in examples]

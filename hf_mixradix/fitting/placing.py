@@ -4,17 +4,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..backbones.batches import Collator, Examples, row_count
+from ..backbones.batches import Collator, Examples, is_read_once, row_count, shuffled_rows
 from ..backbones.ngrams.model import NgramModel
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.label_sets import joined_labels
+from ..heads.tree.negatives import smoothed_counts
 from ..models.network import MixedRadixNetwork
 from .dataset_encoder import DatasetEncoder
 from .finishing import SEARCH_EXAMPLES
 from .hybrid import fit_hybrid_ngrams
 from .label_texts import LabelTexts, texts_as_examples
 from .sampling import labelled_sample
+from .vocabulary import fit_vocabulary
 
+# Chosen by hand.
+ROUTING_FEATURES = 2048
+"""The routing of a vocabulary that trained without it is fitted to this many positions. Only an export follows it."""
 HELD_OUT_SHARE = 8
 """One in this many of a trained head's examples measures its new routing."""
 
@@ -27,6 +32,7 @@ def place_labels(
     batch_size: int = 32,
     progress: bool = True,
     restart: bool | None = None,
+    vectors: Tensor | None = None,
 ) -> None:
     """Place the labels from a bounded sample of the data, as `MixedRadixTrainer` does before its first step.
 
@@ -37,6 +43,8 @@ def place_labels(
             `label_texts` needs none: it can then predict from those alone.
         data_collator: Makes a batch from examples. The default pads on the right.
         restart: See the head's `place_labels`.
+        vectors: `[vocabulary, any width]`, from which an untrained language model's rows or digits start, in place of
+            the tokens that occur around each.
     """
     model.sync_config()
     head = model.head
@@ -50,6 +58,13 @@ def place_labels(
         head.broadcast()
         if isinstance(model.backbone, NgramModel):
             model.backbone.table.broadcast()
+
+    if model.can_generate() and not is_read_once(dataset):
+        has_started = fit_vocabulary(model, dataset, data_collator, vectors)
+        if has_started or head.plan.options.vocabulary:
+            return
+    elif vectors is not None or head.plan.options.vocabulary:
+        raise ValueError("vectors and digits are for a language model, on a data set that can be read twice")
 
     is_trained = head.is_trained
     restarts = not is_trained if restart is None else restart
@@ -71,6 +86,19 @@ def place_labels(
             _place_and_settle(head, features, labels, counts)
         else:
             head.place_labels(features, labels, counts=counts, restart=restarts)
+    if dist.is_initialized():
+        head.broadcast()
+    if counts is not None and not model.can_generate():
+        head.tree.sample_by(smoothed_counts(counts))
+
+
+def place_trained_vocabulary(encoder: DatasetEncoder, dataset: Examples) -> None:
+    """Group the tokens of a model that was trained without routing, so that it can search."""
+    head = encoder.model.head
+    features, labels = encoder.features(shuffled_rows(dataset, ROUTING_FEATURES), ROUTING_FEATURES)
+    assert labels is not None  # A language model's are dummies.
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        head.place_labels(features[:ROUTING_FEATURES], labels[:ROUTING_FEATURES], restart=False)
     if dist.is_initialized():
         head.broadcast()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from .config import MixedRadixConfig
 from .encoder import Encoder
 from .hub_kernels import BackboneKernels
 from .keywords import Options, split_options
+from .token_embedding import TiedEmbedding
 from .wrappers import unwrapped
 
 
@@ -66,9 +67,12 @@ class EncoderWithHead(Encoder, BackboneKernels):
         self._start_label_counts()
         self.register_buffer("names_check", torch.tensor(config.names_check, device=head.device))
 
-        self.head_is_stored = output_layer is not None
+        self.head_is_stored = output_layer is not None and not config.vocabulary
         if output_layer is not None:
-            head.adopt(None if backbone is None else output_layer)  # Without a live backbone, the weights load later.
+            # Without a live backbone, the weights load later.
+            head.adopt(output_layer if backbone is not None and self.head_is_stored else None)
+        if config.vocabulary:
+            self.tie_vocabulary()
         if config.tied_embedding:
             self._tied_weights_keys = {"classifier.scorer.rows.weight": f"backbone.{config.tied_embedding}"}
 
@@ -76,6 +80,11 @@ class EncoderWithHead(Encoder, BackboneKernels):
         self.freeze_unused()
         self.training = root.training
         head.train(root.training)
+
+    def tie_vocabulary(self) -> None:
+        """Make the backbone's input embedding read the head's table of digits."""
+        embedding = cast(TiedEmbedding, self.backbone.get_input_embeddings())
+        embedding.tie(self.head.tree.rows)
 
     def _attach_head(self, like: Tensor) -> MixedRadixClassificationHead:
         """Set `classifier` to a new head with the device and dtype of the weight `like`, and return it."""
@@ -179,6 +188,7 @@ class EncoderWithHead(Encoder, BackboneKernels):
         config.ngram_sizes = self.ngrams.sizes if self.ngrams else None
         config.quantized = head.plan.options.quantized
         config.digit_sizes = head.plan.options.digit_sizes
+        config.hard_negatives = head.plan.options.hard_negatives
         config.beam_width = head.chosen_beam
         config.label_smoothing = head.label_smoothing
 

@@ -45,6 +45,8 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     """For a converted model: the backbone's layer that the head replaces."""
     tied_embedding: str | None = None
     """The name of the backbone's weight that is tied to the head's label rows."""
+    embedding_scale: float = 1.0
+    """What the stock input embedding multiplied its rows by, if a table of digits has taken its place."""
     pooling: str | None = None
     """One of `POOLINGS`, or several joined by `+` to concatenate them. `none` predicts at every position."""
     prompt: dict[str, Any] | None = None

@@ -16,6 +16,7 @@ from ..backbones.ngrams.model import NgramModel
 from ..backbones.ngrams.table import NgramTable
 from .config import MixedRadixConfig
 from .output_layer import remove_output_layer
+from .token_embedding import remove_embedding
 from .wrappers import unwrapped
 
 
@@ -42,6 +43,8 @@ class Encoder(PreTrainedModel):
         config = self.config
         output_layer = None
         if config.output_layer:
+            if config.vocabulary:
+                remove_embedding(root, config.output_layer, config.embedding_scale)
             output_layer = remove_output_layer(root, config.output_layer)
             self.backbone = root
             config.hidden_size = output_layer.in_features

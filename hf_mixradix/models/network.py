@@ -34,6 +34,7 @@ from ..heads.head import HeadOutput
 from ..heads.label_sets import checked_sets
 from ..heads.labels import IGNORED, checked_labels
 from ..heads.promises import Calibration
+from ..heads.scorer import TopK
 from ..heads.watch import WeightWatcher, unchanged
 from ..hub.base_sample import Sample
 from ..hub.snapshot import ProcessorSnapshot
@@ -107,12 +108,15 @@ class MixedRadixNetwork(EncoderWithHead):
 
     # The forward pass.
 
-    def run(self, inputs: Batch, labels: object, top_k: int | None) -> MixedRadixOutput | tuple[Any, ...]:
+    def run(
+        self, inputs: Batch, labels: object, top_k: int | None, rank: Callable[[Tensor], TopK] | None = None
+    ) -> MixedRadixOutput | tuple[Any, ...]:
         """Do the work of every task's `forward`: encode the inputs, and apply the head.
 
         Args:
             inputs: The backbone's arguments, and any of `mask`, `sample_weights`, `reduction`, `num_items_in_batch`
                 and `return_dict`.
+            rank: Finds the features' best labels, in place of the head's own `top_k`.
         """
         inputs = dict(inputs)
         num_items = inputs.pop("num_items_in_batch", None)
@@ -136,7 +140,7 @@ class MixedRadixNetwork(EncoderWithHead):
             head_output: HeadOutput = self.classifier(
                 features,
                 self.targets(labels),
-                top_k=top_k,
+                top_k=top_k if rank is None else None,
                 logits=top_k is None and (not is_training_step or self.training_returns_logits),
                 num_items_in_batch=num_items,
                 sample_weights=sample_weights,
@@ -144,6 +148,8 @@ class MixedRadixNetwork(EncoderWithHead):
                 texts=texts,
             )
             result = head_output._asdict()
+            if rank is not None:
+                result["top_log_probs"], result["top_labels"] = rank(features)
             backbone_loss = getattr(backbone_output, "loss", None)  # Such as a router's load-balancing loss.
             if reduction == "mean" and backbone_loss is not None:
                 result["loss"] = result["loss"] + backbone_loss.to(result["loss"].device)

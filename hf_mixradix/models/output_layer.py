@@ -44,6 +44,14 @@ def output_layer_settings(model: PreTrainedModel) -> dict[str, Any]:
     }
 
 
+def digit_vocabulary_settings(model: PreTrainedModel) -> dict[str, Any]:
+    """Return the config settings under which a table of digits replaces both of a language model's own tables."""
+    check_no_adapter(model)
+    name = _output_layer_name(model)
+    layer = cast(nn.Linear, model.get_submodule(name))
+    return {"output_layer": name, "num_labels": layer.out_features, "normalize": False, "bias": False}
+
+
 def check_no_adapter(model: nn.Module) -> None:
     """Refuse PEFT's layers: in a model of another class they would be saved under names that nothing loads."""
     if any(isinstance(getattr(module, "base_layer", None), nn.Module) for module in model.modules()):

@@ -1,22 +1,29 @@
 """A causal language model whose own output layer has become a tree's label rows."""
 
+import contextlib
+import copy
+import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, Cache, GenerationMixin, PreTrainedModel
+from transformers import AutoModelForCausalLM, Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..backbones.batches import Batch
 from ..backbones.inspection import BackboneOutput
+from ..fitting.vocabulary import add_tokens, check_untrained
 from ..heads.labels import IGNORED
 from ..models.config import MixedRadixConfig
-from ..models.output_layer import output_layer_settings
+from ..models.keywords import split_options
+from ..models.output_layer import digit_vocabulary_settings, output_layer_settings
+from ..models.token_embedding import UnallocatedTables, embedding_scale, second_bias_name
 from .base import MixedRadixModel
 from .generation import StockLanguageModel, TokensToScore, generate, raw_logits
 from .language_checks import check_language_model, no_loss, routes_to_experts
+from .next_tokens import next_tokens, rank_unseen
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -35,6 +42,8 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
     task = "text-generation"
     fixed_pooling = "none"
 
+    next_tokens = next_tokens
+
     def __init__(self, config: MixedRadixConfig, backbone: PreTrainedModel | None = None) -> None:
         if config.output_layer is None:
             raise ValueError("build a MixedRadixForCausalLM with from_pretrained, from_backbone or from_flat")
@@ -47,15 +56,28 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
 
     def _tie_output_bias(self) -> None:
         """Keep the tie of an output bias that has a second name in the stock model, as BERT's has."""
-        stock_ties = type(self.backbone)._tied_weights_keys
-        if not stock_ties:
-            return
-        other_name = stock_ties.get(f"{self.config.output_layer}.bias")
+        other_name = second_bias_name(self.backbone, str(self.config.output_layer))
         if other_name is None:
             return
         self._tied_weights_keys = {**self._tied_weights_keys, "classifier.scorer.rows.bias": f"backbone.{other_name}"}
         self.all_tied_weights_keys = self.get_expanded_tied_weights_keys(all_submodels=True)
         self.tie_weights(recompute_mapping=False)
+
+    @classmethod
+    def from_config(cls, config: PreTrainedConfig, **options: Any) -> Self:
+        """Build an untrained model from a stock config. With `vocabulary="digits"`, no flat table is allocated.
+
+        Args:
+            **options: Those of `from_backbone`, and of `AutoModelForCausalLM.from_config`.
+        """
+        settings, loss_weights, stock_options = split_options(options)
+        if not isinstance(config, PreTrainedConfig) or isinstance(config, MixedRadixConfig):
+            raise ValueError(f"config is a {type(config).__name__}, but must be a stock model's, such as a GPT2Config")
+        config = copy.deepcopy(config)  # The model changes its own, as when tokens are added.
+        num_tokens = config.get_text_config().vocab_size
+        with UnallocatedTables(num_tokens) if settings.get("vocabulary") else contextlib.nullcontext():
+            stock = AutoModelForCausalLM.from_config(config, **stock_options)
+        return cls.from_backbone(stock, **settings, **loss_weights)
 
     @classmethod
     def prepare_backbone(
@@ -65,6 +87,9 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
             raise ValueError(
                 f"{type(model).__name__} is not a causal language model; load it with AutoModelForCausalLM"
             )
+        if settings.get("vocabulary"):  # There are no stock scores to reproduce.
+            check_untrained(model)
+            return model, digit_vocabulary_settings(model) | {"embedding_scale": embedding_scale(model)}
         implied = output_layer_settings(model)
         check_language_model(model, implied["output_layer"])
         return model, implied
@@ -88,6 +113,11 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         layer = self._stock_output_name()
         modules_to_save = getattr(peft_config, "modules_to_save", None)
         saves_layer = modules_to_save is not None and layer in modules_to_save
+        if self.config.vocabulary and "classifier" in (modules_to_save or ()):
+            raise ValueError(
+                "this PEFT config trains a copy of the head, but the input embedding reads the head's own table of "
+                "digits; leave 'classifier' out of modules_to_save, or train without PEFT"
+            )
         tying_options = ("trainable_token_indices", "ensure_weight_tying")
         adapts_tied_weights = any(getattr(peft_config, option, None) for option in tying_options)
         if saves_layer or (adapts_tied_weights and self.config.tied_embedding):
@@ -123,6 +153,7 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         token_type_ids: Tensor | None = None,
         generation_scores: TokensToScore | None = None,
+        exclude_seen: bool = False,
         **kwargs: Any,
     ) -> ModelOutput | tuple[object, ...]:
         """Return a `MixedRadixOutput`. Other keywords go to the backbone.
@@ -130,6 +161,8 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         Args:
             generation_scores: Set by `generate`, for raw logits: of `all` tokens, or of this many best ones. The
                 output is then the stock model's own.
+            exclude_seen: With `top_k` and `labels`, rank only the positions that have a label, and leave out the tokens
+                up to each. The loss stays that among all tokens.
             **kwargs: Also the stock loss's `ignore_index`, and its `shift_labels`: each position's next token.
         """
         # Named parameters would make the stock Trainer wait for a second kind of label.
@@ -150,13 +183,19 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         }
         if generation_scores is not None:
             return self._generation_step(inputs, generation_scores)
+        if exclude_seen and (labels is None or input_ids is None or top_k is None or "mask" in kwargs):
+            raise ValueError("exclude_seen needs input_ids, labels and top_k, and no mask; see also next_tokens")
         if labels is None:
             return self.run(inputs, None, top_k)
         if routes_to_experts(self.backbone, kwargs.get("output_router_logits")):
             inputs["labels"] = labels  # The backbone computes a loss only if it is given labels.
-        if shift_labels is not None:
-            return self.run(inputs, _ShiftedLabels(shift_labels), top_k)
-        return self.run(inputs, labels, top_k)
+        given = labels if shift_labels is None else _ShiftedLabels(shift_labels)
+        if not exclude_seen:
+            return self.run(inputs, given, top_k)
+        rank = functools.partial(
+            rank_unseen, self.head, input_ids=input_ids, mask=attention_mask, targets=self.targets(given), k=top_k
+        )
+        return self.run(inputs, given, top_k, rank)
 
     def _generation_step(self, inputs: dict[str, Any], tokens_to_score: TokensToScore) -> ModelOutput:
         """Return the stock model's own kind of output, which its `generate` expects, with the head's raw logits."""
@@ -195,10 +234,19 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
             "assistant_model; use to_flat(model) for that"
         )
 
-    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError(
-            "a tree's vocabulary is fixed; resize the stock model (to_flat gives it back), then convert it"
-        )
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> nn.Embedding:
+        """Add tokens to a vocabulary of digits. They are given codes by the next training set that holds them."""
+        if not self.config.vocabulary:
+            raise ValueError(
+                "only a vocabulary of digits can grow; resize the stock model (to_flat gives it back), then convert it"
+            )
+        num_tokens = self.head.num_labels if new_num_tokens is None else new_num_tokens
+        if pad_to_multiple_of:
+            num_tokens += -num_tokens % pad_to_multiple_of
+        add_tokens(self, num_tokens)
+        return cast(nn.Embedding, self.get_input_embeddings())
 
 
 def _with_usual_ignore_index(labels: Tensor | None, ignore_index: int) -> Tensor | None:

@@ -26,6 +26,7 @@ from . import MODEL_CLASSES, MixedRadixForCausalLM
 from .base import MixedRadixModel
 from .calibration_inputs import CalibrationData, generated_inputs, given_inputs
 from .conversion_report import ConversionReport
+from .output_bias import keep_output_bias
 
 logger = logging.getLogger(__name__)
 
@@ -192,6 +193,8 @@ def to_flat(model: MixedRadixModel, *, share: bool = False) -> PreTrainedModel:
             f"no stock class can hold this head, which {reason}; to_flat takes language models and the results of "
             "from_flat. Export this one to ONNX instead"
         )
+    if config.vocabulary:
+        raise ValueError("no stock class can hold a vocabulary of digits; export this model to ONNX instead")
     check_no_adapter(model)
     if len(model.removed_ids) and not config.bias:
         raise ValueError("this model has removed labels, which a stock output layer with no bias cannot leave out")
@@ -203,6 +206,8 @@ def to_flat(model: MixedRadixModel, *, share: bool = False) -> PreTrainedModel:
     if isinstance(model, MixedRadixForCausalLM):
         flat.generation_config = copy.deepcopy(model.generation_config)
         del flat._loss_function  # So does its own loss.
+        if not config.bias and head.tree.rows.bias.any():
+            keep_output_bias(flat, layer, head.tree.rows.bias)
     else:
         flat.config.id2label = dict(config.id2label)
         flat.config.label2id = dict(config.label2id)

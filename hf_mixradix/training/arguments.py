@@ -37,6 +37,9 @@ class MixedRadixTrainingArguments(TrainingArguments):
     settle_beam: bool = _field(True, "After training, tune the search on the evaluation inputs.")
     calibrate: bool = _field(True, "After training, calibrate the scores and thresholds on the evaluation examples.")
     eval_top_k: int = _field(5, "The number of labels that evaluation and prediction keep for each example.")
+    eval_exclude_seen: bool = _field(
+        False, "Whether a language model's evaluation leaves the earlier tokens out of each position's ranking."
+    )
 
     def __post_init__(self) -> None:
         if self.place_labels not in PLACEMENT_MODES:
@@ -57,7 +60,9 @@ def option(args: TrainingArguments, name: Literal["place_labels"]) -> str: ...
 @overload
 def option(args: TrainingArguments, name: Literal["placement_warmup_steps"]) -> int | None: ...
 @overload
-def option(args: TrainingArguments, name: Literal["row_updates", "settle_beam", "calibrate"]) -> bool: ...
+def option(
+    args: TrainingArguments, name: Literal["row_updates", "settle_beam", "calibrate", "eval_exclude_seen"]
+) -> bool: ...
 @overload
 def option(args: TrainingArguments, name: Literal["eval_top_k"]) -> int: ...
 def option(args: TrainingArguments, name: str) -> object:

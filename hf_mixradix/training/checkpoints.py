@@ -12,9 +12,10 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_NA
 from ..hub.staging import staged
 from ..models.checkpoint import check_weight_files, differences
 from ..tasks.base import MixedRadixModel
+from .negatives import FREQUENCIES_FILE
 
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
-RESUME_ONLY_FILES = ("*.pt", "*.pth", "*fsdp*", "optimizer*", TRAINER_STATE_NAME)
+RESUME_ONLY_FILES = ("*.pt", "*.pth", "*fsdp*", "optimizer*", FREQUENCIES_FILE, TRAINER_STATE_NAME)
 
 
 def is_whole(checkpoint: Path) -> bool:

@@ -29,7 +29,7 @@ def take_out_of_ddp(model: nn.Module, row_parameters: Collection[Tensor]) -> Non
         ignored.update(owner.buffers())
 
     names = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+    for name, tensor in [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]:
         if tensor in ignored:
             names.append(name)
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)

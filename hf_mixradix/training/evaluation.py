@@ -66,12 +66,21 @@ class Evaluation:
         return min(option(self.trainer.args, "eval_top_k"), self._head.num_labels)
 
     @property
+    def _excludes_seen(self) -> bool:
+        return option(self.trainer.args, "eval_exclude_seen")
+
+    @property
     def _has_own_loss(self) -> bool:
         return self.trainer.has_own_loss  # type: ignore[attr-defined]  # MixedRadixTrainer imports this module.
 
     def run(self, stock_loop: Callable[[], EvalLoopOutput], dataset: object, prefix: str) -> EvalLoopOutput:
         """Run the stock loop, and add the metrics that its steps collected."""
-        self._keeps_logits = self._needs_logits() or self._logits_are_small(dataset)
+        if self._excludes_seen and (self._needs_logits() or self._has_own_loss or not self._model.can_generate()):
+            raise ValueError(
+                "eval_exclude_seen is for a language model, without a custom loss, batch_eval_metrics or "
+                "preprocess_logits_for_metrics, which take every logit"
+            )
+        self._keeps_logits = self._needs_logits() or (self._logits_are_small(dataset) and not self._excludes_seen)
         self._totals = None
         self._batches = []
         output = stock_loop() if self._keeps_logits else self._run_on_top_k(stock_loop)
@@ -122,7 +131,7 @@ class Evaluation:
 
     def _own_metrics(self) -> dict[str, float]:
         if self._totals is not None:
-            return _single_label_metrics(self._head, self._totals, self._top_k)
+            return _single_label_metrics(self._head, self._totals, self._top_k, self._excludes_seen)
         if not self._batches:
             return {}
         whole = _MultiLabelBatch(*(joined_labels(parts) for parts in zip(*self._batches, strict=True)))
@@ -143,6 +152,8 @@ class Evaluation:
             ranked = min(max(k, LARGEST_SET), self._head.num_labels)
         if not returns_logits and not self._has_own_loss:
             inputs = {**inputs, "top_k": ranked}
+        if self._excludes_seen:
+            inputs["exclude_seen"] = True
 
         loss, output = self._run_model(model, inputs)
         if output.logits is None:
@@ -207,8 +218,8 @@ class Evaluation:
 def _example_sums(head: MixedRadixClassificationHead, labels: Tensor, top: Tensor, losses: Tensor | None) -> Tensor:
     """Return `[examples, columns]` sums over each example's labelled positions.
 
-    The columns are the weight in the loss, each axis's weighted loss, and then those of `accuracy_counts`. Examples
-    stay apart so that those which pad the processes' last batch can be dropped.
+    The columns are the weight in the loss, each axis's weighted loss, the discounted gain, and then those of
+    `accuracy_counts`. Examples stay apart so that those which pad the processes' last batch can be dropped.
 
     Args:
         labels: `[examples, ...]` ids.
@@ -216,21 +227,31 @@ def _example_sums(head: MixedRadixClassificationHead, labels: Tensor, top: Tenso
         losses: `[examples, ..., axes]`.
     """
     axis_hits = matching_axes(head, top[..., 0], labels)
-    counts = accuracy_counts(top == labels.unsqueeze(-1), axis_hits)
+    hits = top == labels.unsqueeze(-1)
+    counts = accuracy_counts(hits, axis_hits)
+    discounts = torch.arange(2, 2 + top.shape[-1], device=top.device).log2()
+    gains = (hits / discounts).sum(-1, keepdim=True)
     weights = head.example_weights(labels).unsqueeze(-1)
     if losses is None:
         losses = torch.full_like(axis_hits, torch.nan, dtype=torch.float32)
-    columns = torch.cat([weights, losses * weights, counts], -1)
+    columns = torch.cat([weights, losses * weights, gains, counts], -1)
     columns = columns.masked_fill((labels == IGNORED).unsqueeze(-1), 0)
     return columns.reshape(len(labels), -1, columns.shape[-1]).sum(1)
 
 
-def _single_label_metrics(head: MixedRadixClassificationHead, totals: Tensor, k: int) -> dict[str, float]:
-    """Return the accuracies and the losses, from the sum of `_example_sums` over all examples."""
+def _single_label_metrics(
+    head: MixedRadixClassificationHead, totals: Tensor, k: int, recommends: bool
+) -> dict[str, float]:
+    """Return the accuracies, the losses and a recommender's metrics, from the sum of `_example_sums`."""
     axes = len(head.radices)
     weight = float(totals[0])
     losses = totals[1 : 1 + axes]
-    metrics = accuracy_metrics(totals[1 + axes :], k)
+    gain = float(totals[1 + axes])
+    counts = totals[2 + axes :]
+    metrics = accuracy_metrics(counts, k)
+    if recommends and metrics:
+        metrics[f"recall_at_{k}"] = metrics[f"top{k}_accuracy"]
+        metrics[f"ndcg_at_{k}"] = gain / float(counts[0])
     if weight and not losses.isnan().all():
         weighted = losses if head.axis_weights is None else losses * head.axis_weights.cpu()
         metrics["loss"] = float(weighted.sum()) / weight

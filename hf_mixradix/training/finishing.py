@@ -6,7 +6,9 @@ from transformers import Trainer
 
 from ..backbones.batches import Collator, Examples, is_read_once, label_column, shuffled_rows
 from ..fitting.calibration import can_calibrate
+from ..fitting.dataset_encoder import DatasetEncoder
 from ..fitting.finishing import LEAST_BEAM, blends_texts, encode_held_out, finish, has_search_to_tune
+from ..fitting.placing import place_trained_vocabulary
 from .arguments import option
 from .data import encoding_batch_size, evaluation_sets, training_set
 from .wrappers import core_model
@@ -31,10 +33,17 @@ def finish_training(trainer: Trainer, collator: Collator, beam_before_training: 
             )
         return
 
+    batch_size = encoding_batch_size(trainer)
+    train = training_set(trainer)
+    plan = model.head.plan
+    has_untrained_routing = plan.routed and not plan.options.hard_negatives and model.head.index_state != "fresh"
+    may_place = option(trainer.args, "place_labels") != "never" and not is_read_once(train)
+    if has_untrained_routing and may_place and train is not None:
+        place_trained_vocabulary(DatasetEncoder(model, collator, batch_size, progress=False), train)
+
     tunes_search = option(trainer.args, "settle_beam") and has_search_to_tune(model)
     calibrates = option(trainer.args, "calibrate") and can_calibrate(model) and not has_own_loss
     uses_labels = calibrates or model.ngrams is not None or blends_texts(model)
-    batch_size = encoding_batch_size(trainer)
 
     held_out = None
     examples = _held_out_examples(trainer)
@@ -45,7 +54,7 @@ def finish_training(trainer: Trainer, collator: Collator, beam_before_training: 
     finish(
         model,
         held_out,
-        train=training_set(trainer),
+        train=train,
         tune_search=tunes_search,
         calibrate=calibrates,
         collator=collator,

@@ -19,6 +19,7 @@ from .distributed import average_over_processes, is_distributed, take_out_of_ddp
 
 ParamGroup: TypeAlias = dict[str, Any]
 """A parameter group as torch defines it: `params`, and any of the optimizer's options."""
+RowTable: TypeAlias = Table | NgramTable | nn.Embedding
 
 # Chosen by hand. A head's learning rate is its scale over the square root of its width.
 ROUTED_TREE_RATE_SCALE = 0.06
@@ -59,15 +60,22 @@ def ngram_tables(model: nn.Module) -> list[NgramTable]:
     return [module for module in model.modules() if isinstance(module, NgramTable)]
 
 
-def row_tables(model: nn.Module) -> list[Table | NgramTable]:
-    """Return the trainable tables of which a batch uses few rows: n-gram embeddings, and a large tree's levels."""
-    tables: list[Table | NgramTable] = [*ngram_tables(model)]
-    for module in model.modules():
-        if isinstance(module, Tree) and module.plan.routed:
-            tables.extend(module.tables)
-    # A table that is tied to an embedding gets a dense gradient from that.
+def row_tables(model: nn.Module) -> list[RowTable]:
+    """Return the trainable tables of which a batch uses few rows.
+
+    Those are n-gram embeddings, a large tree's levels, and the vocabulary of a language model that trains from scratch.
+    """
+    tables: list[RowTable] = [*ngram_tables(model)]
+    for tree in (module for module in model.modules() if isinstance(module, Tree)):
+        if tree.plan.routed or tree.plan.options.vocabulary:
+            tables.extend(tree.tables)
+        if tree.plan.routed and not tree.plan.options.hard_negatives:
+            embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
+            tables.extend(module for module in embeddings if module.weight.shape == tree.rows.weight.shape)
+    # A table that is tied to any other module gets a dense gradient from that.
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    return [table for table in tables if table.weight.requires_grad and uses[table.weight] == 1]
+    uses.subtract(table.weight for table in tables)
+    return [table for table in tables if table.weight.requires_grad and not uses[table.weight]]
 
 
 def set_sparse_gradients(model: nn.Module, sparse: bool) -> None:
@@ -104,9 +112,10 @@ class RowAdamW(torch.optim.AdamW):
         # A gradient scaler must unscale and skip steps by itself, since only the fused dense update could do so.
         self._step_supports_amp_scaling = False
 
-        row_parameters: set[Tensor] = {parameter for table in row_tables(model) for parameter in table.parameters()}
+        self._tables = row_tables(model)
+        row_parameters: set[Tensor] = {parameter for table in self._tables for parameter in table.parameters()}
         self.param_groups = _with_rows_apart(self.param_groups, row_parameters)
-        set_sparse_gradients(model, True)
+        self.use_sparse_gradients()
 
         self._averaged: dict[Tensor, Tensor] = {}
         """For each table, the gradient that has already been averaged over the processes."""
@@ -114,6 +123,11 @@ class RowAdamW(torch.optim.AdamW):
         """The size of the row gradients that this process has sent to the others."""
         if is_distributed():
             take_out_of_ddp(model, row_parameters)
+
+    def use_sparse_gradients(self) -> None:
+        """Make the tables that this optimizer updates by row give sparse gradients."""
+        for table in self._tables:
+            table.sparse = True
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._averaged.clear()

@@ -9,6 +9,7 @@ from ..backbones.batches import Collator, is_read_once
 from ..backbones.inspection import is_pretrained
 from ..backbones.ngrams.model import NgramModel
 from ..fitting.hybrid import fit_hybrid_ngrams
+from ..fitting.vocabulary import fit_vocabulary
 from ..heads.head import MixedRadixClassificationHead
 from ..tasks.base import MixedRadixModel
 from .arguments import option
@@ -62,6 +63,11 @@ class Placement(TrainerCallback):
             fit_hybrid_ngrams(model, trainer.train_dataset, self._make_collator(), encoding_batch_size(trainer))
 
         mode = option(trainer.args, "place_labels")
+        if model.can_generate() and mode != "never":
+            if not resuming and not is_read_once(trainer.train_dataset) and trainer.train_dataset is not None:
+                fit_vocabulary(model, trainer.train_dataset, self._make_collator())
+            if not model.head.plan.options.hard_negatives:  # It needs no routing until it is finished.
+                return
         again = not resuming and (mode == "again" or _is_placed_from_texts_alone(model))
         is_due = again or not model.head.is_placed
         if mode == "never" or not is_due or not _learns_from_placement(model.head):

@@ -16,12 +16,12 @@ from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
-from transformers import Trainer
+from transformers import Trainer, default_data_collator
 from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, default_compute_objective
 from transformers.utils import ModelOutput
 
 from ..backbones.batches import Batch, Collator, Example
-from ..fitting.collator import LabelCollator
+from ..fitting.collator import LabelCollator, SequenceCollator, pad_token_id
 from ..fitting.metrics import AXIS_ACCURACY, has_meaningful_axes
 from ..hub.staging import staged
 from ..models.saving import write_card
@@ -32,6 +32,7 @@ from .data import EpochSeeding, check_evaluation_labels, loader_with_checked_lab
 from .evaluation import Evaluation, Predictions
 from .finishing import finish_training
 from .loss import RepeatMasker, loss_divisor, loss_settings
+from .negatives import NegativeSeeding, restore_negatives, save_negatives
 from .numerics import check_not_diverged, upcast_trainable_weights
 from .optimizer import set_sparse_gradients
 from .optimizer_setup import adapt_optimizer, row_optimizer
@@ -50,11 +51,13 @@ class MixedRadixTrainer(Trainer):
     @functools.wraps(Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if self.data_collator is default_data_collator and self.core.can_generate():
+            self.data_collator = SequenceCollator(pad_token_id(self.core))
         self._placement = Placement(self, self._raw_example_collator)
         self._epoch_seeding = EpochSeeding()
         self._axis_losses = AxisLosses()
         self._card = CardRecorder()
-        for callback in (self._placement, self._epoch_seeding, self._axis_losses, self._card):
+        for callback in (self._placement, self._epoch_seeding, self._axis_losses, self._card, NegativeSeeding()):
             self.add_callback(callback)
         self._evaluation = Evaluation(self)
         self.label_smoother = None  # It would need every logit; the head smooths instead.
@@ -107,6 +110,8 @@ class MixedRadixTrainer(Trainer):
             upcast_trainable_weights(model, keep_bfloat16=self.args.bf16)
             if checkpoint and not self.is_fsdp_enabled:
                 check_checkpoint(model, Path(checkpoint), with_optimizer=not self.args.save_only_model)
+            if checkpoint:
+                restore_negatives(model, Path(checkpoint))
 
         try:
             output = super().train(checkpoint, *args, **kwargs)
@@ -134,7 +139,10 @@ class MixedRadixTrainer(Trainer):
         """Also prepare the model: this is a run's one public call between loading it and wrapping or sharding it."""
         values = super().set_initial_training_values(*args, **kwargs)
         self._configure_model()
-        set_sparse_gradients(self.core, row_optimizer(self) is not None)
+        set_sparse_gradients(self.core, False)
+        optimizer = row_optimizer(self)
+        if optimizer is not None:
+            optimizer.use_sparse_gradients()
         check_evaluation_labels(self)
         self._placement.schedule(max_steps=values[-1], resuming=self._resuming)
         allow_ddp_after_evaluation(self)
@@ -308,6 +316,7 @@ class MixedRadixTrainer(Trainer):
                 super().save_model(str(staging), _internal_call=True)
                 write_card(self.core, staging, self.hub_model_id or str(folder))
                 if is_checkpoint:
+                    save_negatives(self.core, staging)
                     mark_as_not_whole(folder)
         else:  # This process writes nothing, but may hold shards that the first one gathers.
             super().save_model(str(folder), _internal_call=True)

@@ -1,0 +1,111 @@
+"""Putting a head's table of digits in the place of a stock language model's input embedding."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from ..heads.labels import require
+from ..heads.tree.table import Table
+
+MIN_UNALLOCATED_TOKENS = 2**16
+"""No other dimension of a model that is worth building on a CPU is mistaken for a vocabulary as large as this."""
+
+
+class TiedEmbedding(nn.Module):
+    """An input embedding that reads the head's table.
+
+    It has no weights: the table is the head's submodule, and is saved and moved with that.
+    """
+
+    table: Table
+
+    def __init__(self, stock: nn.Embedding, like: Tensor, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.embedding_dim = stock.embedding_dim
+        self.padding_idx = stock.padding_idx
+        # Some models read their dtype or device from the embedding's `weight`.
+        self.register_buffer("weight", like.new_empty(0, stock.embedding_dim), persistent=False)
+
+    def tie(self, table: Table) -> None:
+        vars(self)["table"] = table  # An assignment would make it a submodule.
+
+    @property
+    def num_embeddings(self) -> int:
+        return len(self.table.bias)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():  # Indexing would count a negative id from the end.
+            in_range = (input_ids >= 0) & (input_ids < self.num_embeddings)
+            require(in_range.all(), f"input_ids must be from 0 to {self.num_embeddings - 1}")
+        # Under DataParallel, the table is on the first device alone.
+        rows = self.table.read(input_ids.to(self.table.bias.device)).to(input_ids.device)
+        return rows if self.scale == 1 else rows * self.scale
+
+
+@torch.no_grad()
+def embedding_scale(model: PreTrainedModel) -> float:
+    """Return what a stock model's input embedding multiplies its rows by. Gemma's, for one, is not 1."""
+    stock = model.get_input_embeddings()
+    if not isinstance(stock, nn.Embedding):
+        raise ValueError(f"the input embedding of {type(model).__name__} is not an nn.Embedding, so it must stay")
+    device = next(weight.device for weight in model.parameters() if not weight.is_meta)
+    probe = copy.copy(stock)
+    probe.padding_idx = None
+    probe._parameters = {**stock._parameters, "weight": nn.Parameter(torch.ones(1, stock.embedding_dim, device=device))}
+    return float(probe(torch.zeros(1, 1, dtype=torch.long, device=device)).mean())
+
+
+def remove_embedding(model: PreTrainedModel, output_layer: str, scale: float) -> None:
+    """Replace a stock model's input embedding by one that is yet to be tied. Call it before the output layer goes."""
+    stock = model.get_input_embeddings()
+    layer = model.get_submodule(output_layer)
+    if not isinstance(stock, nn.Embedding) or stock.weight.shape != layer.weight.shape:
+        raise ValueError(
+            f"{type(model).__name__} cannot have a vocabulary of digits: its input embedding and its output layer "
+            "are not two tables of one shape"
+        )
+    like = next(weight for weight in model.parameters() if weight.shape != stock.weight.shape)
+    embedding = TiedEmbedding(stock, like, scale)
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module is stock:
+            model.set_submodule(name, embedding)
+    layer.weight = nn.Parameter(like.new_empty(0, stock.embedding_dim))
+
+    bias_name = second_bias_name(model, output_layer)
+    if bias_name is not None:
+        owner_name, _, attribute = bias_name.rpartition(".")
+        owner = model.get_submodule(owner_name)
+        delattr(owner, attribute)
+        owner.register_buffer(attribute, like.new_empty(0), persistent=False)
+
+
+def second_bias_name(model: PreTrainedModel, output_layer: str) -> str | None:
+    """Return the other name that a stock model gives its output layer's bias, as BERT does."""
+    return (type(model)._tied_weights_keys or {}).get(f"{output_layer}.bias")
+
+
+class UnallocatedTables(TorchFunctionMode):
+    """Within the block, a large matrix with a row for each token is made on the meta device, and takes no memory."""
+
+    def __init__(self, num_tokens: int) -> None:
+        super().__init__()
+        self.num_tokens = num_tokens
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        options = dict(kwargs or {})
+        shape = args[0] if func is torch.empty and args else None
+        if isinstance(shape, tuple) and len(shape) == 2 and shape[0] == self.num_tokens >= MIN_UNALLOCATED_TOKENS:
+            options["device"] = "meta"
+        return func(*args, **options)
