@@ -126,6 +126,8 @@ def _read(model: MixedRadixNetwork, batch: Batch) -> tuple[dict[str, Tensor], Te
 def _input_hashes(model: MixedRadixNetwork, batch: Batch, features: Tensor) -> Tensor:
     """Return `[n]` hashes of the examples' tokens, pixels or samples, whatever their padding; or of their features."""
     values = torch.as_tensor(batch.get(model.main_input_name, features)).cpu()
+    if len(values) != len(features):  # Some backbones take all the images' patches as one sequence.
+        values = features
     is_content = values != 0
     if isinstance(model.backbone, NgramModel):
         is_content &= values != SPACE

@@ -86,10 +86,7 @@ def finish(
         else:
             _tune_search(encoder, features, train, least_beam)
     if calibrate and held_out is not None and labelled is not None:
-        earlier = earlier_logits(model, held_out.hashes, learnt)
-        if earlier is not None:
-            earlier = without_contradicted(earlier, rank_labels(model.head, *labelled))
-        fold = _fold_of(model, *labelled, "held_out", earlier)
+        fold = held_out_fold(model, held_out, labelled[0], learnt)
         evidence = Evidence([fold], _fold_of_repeats(model, repeats), held_out.independence)
     if evidence is not None:
         calibration = fit_calibration(model, evidence, confidence)
@@ -137,6 +134,17 @@ def _tune_search(encoder: DatasetEncoder, features: Tensor | None, train: Exampl
         # Training inputs are easy to route, so they can only show that a beam is too narrow.
         least = max(least_beam, model.head.plan.default_beam)
         settle_beam(model, train, encoder.collator, batch_size=encoder.batch_size, least=least)
+
+
+def held_out_fold(
+    model: MixedRadixNetwork, held_out: EncodedExamples, features: Tensor, learnt: Tensor | None = None
+) -> Fold:
+    """Return the examples and their `features` as a fold, which scores any corrections as before they were learnt."""
+    labels = held_out.required_labels("held_out")
+    earlier = earlier_logits(model, held_out.hashes, learnt)
+    if earlier is not None:
+        earlier = without_contradicted(earlier, rank_labels(model.head, features, labels))
+    return _fold_of(model, features, labels, "held_out", earlier)
 
 
 def _fold_of_repeats(model: MixedRadixNetwork, repeats: EncodedExamples | None) -> Fold | None:

@@ -10,7 +10,8 @@ import numpy as np
 from ..tables.examples import Examples
 from .splitting import MIN_EXAMPLES, Ids, Mask, text_hashes
 
-# Chosen by hand. On the benchmarks' data sets and on `benchmarks.promises`' populations, they find no copies.
+# Chosen by hand. They find no copies in banking77, onet, icd10cm, geonames or wordnet, nor in the long tails and heavy
+# repeats that `benchmarks.promises` draws from those.
 STANDARD_ERRORS = 3
 """A count within this many of what chance would give is put down to chance."""
 MIN_TEXTS = 10

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..fitting.encoded import EncodedExamples
+from ..fitting.finishing import held_out_fold
 from ..fitting.metrics import Rankings, rank_labels
 from ..heads.labels import IGNORED
 from ..messages import shows_bars, worded
@@ -68,8 +69,13 @@ class HeldOut:
         return rank_labels(model.head, encoded.features(model), encoded.required_labels("held_out"))
 
     def accuracy(self, model: MixedRadixModel) -> float:
-        """Return the share of the examples whose top label is right, or 0 if there is none."""
-        return self.rankings(model).accuracy if len(self) else 0.0
+        """Return the share whose top label is right, or 0 if there is no example. Corrections count as they were."""
+        if not len(self):
+            return 0.0
+        if model.head.fitted.corrections is None:
+            return self.rankings(model).accuracy
+        encoded = self.encoded(model)
+        return held_out_fold(model, encoded, encoded.features(model)).rankings().accuracy
 
     def check_unseen(self, accuracy: float, usual_accuracy: float | None) -> None:
         """Refuse these examples if a model's `accuracy` on them shows that it was trained on them."""

@@ -11,6 +11,7 @@ from hf_mixradix import Predictor, evaluate, fit
 from hf_mixradix.messages import command_line_messages
 from hf_mixradix.recipe.cross_fitting import _design_effect
 from hf_mixradix.recipe.data import training_data
+from hf_mixradix.recipe.held_out import HeldOut
 from hf_mixradix.recipe.updating import update_model
 from hf_mixradix.tables.examples import Examples
 from hf_mixradix.tables.reading import Row
@@ -143,11 +144,13 @@ def test_corrections_do_not_vouch_in_a_later_calibration(model, tmp_path):
 
     predictor = Predictor(tmp_path)
     model = predictor.model
+    model.processing_class = predictor.processor
     for copies in (2, 1):
         model.calibrate(held_out * copies)
         assert model.fitted.metrics["accuracy"] <= before.accuracy
     arriving = evaluate(predictor, *ambiguous(2000, seed=3))
     assert model.fitted.metrics["accuracy"] == pytest.approx(arriving.rankings.accuracy, abs=0.06)
+    assert HeldOut(examples(texts, labels)).accuracy(model) == model.fitted.accuracy
     assert arriving.promises
     assert all(check.precision >= check.promised for check in arriving.promises)
 
