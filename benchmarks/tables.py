@@ -179,6 +179,7 @@ TABLES = {
             "printed less true, most",
             "promises",
             "broken",
+            "draws with one broken, %",
             "decided at 0.8, %",
         ],
     ),
