@@ -27,7 +27,7 @@ MIN_REMEMBERED_ENTRIES = 64
 class _Conversion(NamedTuple):
     names: LabelNames | None
     entries: Collection[object]
-    """A copy, since the caller may change a list or a set between calls."""
+    """A copy, since the caller may change a list or a set between calls. That of a set is a list."""
     allowed: NDArray[np.bool_]
 
 
@@ -39,15 +39,16 @@ def label_mask(model: MixedRadixNetwork, mask: LabelMask, count: int) -> Tensor:
 
     Labels that were removed are not taken out, since the head never gives them.
     """
-    entries = _entries(mask)
     labels = model.config.labels_by_id
+    entries = _entries(mask)
     if not _is_nested(entries):
         allowed = _one_mask(labels, entries)[None]
     elif isinstance(entries, np.ndarray) and entries.shape[1] == len(labels):
         allowed = entries if len(entries) == 1 else masks_by_input(entries, count)
     else:
         allowed = _stacked(labels, masks_by_input(entries, count))
-    if not np.logical_or.reduce(allowed, 1).all():
+    allows_some = np.count_nonzero(allowed) if len(allowed) == 1 else np.logical_or.reduce(allowed, 1).all()
+    if not allows_some:
         raise ValueError("mask allows no label; give each input at least one, or None for all")
     return torch.from_numpy(allowed)
 
@@ -70,7 +71,7 @@ def masks_by_input(masks: object, count: int) -> Any:
 
 
 def _is_nested(mask: object) -> bool:
-    if isinstance(mask, Tensor | np.ndarray) and (mask.ndim != 1 or mask.dtype != object):
+    if isinstance(mask, (np.ndarray, Tensor)) and (mask.ndim != 1 or mask.dtype != object):
         return mask.ndim > 1
     if not isinstance(mask, Collection) or not len(mask):
         return False
@@ -82,6 +83,8 @@ def _entries(mask: Any) -> Any:
     """Return a mask as a bool array that torch can share, or else as a list, a tuple or a set."""
     if isinstance(mask, (list, tuple, set, frozenset)):
         return mask
+    if isinstance(mask, Tensor) and mask.dtype is torch.bool and mask.ndim in (1, 2):  # It needs no other check.
+        return mask.contiguous().numpy(force=True)
     if isinstance(mask, str | Mapping) or not isinstance(mask, Collection) or getattr(mask, "ndim", 1) not in (1, 2):
         raise ValueError(f"mask is {mask!r:.60}, but must be a list of label names, or a boolean for each label")
     if not hasattr(mask, "__array__"):
@@ -122,7 +125,9 @@ def _one_mask(labels: IdToLabel, entries: Any) -> NDArray[np.bool_]:
     if len(entries) < MIN_REMEMBERED_ENTRIES or _is_nested(entries):  # Arrays within a list cannot be compared.
         return _converted(labels, entries)
 
-    # Comparing a list with a recent one is many times quicker than converting it again.
+    # Comparing a list with a recent one is many times quicker than converting it again, or than comparing sets.
+    if isinstance(entries, set):
+        entries = list(entries)
     for known in _recent.copy():  # Another thread may add to it.
         same_labels = known.names is labels.names and len(known.allowed) == len(labels)
         if same_labels and (known.entries is entries or known.entries == entries):
