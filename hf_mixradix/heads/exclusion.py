@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.devices import is_transformed
 from .labels import IGNORED, require
 from .scorer import TopK
 
@@ -20,9 +21,19 @@ def checked_exclusions(exclude: object, examples: Sequence[int], num_labels: int
         if exclude.ndim > len(shape) or any(size not in (1, needed) for size, needed in sizes):
             raise ValueError(f"exclude has shape {tuple(exclude.shape)}, which does not broadcast to {shape}")
         exclude = exclude.expand(shape)
-    is_valid = (exclude == IGNORED) | ((exclude >= 0) & (exclude < num_labels))
-    require(is_valid.all(), f"exclude must hold label ids from 0 to {num_labels - 1}, or {IGNORED} as padding")
-    return exclude.long().unsqueeze(0).flatten(0, -2)
+    if exclude.ndim != 2:
+        exclude = exclude.unsqueeze(0).flatten(0, -2)
+    _check_ids(exclude, num_labels)
+    return exclude.long()
+
+
+def _check_ids(exclude: Tensor, num_labels: int) -> None:
+    in_numpy = exclude.is_cpu and not torch.compiler.is_compiling() and not is_transformed()
+    ids = exclude.numpy() if in_numpy else exclude  # Torch would take a good share of a search's time.
+    is_valid = ((ids == IGNORED) | ((ids >= 0) & (ids < num_labels))).all()
+    if not in_numpy or not is_valid:
+        message = f"exclude must hold label ids from 0 to {num_labels - 1}, or {IGNORED} as padding"
+        require(torch.as_tensor(is_valid), message)
 
 
 def allowed_mask(excluded: Tensor, num_labels: int) -> Tensor:
@@ -32,11 +43,17 @@ def allowed_mask(excluded: Tensor, num_labels: int) -> Tensor:
     return allowed.scatter_(1, columns, False)[:, :-1]
 
 
+def distinct(excluded: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `[n, m]` ids sorted and with 0 for padding, and flags that are true once for each real id."""
+    ids = excluded.sort(1).values
+    is_new = ids != F.pad(ids, (1, 0), value=IGNORED)[:, :-1]
+    return ids.clamp_min(0), is_new
+
+
 def without_excluded(best: TopK, k: int, excluded: Tensor, excluded_log_probs: Tensor) -> TopK:
     """Return the best `k` of a top `k + m` that are not among `[n, m]` ids, renormalised without those."""
     excluded, order = excluded.sort(1)
-    is_repeat = excluded == F.pad(excluded, (1, 0), value=IGNORED)[:, :-1]
-    is_counted = (excluded >= 0) & ~is_repeat
+    _, is_counted = distinct(excluded)
     excluded_mass = excluded_log_probs.gather(1, order).exp().where(is_counted, 0).sum(1, keepdim=True)
 
     positions = torch.searchsorted(excluded, best.labels.contiguous()).clamp_max(excluded.shape[1] - 1)

@@ -11,7 +11,7 @@ from ..codes.planner import whole_number
 from .digit_sizes import DEFAULT_BITS, checked_bits
 from .digits.kinds import Chained, Independent
 from .distribution import LabelDistribution, Mask
-from .exclusion import allowed_mask, checked_exclusions, without_excluded
+from .exclusion import checked_exclusions, without_excluded
 from .label_sets import checked_sets
 from .labels import IGNORED, checked_labels
 from .layout import TableLayout
@@ -221,13 +221,10 @@ class MixedRadixClassificationHead(HeadProperties):
         scorer = self._scorer
         with without_autocast(flat):
             allowed = None if mask is None else flat_mask(mask, shape[:-1], scorer.plan.num_labels)
-            if excluded is not None:
-                kept = allowed_mask(excluded, self.num_labels)
-                allowed = kept if allowed is None else kept & allowed.to(kept.device)
             if scorer.plan.multi_label:
-                best = self.tree.top_odds(flat, k, exact, full_scan, allowed)
+                best = self.tree.top_odds(flat, k, exact, full_scan, allowed, excluded)
             elif isinstance(scorer, Tree):
-                best = scorer.topk(flat, k, exact, full_scan, allowed)
+                best = scorer.topk(flat, k, exact, full_scan, allowed, excluded)
             else:
                 best = scorer.topk(flat, k, exact or full_scan)
         if features.ndim == 2:

@@ -1,8 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.helpers import KINDS, random_head
+from hf_mixradix import MixedRadixClassificationHead as Head
+from hf_mixradix.heads.fitted import OodWeights
+from hf_mixradix.heads.tree import tree as tree_module
+from tests.helpers import KINDS, clustered, random_head
 
 
 def forbidding(exclude, count):
@@ -40,3 +45,30 @@ def test_excluding_nearly_every_label_leaves_minus_infinity_and_wrong_ids_are_re
             head.topk(features, exclude=wrong)
     with pytest.raises(ValueError, match="no label"):
         head.topk(features, exclude=torch.arange(5))
+
+
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_a_search_takes_ids_as_it_takes_their_mask_and_builds_none(is_calibrated, monkeypatch):
+    count = 6000
+    head = Head(32, count)
+    features = clustered(count, 32)
+    head.place_labels(features, torch.arange(count))
+    head.tree.set_live(torch.arange(count) != 7)
+    if is_calibrated:
+        state = head.tree.state
+        state.record_fitted(replace(state.fitted, ood=OodWeights(-6.0, 0.4, 0.1, 8.7)))
+    features = features[100:170]
+    ranked = head.topk(features, 60, exact=True).labels
+    exclude = torch.cat([ranked[:, ::2], ranked[:, :2], torch.tensor([7, -100]).expand(70, 2)], 1)
+    masks = [None, torch.rand(count) < 0.5, (torch.rand(70, count) < 0.01).scatter(1, ranked, True)]
+
+    monkeypatch.setattr(tree_module, "MAX_MASK_BYTES", 16 * count)
+    for options in ({"exact": True}, {}, {"full_scan": True}):
+        for mask in masks:
+            allowed = forbidding(exclude, count) if mask is None else forbidding(exclude, count) & mask
+            expected = head.log_probs(features, allowed).topk(10)
+            best = head.topk(features, 10, mask=mask, exclude=exclude, **options)
+            assert allowed.gather(1, best.labels).all()
+            assert (best.labels == expected.indices).float().mean() > 0.99
+            assert (best.log_probs.exp() - expected.values.exp()).abs().mean() < 0.002
+        monkeypatch.setattr(tree_module, "allowed_mask", None)

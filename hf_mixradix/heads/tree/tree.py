@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,17 +15,20 @@ from ...kernels.bounds import EARLY_STOP_MARGINS, MIN_K
 from ...kernels.devices import gpu_kernels, is_transformed
 from ...kernels.reference import BLOCK, exact_topk, joined
 from ...kernels.types import SearchResult, Weights
-from ..labels import require
+from ..exclusion import allowed_mask
 from ..options import HeadPlan
 from ..scorer import Searched, Targets, TopK
 from . import placing
 from .beam import candidates
 from .losses import tree_losses
+from .masks import count_allowed, of_examples
 from .objective import candidate_log_probs
 from .policy import NORMALISER_K, Method, choose, fixed_beam
 from .weights import TreeWeights
 
-NO_LABEL_ALLOWED = "for some example, mask allows no label that the head has"
+# Chosen by hand.
+MAX_MASK_BYTES = 2**28
+"""Exact scoring turns excluded ids into masks, for as many examples at a time as fit in this."""
 
 
 class Best(NamedTuple):
@@ -46,7 +48,15 @@ class SearchIndex(Protocol):
     """What a kernel builds from one revision of a tree's rows. It is never saved."""
 
     def search(
-        self, features: Tensor, k: int, full_scan: bool, mask: Any, early_stop: float, with_unmasked: bool, /
+        self,
+        features: Tensor,
+        k: int,
+        full_scan: bool,
+        mask: Any,
+        early_stop: float,
+        with_unmasked: bool,
+        excluded: Any,
+        /,
     ) -> SearchResult: ...
 
 
@@ -96,11 +106,22 @@ class Tree(TreeWeights):
         return state.cached(key, choose, self, like, k, scan, masked, exporting)
 
     def topk(
-        self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
+        self,
+        features: Tensor,
+        k: int,
+        exact: bool = False,
+        scan: bool = False,
+        mask: Tensor | None = None,
+        excluded: Tensor | None = None,
     ) -> TopK:
-        counts = None if mask is None else self.count_allowed(self._checked_mask(mask, features))
-        best = self.best(features, k, exact, scan, mask)
+        if mask is not None:
+            mask = self._checked_mask(mask, features)
+        best = self._best(features, k, exact, scan, mask, excluded)
+        is_masked = mask is not None or excluded is not None
+        if exact and is_masked:
+            self._refresh()
         ood = self.state.fitted.ood if exact else self.state.current.ood  # A search has just looked for changes.
+        counts = count_allowed(self, mask, excluded, is_exact=ood is not None) if is_masked else None
         result = TopK if best.exact else Searched
         if ood is None:
             return result(best.log_probs, best.labels)
@@ -115,20 +136,22 @@ class Tree(TreeWeights):
 
     def count_allowed(self, mask: Tensor) -> Tensor:
         """Return how many labels that were not removed each of `[masks, labels]` masks allows, which must be some."""
-        if not mask.is_cpu or torch.compiler.is_compiling() or is_transformed():
-            allowed = (mask & self.live).sum(1)
-            require(allowed.all(), NO_LABEL_ALLOWED)
-            return allowed
-        # Torch would take longer to count than a search takes.
-        self.state.refresh()
-        live = self.state.cached("live", lambda: self.live.numpy())
-        counts = [np.count_nonzero(allowed & live) for allowed in mask.numpy()]
-        if not all(counts):
-            raise ValueError(NO_LABEL_ALLOWED)
-        return torch.from_numpy(np.array(counts, np.int64))
+        self._refresh()
+        return count_allowed(self, mask, None)
+
+    def _refresh(self) -> None:
+        """Look for changes to the weights, where `count_allowed` would read what was cached of them."""
+        if self.centre.is_cpu and not (torch.compiler.is_compiling() or is_transformed()):
+            self.state.refresh()
 
     def top_odds(
-        self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
+        self,
+        features: Tensor,
+        k: int,
+        exact: bool = False,
+        scan: bool = False,
+        mask: Tensor | None = None,
+        excluded: Tensor | None = None,
     ) -> TopK:
         """Return a multi-label tree's best labels, each with its own log-probability.
 
@@ -136,10 +159,11 @@ class Tree(TreeWeights):
         always comes from a search for `NORMALISER_K` labels.
         """
         usual_k = min(NORMALISER_K, self.plan.num_labels)
-        best = usual = self.best(features, max(k, usual_k), exact, scan, mask)
-        if k > usual_k and not exact and self._changes_normaliser(k, scan, mask):
-            usual = self.best(features, usual_k, exact, scan, mask)
-        normalisers = usual.normalisers if mask is None else usual.unmasked_normalisers
+        is_masked = mask is not None or excluded is not None
+        best = usual = self.best(features, max(k, usual_k), exact, scan, mask, excluded)
+        if k > usual_k and not exact and self._changes_normaliser(k, scan, is_masked):
+            usual = self.best(features, usual_k, exact, scan, mask, excluded)
+        normalisers = usual.unmasked_normalisers if is_masked else usual.normalisers
         if normalisers is None:  # A label's own probability does not depend on which others are allowed.
             usual = self.best(features, usual_k, exact, scan)
             normalisers = usual.normalisers
@@ -151,35 +175,48 @@ class Tree(TreeWeights):
         log_odds = self.odds(log_probs, normalisers).detach()
         return result(F.logsigmoid(log_odds), best.labels[:, :k].contiguous())
 
-    def _changes_normaliser(self, k: int, scan: bool, mask: Tensor | None) -> bool:
+    def _changes_normaliser(self, k: int, scan: bool, is_masked: bool) -> bool:
         """Whether a search for `k` labels finds another normaliser than one for `NORMALISER_K`."""
-        method = self._choose(self.centre, NORMALISER_K, scan, mask is not None, _is_exporting())
+        method = self._choose(self.centre, NORMALISER_K, scan, is_masked, _is_exporting())
         if method is Method.BEAM:
             return k > fixed_beam(self, NORMALISER_K)
         return method in (Method.ADAPTIVE, Method.FULL_SCAN)
 
     def best(
-        self, features: Tensor, k: int, exact: bool = False, scan: bool = False, mask: Tensor | None = None
+        self,
+        features: Tensor,
+        k: int,
+        exact: bool = False,
+        scan: bool = False,
+        mask: Tensor | None = None,
+        excluded: Tensor | None = None,
     ) -> Best:
         """Return the `k` likeliest labels for `[n, hidden]` features, by the method that suits.
 
         Args:
             mask: `[labels]` or `[n, labels]`, true where a label is allowed. Probabilities are then among those, and if
                 they are fewer than `k`, other labels follow with -inf.
+            excluded: `[n, m]` checked ids that are forbidden too, padded with -100.
         """
         if mask is not None:
             mask = self._checked_mask(mask, features)
+        return self._best(features, k, exact, scan, mask, excluded)
+
+    def _best(
+        self, features: Tensor, k: int, exact: bool, scan: bool, mask: Tensor | None, excluded: Tensor | None
+    ) -> Best:
         compiling = torch.compiler.is_compiling()
         exporting = compiling and _is_exporting()
-        method = Method.EXACT if exact else self._choose(features, k, scan, mask is not None, exporting)
+        is_masked = mask is not None or excluded is not None
+        method = Method.EXACT if exact else self._choose(features, k, scan, is_masked, exporting)
         if method is Method.EXACT:
-            found = self._exact_topk(features, k, mask)
+            found = self._exact_topk(features, k, mask, excluded)
         elif compiling and not exporting:
-            found = _search_outside_the_graph(features.detach(), self._handle, k, scan, mask)
+            found = _search_outside_the_graph(features.detach(), self._handle, k, scan, mask, excluded)
         elif method is Method.BEAM:
             found = self._beam_topk(features, k, fixed_beam(self, k))
         else:
-            result = self._kernel_topk(features, k, method, mask)
+            result = self._kernel_topk(features, k, method, mask, excluded)
             return Best(result[0], result[1], result[2], method is Method.SMALL, result.unmasked_normalisers)
         return Best(found[0], found[1], found[2], method is Method.EXACT or method is Method.SMALL)
 
@@ -199,8 +236,15 @@ class Tree(TreeWeights):
         return Searched(*self._beam_topk(features, k, beam)[:2])
 
     @torch.no_grad()
-    def _exact_topk(self, features: Tensor, k: int, mask: Tensor | None) -> Sequence[Tensor]:
+    def _exact_topk(self, features: Tensor, k: int, mask: Tensor | None, excluded: Tensor | None) -> Sequence[Tensor]:
         count = self.plan.num_labels
+        if excluded is not None:
+            step = max(1, MAX_MASK_BYTES // count)
+            if not torch.compiler.is_compiling() and len(features) > step:
+                chunks = (slice(start, start + step) for start in range(0, len(features), step))
+                return joined(self._exact_topk(features[c], k, of_examples(mask, c), excluded[c]) for c in chunks)
+            kept = allowed_mask(excluded, count)
+            mask = kept if mask is None else kept & mask
         if mask is None:
             return exact_topk(self.rows, count, self.queries(features), k)
         mask = mask.expand(features.shape[0], count)
@@ -224,31 +268,38 @@ class Tree(TreeWeights):
         first_logits = (self.rows.read(first).float() * queries).sum(1) + self.rows.bias[first]
         return log_probs, labels, first_logits.float() - log_probs[:, 0]
 
-    def _kernel_topk(self, features: Tensor, k: int, method: Method, mask: Tensor | None) -> SearchResult:
+    def _kernel_topk(
+        self, features: Tensor, k: int, method: Method, mask: Tensor | None, excluded: Tensor | None
+    ) -> SearchResult:
         """Search with a compiled kernel, and score every label for the examples that it leaves."""
         state = self.state
         scan = method is Method.FULL_SCAN
-        small = method is Method.SMALL
         settings = state.current.search
         margin = EARLY_STOP_MARGINS[settings.early_stop] if settings and k <= MIN_K else 0.0
-        with_unmasked = mask is not None and (self.plan.multi_label or state.current.ood is not None)
-        result = state.cached(small, self._build_index, small).search(features, k, scan, mask, margin, with_unmasked)
+        is_masked = mask is not None or excluded is not None
+        with_unmasked = is_masked and (self.plan.multi_label or state.current.ood is not None)
+        result = self._index(method, features).search(features, k, scan, mask, margin, with_unmasked, excluded)
         if result.saw_edit:  # Through memory that the weights share with something else, such as a NumPy array.
             state.invalidate()
-            result = state.cached(small, self._build_index, small).search(features, k, scan, mask, 0.0, with_unmasked)
+            result = self._index(method, features).search(features, k, scan, mask, 0.0, with_unmasked, excluded)
         unfinished = result.unfinished
         if unfinished is None:
             return result
-        if mask is not None and len(mask) > 1:
-            mask = mask[unfinished]
-        for part, exact in zip(result[:3], self._exact_topk(features[unfinished], k, mask), strict=True):
+        features = features[unfinished]
+        exact_parts = self._exact_topk(features, k, of_examples(mask, unfinished), of_examples(excluded, unfinished))
+        for part, exact in zip(result[:3], exact_parts, strict=True):
             part[unfinished] = exact
         if result.unmasked_normalisers is not None:
-            result.unmasked_normalisers[unfinished] = self._exact_topk(features[unfinished], 1, None)[2]
+            result.unmasked_normalisers[unfinished] = self._exact_topk(features, 1, None, None)[2]
         return result
 
+    def _index(self, method: Method, features: Tensor) -> SearchIndex:
+        """Return the index that a method reads. Replicas of a tree on several GPUs share their state, but not this."""
+        is_small = method is Method.SMALL
+        return self.state.cached((is_small, features.device), self._build_index, method)
+
     @torch.no_grad()
-    def _build_index(self, small: bool) -> SearchIndex:
+    def _build_index(self, method: Method) -> SearchIndex:
         rows = self.rows
         is_normalised = self.plan.options.normalize
         projection = self.projection if is_normalised else self.centre.new_empty(0, self.plan.width)
@@ -257,14 +308,16 @@ class Tree(TreeWeights):
             groups = self.placement.even_groups() if self.method(1) is Method.ADAPTIVE else None
             return gpu_kernels().GroupSearch(rows, groups, weights)
         # Numba takes a while to import.
-        if small:
+        if method is Method.SMALL:
             from ...kernels.cpu.exact import ExactSearch
 
             return ExactSearch(weights)
         from ...kernels.cpu.prefilter import IndexedSearch
 
         typical_query = self.centre.new_zeros(self.plan.width) if is_normalised else self.centre
-        return IndexedSearch(rows, self.placement.even_groups(), typical_query.float(), weights)
+        # Other rows usually get a full scan, and a multi-label head never stops early.
+        reassign = is_normalised and not self.plan.multi_label
+        return IndexedSearch(rows, self.placement.even_groups(), typical_query.float(), weights, reassign)
 
 
 def _is_exporting() -> bool:
@@ -283,13 +336,15 @@ _trees: weakref.WeakValueDictionary[int, Tree] = weakref.WeakValueDictionary()
 
 @torch.library.custom_op("hf_mixradix::topk", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _search_outside_the_graph(
-    features: Tensor, tree: int, k: int, scan: bool, mask: Tensor | None
+    features: Tensor, tree: int, k: int, scan: bool, mask: Tensor | None, excluded: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The search as one step of a compiled graph, so that each call still looks for changes to the weights."""
-    return _trees[tree].best(features, k, scan=scan, mask=mask)[:3]
+    return _trees[tree].best(features, k, scan=scan, mask=mask, excluded=excluded)[:3]
 
 
 @_search_outside_the_graph.register_fake
-def _(features: Tensor, tree: int, k: int, scan: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _(
+    features: Tensor, tree: int, k: int, scan: bool, mask: Tensor | None, excluded: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     log_probs = features.new_empty((features.shape[0], k), dtype=torch.float32)
     return log_probs, torch.empty_like(log_probs, dtype=torch.long), log_probs.new_empty(features.shape[0])

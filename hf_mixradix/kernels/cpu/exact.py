@@ -14,7 +14,8 @@ from ..reference import MIN_NORM, NO_LABEL, SCALE
 from ..types import SearchResult, Weights
 from .compiling import Array, aligned, as_float32, dot, in_threads, inlined, lean, not_inlined
 from .heap import offer, sort
-from .search_data import EDITED, SearchIndex, WeightArrays, Workspace
+from .masks import table_size
+from .search_data import EDITED, WeightArrays
 from .simd import LANES, exp, load, store, total
 from .tables import DigitArrays, by_table_type, row_dot, table_arrays
 
@@ -23,8 +24,11 @@ BATCH_SIZE = 16
 """The examples that share each read of the rows."""
 PRODUCTS_PER_MICROSECOND = 50_000
 """Roughly how fast one thread multiplies."""
+KEPT_SETTINGS = 4
+"""Workspaces are kept for this many kinds of call. One prediction may take several, and each costs a search's time."""
 
 _NO_MASK = np.empty((1, 0), np.uint8)
+_NO_EXCLUSIONS = np.empty((1, 0), np.int64)
 _FIRST_MASK = np.zeros(1, np.int64)
 _LOWEST_FLOAT = float(np.finfo(float32).min)
 
@@ -51,10 +55,10 @@ class ExactSearch:
         self.weights = WeightArrays(*map(table_arrays, weights))
         self.width = len(weights.projection) if len(weights.projection) else len(weights.centre)
         self.kernel = _score_all
-        self.index: SearchIndex | None = None
+        self.index: object = None
         self.batch_size = BATCH_SIZE
         self._entry_point: Callable[..., None] | None = None
-        self._idle_workspaces: list[tuple[tuple[int, int, bool], ExactWorkspace | Workspace]] = []
+        self._idle_workspaces: dict[tuple[int, int, bool, int], list[object]] = {}
 
     def search(
         self,
@@ -64,6 +68,7 @@ class ExactSearch:
         mask: Tensor | None = None,
         early_stop_margin: float = 0.0,
         with_unmasked: bool = False,
+        excluded: Tensor | None = None,
     ) -> SearchResult:
         """Return the best `k` labels for `[n, hidden]` features.
 
@@ -72,6 +77,7 @@ class ExactSearch:
             mask: `[n or 1, labels]`, true where a label is allowed.
             early_stop_margin: One of `bounds.EARLY_STOP_MARGINS`.
             with_unmasked: Also find the normalisers of all labels, in the same pass.
+            excluded: `[n, m]` ids that are forbidden too, padded with negative numbers.
         """
         # One example takes only microseconds, so this avoids every call that it can.
         if features.dtype is not torch.float32:
@@ -88,13 +94,17 @@ class ExactSearch:
             mask_ids = np.zeros(n, np.int64)
         else:
             mask_ids = np.arange(n)
+        if excluded is not None:
+            excluded_ids = excluded.contiguous().numpy()
+        else:
+            excluded_ids = _NO_EXCLUSIONS if n == 1 else np.empty((n, 0), np.int64)
 
         log_probs = np.empty((n, k), float32)
         labels = np.empty((n, k), np.int64)
         normalisers = np.empty(n, float32)
         unmasked = np.empty(n, float32) if with_unmasked else normalisers
         statuses = np.zeros(n, np.uint8)
-        parts = inputs, mask_ids, log_probs, labels, normalisers, unmasked, statuses
+        parts = inputs, mask_ids, excluded_ids, log_probs, labels, normalisers, unmasked, statuses
         shared = masks, with_unmasked, early_stop_margin, full_scan
         if n == 1:
             self.run(*parts, *shared)
@@ -111,6 +121,7 @@ class ExactSearch:
         self,
         features: Array,
         mask_ids: Array,
+        excluded: Array,
         log_probs: Array,
         labels: Array,
         normalisers: Array,
@@ -126,6 +137,7 @@ class ExactSearch:
         Args:
             features: float32 `[n, hidden]`.
             mask_ids: `[n]`: each example's index in `masks`.
+            excluded: `[n, m]` ids. Those that are not negative must be labels.
             log_probs: `[n, k]`. The kernel writes this, `[n, k]` `labels`, and `[n]` `normalisers` and `statuses`.
             masks: uint8 `[masks, labels]`; or `[1, 0]` if every label is allowed.
             with_unmasked: Whether it also writes `[n]` `unmasked_normalisers`.
@@ -133,17 +145,21 @@ class ExactSearch:
         n, k = labels.shape
         if not n and self._entry_point is not None:
             return
-        settings = max(1, min(n, self.batch_size)), k, full_scan
+        settings = max(1, min(n, self.batch_size)), k, full_scan, table_size(excluded.shape[1])
+        idle = self._idle_workspaces.get(settings)
+        if idle is None:
+            if len(self._idle_workspaces) >= KEPT_SETTINGS:
+                self._idle_workspaces.clear()
+            idle = self._idle_workspaces.setdefault(settings, [])
         try:  # Another thread could take the last one between a check and the pop.
-            old_settings, work = self._idle_workspaces.pop()
+            work = idle.pop()
         except IndexError:
-            old_settings = None
-        if old_settings != settings:
             work = self.new_workspace(*settings)
 
         arguments = (
             features,
             mask_ids,
+            excluded,
             log_probs,
             labels,
             normalisers,
@@ -160,9 +176,9 @@ class ExactSearch:
         if self._entry_point is None:  # The types never change, so Numba need not find them on each call.
             self._entry_point = self.kernel.compile(tuple(map(numba.typeof, arguments)))
         self._entry_point(*arguments)
-        self._idle_workspaces.append((settings, work))
+        idle.append(work)
 
-    def new_workspace(self, batch: int, k: int, full_scan: bool) -> ExactWorkspace | Workspace:
+    def new_workspace(self, batch: int, k: int, full_scan: bool, table_size: int) -> object:
         """Return the memory that the kernel needs for `batch` examples at once."""
         label_count = len(self.weights.bias)
         padding = -label_count % LANES
@@ -310,6 +326,7 @@ def _logsumexp(logits: Array, scratch: Array) -> float32:
 def _score_all(
     features: Array,
     mask_ids: Array,
+    excluded: Array,
     log_probs: Array,
     labels: Array,
     normalisers: Array,
@@ -343,6 +360,9 @@ def _score_all(
             mask = masks[mask_ids[output]]
             for label in range(len(mask)):
                 logits[label] = logits[label] if mask[label] else -np.inf
+            for label in excluded[output]:
+                if label >= 0:
+                    logits[label] = -np.inf
 
             for rank in range(k):
                 work.top_logits[0, rank] = _LOWEST_FLOAT

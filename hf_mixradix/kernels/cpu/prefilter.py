@@ -23,11 +23,11 @@ from ..bounds import (
 from ..reference import BLOCK, NO_LABEL
 from ..types import Rows, Weights
 from .compiling import Array, view
-from .exact import ExactSearch, ExactWorkspace
+from .exact import ExactSearch
 from .four_bits import empty_tiles, pack, quantise_rows
 from .kmeans import k_means, nearest
 from .search import search
-from .search_data import FIRST_OUTLIER, SearchIndex, Workspace, new_workspace
+from .search_data import FIRST_OUTLIER, SearchIndex, new_workspace
 from .simd import LANES
 
 # Chosen by hand.
@@ -61,30 +61,31 @@ class IndexedSearch(ExactSearch):
         groups: `[groups, size]` labels, padded with -1.
         typical_query: `[width]`. It is subtracted from each query before that is quantised.
         weights: The tensors that exact logits are computed from.
+        reassign: Move labels to the groups that suit them, which helps an early stop. Even groups have less padding.
     """
 
-    def __init__(self, rows: Rows, groups: Tensor, typical_query: Tensor, weights: Weights) -> None:
+    def __init__(self, rows: Rows, groups: Tensor, typical_query: Tensor, weights: Weights, reassign: bool) -> None:
         super().__init__(weights)
-        self.index = _build_index(rows, groups, typical_query, weights)
+        self.index: SearchIndex | None = _build_index(rows, groups, typical_query, weights, reassign)
         if self.index is None:  # Every label is then scored exactly.
             self.batch_size = 1
         else:
             self.kernel = search
             self.batch_size = max(1, min(MAX_BATCH_SIZE, MAX_ROOT_PRODUCTS // self.index.root_tiles))
-        _return_freed_memory()
+        return_freed_memory()
 
-    def new_workspace(self, batch: int, k: int, full_scan: bool) -> ExactWorkspace | Workspace:
+    def new_workspace(self, batch: int, k: int, full_scan: bool, table_size: int) -> object:
         if self.index is None:
-            return super().new_workspace(batch, k, full_scan)
+            return super().new_workspace(batch, k, full_scan, table_size)
         heap_size = k if full_scan else max(k, MIN_K)
-        return new_workspace(batch, heap_size, self.weights, self.index)
+        return new_workspace(batch, heap_size, table_size, self.weights, self.index)
 
     def microseconds(self, full_scan: bool) -> float:
         speed = SCANNED_LABELS_PER_MICROSECOND if full_scan else SEARCHED_LABELS_PER_MICROSECOND
         return MICROSECONDS_PER_EXAMPLE + len(self.weights.bias) / speed
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """Glibc would keep what building has freed, which can be as much again as the index."""
     if sys.platform == "linux":
         malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -115,11 +116,12 @@ class _Vectors(NamedTuple):
     """The probe, less the typical query."""
 
 
-def _build_index(rows: Rows, groups: Tensor, typical_query: Tensor, weights: Weights) -> SearchIndex | None:
+def _build_index(
+    rows: Rows, groups: Tensor, typical_query: Tensor, weights: Weights, reassign: bool
+) -> SearchIndex | None:
     """Return the index, or None if the weights cannot be quantised: some are not finite, or no label is live."""
     mean_row = sample_rows(rows).mean(0)
-    # Rows with no projection usually get a full scan, for which even groups waste the least room.
-    find_nearest = nearest if len(weights.projection) else None
+    find_nearest = nearest if reassign else None
     label_groups, summary = summarise(rows, groups, mean_row, typical_query, find_nearest)
     is_finite = all(term.isfinite().all() for term in summary) and not rows.bias.isnan().any()
     if not len(summary.slopes) or not is_finite:
@@ -153,6 +155,7 @@ def _build_index(rows: Rows, groups: Tensor, typical_query: Tensor, weights: Wei
         node_terms=view(_node_terms(tiling.summary, direction_scales)[tiling.nodes].mT),
         child_spans=view(padded_spans[tiling.nodes]),
         labels=view(tiling.labels),
+        slots=view(label_slots(tiling.labels, len(label_groups))),
         label_terms=view(label_terms),
         probe_logits=view(probe_logits),
         vectors=view(torch.stack([typical_query, mean_row, probe + typical_query, quantised_columns])),
@@ -162,6 +165,13 @@ def _build_index(rows: Rows, groups: Tensor, typical_query: Tensor, weights: Wei
         median_offset=float(summary.max_offsets.median()),
         chance_lead=chance_lead,
     )
+
+
+def label_slots(labels: Tensor, label_count: int) -> Tensor:
+    """Return each label's flat index in `[tiles, 16]` `labels`, or -1 if it is not there."""
+    slots = labels.new_full((label_count + 1,), -1)  # The padding, -1, goes to a spare entry at the end.
+    slots[labels.flatten()] = torch.arange(labels.numel(), dtype=labels.dtype)
+    return slots[:-1]
 
 
 def _outlier_columns(typical_query: Tensor) -> Tensor:

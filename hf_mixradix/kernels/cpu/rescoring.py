@@ -14,6 +14,7 @@ from .compiling import Array, inlined, not_inlined
 from .exact import logit
 from .four_bits import quantise_query
 from .heap import replace_min
+from .masks import ALL_LANES, allowed_lanes
 from .search_data import (
     BEST_LOWER_BOUND,
     BFLOAT16_TERMS,
@@ -41,7 +42,7 @@ from .search_data import (
     WeightArrays,
     Workspace,
 )
-from .simd import LANES, Vector, above, exp, first_bit, keep_lanes, load, load_bfloat16, store
+from .simd import LANES, Vector, above, exp, first_bit, keep_lanes, load, load_bfloat16, store, total
 from .tables import prefetch_row, row_dot
 
 # Chosen by hand.
@@ -202,33 +203,17 @@ def _add_high_forbidden(
 ) -> None:
     """Add some of a tile's labels to the forbidden logsumexp. `work.scratch_lanes` has its approximate logits."""
     state = work.state[example]
-    while lane_mask:
-        lane = first_bit(lane_mask)
-        lane_mask &= lane_mask - 1
+    logits = load(work.scratch_lanes, 0)
+    near_lanes = lane_mask & above(logits, state[FORBIDDEN_MAX] - float32(FORBIDDEN_RESCORE_GAP))
+    if lane_mask != near_lanes:
+        state[FORBIDDEN_SUM] += total(exp(keep_lanes(logits, lane_mask & ~near_lanes) - state[FORBIDDEN_MAX]))
+    while near_lanes:
+        lane = first_bit(near_lanes)
+        near_lanes &= near_lanes - 1
         score = work.scratch_lanes[0, lane]
         if score > max(state[FORBIDDEN_MAX], state[BEST_LOWER_BOUND]) - FORBIDDEN_RESCORE_GAP:
             score = _exact_logit(np.int64(index.labels[tile, lane]), example, work, weights)
         add_to_forbidden(score, state)
-
-
-@inlined
-def _without_forbidden(
-    logits: Vector, tile: int, example: int, mask: Array, work: Workspace, weights: WeightArrays, index: SearchIndex
-) -> Vector:
-    """Take the forbidden labels out of a tile's logits, and sum them apart, for the normaliser of all labels."""
-    allowed_lanes = 0
-    for lane in range(LANES):
-        label = max(index.labels[tile, lane], 0)
-        allowed_lanes |= int(mask[label] != 0) << lane
-    forbidden = keep_lanes(logits, ~allowed_lanes)
-    kth_bound = work.lower_bounds[example, 0]
-    high_lanes = above(forbidden, kth_bound)
-    low_mass = exp(keep_lanes(forbidden, ~high_lanes) - kth_bound)
-    store(work.forbidden_mass, example * LANES, load(work.forbidden_mass, example * LANES) + low_mass)
-    if high_lanes:
-        store(work.scratch_lanes, 0, logits)
-        _add_high_forbidden(tile, high_lanes, example, work, weights, index)
-    return keep_lanes(logits, allowed_lanes)
 
 
 @inlined
@@ -261,8 +246,6 @@ def score_tile(
         column = index.outlier_columns[outlier]
         value = work.queries[example, column] - index.vectors[TYPICAL_QUERY, column]
         logits = logits + load(terms, at + (FIRST_OUTLIER + outlier) * LANES) * value
-    if len(mask) and not work.counters[example, IS_SPARSE]:
-        logits = _without_forbidden(logits, tile, example, mask, work, weights, index)
 
     # Rounding the residual and the query puts an error in their product, and the latter in the direction's score too.
     error_per_column = state[SCORE_STD] + float32(TYPICAL_INT4) * state[QUERY_SCALE]
@@ -273,6 +256,17 @@ def score_tile(
     kth_bound = work.lower_bounds[example, 0]
     candidate_lanes = above(upper_bounds, kth_bound)
     rejected_mass = exp(keep_lanes(logits, ~candidate_lanes) - kth_bound)
+    allowed = ALL_LANES
+    if (len(mask) or work.exclusions.shape[1]) and not work.counters[example, IS_SPARSE]:
+        allowed = allowed_lanes(tile, mask, work.exclusions[example], index.labels)
+    if allowed != ALL_LANES:  # The forbidden labels are summed apart, for the normaliser of all labels.
+        forbidden_mass = max(keep_lanes(rejected_mass, ~allowed), 0)
+        store(work.forbidden_mass, example * LANES, load(work.forbidden_mass, example * LANES) + forbidden_mass)
+        rejected_mass = rejected_mass - forbidden_mass
+        if candidate_lanes & ~allowed:
+            store(work.scratch_lanes, 0, logits)
+            _add_high_forbidden(tile, candidate_lanes & ~allowed, example, work, weights, index)
+        candidate_lanes &= allowed
     store(work.rejected_mass, example * LANES, load(work.rejected_mass, example * LANES) + rejected_mass)
     if candidate_lanes and work.counters[example, BUDGET] >= 0:
         store(work.scratch_lanes, 0, logits)

@@ -105,6 +105,8 @@ class SearchIndex(NamedTuple):
     """`[node tiles, 16, 2]`: the start and the end, in `tiles`, of each node's children."""
     labels: Array
     """`[label tiles, 16]` ids, padded with -1."""
+    slots: Array
+    """`[labels]`: each label's flat index in `labels`, or -1 if it was removed."""
     label_terms: Array
     """`[label tiles, 2 + outliers, 16]`: what turns a residual's product into an approximate logit."""
     probe_logits: Array
@@ -136,7 +138,9 @@ class Workspace(NamedTuple):
     rejected_mass: Array
     """`[batch, 16]`: the sum of `exp(approximate logit - lowest lower bound)` over labels that are not candidates."""
     forbidden_mass: Array
-    """`[batch, 16]`: the same sum over the forbidden labels that are below that bound."""
+    """`[batch, 16]`: the same sum over the forbidden labels that would not be candidates either."""
+    exclusions: Array
+    """`[batch, size]`: the hash tables of `masks`."""
     candidate_logits: Array
     """`[batch, capacity, 2]`: each candidate's approximate logit, and its upper bound."""
     candidate_slots: Array
@@ -153,7 +157,9 @@ class Workspace(NamedTuple):
     products: Array
     """`[root tiles, batch, 16]`: products with the int8 queries. A full scan uses the first two for other tiles."""
     examples: Array
-    """`[batch]`: the examples that a tile is multiplied with."""
+    """`[3, batch]`: the examples of a full scan; those of them that have not visited a group; and their positions."""
+    visited_lanes: Array
+    """`[batch, node tiles]`: lane masks of the nodes that an example visited before its full scan."""
     nodes: Array
     """`[node tiles, 3, 16]`: the node tiles that one example has scored, in that order."""
     node_tiles: Array
@@ -162,7 +168,7 @@ class Workspace(NamedTuple):
     """`[node tiles * 16]`: the nodes to visit next, as flat indices into the lanes of `nodes`."""
 
 
-def new_workspace(batch: int, k: int, weights: WeightArrays, index: SearchIndex) -> Workspace:
+def new_workspace(batch: int, k: int, table_size: int, weights: WeightArrays, index: SearchIndex) -> Workspace:
     """Return the memory for finding the best `k` labels of `batch` examples at once."""
     node_tiles = len(index.node_terms)
     capacity = CANDIDATES_PER_RESULT * k + EXTRA_CANDIDATES
@@ -174,6 +180,7 @@ def new_workspace(batch: int, k: int, weights: WeightArrays, index: SearchIndex)
         lower_bounds=aligned(batch, k),
         rejected_mass=aligned(batch, LANES),
         forbidden_mass=aligned(batch, LANES),
+        exclusions=aligned(batch, table_size, dtype=np.int64),
         candidate_logits=aligned(batch, capacity, 2),
         candidate_slots=aligned(batch, capacity, dtype=np.int64),
         top_logits=aligned(batch, k),
@@ -182,7 +189,8 @@ def new_workspace(batch: int, k: int, weights: WeightArrays, index: SearchIndex)
         scratch_ids=aligned(1 + batch, capacity, dtype=np.int64),
         centred=aligned(batch, len(weights.centre)),
         products=aligned(max(2, index.root_tiles), batch, LANES),
-        examples=aligned(batch, dtype=np.int64),
+        examples=aligned(3, batch, dtype=np.int64),
+        visited_lanes=aligned(batch, node_tiles, dtype=np.uint16),
         nodes=aligned(node_tiles, NODE_VALUES, LANES),
         node_tiles=aligned(node_tiles, dtype=np.int64),
         chosen_nodes=aligned(node_tiles * LANES, dtype=np.int64),

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..types import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
 from .compiling import CACHE_LINE, Array, Kernel, as_float32, compiled, dot, in_threads, inlined, view
-from .simd import Vector, load, load_int8, prefetch, store, total
+from .simd import Vector, first_bit, load, load_int8, prefetch, store, total
 
 # Chosen by hand.
 WEIGHTS_PER_MICROSECOND = 5000
@@ -142,8 +142,11 @@ def _prefetch_digits(table: DigitArrays, row: int) -> None:
 
 @inlined
 def _prefetch_dense(matrix: Array, row: int) -> None:
-    for column in range(0, matrix.shape[1], CACHE_LINE // matrix.itemsize):
+    # A `range` would start with two slow divisions.
+    column = 0
+    while column < matrix.shape[1]:
         prefetch(matrix, row * matrix.shape[1] + column)
+        column += CACHE_LINE >> first_bit(matrix.itemsize)
 
 
 row_dot = by_table_type(dot, _dot_digits)

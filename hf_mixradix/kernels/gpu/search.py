@@ -117,10 +117,11 @@ class GroupSearch:
         mask: None = None,
         early_stop_margin: float = 0.0,
         with_unmasked: bool = False,
+        excluded: None = None,
     ) -> SearchResult:
         """Return the best `k` labels for `[n, hidden]` features.
 
-        The last three arguments are there to match the CPU's search, and are not used.
+        The last four arguments are there to match the CPU's search, and are not used.
         """
         adaptive = self.has_summaries and not full_scan
         chunk_examples = max(MAX_BLOCK_EXAMPLES, MAX_GROUP_SCORES // self.num_groups)
