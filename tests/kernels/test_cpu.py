@@ -16,7 +16,7 @@ from tests.helpers import clustered, random_head, run_python
 COUNT = 5003
 INT4_PRODUCTS_SCRIPT = """
 import numba, numpy as np, torch
-from hf_mixradix.kernels.cpu import four_bits, int4_products, simd
+from hf_mixradix.kernels.cpu import four_bits, int4_products, sign_bits, simd
 from tests.helpers import random_head
 
 @numba.njit
@@ -33,6 +33,18 @@ four_bits.pack(rows, tiles)
 out = np.empty(16, np.float32)
 multiply(tiles, queries.numpy(), out)
 assert out.tolist() == ((rows[16:] + 8) @ queries[1].float()).tolist()
+
+@numba.njit
+def multiply_signs(tiles, tables, out):
+    simd.store(out, 0, sign_bits.sign_products(tiles, 1, tables))
+
+signs = sign_bits.empty_signs(2, 96)
+sign_bits.pack_signs(rows.view(2, 16, 96), signs)
+tables = torch.randint(128, (24, 16), dtype=torch.uint8)
+tables[:, 15] = 127
+multiply_signs(signs, tables.numpy(), out)
+codes = ((rows[16:] > 0).view(16, 24, 4) * torch.tensor([1, 2, 4, 8])).sum(2)
+assert out.tolist() == tables[torch.arange(24), codes].sum(1).tolist()
 
 head = random_head(5003, 40)
 features = torch.randn(9, 40)

@@ -28,6 +28,16 @@ GPU_FULL_SCAN_LABELS_WHILE_STALE = 2**18
 NORMALISER_K = 10
 """A search for this many labels never stops early, and scores enough of them exactly for a close normaliser."""
 
+# Chosen on wordnet and on 120,000 synthetic labels at width 384, and on a million at width 64.
+CASCADE_MIN_K = 40
+CASCADE_MIN_WEIGHTS = 2**23
+"""From here on the adaptive search would end in a full scan, of a copy that is too large for a core's own cache.
+Fitting asks for 32 labels, and is spared a second index."""
+CASCADE_MIN_WIDTH = 128
+"""At width 64, one bit a weight saved too little: a batch's full scan was quicker."""
+CASCADE_MAX_LABELS_PER_RESULT = 2**14
+"""The cascade scores every group's direction, where the adaptive search can pass over whole regions."""
+
 # What the Triton kernels can hold.
 GPU_MAX_K = 14
 GPU_MAX_LABELS = 2**24
@@ -38,6 +48,7 @@ class Method(enum.Enum):
     SMALL = "score every label exactly, in a kernel"
     BEAM = "follow the routing with a fixed beam, in torch"
     ADAPTIVE = "score as many groups as each query needs, in a kernel"
+    CASCADE = "score groups from one bit a weight until they add nothing, in a CPU kernel"
     FULL_SCAN = "score every group, in a kernel"
 
 
@@ -78,7 +89,15 @@ def choose(tree: Scorer, like: Tensor, k: int, full_scan: bool, masked: bool, ex
     else:
         return Method.EXACT
     must_scan = full_scan or (settings is not None and settings.full_scan)
-    return Method.ADAPTIVE if can_adapt and not must_scan else Method.FULL_SCAN
+    if must_scan or not can_adapt:
+        return Method.FULL_SCAN
+    return Method.CASCADE if like.is_cpu and _cascade_pays(plan, k) else Method.ADAPTIVE
+
+
+def _cascade_pays(plan: HeadPlan, k: int) -> bool:
+    is_large = plan.num_labels * plan.width >= CASCADE_MIN_WEIGHTS and plan.width >= CASCADE_MIN_WIDTH
+    wants_many = k >= CASCADE_MIN_K and k * CASCADE_MAX_LABELS_PER_RESULT >= plan.num_labels
+    return plan.options.normalize and is_large and wants_many
 
 
 def _has_small_kernel(plan: HeadPlan, like: Tensor, k: int) -> bool:

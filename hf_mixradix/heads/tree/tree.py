@@ -296,7 +296,8 @@ class Tree(TreeWeights):
     def _index(self, method: Method, features: Tensor) -> SearchIndex:
         """Return the index that a method reads. Replicas of a tree on several GPUs share their state, but not this."""
         is_small = method is Method.SMALL
-        return self.state.cached((is_small, features.device), self._build_index, method)
+        is_cascade = method is Method.CASCADE
+        return self.state.cached((is_small, is_cascade, features.device), self._build_index, method)
 
     @torch.no_grad()
     def _build_index(self, method: Method) -> SearchIndex:
@@ -312,6 +313,10 @@ class Tree(TreeWeights):
             from ...kernels.cpu.exact import ExactSearch
 
             return ExactSearch(weights)
+        if method is Method.CASCADE:
+            from ...kernels.cpu.cascade_index import CascadeSearch
+
+            return CascadeSearch(rows, self.placement.even_groups(), weights)
         from ...kernels.cpu.prefilter import IndexedSearch
 
         typical_query = self.centre.new_zeros(self.plan.width) if is_normalised else self.centre
