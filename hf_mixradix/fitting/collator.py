@@ -1,8 +1,9 @@
 """Making a batch from labelled examples, and checking its labels while they are still on the CPU."""
 
 import contextlib
+import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
@@ -21,13 +22,13 @@ from transformers import (
 
 from ..backbones.batches import LABEL_COLUMNS, Batch, Collator, Example, label_column, padded
 from ..heads.label_sets import checked_sets, is_multi_hot, multi_hot
-from ..heads.labels import IGNORED, checked_labels
+from ..heads.labels import IGNORED, checked_labels, checked_soft_labels, is_soft
 from ..models.network import MixedRadixNetwork
 
 TokenLabelCollator: TypeAlias = (
     DataCollatorForLanguageModeling | DataCollatorForSeq2Seq | DataCollatorForTokenClassification
 )
-"""These pad a label for each token, but not a weight for each token."""
+"""These pad an id for each token, but not a weight or a soft label for each."""
 _EditableBatch: TypeAlias = dict[str, Any]
 """What a collator returns: a dict, or a `BatchEncoding`, which acts as one."""
 
@@ -163,7 +164,7 @@ class LabelCollator:
         check_not_removed(sets, self.removed_ids, self.label_names)
 
         if _is_library_collator(self.collator):
-            batch = self._collate(_without_column(examples, column))
+            batch = self._collate(_without_columns(examples, [column]))
             were_multi_hot = all(is_multi_hot(labels, num_labels) for labels in raw_labels)
             batch["labels"] = multi_hot(sets, num_labels) if were_multi_hot else sets
             return batch
@@ -193,26 +194,36 @@ class LabelCollator:
         collator = self.collator
         if isinstance(collator, DataCollatorWithPadding) and "features" in examples[0]:
             return _collate_precomputed(examples)
-        if isinstance(collator, TokenLabelCollator) and _has_token_weights(examples[0]):
-            return _collate_with_token_weights(collator, examples)
+        if isinstance(collator, TokenLabelCollator) and (padding := _float_token_columns(examples[0])):
+            return _collate_with_float_columns(collator, examples, padding)
         return cast(_EditableBatch, collator(examples))
 
     def _check_ids(self, labels: object) -> None:
         """Check values alone. The head refuses a wrong shape or dtype, and a loss of the user's own may take them."""
-        if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.dtype == torch.bool:
+        if not isinstance(labels, Tensor) or labels.dtype == torch.bool:
+            return
+        if labels.is_floating_point():
+            self._check_soft_labels(labels)
             return
         has_components = labels.shape[self.leading_dims :] == (len(self.label_shape),)
         batch_shape = labels.shape[:-1] if has_components else None
         ids = checked_labels(labels.cpu(), batch_shape, self.label_shape)
         check_not_removed(ids, self.removed_ids, self.label_names)
 
+    def _check_soft_labels(self, labels: Tensor) -> None:
+        if not is_soft(labels, labels.shape[: self.leading_dims], math.prod(self.label_shape)):
+            return
+        probabilities, _ = checked_soft_labels(labels.cpu())
+        is_given = probabilities.flatten(0, -2)[:, self.removed_ids].gt(0).any(0)
+        check_not_removed(self.removed_ids[is_given], self.removed_ids, self.label_names)
+
 
 def _with_column(examples: list[Example], column: str, values: list[object]) -> list[Example]:
     return [{**example, column: value} for example, value in zip(examples, values, strict=True)]
 
 
-def _without_column(examples: list[Example], column: str) -> list[Example]:
-    return [{name: example[name] for name in example if name != column} for example in examples]
+def _without_columns(examples: list[Example], columns: Container[str]) -> list[Example]:
+    return [{name: example[name] for name in example if name not in columns} for example in examples]
 
 
 def _is_library_collator(collator: Collator) -> bool:
@@ -250,16 +261,29 @@ def _collate_precomputed(examples: list[Example]) -> _EditableBatch:
     return padded(examples, (*examples[0], "attention_mask"), 0)
 
 
-def _has_token_weights(example: object) -> bool:
-    return isinstance(example, dict) and "sample_weights" in example and np.ndim(example["sample_weights"]) > 0
+def _float_token_columns(example: object) -> dict[str, int]:
+    """Return the columns that hold a weight or a soft label for each token, each with the value that pads it."""
+    if not isinstance(example, dict):
+        return {}
+    padding = {}
+    if "sample_weights" in example and np.ndim(example["sample_weights"]) > 0:
+        padding["sample_weights"] = 0
+    column = label_column(example)
+    if column is not None and np.ndim(example[column]) == 2 and torch.as_tensor(example[column]).is_floating_point():
+        padding[column] = IGNORED
+    return padding
 
 
-def _collate_with_token_weights(collator: TokenLabelCollator, examples: list[Example]) -> _EditableBatch:
-    """Collate without `sample_weights`, and then pad those with zeros as the tokens were padded."""
-    batch = collator(_without_column(examples, "sample_weights"))
-    weights = [torch.as_tensor(example["sample_weights"], dtype=torch.float32) for example in examples]
-    # The collator may pad beyond the longest example, so a dummy sequence sets the length.
-    dummy = torch.zeros(batch["input_ids"].shape[1])
-    stacked = pad_sequence([dummy, *weights], batch_first=True, padding_side=collator.tokenizer.padding_side)
-    batch["sample_weights"] = stacked[1:]
+def _collate_with_float_columns(
+    collator: TokenLabelCollator, examples: list[Example], padding: dict[str, int]
+) -> _EditableBatch:
+    """Collate without the columns in `padding`, and then pad those as the tokens were padded."""
+    batch = collator(_without_columns(examples, padding))
+    side = collator.tokenizer.padding_side
+    for column, pad_value in padding.items():
+        values = [torch.as_tensor(example[column], dtype=torch.float32) for example in examples]
+        # The collator may pad beyond the longest example, so a dummy sequence sets the length.
+        dummy = torch.zeros(batch["input_ids"].shape[1], *values[0].shape[1:])
+        stacked = pad_sequence([dummy, *values], batch_first=True, padding_value=pad_value, padding_side=side)
+        batch["labels" if column in LABEL_COLUMNS else column] = stacked[1:]
     return batch

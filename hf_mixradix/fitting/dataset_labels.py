@@ -45,13 +45,13 @@ def table_labels(model: MixedRadixNetwork, dataset: Examples) -> Tensor:
     """Check a table's whole label column, and return its ids.
 
     They are `[examples]`, or `[examples, max labels]` for a multi-label model. If the model labels each position, they
-    are `[positions]`, one example's after another's.
+    are `[positions]`, one example's after another's. A soft label gives its likeliest id.
     """
     table = cast("datasets.Dataset", dataset)
     check_class_names(model, table)
     column = label_column(table.column_names)
     only_labels = table.select_columns(column).with_format(None)
-    # A multi-hot vector has a value for every label, so fewer of those fit in a block.
+    # A multi-hot vector or a soft label has a value for every label, so fewer of those fit in a block.
     values_per_example = max(1, np.size(only_labels[:1][column]))
     block_size = max(1, min(MAX_BLOCK_EXAMPLES, BLOCK // values_per_example))
 

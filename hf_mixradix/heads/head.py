@@ -119,8 +119,9 @@ class MixedRadixClassificationHead(HeadProperties):
 
         Args:
             features: `[..., hidden]`.
-            labels: `[...]` ids, or `[..., components]` with `label_shape`. -100 is ignored. A multi-label head takes
-                `[..., max labels]` ids padded with -100, a list of ids for each example, or `[..., labels]` multi-hot.
+            labels: `[...]` ids, or `[..., components]` with `label_shape`. -100 is ignored. Floats `[..., labels]`
+                are soft labels: probabilities, or all -100. A multi-label head takes `[..., max labels]` ids padded
+                with -100, a list of ids for each example, or `[..., labels]` multi-hot.
             logits: Whether to return all scores, whatever else is returned.
             num_items_in_batch: Divide the summed loss by this, so that accumulated batches add up.
             sample_weights: `[...]` factors of the examples' losses. The mean's divisor stays as it is.
@@ -280,7 +281,7 @@ class MixedRadixClassificationHead(HeadProperties):
 
         Args:
             features: `[n, hidden]`, on any device.
-            labels: As for `forward`.
+            labels: As for `forward`. A soft label counts as its likeliest one.
             counts: `[labels]` frequencies in the whole data set, if these examples are a sample of it.
             restart: Whether to treat the head as untrained. The default is `not is_trained`.
         """

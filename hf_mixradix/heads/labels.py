@@ -12,6 +12,10 @@ from ..codes.radix import checked_integers
 
 IGNORED = -100
 """The label of a position that the loss skips, as in `F.cross_entropy`."""
+SUM_TOLERANCE = 0.02
+"""How far from 1 the sum of a soft label may be. Rounding to bfloat16 moves it by up to 0.004."""
+
+MULTI_HOT_HINT = "multi-hot rows need problem_type='multi_label_classification'"
 
 Integers = tuple[int, ...] | tuple[tuple[int, ...], ...]
 
@@ -61,18 +65,21 @@ def checked_labels(labels: object, examples: Sequence[int] | None, shape: Sequen
     """Return label ids of shape `examples`, each valid or -100, or raise a ValueError that names the fault.
 
     Args:
-        labels: Ids, or indices with the components on a last dimension.
+        labels: Ids; indices with the components on a last dimension; or soft labels, which give their likeliest id.
         examples: The features' leading dimensions; None accepts ids of any shape.
         shape: The components' sizes.
     """
-    ids = _as_tensor(labels)
+    ids = label_tensor(labels)
     num_labels = math.prod(shape)
+    if examples is not None and is_soft(ids, examples, num_labels):
+        probabilities, is_ignored = checked_soft_labels(ids)
+        return probabilities.argmax(-1).masked_fill(is_ignored, IGNORED)
     given = tuple(ids.shape)
     expected = given if examples is None else tuple(examples)
     if given not in (expected, (*expected, 1), (*expected, len(shape))):
         message = f"labels has shape {given}, but the features need one label id each, in shape {expected}"
         if given == (*expected, num_labels):
-            message += "; multi-hot rows need problem_type='multi_label_classification'"
+            message += f"; soft labels must be floats, and {MULTI_HOT_HINT}"
         raise ValueError(message)
     ids = checked_integers("labels", ids)
 
@@ -84,7 +91,33 @@ def checked_labels(labels: object, examples: Sequence[int] | None, shape: Sequen
     return ids.reshape(expected)
 
 
-def _as_tensor(labels: object) -> Tensor:
+def is_soft(labels: Tensor, examples: Sequence[int], num_labels: int) -> bool:
+    """Whether these are *soft labels*: `[*examples, num_labels]` floats, with a probability for each label."""
+    return labels.is_floating_point() and labels.shape == (*examples, num_labels)
+
+
+def checked_soft_labels(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return fp32 `[..., labels]` probabilities, and a `[...]` mask of the examples to skip, which are all -100."""
+    probabilities = labels.float()
+    lowest = probabilities.detach().amin(-1)
+    sums = probabilities.detach().sum(-1)
+    is_ignored = (lowest == IGNORED) & (sums / labels.shape[-1] < IGNORED + SUM_TOLERANCE)
+    is_distribution = (lowest >= 0) & ((sums - 1).abs() <= SUM_TOLERANCE)
+    is_wrong = ~(is_distribution | is_ignored)
+    allowed = (
+        f"soft labels must be probabilities that sum to 1, or all {IGNORED} for an example to skip; logits need a "
+        f"softmax, and {MULTI_HOT_HINT}"
+    )
+    if _is_unreadable(labels):
+        require(~is_wrong.any(), allowed)
+    elif is_wrong.numpy(force=True).any():
+        found = f"sums to {float(sums[is_wrong][0]):.4g} and whose least value is {float(lowest[is_wrong][0]):.4g}"
+        raise ValueError(f"labels holds a row that {found}, but {allowed}")
+    return probabilities, is_ignored
+
+
+def label_tensor(labels: object) -> Tensor:
+    """Return labels as a tensor, unchecked."""
     try:
         return torch.as_tensor(labels)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -132,6 +165,24 @@ def labelled_examples(labels: Tensor) -> Tensor | None:
     if len(indices) == len(labels):
         return None
     return torch.from_numpy(indices)
+
+
+def few_labels(probabilities: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Split `[n, labels]` soft labels into those that are spread over at most `most` labels, and the rest.
+
+    Returns:
+        The `[m]` examples and `[m]` ids of the former's nonzero entries, and the indices of the other examples. None if
+        there are no such entries, or if they cannot be read without waiting for a device.
+    """
+    if not probabilities.is_cpu or torch.compiler.is_compiling():
+        return None
+    is_nonzero = probabilities.numpy(force=True) != 0
+    others = np.flatnonzero([np.count_nonzero(row) > most for row in is_nonzero])
+    is_nonzero[others] = False
+    examples, ids = np.divmod(np.flatnonzero(is_nonzero), probabilities.shape[1])
+    if not len(ids):
+        return None
+    return torch.from_numpy(examples), torch.from_numpy(ids), torch.from_numpy(others)
 
 
 def neighbours(labels: Tensor, shape: Sequence[int], orders: Sequence[str | None]) -> Tensor:

@@ -6,13 +6,26 @@ import torch
 from torch import Tensor
 
 from .label_sets import checked_sets
-from .labels import IGNORED, checked_labels, labelled_examples, neighbours
+from .labels import (
+    IGNORED,
+    checked_labels,
+    checked_soft_labels,
+    few_labels,
+    is_soft,
+    label_tensor,
+    labelled_examples,
+    neighbours,
+)
 from .scorer import Scorer, Targets
 from .torch_utils import without_autocast
 from .tree.objective import text_loss
 from .tree.tree import Tree
 
 REDUCTIONS = ("mean", "sum", "none")
+
+# Chosen by hand.
+MAX_MIXED_LABELS = 4
+"""A soft label over no more labels than this, as from mixup, is scored as that many weighted ids."""
 
 
 @dataclass
@@ -43,13 +56,14 @@ class Loss:
             labels: As for the head's `forward`.
             sample_weights: Factors of the examples' losses, in that shape.
             log_probs: `[..., labels]`, if the caller has computed them already.
-            total: The divisor of the mean. The default is the sum of the examples' class weights.
+            total: The divisor of the mean. The default is as in `F.cross_entropy`: the sum of the examples' class
+                weights, or with soft labels the number of examples.
         """
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(map(repr, REDUCTIONS))}")
         device = features.device
         # Labels are checked before they move, since only on a CPU can an error name the wrong id.
-        ids = _to_device(self._checked_labels(scorer, labels, shape), device)
+        targets, counted = self._checked_targets(scorer, labels, shape, device)
         if sample_weights is not None:
             sample_weights = _checked_sample_weights(sample_weights, shape, device)
         if self.axis_weights is not None:
@@ -57,19 +71,20 @@ class Loss:
 
         with without_autocast(features):
             if scorer.plan.multi_label:
-                losses, weights = self._multi_label_losses(scorer, features, ids)
+                losses = scorer.losses(features, targets, None).flip(1)  # Axes are in the reverse order of levels.
             else:
-                losses, weights = self._single_label_losses(scorer, features, ids, log_probs)
+                flat_log_probs = None if log_probs is None else log_probs.view(-1, log_probs.shape[-1])
+                losses = _losses_unless_ignored(scorer, features, targets, flat_log_probs)
             unreduced_shape = (*shape, losses.shape[1])
             label_losses = losses.detach()
-            if self.class_weights is not None:
-                label_losses = label_losses / _safe_divisor(weights)[:, None]
+            if self.class_weights is not None and not scorer.plan.multi_label:
+                label_losses = label_losses / _safe_divisor(targets.weights.detach())[:, None]
             if sample_weights is not None:
                 losses = losses * sample_weights.to(losses).reshape(-1, 1)
 
             axis_losses = losses.view(unreduced_shape) if reduction == "none" else losses.sum(0)
             if reduction == "mean":
-                divisor = weights.sum() if total is None else _to_device(total, device).reshape(())
+                divisor = counted.sum() if total is None else _to_device(total, device).reshape(())
                 axis_losses = axis_losses / _safe_divisor(divisor)
             weighted = axis_losses if self.axis_weights is None else axis_losses * self.axis_weights
             return weighted.sum(-1), axis_losses, label_losses.view(unreduced_shape)
@@ -110,31 +125,41 @@ class Loss:
         self.class_weights = self.class_weights.to(labels.device)
         return weights * self.class_weights[labels.clamp_min(0)]
 
-    def _checked_labels(self, scorer: Scorer, labels: object, shape: torch.Size) -> Tensor:
-        if not scorer.plan.multi_label:
-            return checked_labels(labels, shape, scorer.plan.shape)
-        if self.smoothing:
-            raise ValueError(f"label smoothing is {self.smoothing}, but must be 0 for a multi-label head")
-        return checked_sets(labels, shape, scorer.plan.num_labels)
+    def _checked_targets(
+        self, scorer: Scorer, labels: object, shape: torch.Size, device: torch.device
+    ) -> tuple[Targets, Tensor]:
+        """Return the targets of `n` examples on a device, and what each of them adds to the mean's divisor, `[n]`."""
+        plan = scorer.plan
+        if plan.multi_label:
+            if self.smoothing:
+                raise ValueError(f"label smoothing is {self.smoothing}, but must be 0 for a multi-label head")
+            sets = _to_device(checked_sets(labels, shape, plan.num_labels), device)
+            sets = sets.reshape(-1, sets.shape[-1])
+            # Every example counts once, even one that has no label.
+            return Targets(sets, self.example_weights(sets), 0.0, None), torch.ones(len(sets), device=device)
 
-    def _multi_label_losses(self, scorer: Scorer, features: Tensor, sets: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the `[n, axes]` weighted losses, and what each of the `n` examples adds to the mean's divisor."""
-        sets = sets.reshape(-1, sets.shape[-1])
-        targets = Targets(sets, self.example_weights(sets), 0.0, None)
-        losses = scorer.losses(features, targets, None).flip(1)  # Axes are in the reverse order of levels.
-        # Every example counts once, even one that has no label.
-        return losses, features.new_ones(len(sets), dtype=torch.float32)
+        given = label_tensor(labels)
+        if is_soft(given, shape, plan.num_labels):
+            return self._soft_targets(given.reshape(-1, plan.num_labels), device)
+        ids = _to_device(checked_labels(given, shape, plan.shape), device).flatten()
+        weights = self.example_weights(ids)
+        return Targets(ids, weights, self.smoothing, self.class_weights), weights
 
-    def _single_label_losses(
-        self, scorer: Scorer, features: Tensor, labels: Tensor, log_probs: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Return the same as `_multi_label_losses`, for one label an example."""
-        labels = labels.flatten()
-        weights = self.example_weights(labels)
-        if log_probs is not None:
-            log_probs = log_probs.view(-1, log_probs.shape[-1])
-        targets = Targets(labels, weights, self.smoothing, self.class_weights)
-        return _losses_unless_ignored(scorer, features, targets, log_probs), weights
+    def _soft_targets(self, labels: Tensor, device: torch.device) -> tuple[Targets, Tensor]:
+        """As `_checked_targets`, for `[n, labels]` soft labels."""
+        shares, is_ignored = (_to_device(part, device) for part in checked_soft_labels(labels))
+        if not shares.is_cpu or torch.compiler.is_compiling():  # Otherwise the ignored examples are never scored.
+            shares = shares.masked_fill(is_ignored[:, None], 0)
+        counted = (~is_ignored).float()
+        weights = counted
+        if self.class_weights is not None:
+            self.class_weights = self.class_weights.to(device)
+            weighted = shares * self.class_weights
+            sums = weighted.sum(1, keepdim=True)
+            shares = torch.where(sums > 0, weighted / _safe_divisor(sums), shares)
+            weights = sums[:, 0].masked_fill(is_ignored, 0)
+        marks = torch.where(is_ignored, IGNORED, 0)
+        return Targets(marks, weights, self.smoothing, self.class_weights, shares), counted
 
 
 def checked_weights(name: str, weights: object, count: int, each: str) -> Tensor | None:
@@ -164,7 +189,7 @@ def _losses_unless_ignored(scorer: Scorer, features: Tensor, targets: Targets, l
         # Score every example, and mask the ignored ones, whose features may be NaN.
         ignored = (labels == IGNORED).unsqueeze(1)
         targets = targets._replace(labels=labels.clamp_min(0))
-        losses = _smoothed_losses(scorer, features.masked_fill(ignored, 0), targets, log_probs)
+        losses = _axis_losses(scorer, features.masked_fill(ignored, 0), targets, log_probs)
         return losses.masked_fill(ignored, 0)
 
     losses = features.new_zeros(len(labels), len(scorer.plan.radices), dtype=torch.float32)
@@ -172,18 +197,27 @@ def _losses_unless_ignored(scorer: Scorer, features: Tensor, targets: Targets, l
         # One example of weight zero gives every parameter its zero gradient.
         dummy_features = features[:0].sum(0, keepdim=True)
         dummy_targets = Targets(labels.new_zeros(1), targets.weights.new_zeros(1), 0.0, None)
-        return losses + _smoothed_losses(scorer, dummy_features, dummy_targets, None)
+        return losses + _axis_losses(scorer, dummy_features, dummy_targets, None)
 
-    targets = targets._replace(labels=labels[labelled], weights=targets.weights[labelled])
+    targets = targets.select(labelled)
     features = features[labelled]
     if log_probs is not None:
         log_probs = log_probs[labelled]
-    losses[labelled] = _smoothed_losses(scorer, features, targets, log_probs)
+    losses[labelled] = _axis_losses(scorer, features, targets, log_probs)
     return losses
 
 
-def _smoothed_losses(scorer: Scorer, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
-    """Return `[n, axes]` losses, with the share `neighbour_smoothing` of each target moved to the adjacent labels."""
+def _axis_losses(scorer: Scorer, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
+    """Return the `[n, axes]` weighted losses of examples that all have a label."""
+    if targets.shares is None:
+        losses = _id_losses(scorer, features, targets, log_probs)
+    else:
+        losses = _soft_losses(scorer, features, targets, targets.shares, log_probs)
+    return losses.flip(1)  # Axes are in the reverse order of levels.
+
+
+def _id_losses(scorer: Scorer, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
+    """Return `[n, levels]` losses, with the share `neighbour_smoothing` of each target moved to the adjacent labels."""
     plan = scorer.plan
     losses = scorer.losses(features, targets, log_probs)
     share = plan.options.neighbour_smoothing
@@ -194,7 +228,39 @@ def _smoothed_losses(scorer: Scorer, features: Tensor, targets: Targets, log_pro
         adjacent_targets = targets._replace(labels=adjacent.flatten(), weights=repeated_weights)
         adjacent_losses = scorer.losses(repeated_features, adjacent_targets, None)
         losses = torch.lerp(losses, adjacent_losses.view(*adjacent.shape, -1).mean(1), share)
-    return losses.flip(1)  # Axes are in the reverse order of levels.
+    return losses
+
+
+def _soft_losses(
+    scorer: Scorer, features: Tensor, targets: Targets, shares: Tensor, log_probs: Tensor | None
+) -> Tensor:
+    """Return `[n, levels]` losses of soft labels. Each is the mean of its labels' losses, weighted by `shares`."""
+    split = None if scorer.loss_scores_every_label else few_labels(shares, MAX_MIXED_LABELS)
+    if split is None:
+        return _dense_losses(scorer, features, targets, shares, log_probs)
+
+    examples, ids, others = split
+    mixed_targets = targets._replace(labels=ids, weights=targets.weights[examples], shares=None)
+    mixed_losses = _id_losses(scorer, features[examples], mixed_targets, None) * shares[examples, ids, None]
+    losses = mixed_losses.new_zeros(len(features), mixed_losses.shape[1]).index_add(0, examples, mixed_losses)
+    if len(others):
+        other_targets = targets._replace(shares=None).select(others)
+        losses[others] = _dense_losses(scorer, features[others], other_targets, shares[others], None)
+    return losses
+
+
+def _dense_losses(
+    scorer: Scorer, features: Tensor, targets: Targets, shares: Tensor, log_probs: Tensor | None
+) -> Tensor:
+    """As `_soft_losses`, by scoring every label."""
+    plan = scorer.plan
+    if plan.options.neighbour_smoothing:
+        adjacent = neighbours(torch.arange(plan.num_labels, device=shares.device), plan.shape, plan.orders)
+        moved = torch.zeros_like(shares)
+        for ids in adjacent.unbind(1):
+            moved = moved.index_add(1, ids, shares)
+        shares = torch.lerp(shares, moved / adjacent.shape[1], plan.options.neighbour_smoothing)
+    return scorer.losses(features, targets._replace(shares=shares), log_probs)
 
 
 def _safe_divisor(divisor: Tensor) -> Tensor:

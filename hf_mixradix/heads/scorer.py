@@ -42,6 +42,13 @@ class Targets(NamedTuple):
     """The label smoothing."""
     class_weights: Tensor | None
     """`[labels]`."""
+    shares: Tensor | None = None
+    """For soft labels, `[n, labels]`: each label's share of its example's weight. `labels` is then 0 or -100."""
+
+    def select(self, examples: Tensor | slice) -> "Targets":
+        """Return the targets of some of the examples."""
+        shares = None if self.shares is None else self.shares[examples]
+        return self._replace(labels=self.labels[examples], weights=self.weights[examples], shares=shares)
 
 
 class Scorer(nn.Module):
@@ -70,6 +77,11 @@ class Scorer(nn.Module):
             return self.chosen_beam
         settings = self.state.fitted.search
         return self.plan.default_beam if settings is None else settings.beam_width
+
+    @property
+    def loss_scores_every_label(self) -> bool:
+        """Whether the loss scores every label anyway, so that a soft label costs no more than an id."""
+        return False
 
     def weight_modules(self) -> list[nn.Module]:
         """Return the modules that hold the weights: all but the layout."""
@@ -127,15 +139,27 @@ def grid_layout(plan: HeadPlan) -> GridLayout:
     return GridLayout(plan.shape, plan.runs, plan.counts, gray=plan.options.placement == "gray")
 
 
+def level_shares(layout: Layout, shares: Tensor) -> list[Tensor]:
+    """Return, for each level, the `[n, prefixes]` sums of `[n, labels]` probabilities under each prefix."""
+    level_prefixes = layout.prefixes(torch.arange(layout.num_labels, device=shares.device))
+    sums = []
+    for count, prefixes in zip(layout.counts[:-1], level_prefixes, strict=False):
+        sums.append(shares.new_zeros(len(shares), count).index_add(1, prefixes, shares))
+    return [*sums, shares]
+
+
 def cross_entropy(log_probs: Tensor, columns: Tensor, targets: Targets, labels: Tensor | slice | None = None) -> Tensor:
     """Return the `[n]` weighted losses of `[n, candidates]` log-probabilities, smoothed over the real candidates.
 
     Args:
-        columns: `[n]`: which candidate is right.
+        columns: `[n]`: which candidate is right. With soft labels it is not read, and the candidates are all labels.
         labels: The candidates' label ids, if they are labels and not digits. Smoothing then weighs each by its own
             class weight, as `F.cross_entropy` does.
     """
-    right_log_probs = log_probs.gather(1, columns.unsqueeze(1)).squeeze(1)
+    if targets.shares is None:
+        right_log_probs = log_probs.gather(1, columns.unsqueeze(1)).squeeze(1)
+    else:
+        right_log_probs = (log_probs * targets.shares).sum(1)
     losses = -right_log_probs * targets.weights
     if not targets.smoothing:
         return losses

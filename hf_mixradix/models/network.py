@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ from ..heads.distribution import Mask
 from ..heads.fitted import Fitted
 from ..heads.head import HeadOutput
 from ..heads.label_sets import checked_sets
-from ..heads.labels import IGNORED, checked_labels
+from ..heads.labels import IGNORED, checked_labels, is_soft
 from ..heads.promises import Calibration
 from ..heads.scorer import TopK
 from ..heads.watch import WeightWatcher, unchanged
@@ -89,6 +89,8 @@ class MixedRadixNetwork(EncoderWithHead):
 
     training_returns_logits = False
     """Whether a training pass with labels scores every label too. `MixedRadixTrainer` sets it for a user's own loss."""
+    has_stock_divisor = True
+    """Whether a tensor `num_items_in_batch` counts each entry of a soft label, as the stock Trainer's does."""
     hints_at_trainer = True
     """Whether the next training pass may recommend `MixedRadixTrainer`."""
 
@@ -133,13 +135,15 @@ class MixedRadixNetwork(EncoderWithHead):
         if mask is None:
             batch_shape = features.shape[:-1]
             sample_weights = self.target_weights(sample_weights, batch_shape)
+            targets = self.targets(labels)
+            if self.has_stock_divisor and isinstance(num_items, Tensor) and self.are_soft(targets):
+                num_items = num_items / self.config.num_labels
             texts = None
             if is_training_step and reduction == "mean" and self.reads_label_texts:
-                labels = self.checked_labels(labels, batch_shape)
-                texts = self.text_features(inputs, labels)
+                texts = self.text_features(inputs, self.checked_labels(labels, batch_shape))
             head_output: HeadOutput = self.classifier(
                 features,
-                self.targets(labels),
+                targets,
                 top_k=top_k if rank is None else None,
                 logits=top_k is None and (not is_training_step or self.training_returns_logits),
                 num_items_in_batch=num_items,
@@ -264,8 +268,17 @@ class MixedRadixNetwork(EncoderWithHead):
             return labels
         return self.batch_ids(labels)
 
+    def are_soft(self, labels: object) -> TypeGuard[Tensor]:
+        """Whether a batch's labels are a tensor of soft labels. Their values are not checked."""
+        if not isinstance(labels, Tensor) or self.head.plan.multi_label:
+            return False
+        leading_dims = 2 if self.is_per_position else 1
+        return is_soft(labels, labels.shape[:leading_dims], self.config.num_labels)
+
     def checked_labels(self, labels: object, examples: Sequence[int]) -> Tensor:
         """Return the `targets` as a checked tensor. They may be labels that the config has and the head not yet.
+
+        A soft label gives its likeliest id.
 
         Args:
             examples: The features' leading dimensions.

@@ -20,6 +20,7 @@ from ..heads.scorer import TopK
 from ..tasks.base import MixedRadixModel
 from ..tasks.language_checks import routes_to_experts
 from .arguments import option
+from .loss import count_examples
 from .predictions import as_top_k
 from .wrappers import core_model
 
@@ -187,8 +188,7 @@ class Evaluation:
             return None
         if self._head.plan.multi_label:
             return len(inputs["labels"])
-        _, count = Trainer.get_batch_samples(self.trainer, iter([inputs]), 1, self.trainer.args.device)
-        return count
+        return count_examples(self.trainer, [inputs], self.trainer.args.device)
 
     def _collect_single_label(self, inputs: Batch, labels: Tensor, best: TopK, losses: Tensor | None) -> None:
         model = self._model
@@ -197,7 +197,14 @@ class Evaluation:
         sample_weights = model.target_weights(inputs.get("sample_weights"), labels.shape)
         if losses is not None and sample_weights is not None:
             losses = losses * sample_weights.unsqueeze(-1)
-        sums = self.trainer.accelerator.gather_for_metrics(_example_sums(model.head, labels, best.labels, losses))
+        weights = model.head.example_weights(labels)
+        if model.are_soft(targets):  # Its loss has the mean of its labels' class weights, and it counts once.
+            if losses is not None and model.head.class_weights is not None:
+                mean_weights = (targets * model.head.class_weights.to(targets.device)).sum(-1, keepdim=True)
+                losses = losses * mean_weights
+            weights = (labels != IGNORED).float()
+        sums = _example_sums(model.head, labels, weights, best.labels, losses)
+        sums = self.trainer.accelerator.gather_for_metrics(sums)
         total = sums.cpu().double().sum(0)
         self._totals = total if self._totals is None else self._totals + total
 
@@ -215,14 +222,16 @@ class Evaluation:
         self._batches.append(_MultiLabelBatch(*(part.cpu() for part in gathered)))
 
 
-def _example_sums(head: MixedRadixClassificationHead, labels: Tensor, top: Tensor, losses: Tensor | None) -> Tensor:
+def _example_sums(
+    head: MixedRadixClassificationHead, labels: Tensor, weights: Tensor, top: Tensor, losses: Tensor | None
+) -> Tensor:
     """Return `[examples, columns]` sums over each example's labelled positions.
 
     The columns are the weight in the loss, each axis's weighted loss, the discounted gain, and then those of
     `accuracy_counts`. Examples stay apart so that those which pad the processes' last batch can be dropped.
 
     Args:
-        labels: `[examples, ...]` ids.
+        labels, weights: `[examples, ...]` ids, and their weights in the loss.
         top: `[examples, ..., k]` predicted ids.
         losses: `[examples, ..., axes]`.
     """
@@ -231,7 +240,7 @@ def _example_sums(head: MixedRadixClassificationHead, labels: Tensor, top: Tenso
     counts = accuracy_counts(hits, axis_hits)
     discounts = torch.arange(2, 2 + top.shape[-1], device=top.device).log2()
     gains = (hits / discounts).sum(-1, keepdim=True)
-    weights = head.example_weights(labels).unsqueeze(-1)
+    weights = weights.unsqueeze(-1)
     if losses is None:
         losses = torch.full_like(axis_hits, torch.nan, dtype=torch.float32)
     columns = torch.cat([weights, losses * weights, gains, counts], -1)

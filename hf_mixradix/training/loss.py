@@ -6,6 +6,7 @@ batches on all processes, so the gradient equals that of one large batch.
 
 import contextlib
 from collections.abc import Iterator, MutableMapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -35,6 +36,7 @@ def loss_settings(model: MixedRadixModel, args: TrainingArguments, has_own_loss:
         if has_own_loss:
             override(model, "training_returns_logits", True)
         override(model, "hints_at_trainer", False)
+        override(model, "has_stock_divisor", False)
         yield
 
 
@@ -62,7 +64,10 @@ class RepeatMasker:
         size = len(labels)
         real = min(size, max(0, state.remainder - args.process_index * size))
         positions = torch.arange(size, device=labels.device)
-        if not core_model(self._trainer.model).head.plan.multi_label:
+        model = core_model(self._trainer.model)
+        if self._has_own_loss and model.are_soft(labels):  # Such a loss knows no way to skip a soft label.
+            return batch
+        if not model.head.plan.multi_label:
             batch["labels"] = labels.index_fill(0, positions[real:], IGNORED)
         elif not self._has_own_loss:
             # A multi-label example counts even if it has no label, so only a weight can take it out.
@@ -89,16 +94,33 @@ def loss_divisor(
 
     one_entry_per_label = len(head.plan.shape) == 1
     uses_class_weights = head.class_weights is not None and trainer.compute_loss_func is None
-    if one_entry_per_label and not uses_class_weights:
+    if uses_class_weights or not one_entry_per_label:
+        return _sum_over_processes(trainer, _total_label_weight(model, batches, device))
+    # A collator may mix only some batches, so another process may have soft labels even if this one has none.
+    if trainer.args.world_size == 1 and not any(model.are_soft(batch["labels"]) for batch in batches):
         return stock_count
-    return _sum_over_processes(trainer, _total_label_weight(model, batches, device))
+    return cast(Tensor, count_examples(trainer, batches, device))
+
+
+def count_examples(trainer: Trainer, batches: Sequence[Batch], device: torch.device) -> Tensor | int | None:
+    """Return the stock Trainer's divisor, but with a soft label counted once. Call it on all processes."""
+    model = core_model(trainer.model)
+    with_one_entry = []
+    for batch in batches:
+        firsts = {name: batch[name][..., 0] for name in ("labels", "shift_labels") if model.are_soft(batch.get(name))}
+        with_one_entry.append({**batch, **firsts})
+    _, count = Trainer.get_batch_samples(trainer, iter(with_one_entry), len(batches), device)
+    return count
 
 
 def _total_label_weight(model: MixedRadixModel, batches: Sequence[Batch], device: torch.device) -> Tensor:
-    """Return the number of labels that are not ignored, each counted by its class weight."""
+    """Return the number of labels that are not ignored, each id counted by its class weight."""
     total = torch.zeros((), device=device)
     for batch in batches:
         labels = model.targets(batch["labels"]).to(device)
+        if model.are_soft(labels):  # As in `F.cross_entropy`, class weights leave their divisor alone.
+            total += (labels[..., 0] != IGNORED).sum()
+            continue
         leading_shape = labels.shape[:2] if model.is_per_position else labels.shape[:1]
         ids = checked_labels(labels, leading_shape, model.head.plan.shape)
         total += model.head.example_weights(ids).sum()

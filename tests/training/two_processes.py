@@ -21,6 +21,7 @@ CASES = {
     "independent": {"num_labels": 30, "kind": "independent", "class_weights": torch.arange(30) % 3 + 1},
     "n-grams": {"num_labels": 30},
     "hybrid features": {"num_labels": 30, "ngrams": True},
+    "soft labels": {"num_labels": 2100},
     "multi-label": {"num_labels": 4000, "problem_type": "multi_label_classification"},
 }
 SHARDED = ["large tree", "chained"]
@@ -64,7 +65,19 @@ def make_examples(case, num_labels):
             example["labels"] = -100
         if case == "multi-label":
             example["labels"] = [example["labels"], 7, 9][: index % 4]
+        if case == "soft labels":
+            example["labels"] = soft_label(example["labels"], num_labels, is_dense=index % 8 == 7)
     return examples
+
+
+def soft_label(label, num_labels, is_dense):
+    """Only the second process gets the dense ones, whose gradient has every row."""
+    if label == -100:
+        return [-100.0] * num_labels
+    probabilities = torch.full((num_labels,), 0.3 / num_labels if is_dense else 0.0)
+    probabilities[label] += 0.7
+    probabilities[0] += 0.0 if is_dense else 0.3
+    return probabilities.tolist()
 
 
 def logged_losses(training):

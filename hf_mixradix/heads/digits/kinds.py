@@ -15,11 +15,11 @@ from ..initialise import class_sums, mean_feature
 from ..layout import TableLayout
 from ..limits import MAX_TABLE_LABELS, check_size
 from ..options import HeadPlan
-from ..scorer import Scorer, Searched, Targets, TopK, cross_entropy
+from ..scorer import Scorer, Searched, Targets, TopK, cross_entropy, level_shares
 from ..state import IndexState
 from .compiled import Compiled
 from .rotary import GAIN, rotary_init, rotate
-from .walk import follow, list_all, root, search
+from .walk import follow, follow_all, list_all, root, search
 
 # Chosen by hand.
 INIT_GAIN = 0.5
@@ -77,11 +77,26 @@ class Independent(Scorer):
         return state
 
     def losses(self, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
+        if targets.shares is not None:
+            return self._soft_losses(features, targets.shares, targets.smoothing) * targets.weights[:, None]
         digits = self.layout.digits(targets.labels)  # [n, levels]
         level_log_probs = follow(self, self.begin(features), digits)
         losses = []
         for digit_log_probs, right_digits in zip(level_log_probs, digits.unbind(1), strict=True):
             losses.append(cross_entropy(digit_log_probs, right_digits, targets))
+        return torch.stack(losses, dim=1)
+
+    def _soft_losses(self, features: Tensor, shares: Tensor, smoothing: float) -> Tensor:
+        """Return `[n, levels]` cross-entropies with `[n, labels]` shares, smoothed among each prefix's digits."""
+        levels = follow_all(self, self.begin(features), root(features))
+        losses = []
+        for (log_probs, children), prefix_shares in zip(levels, level_shares(self.layout, shares), strict=True):
+            is_real = children >= 0
+            digit_shares = prefix_shares[:, children.clamp_min(0)] * is_real  # [n, parents, radix]
+            if smoothing:
+                uniform = is_real / is_real.sum(1, keepdim=True).clamp_min(1)
+                digit_shares = torch.lerp(digit_shares, digit_shares.sum(2, keepdim=True) * uniform, smoothing)
+            losses.append(-(digit_shares * log_probs).sum((1, 2)))
         return torch.stack(losses, dim=1)
 
     def log_probs(self, features: Tensor) -> Tensor:

@@ -109,13 +109,30 @@ def list_all(
         earlier_prefixes = counts[levels.start - 1]
 
     def pick_all(level: int, log_probs: Tensor, children: Tensor) -> Tensor:
-        # All examples have the same children. Those with no label are -1, so `topk` leaves them out.
-        descending = children[:1].flatten(1).topk(counts[level] // earlier_prefixes).indices
-        return descending.flip(1).expand(log_probs.shape[0], -1)
+        return _in_order(children, counts[level] // earlier_prefixes)
 
     pick = _CumulativePick(pick_all)
     _, state = walk(scorer, state, start, pick, levels)
     return pick.log_probs, state
+
+
+def follow_all(scorer: StepScorer[State], state: State, start: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Return each level's `[n, parents, radix]` log-probabilities, and their `[parents, radix]` prefixes."""
+    visited: list[tuple[Tensor, Tensor]] = []
+
+    def pick_all(level: int, log_probs: Tensor, children: Tensor) -> Tensor:
+        visited.append((log_probs, children[0].long()))
+        return _in_order(children, scorer.layout.counts[level])
+
+    walk(scorer, state, start, pick_all)
+    return visited
+
+
+def _in_order(children: Tensor, count: int) -> Tensor:
+    """Return `[n, count]` picks of all the `[n, beam, radix]` children, by ascending id."""
+    # All examples have the same children. Those with no label are -1, so `topk` leaves them out.
+    descending = children[:1].flatten(1).topk(count).indices
+    return descending.flip(1).expand(children.shape[0], -1)
 
 
 def follow(scorer: StepScorer[State], state: State, digits: Tensor) -> list[Tensor]:

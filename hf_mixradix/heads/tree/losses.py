@@ -7,12 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ...kernels.products import linear
 from ...kernels.reference import BLOCK, NO_LABEL
 from ..labels import require
 from ..limits import MAX_SCORES, check_size
 from ..scorer import Targets, cross_entropy
 from . import objective
 from .beam import candidates
+from .table import Table
 from .weights import TreeWeights
 
 # Chosen by hand.
@@ -26,10 +28,10 @@ HUGE_LABELS = 2**21
 
 def tree_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
     """Return the `[n, levels]` weighted losses, as `Scorer.losses` describes them."""
-    label_biases = tree.rows.bias.detach()[targets.labels.clamp_min(0)].float()
-    is_removed = (label_biases < NO_LABEL / 2) & (targets.weights > 0)
-    require(~is_removed.any(), "labels holds a label that was removed; drop it, or bring it back with add_labels")
-    if not tree.uses_sampled_softmax:
+    _check_not_removed(tree, targets)
+    if targets.shares is not None:
+        losses = _soft_losses(tree, features, targets, targets.shares, log_probs)
+    elif not tree.uses_sampled_softmax:
         losses = _full_losses(tree, features, targets, log_probs)
     elif tree.plan.multi_label:
         losses = _sampled_set_losses(tree, tree.queries(features), targets)
@@ -44,6 +46,39 @@ def tree_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_probs
         # DDP waits for a gradient of every parameter.
         losses = losses + 0 * sum(parameter.flatten()[0] for parameter in tree.routing.parameters())
     return losses
+
+
+def _check_not_removed(tree: TreeWeights, targets: Targets) -> None:
+    if targets.shares is None:
+        is_removed = tree.rows.bias.detach()[targets.labels.clamp_min(0)].float() < NO_LABEL / 2
+    else:
+        is_removed = targets.shares.detach() @ (~tree.live).float() > 0
+    is_learnt = is_removed & (targets.weights > 0)
+    require(~is_learnt.any(), "labels holds a label that was removed; drop it, or bring it back with add_labels")
+
+
+def _soft_losses(
+    tree: TreeWeights, features: Tensor, targets: Targets, shares: Tensor, log_probs: Tensor | None
+) -> Tensor:
+    """Score every label, even in a large tree: a sample would raise every label of a teacher, and lower only some."""
+    if not tree.trains_routing and not tree.uses_sampled_softmax:
+        log_probs = _log_probs(tree, features) if log_probs is None else log_probs
+        return objective.soft_losses([], log_probs, tree.layout, targets, shares)
+    queries = tree.queries(features)
+    tables = tree.tables if tree.trains_routing else [tree.rows]
+    if tree.uses_sampled_softmax:
+        # Each table's gradient is sparse or dense as it is for ids, which another process may have in this step.
+        logits = [table.score_all(queries) for table in tables[:-1][:1]]
+        logits += [_every_logit(table, queries) for table in tables[len(logits) :]]
+    else:
+        logits = [table(queries) for table in tables]
+    return objective.soft_losses(logits[:-1], logits[-1].log_softmax(1), tree.layout, targets, shares)
+
+
+def _every_logit(table: Table, queries: Tensor) -> Tensor:
+    """Return `table(queries)`, with a gradient that has every row, but is in sparse form if the table's is."""
+    weight, bias = table.read_shared(torch.arange(len(table.bias), device=queries.device), learns=True)
+    return linear(queries, weight, bias.to(queries.dtype)).float()
 
 
 def _full_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_probs: Tensor | None) -> Tensor:
@@ -69,7 +104,7 @@ def _chunk_losses(
     tree: TreeWeights, features: Tensor, targets: Targets, log_probs: Tensor | None, chunk: slice, with_routing: bool
 ) -> Tensor:
     """Return the losses of a `chunk` of the examples over every label, and if `with_routing` over every prefix too."""
-    targets = targets._replace(labels=targets.labels[chunk], weights=targets.weights[chunk])
+    targets = targets.select(chunk)
     if tree.plan.multi_label:
         return _full_set_losses(tree, tree.queries(features[chunk]), targets, with_routing)
     if with_routing:
@@ -78,10 +113,15 @@ def _chunk_losses(
         routing_logits = [table(queries) for table in tree.routing]
         prefixes = tree.layout.prefixes(targets.labels)
         return objective.level_losses(routing_logits, logits.log_softmax(1), slice(None), prefixes, targets)
-    if log_probs is not None:
-        return objective.exact_losses(log_probs[chunk], tree.layout, targets)
-    logits = tree.rows(tree.queries(features[chunk]))
-    return objective.exact_losses(logits.log_softmax(1), tree.layout, targets)
+    chunk_log_probs = _log_probs(tree, features[chunk]) if log_probs is None else log_probs[chunk]
+    return objective.exact_losses(chunk_log_probs, tree.layout, targets)
+
+
+def _log_probs(tree: TreeWeights, features: Tensor) -> Tensor:
+    """Return `[n, labels]` log-probabilities. In evaluation they are those of prediction, with any OOD weight."""
+    if tree.training:
+        return tree.rows(tree.queries(features)).log_softmax(1)
+    return tree.log_probs(features)
 
 
 def _full_set_losses(tree: TreeWeights, queries: Tensor, targets: Targets, with_routing: bool) -> Tensor:

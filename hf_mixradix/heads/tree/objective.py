@@ -10,7 +10,7 @@ from torch import Tensor
 from ...kernels.products import linear
 from ...kernels.reference import NO_LABEL, SCALE
 from ..layout import Layout
-from ..scorer import Targets, cross_entropy
+from ..scorer import Targets, cross_entropy, level_shares
 from .beam import Candidates
 from .negatives import Sample
 from .odds import Odds
@@ -31,6 +31,9 @@ TRAINING_BEAM = 16
 """The prefixes that each level keeps in training: the true one, and its hard negatives."""
 SAMPLED_CAP = 4.0
 """A sampled logit counts as at most this many standard deviations above the sample's mean."""
+
+MIN_PROBABILITY = 1e-30
+"""Keeps a logarithm's gradient finite in fp32."""
 
 
 def sample_logits(rows: Table, queries: Tensor, candidates: Tensor, sample: Sample, learns: bool) -> Tensor:
@@ -105,6 +108,30 @@ def exact_losses(log_probs: Tensor, layout: Layout, targets: Targets) -> Tensor:
     label_losses = cross_entropy(log_probs, targets.labels, targets, slice(None))
     prefix_log_probs.append(-label_losses[:, None])
     return -torch.cat(prefix_log_probs, dim=1).diff(dim=1)
+
+
+def soft_losses(
+    routing: Sequence[Tensor], log_probs: Tensor, layout: Layout, targets: Targets, shares: Tensor
+) -> Tensor:
+    """Return the `[n, levels]` losses of soft labels: as `level_losses`, or with no `routing` as `exact_losses`.
+
+    Args:
+        routing: The `[n, prefixes]` logits of each level above the labels, if those learn.
+        log_probs, shares: `[n, labels]`.
+    """
+    label_losses = cross_entropy(log_probs, targets.labels, targets, slice(None))
+    prefix_shares = level_shares(layout, shares)[:-1]
+    losses = []
+    if routing:
+        for logits, right_shares in zip(routing, prefix_shares, strict=True):
+            losses.append(ROUTING_WEIGHT * targets.weights * F.cross_entropy(logits, right_shares, reduction="none"))
+        return torch.stack([*losses, label_losses], dim=1)
+
+    for probabilities, right_shares in zip(level_shares(layout, log_probs.exp()), prefix_shares, strict=False):
+        prefix_log_probs = probabilities.clamp_min(MIN_PROBABILITY).log()
+        losses.append(-targets.weights * (right_shares * prefix_log_probs).sum(1))
+    cumulative = torch.stack([torch.zeros_like(label_losses), *losses, label_losses], dim=1)
+    return cumulative.diff(dim=1)
 
 
 def set_losses(odds: Odds, positives: Tensor, weights: Tensor, *negatives: tuple[Tensor, Tensor | float]) -> Tensor:

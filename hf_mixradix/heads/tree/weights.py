@@ -105,6 +105,10 @@ class TreeWeights(Scorer):
             return self.training and self.plan.num_labels > MAX_DENSE_LABELS
         return self.trains_routing and not trains_densely(self.plan, self.centre.device)
 
+    @property
+    def loss_scores_every_label(self) -> bool:
+        return not self.uses_sampled_softmax
+
     def sample_by(self, frequencies: Tensor) -> None:
         """Choose the loss's shared negatives by the labels' positive `[labels]` frequencies, which are not saved."""
         if self.plan.num_labels > MAX_DENSE_LABELS:
