@@ -56,6 +56,13 @@ TABLES = {
         pair="batch",
         transposed=True,
     ),
+    "search-top-100": Table(
+        "search-top-100",
+        labels=["data", "labels", "found, %", "found on OOD inputs, %"],
+        figures=["ms", "times as fast as best flat", "times as fast as nn.Linear"],
+        pair="batch",
+        transposed=True,
+    ),
     "search-small": Table(
         "search-small", labels=["labels"], figures=["ms", "times as fast as flat"], pair="batch", transposed=True
     ),
