@@ -6,7 +6,6 @@
 
 import math
 
-import numpy as np
 from numpy import float32
 
 from .adaptive import adaptive_search, note_visited
@@ -60,7 +59,8 @@ def _full_scan(
             for position, example in enumerate(examples):
                 waiting[count] = example
                 positions[count] = position
-                count += 1 - (np.int64(work.visited_lanes[example, node_tile]) >> lane & 1)
+                is_visited = work.visited_lanes[example, node_tile] & (1 << lane)
+                count += int(not is_visited)
             # For a region, whose children are nodes, this range is empty.
             for tile in range(max(spans[node_tile, lane, 0], first_label_tile), spans[node_tile, lane, 1]):
                 multiply_tile(index.tiles, tile, work.int8_queries, waiting[:count], work.products[1])
