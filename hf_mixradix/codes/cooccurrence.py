@@ -78,10 +78,10 @@ def cooccurrence_vectors(corpus: Tensor, num_tokens: int, width: int) -> Tensor:
 
     is_factorised = rows < num_factorised
     entries = rows[is_factorised], columns[is_factorised], values[is_factorised]
-    basis = _right_singular_vectors(*entries, num_factorised, 1 + width)
-    # The first says little but how common a token is, which its bias knows.
-    vectors = SparseMatrix.of(rows, columns, values, num_tokens) @ basis[:, 1:].contiguous()
+    basis = _right_singular_vectors(*entries, num_factorised, width)
+    vectors = SparseMatrix.of(rows, columns, values, num_tokens) @ basis.contiguous()
     vectors /= vectors.norm(dim=1, keepdim=True).clamp_min(1e-12) ** NORM_POWER
+    vectors -= vectors.mean(0)
     return vectors.div_(vectors.square().mean().sqrt().clamp_min(1e-12))
 
 
