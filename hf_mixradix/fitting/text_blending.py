@@ -1,13 +1,14 @@
 """Blending the labels' texts into a trained model's rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..backbones.batches import Examples, is_read_once
-from ..heads.fitted import Blend, Fitted
+from ..heads.fitted import Blend
 from ..heads.torch_utils import without_autocast
 from ..heads.tree.blending import HeldOut, blend
 from ..heads.tree.rescaling import Sample, rescale
@@ -79,7 +80,7 @@ def _blend_rows(
         validation = HeldOut(tree.queries(features).float(), labels)
     texts = unit_queries(model, text_features)
     blended = blend(tree.rows, texts, counts, validation, model.head.fitted.blend, like)
-    tree.state.record_fitted(Fitted(blend=blended))
+    tree.state.record_fitted(replace(tree.state.current.after_head_change(), blend=blended))
 
 
 def _refit_log_odds(tree: Tree, features: Tensor, labels: Tensor) -> None:
