@@ -247,6 +247,7 @@ class RowStep(NamedTuple):
     """Decoupled weight decay."""
     sign: float
     """-1 to minimise, 1 to maximise."""
+    floor: float = RARE_ROW_FLOOR
 
 
 def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowStep) -> None:
@@ -265,7 +266,7 @@ def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowS
     moments[-1] += (1 - step.beta) * shares @ mean_squares
 
     bias_correction = 1 - step.beta ** step.steps.add_(1)
-    rms = ((moments[ids] + RARE_ROW_FLOOR * moments[-1]) / bias_correction).sqrt_()
+    rms = ((moments[ids] + step.floor * moments[-1]) / bias_correction).sqrt_()
     step_sizes = (step.sign * step.rate / (rms + step.eps)).unsqueeze(1)
     if step.decay:
         weights[ids] *= 1 - step.rate * step.decay

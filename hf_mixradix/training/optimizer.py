@@ -14,7 +14,7 @@ from ..heads.head import MixedRadixClassificationHead
 from ..heads.tree.table import Table
 from ..heads.tree.tree import Tree
 from ..kernels.devices import row_kernels
-from ..kernels.reference import RowStep, gradient_rows, sparse_rows
+from ..kernels.reference import RARE_ROW_FLOOR, RowStep, gradient_rows, sparse_rows
 from .distributed import average_over_processes, is_distributed, take_out_of_ddp
 
 ParamGroup: TypeAlias = dict[str, Any]
@@ -30,6 +30,10 @@ MIN_RATE_WIDTH = 64
 NGRAM_RATE = 0.015
 FULL_RATE_BATCH_SIZE = 256
 """Below this, the rates shrink with the square root of the batch size."""
+
+# Tuned on the validation parts of beauty and of the words of wiki_categories.
+VOCABULARY_ROW_FLOOR = 1e-4
+"""In place of `RARE_ROW_FLOOR`, with which the commonest tokens' large gradients would hold all the others still."""
 
 CLIPPING_EPSILON = 1e-6
 """As in `torch.nn.utils.clip_grad_norm_`."""
@@ -73,7 +77,7 @@ def row_tables(model: nn.Module) -> list[RowTable]:
             embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
             tables.extend(module for module in embeddings if module.weight.shape == tree.rows.weight.shape)
     # A table that is tied to any other module gets a dense gradient from that.
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    uses: Counter[Tensor] = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     uses.subtract(table.weight for table in tables)
     return [table for table in tables if table.weight.requires_grad and not uses[table.weight]]
 
@@ -113,6 +117,8 @@ class RowAdamW(torch.optim.AdamW):
         self._step_supports_amp_scaling = False
 
         self._tables = row_tables(model)
+        from_scratch = any(isinstance(tree, Tree) and not tree.plan.options.hard_negatives for tree in model.modules())
+        self._floor = VOCABULARY_ROW_FLOOR if from_scratch else RARE_ROW_FLOOR
         row_parameters: set[Tensor] = {parameter for table in self._tables for parameter in table.parameters()}
         self.param_groups = _with_rows_apart(self.param_groups, row_parameters)
         self.use_sparse_gradients()
@@ -209,6 +215,7 @@ class RowAdamW(torch.optim.AdamW):
             eps=group["eps"],
             decay=group["weight_decay"],
             sign=1.0 if group["maximize"] else -1.0,
+            floor=self._floor,
         )
         rows, values = gradient_rows(grad)
         table = parameter.view(len(parameter), -1)

@@ -8,7 +8,7 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from ..reference import NO_LABEL, RARE_ROW_FLOOR, TINY, RowStep, sparse_rows
+from ..reference import NO_LABEL, TINY, RowStep, sparse_rows
 from .compiling import Array, compiled, dot, in_threads, inlined, view
 from .tables import prefetch_row
 
@@ -90,7 +90,7 @@ def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowS
 
     rate = float32(step.rate)
     bias_correction = 1 - step.beta ** float32(step.steps.add_(1).item())
-    rms = np.sqrt((moments[ids] + RARE_ROW_FLOOR * moments[-1]) / bias_correction)
+    rms = np.sqrt((moments[ids] + step.floor * moments[-1]) / bias_correction)
     step_sizes = (step.sign * rate / (rms + step.eps)).astype(float32)
     decay_factor = float32(1 - rate * step.decay)
     in_threads(_add_rows, (ids, grad, step_sizes), view(weights), decay_factor, microseconds=microseconds)

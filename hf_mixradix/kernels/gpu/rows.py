@@ -11,7 +11,6 @@ from ..reference import largest as largest
 from ..reference import row_gradients as row_gradients
 from .blocks import BLOCK_COLUMNS, row_logits
 
-RARE_ROW_FLOOR = tl.constexpr(reference.RARE_ROW_FLOOR)
 TINY = tl.constexpr(reference.TINY)
 UPSCALE = tl.constexpr(1e15)
 """Keeps the squares of small mean squares from underflowing in fp32."""
@@ -62,7 +61,7 @@ def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowS
     partial_sums = step.moments.new_empty(DECAYED_TYPICAL.value + 1)
     shared = grad, mean_squares, partial_sums, step.moments, step.steps, step.beta
     _measure_rows[(NUM_PROGRAMS.value,)](*shared, **sizes)
-    settings = float(step.rate), step.eps, step.decay, step.sign
+    settings = float(step.rate), step.eps, step.decay, step.sign, step.floor
     _step_rows[(triton.cdiv(m, block_rows),)](weights, rows, *shared, *settings, **sizes)
 
 
@@ -155,6 +154,7 @@ def _step_rows(
     eps: float,
     decay: float,
     sign: float,
+    floor: float,
     m: int,
     num_rows: int,
     WIDTH: tl.constexpr,
@@ -181,7 +181,7 @@ def _step_rows(
     tl.store(moments + ids, moment, mask=is_updated)
 
     bias_correction = 1 - tl.exp(tl.load(steps) * tl.log(beta))
-    rms = tl.sqrt((moment + RARE_ROW_FLOOR * typical_moment) / bias_correction)
+    rms = tl.sqrt((moment + floor * typical_moment) / bias_correction)
     for first_column in range(0, WIDTH, COLUMNS):
         columns = first_column + tl.arange(0, COLUMNS)[None, :]
         mask = is_updated[:, None] & (columns < WIDTH)
