@@ -10,6 +10,9 @@ from ..models.network import Processor
 from ..tasks.base import MixedRadixModel
 from .predictor import Predictor
 
+RETRIEVAL_K = 100
+"""So many labels are found by another kernel than a few are."""
+
 
 def warm_up(model: Predictor | MixedRadixModel | str | os.PathLike[str], processor: Processor | None = None) -> None:
     """Compile the kernels that a model's predictions and decisions need, and save them in the disk cache.
@@ -35,4 +38,5 @@ def _search_in_every_way(head: MixedRadixClassificationHead) -> None:
     if head.plan.has_rows:  # The other kinds take masks and any `k` without another kernel.
         head.topk(features, full_scan=True)
         head.topk(features, mask=torch.ones(head.num_labels, dtype=torch.bool))
+        head.topk(features[:1], k=min(head.num_labels, RETRIEVAL_K))
         head.topk(features[:1], k=min(head.num_labels, SMALL_LABELS_FOR_LARGE_K // LABELS_PER_RESULT))
