@@ -293,10 +293,11 @@ def export(model: str, output_dir: Path | None, output_file: Path | None, top_k:
 
 
 @main.command()
+@click.option("--tokens", type=POSITIVE, default=64_000, help="For each of the two language models.")
 @click.option("--steps", type=POSITIVE, default=3000, help="For each of the two models of directions.")
 @click.option("--names", type=click.IntRange(min=2), help="Learn only this many character names, and not all.")
-def demo(steps: int, names: int | None) -> None:
-    """Learn the names of Unicode's characters, and 360 directions from 17 outputs. It needs no download."""
+def demo(tokens: int, steps: int, names: int | None) -> None:
+    """Train a language model of digits beside a stock one, then two classifiers. It needs no download."""
     from ..demo import run_demo
 
-    run_demo(steps, names)
+    run_demo(tokens, steps, names)

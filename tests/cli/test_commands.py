@@ -308,7 +308,8 @@ def test_convert_and_export(folder, tmp_path):
 
 
 def test_the_demo_compares_both_heads():
-    lines = command("demo", "--steps", 2, "--names", 50).stdout.splitlines()
+    lines = command("demo", "--tokens", 1, "--steps", 2, "--names", 50).stdout.splitlines()
+    assert [line.split()[:2] for line in lines[2:4]] == [["digits", "212,160"], ["stock", "1,352,160"]]
     assert any(line.startswith("two typing errors") for line in lines)
     assert [line.split()[:3] for line in lines[-2:]] == [["flat", "360", "23,400"], ["mixed-radix", "17", "3,537"]]
 
