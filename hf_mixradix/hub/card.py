@@ -90,6 +90,7 @@ def model_card(
     tags: Sequence[str] = (),
     training: Mapping[str, object] | None = None,
     calibration: CalibrationSummary | None = None,
+    reads_ids: bool = False,
     **metadata: Any,
 ) -> str:
     """Return the text of a model's card.
@@ -99,6 +100,7 @@ def model_card(
         task: The name of its pipeline.
         dataset: The name of the data that `metrics` were measured on.
         training: The sizes of the training data, and the settings.
+        reads_ids: Whether it is a language model with no tokenizer, and so with no pipeline.
         **metadata: Further fields of the YAML header.
     """
     dataset = dataset or "evaluation set"
@@ -115,7 +117,7 @@ def model_card(
         _limits_section(head, is_calibrated=calibration is not None),
         _precision_section(calibration),
         _table(f"## Results\n\nOn {_escaped(dataset)}:", ("metric", "value"), overall_metrics),
-        _usage_section(name, task),
+        _usage_section(name, task, reads_ids),
         _head_section(head),
         _table("By axis:", ("metric", "value"), axis_metrics),
     ]
@@ -174,17 +176,20 @@ def _precision_section(calibration: CalibrationSummary | None) -> str:
     return _table(f"## What it can decide\n\n{basis}", header, rows)
 
 
-def _usage_section(name: str, task: str) -> str:
+def _usage_section(name: str, task: str, reads_ids: bool) -> str:
     name_literal = json.dumps(name, ensure_ascii=False).replace("`", r"\x60")  # Backticks could end the code block.
     example_input = EXAMPLE_INPUTS.get(task, '"Your text"')
+    if reads_ids:
+        code = (
+            f"model = hf_mixradix.MixedRadixForCausalLM.from_pretrained({name_literal})\n"
+            "print(model.next_tokens([[0, 1]], k=2).labels)"
+        )
+    else:
+        code = f'predict = hf_mixradix.pipeline("{task}", model={name_literal})\nprint(predict({example_input}))'
     return (
         "## Use\n\n"
         "Install the `hf_mixradix` plugin from its source folder or git URL, then:\n\n"
-        "```python\n"
-        "import hf_mixradix\n\n"
-        f'predict = hf_mixradix.pipeline("{task}", model={name_literal})\n'
-        f"print(predict({example_input}))\n"
-        "```\n"
+        f"```python\nimport hf_mixradix\n\n{code}\n```\n"
     )
 
 
@@ -192,9 +197,15 @@ def _head_section(head: MixedRadixClassificationHead) -> str:
     """Return a table that compares the head with one linear layer in fp32."""
     plan = head.plan
     flat_parameters = (head.hidden_size + 1) * head.num_labels
+    radices = " x ".join(map(str, head.radices))
+    outputs = head.outputs_scored
+    if plan.options.vocabulary_sizes:
+        axes, radix, num_own = plan.options.vocabulary_sizes
+        radices = f"{axes} of {radix}, and {num_own:,} tokens' own rows"
+        outputs = plan.num_parameters // plan.width
     rows = [
-        ("radices", " x ".join(map(str, head.radices)), str(head.num_labels)),
-        ("outputs for a prediction", f"{head.outputs_scored:,}", f"{head.num_labels:,}"),
+        ("radices", radices, str(head.num_labels)),
+        ("outputs for a prediction", f"{outputs:,}", f"{head.num_labels:,}"),
     ]
     if plan.options.quantized:  # Quantized rows are buffers, so `parameters()` leaves them out.
         rows.append(("weights, held in fewer bits", f"{plan.num_parameters:,}", f"{flat_parameters:,}"))

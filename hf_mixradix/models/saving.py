@@ -120,6 +120,7 @@ def write_card(model: MixedRadixNetwork, directory: Path, name: str, tags: Seque
     details = {
         "training": model.trained_with,
         "calibration": model.calibration,
+        "reads_ids": model.can_generate() and model.processing_class is None and not config.hard_negatives,
         "base_model": base_model,
         "tags": [*tags, *(model.model_tags or ())],
         **details,
