@@ -27,6 +27,7 @@ from .tree.compressing import compressed_tables
 from .tree.masks import flat_mask
 from .tree.table import Int8Table
 from .tree.tree import Tree
+from .tree.vocabulary_tree import VocabularyTree
 
 __all__ = ["HeadOutput", "MixedRadixClassificationHead", "resolve_taxonomy"]
 
@@ -70,7 +71,8 @@ class MixedRadixClassificationHead(HeadProperties):
     ) -> None:
         resolved_options, taxonomy_codes = resolve_taxonomy(HeadOptions(**options), num_labels)
         plan = plan_head(hidden_size, num_labels, resolved_options)
-        scorer = KIND_CLASSES[plan.options.kind](plan)
+        scorer_class = VocabularyTree if plan.options.vocabulary else KIND_CLASSES[plan.options.kind]
+        scorer = scorer_class(plan)
         super().__init__(scorer)
         self.class_weights = class_weights
         self.axis_weights = axis_weights

@@ -183,17 +183,18 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         }
         if generation_scores is not None:
             return self._generation_step(inputs, generation_scores)
-        if exclude_seen and (labels is None or input_ids is None or top_k is None or "mask" in kwargs):
-            raise ValueError("exclude_seen needs input_ids, labels and top_k, and no mask; see also next_tokens")
-        if labels is None:
+        if labels is None and not exclude_seen:
             return self.run(inputs, None, top_k)
         if routes_to_experts(self.backbone, kwargs.get("output_router_logits")):
             inputs["labels"] = labels  # The backbone computes a loss only if it is given labels.
         given = labels if shift_labels is None else _ShiftedLabels(shift_labels)
         if not exclude_seen:
             return self.run(inputs, given, top_k)
+        targets = self.targets(given)
+        if input_ids is None or targets is None or top_k is None:
+            raise ValueError("exclude_seen needs input_ids, labels and top_k; to predict, call next_tokens")
         rank = functools.partial(
-            rank_unseen, self.head, input_ids=input_ids, mask=attention_mask, targets=self.targets(given), k=top_k
+            rank_unseen, self.head, input_ids=input_ids, mask=attention_mask, targets=targets, k=top_k
         )
         return self.run(inputs, given, top_k, rank)
 

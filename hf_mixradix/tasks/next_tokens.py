@@ -44,10 +44,16 @@ def next_tokens(
     for indices in lengths.argsort(stable=True).split(whole_number("batch_size", batch_size, 1)):
         batch = [histories[index] for index in indices.tolist()]
         seen = pad_sequence(batch, batch_first=True, padding_value=IGNORED) if exclude_seen else None
-        best = model.head.topk(_last_features(model, batch), k, full_scan=True, exclude=seen)
+        head = model.head
+        best = head.topk(_last_features(model, batch), k, full_scan=_scans(head), exclude=seen)
         log_probs[indices] = best.log_probs.cpu()
         tokens[indices] = best.labels.cpu()
     return type(best)(log_probs, tokens.masked_fill(log_probs.isneginf(), IGNORED))
+
+
+def _scans(head: MixedRadixClassificationHead) -> bool:
+    """A tree's search is tuned for its best five, so ten need its full scan. That of digits adapts to any `k`."""
+    return not head.plan.options.vocabulary
 
 
 def _checked_sequence(ids: object, index: int, vocabulary: int) -> Tensor:
@@ -96,7 +102,7 @@ def rank_unseen(
     if mask is not None:
         is_seen &= mask[sequences].bool()
     seen = input_ids[sequences].where(is_seen, IGNORED)
-    best = head.topk(features[sequences, positions], k, full_scan=True, exclude=seen)
+    best = head.topk(features[sequences, positions], k, full_scan=_scans(head), exclude=seen)
 
     log_probs = best.log_probs.new_full((*targets.shape, k), -torch.inf)
     tokens = best.labels.new_full((*targets.shape, k), IGNORED)

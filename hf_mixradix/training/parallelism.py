@@ -3,6 +3,7 @@
 from transformers import Trainer
 
 from ..tasks.base import MixedRadixModel
+from .wrappers import core_model
 
 
 def check_parallel_setup(trainer: Trainer) -> None:
@@ -14,6 +15,8 @@ def check_parallel_setup(trainer: Trainer) -> None:
             "MixedRadixTrainer runs under DDP or FSDP2. DeepSpeed, FSDP1 and tensor, context or sequence "
             "parallelism would split or copy the head where placement cannot reach it"
         )
+    if fsdp is not None and core_model(trainer.model).config.vocabulary:
+        raise ValueError("FSDP would shard a vocabulary of digits where the input embedding cannot read it; use DDP")
     if fsdp is not None and fsdp.cpu_ram_efficient_loading:
         raise ValueError(
             "set FSDP's cpu_ram_efficient_loading to false: placement runs the backbone on every process before "

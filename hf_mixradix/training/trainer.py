@@ -9,14 +9,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
-from transformers import Trainer, default_data_collator
+from transformers import DataCollator, Trainer, default_data_collator
 from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, default_compute_objective
 from transformers.utils import ModelOutput
 
@@ -52,7 +52,7 @@ class MixedRadixTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.data_collator is default_data_collator and self.core.can_generate():
-            self.data_collator = SequenceCollator(pad_token_id(self.core))
+            self.data_collator = cast(DataCollator, SequenceCollator(pad_token_id(self.core)))
         self._placement = Placement(self, self._raw_example_collator)
         self._epoch_seeding = EpochSeeding()
         self._axis_losses = AxisLosses()

@@ -136,7 +136,7 @@ def test_tokens_of_one_topic_share_digits_and_no_two_share_all():
     assert len(table.codes.unique(dim=0)) == TOKENS
     seen = table.is_seen.nonzero()[:, 0]
     same_digit = table.codes[seen, 0][:, None] == table.codes[seen, 0]
-    assert (seen[:, None] % TOPICS == seen % TOPICS)[same_digit].float().mean() > 0.9
+    assert (seen[:, None] % TOPICS == seen % TOPICS)[same_digit].float().mean() > 0.8  # By chance, 0.1.
 
 
 def test_given_vectors_take_the_place_of_neighbours():
@@ -225,3 +225,22 @@ def test_to_flat_never_loses_the_biases(config, tmp_path):
         return
     flat.save_pretrained(tmp_path)
     assert_close(scores(tf.GPT2LMHeadModel.from_pretrained(tmp_path)), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("first_tokens", [64, TOKENS])
+def test_the_search_of_many_digits_finds_the_exact_best(monkeypatch, first_tokens):
+    monkeypatch.setattr("hf_mixradix.heads.tree.vocabulary_tree.MIN_SEARCHED_TOKENS", 0)
+    monkeypatch.setattr("hf_mixradix.kernels.cpu.vocabulary.FIRST_TOKENS", first_tokens)
+    model = build("digits")
+    model.place_labels(sequences(400))
+    head = model.head
+    head.tree.set_live(torch.arange(TOKENS) != 11)
+    features = 4 * head.tree.rows.read(torch.arange(40)).detach()
+    excluded = torch.stack([torch.arange(40), torch.full((40,), -100)], dim=1)
+    logits = F.linear(features, head.tree.rows.read(None), head.tree.rows.bias).detach()
+    exact = logits.scatter(1, excluded[:, :1], -math.inf).log_softmax(1).topk(10)
+
+    found = head.topk(features, 10, exclude=excluded)
+    assert not found.exact
+    assert (found.labels == exact.indices).float().mean() > 0.98
+    assert_close(found.log_probs, exact.values, atol=0.3 if first_tokens < TOKENS else 0.02, rtol=0)

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.helpers import ROOT, run_python, save_backbone
-from tests.training.two_processes import CASES, SHARDED
+from tests.training.two_processes import CASES, SHARDED, VOCABULARIES
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -48,7 +48,7 @@ def results(tmp_path_factory):
     return [torch.load(folder / f"{name}.pt") for name in ("1-0", "2-0", "2-1")]
 
 
-@pytest.mark.parametrize("case", [*CASES, *(f"{name} with FSDP2" for name in SHARDED), "FSDP2, resumed"])
+@pytest.mark.parametrize("case", [*CASES, *VOCABULARIES, *(f"{name} with FSDP2" for name in SHARDED), "FSDP2, resumed"])
 def test_two_processes_give_the_result_of_one(results, case):
     alone, first, second = (result[case] for result in results)
     assert_close(first, second, atol=0, rtol=0)

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 import hf_mixradix as mr
-from tests.helpers import WORDS, comparable_state, rows, trainer
+from tests.helpers import WORDS, arguments, comparable_state, rows, trainer
 
 CASES = {
     "tree": {"num_labels": 30},
@@ -24,6 +24,7 @@ CASES = {
     "soft labels": {"num_labels": 2100},
     "multi-label": {"num_labels": 4000, "problem_type": "multi_label_classification"},
 }
+VOCABULARIES = {"rows from scratch": None, "digits from scratch": "digits"}
 SHARDED = ["large tree", "chained"]
 
 RANK = int(os.environ.get("RANK", 0))
@@ -124,11 +125,27 @@ def run(folder, case, resume=None, **options):
     }
 
 
+def run_language_model(folder, vocabulary):
+    """The processes start with different weights, of which the first one's must win."""
+    torch.manual_seed(RANK)
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 8}
+    config = tf.GPT2Config(vocab_size=2500, embd_pdrop=0, resid_pdrop=0, attn_pdrop=0, **sizes)
+    model = mr.MixedRadixForCausalLM.from_config(config, vocabulary=vocabulary)
+    sequences = [[index * step % 2500 for step in range(3 + index % 5)] for index in range(43)]
+    options = {"per_device_train_batch_size": 8 // WORLD_SIZE, "gradient_accumulation_steps": 2, "adam_epsilon": 1e-3}
+    args = arguments(folder / f"lm{WORLD_SIZE}", num_train_epochs=1, train_sampling_strategy="sequential", **options)
+    mr.MixedRadixTrainer(model, args, train_dataset=sequences).train()
+    with torch.no_grad():
+        return {"scores": model.eval()(input_ids=torch.tensor([[1, 2, 3]])).logits}
+
+
 def main(folder):
     tf.logging.disable_progress_bar()
     # Each process would draw its own dropout. Hybrid features take theirs, the backbone's part too, from this default.
     mr.NgramConfig.dropout = 0
     results = {case: run(folder, case) for case in CASES}
+
+    results |= {case: run_language_model(folder, vocabulary) for case, vocabulary in VOCABULARIES.items()}
 
     allow_fsdp_on_cpus()
     # One process is given what FSDP does: AdamW, and no finishing.

@@ -7,12 +7,15 @@ from ...codes.planner import whole_number
 from .declarations import MULTI_LABEL, HeadOptions
 
 # Tuned on the validation parts of beauty and of the words of wiki_categories.
-AXES = 8
+AXES = 16
 TOKENS_PER_ROW = 8
 """By default the table has one row for this many tokens."""
+LEAST_SHARED_ROWS = 2048
+"""Only a table with more rows than this gives the commonest tokens their own: up to half of its rows, or more once
+the radix can grow no further."""
 
 # Chosen by hand.
-MIN_DEFAULT_RADIX = 16
+MIN_DEFAULT_RADIX = 8
 MAX_DEFAULT_ROWS = 2**14
 """So that neither a step nor the optimizer's state grows with the vocabulary."""
 
@@ -38,7 +41,8 @@ def with_vocabulary_options(options: HeadOptions, num_tokens: int) -> HeadOption
 
 def _default_sizes(num_tokens: int) -> tuple[int, int, int]:
     rows = min(MAX_DEFAULT_ROWS, num_tokens // TOKENS_PER_ROW) - 2
-    radix = max(MIN_DEFAULT_RADIX, min(MAX_RADIX, rows // AXES))
+    shared_rows = max(min(rows, LEAST_SHARED_ROWS), rows // 2)
+    radix = max(MIN_DEFAULT_RADIX, min(MAX_RADIX, shared_rows // AXES))
     return AXES, radix, max(0, rows - AXES * radix)
 
 

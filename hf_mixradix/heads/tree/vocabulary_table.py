@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...codes.vocabulary import arbitrary_codes
+from ...kernels.devices import is_transformed
 from ...kernels.products import linear
 from ..summed_rows import SummedRows
 from .table import Table
 
 # Chosen by hand.
 CHUNK_TOKENS = 2**16
-"""How many tokens `forward` scores at once."""
+"""How many tokens' rows `forward` sums at once."""
+MAX_KERNEL_QUERIES = 32
 
 # The digits of the last axis. Those from `FIRST_OWN` on each belong to one of the commonest tokens.
 UNSEEN = 0
@@ -30,7 +33,7 @@ class VocabularyTable(SummedRows, Table):
 
     codes: Tensor
     """uint8 `[tokens, axes + 2]`. The last axis takes two bytes, the low one first: processes cannot send int16."""
-    bias: Tensor
+    bias: Tensor  # type: ignore[assignment]  # It is a buffer.
     """`[tokens]`. It comes from the tokens' counts and is not trained, so that the optimizer has no state for it."""
 
     def __init__(self, tokens: int, width: int, sizes: Sequence[int]) -> None:
@@ -78,14 +81,15 @@ class VocabularyTable(SummedRows, Table):
         if torch.compiler.is_compiling():
             return super().forward(queries, ids)
         flat = queries.flatten(0, -2)
-        # A token sums either its digits' rows or their logits, whichever are fewer numbers.
-        digit_logits = linear(self.weight, flat).float() if 0 < len(flat) < flat.shape[1] else None
-        logits = []
-        for tokens in self._token_ids(ids).split(CHUNK_TOKENS):
-            bias = self.bias[tokens]
-            if digit_logits is None:
-                logits.append(linear(flat, self.read(tokens), bias.to(flat.dtype)).float())
-            else:
-                logits.append(self.summed(digit_logits, tokens).T + bias)
-        joined = logits[0] if len(logits) == 1 else torch.cat(logits, dim=1)
-        return joined.contiguous().unflatten(0, queries.shape[:-1])
+        # A token sums either its digits' logits or their rows. The rows pay once many queries share them.
+        if flat.is_cpu and len(flat) <= MAX_KERNEL_QUERIES and not (torch.is_grad_enabled() or is_transformed()):
+            from ...kernels.cpu.vocabulary import token_logits  # Numba takes a while to import.
+
+            tokens = slice(None) if ids is None else ids
+            digit_logits = F.linear(flat, self.weight).float()
+            logits = token_logits(digit_logits, self.codes[tokens], self.bias[tokens], self.radix)
+        else:
+            chunks = self._token_ids(ids).split(CHUNK_TOKENS)
+            parts = [linear(flat, self.read(chunk), self.bias[chunk].to(flat.dtype)).float() for chunk in chunks]
+            logits = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return logits.unflatten(0, queries.shape[:-1])
