@@ -1,8 +1,9 @@
 """Trains RecTools's SASRec with a sampled softmax on one thread, and prints its learning curve as JSON lines.
 
 Run it as a script, in an environment that has `rectools[torch]`, which needs an older NumPy than ours. A user's last
-item is the test target and the one before it the validation target; neither is trained on. All items are ranked but
-for the user's earlier ones. The CPU seconds leave out imports, reading the file and evaluation.
+item is the test target and the one before it the validation target. Neither is trained on, unless `--refit` adds the
+validation item. All items are ranked but for the user's earlier ones. The CPU seconds leave out imports, reading the
+file and evaluation.
 """
 
 import argparse
@@ -93,7 +94,8 @@ def train(args: argparse.Namespace) -> None:
 
     sequences = read_sequences(args.sequences)
     splits = {name: Split(sequences, TARGET_POSITIONS[name]) for name in args.splits}
-    training_data = as_dataset([items[: TARGET_POSITIONS["validation"]] for items in sequences])
+    first_held_out = TARGET_POSITIONS["test" if args.refit else "validation"]
+    training_data = as_dataset([items[:first_held_out] for items in sequences])
     evaluation_seconds = 0.0
 
     def end_epoch(trainer: "Trainer", module: "LightningModule") -> None:
@@ -101,7 +103,7 @@ def train(args: argparse.Namespace) -> None:
         now = time.process_time()
         seconds = now - start - evaluation_seconds
         epoch = trainer.current_epoch + 1
-        trainer.should_stop = seconds >= args.cpu_seconds
+        trainer.should_stop = seconds >= args.cpu_seconds or epoch == args.epochs
         if epoch % args.evaluate_every and not trainer.should_stop:
             return
         model.is_fitted = True  # `recommend` refuses a model whose `fit` has not returned.
@@ -132,6 +134,8 @@ def main() -> None:
     add("sequences", type=Path, help="a sequences.jsonl.gz file, with one user's `items` a line")
     add("--seed", type=int, default=0)
     add("--cpu-seconds", type=float, default=600, help="stop after the epoch that passes this much training time")
+    add("--epochs", type=int, help="or after this many")
+    add("--refit", action="store_true", help="train on the validation items too")
     add("--evaluate-every", type=int, default=3, help="in epochs; the last epoch is always evaluated")
     add("--splits", nargs="+", choices=TARGET_POSITIONS, default=list(TARGET_POSITIONS))
     add("--width", type=int, default=64)

@@ -1,8 +1,9 @@
 """A word-level language model from scratch: stock, with our sampled loss, and with a vocabulary of digits.
 
-    OMP_NUM_THREADS=1 python -m benchmarks.words --data DATA
+    OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 python -m benchmarks.words --data DATA
 
 All make one pass over the same words of `wiki_categories`, with the same backbone, batches and schedule.
+The second variable gives torch huge pages, without which the stock model spends half of its time on page faults.
 """
 
 import collections
@@ -47,11 +48,11 @@ class System(NamedTuple):
 
 
 SYSTEMS = {
-    "stock": System(1e-2, is_stock=True),
-    "rows": System(1e-2),
-    "digits": System(1e-2, vocabulary="digits"),
-    "rows, plain GPT2Config": System(1e-2, backbone={}),
-    "digits, plain GPT2Config": System(1e-2, vocabulary="digits", backbone={}),
+    "stock": System(4e-3, is_stock=True),
+    "rows": System(4e-3),
+    "digits": System(4e-3, vocabulary="digits"),
+    "rows, plain GPT2Config": System(4e-3, backbone={}),
+    "digits, plain GPT2Config": System(4e-3, vocabulary="digits", backbone={}),
 }
 
 
@@ -122,6 +123,19 @@ def trial(system: System, splits: dict[str, Tensor], num_words: int, rate: float
     }
 
 
+def cached_trial(
+    cache: Path, system: System, splits: dict[str, Tensor], num_words: int, rate: float, seed: int
+) -> dict[str, float]:
+    """A trial of the stock model takes minutes, so it is kept."""
+    if not system.is_stock:
+        return trial(system, splits, num_words, rate, seed)
+    file = cache / f"words-stock-{rate}-{seed}.json"
+    if not file.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(trial(system, splits, num_words, rate, seed)))
+    return json.loads(file.read_text())
+
+
 def main() -> None:
     arguments = parser(__doc__, data=True)
     arguments.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
@@ -136,11 +150,11 @@ def main() -> None:
     for name in args.systems:
         system = SYSTEMS[name]
         for rate in args.tune or ():
-            result = trial(system, splits, num_words, rate, seed=0)
+            result = cached_trial(args.cache, system, splits, num_words, rate, seed=0)
             print(f"{name} at {rate}: {result['validation perplexity']:.1f} in {result['CPU s']:.0f} s", flush=True)
         if args.tune:
             continue
-        trials = [trial(system, splits, num_words, system.rate, seed) for seed in range(args.seeds)]
+        trials = [cached_trial(args.cache, system, splits, num_words, system.rate, seed) for seed in range(args.seeds)]
         means = {column: statistics.fmean(result[column] for result in trials) for column in trials[0]}
         if system.is_stock:
             stock_seconds = means["CPU s"]

@@ -19,7 +19,7 @@ MAX_LENGTH = 50
 
 # Tuned on the validation items of Amazon Beauty.
 TRAINING = {
-    "num_train_epochs": 6,
+    "num_train_epochs": 4,
     "learning_rate": 3e-3,
     "per_device_train_batch_size": 128,
     "per_device_eval_batch_size": 256,
