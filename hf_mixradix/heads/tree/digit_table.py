@@ -37,22 +37,26 @@ STAGES_PER_BIT = SUBSPACE_WIDTH // 8
 """A stage takes one byte for each subspace."""
 
 
-def allocate_stages(importance: Tensor, bits: float) -> Tensor:
+def allocate_stages(
+    importance: Tensor, bits: float, max_extra: int = MAX_EXTRA_STAGES, max_fewer: int = MAX_STAGES
+) -> Tensor:
     """Return each row's number of stages, by reverse water-filling, so that a weight gets `bits` on average.
 
     Args:
         importance: `[rows]`: the log of what each row's squared error costs.
+        max_extra, max_fewer: How many stages a row may have above the mean, and below it.
     """
     mean_stages = STAGES_PER_BIT * bits
-    max_stages = min(MAX_STAGES, int(mean_stages) + MAX_EXTRA_STAGES)
+    max_stages = min(MAX_STAGES, int(mean_stages) + max_extra)
+    min_stages = max(1, int(mean_stages) - max_fewer)
     # How many more stages than the median row each row needs, for its error to cost the same.
     extra = importance.float().cpu() / -math.log(ERROR_LEFT)
     extra = (extra - extra.median()).nan_to_num(0).clamp(-MAX_STAGES, MAX_STAGES)
 
     def stages_at(offset: float) -> Tensor:
-        return (extra + offset - MAX_STAGES).round().clamp(1, max_stages)
+        return (extra + offset - MAX_STAGES).round().clamp(min_stages, max_stages)
 
-    # At the lowest offset every row has one stage, and at the highest every row has the most.
+    # At the lowest offset every row has the fewest stages, and at the highest every row has the most.
     low = 0.0
     high = 3.0 * MAX_STAGES
     for _ in range(BISECTION_STEPS):
@@ -97,13 +101,16 @@ class DigitRows(nn.Module):
         self.steps = nn.Parameter(torch.zeros(max_stages, num_subspaces), requires_grad=False)
 
     @classmethod
-    def fitted(cls, read: Callable[[Tensor], Tensor], stages: Tensor, like: Tensor) -> Self:
+    def fitted(
+        cls, read: Callable[[Tensor], Tensor], stages: Tensor, like: Tensor, metric: Tensor | None = None
+    ) -> Self:
         """Quantise some rows.
 
         Args:
             read: Returns the `[m, width]` rows for `[m]` ids.
             stages: `[rows]`: how many each row gets.
             like: A matrix with the rows' width, dtype and device.
+            metric: As for `fit_digits`, on the CPU.
         """
         from ...kernels.cpu.digit_fitting import fit_digits  # Numba takes a while to import.
 
@@ -111,7 +118,7 @@ class DigitRows(nn.Module):
             return read(ids.to(like.device)).float().cpu()
 
         width = like.shape[1]
-        (digits, starts, offsets, centroids, steps), scales = fit_digits(read_on_cpu, width, stages)
+        (digits, starts, offsets, centroids, steps), scales = fit_digits(read_on_cpu, width, stages, metric)
         table = cls(len(stages), width, (len(centroids), len(digits)))
         table.weight = digits
         table.starts = starts
@@ -226,4 +233,4 @@ class DigitTable(DigitRows, Table):  # type: ignore[misc]  # Its `weight` is a b
         for first in range(0, len(rows), chunk_size):
             chunk = rows[first : first + chunk_size]
             logits.append(super().forward(queries, slice(chunk.start, chunk.stop, chunk.step)))
-        return torch.cat(logits, dim=1)
+        return torch.cat(logits, dim=-1)

@@ -26,6 +26,8 @@ INT8_MAX = 127
 # Chosen by hand.
 TRAINING_ROWS = 64 * CENTROIDS
 """How many rows each stage's centroids are fitted on."""
+DEEP_ROWS = 16 * CENTROIDS
+"""Under a metric, so many of them are given every stage, but at most a quarter."""
 STAGE_ITERATIONS = 2
 """K-means iterations for each stage by itself."""
 JOINT_ITERATIONS = 4
@@ -43,15 +45,20 @@ CODES_UPDATED_PER_MICROSECOND = 200
 """Rough throughputs, which decide how many threads are worth using."""
 
 
-def fit_digits(read: Callable[[Tensor], Tensor], width: int, stages: Tensor) -> tuple[Digits, Tensor]:
+def fit_digits(
+    read: Callable[[Tensor], Tensor], width: int, stages: Tensor, metric: Tensor | None = None
+) -> tuple[Digits, Tensor]:
     """Quantise a table's rows, and return them with their `[rows, 1]` scales.
 
     Args:
         read: Returns the `[m, width]` rows of `[m]` ids.
         stages: `[rows]`: how many stages each row gets.
+        metric: `[width, width]`, positive definite: a row's error `e` costs `e @ metric @ e`. With it, the rows
+            themselves are quantised, and their scales are 1. Without it, their directions are.
     """
+    quantiser = _DirectionQuantiser() if metric is None else _MetricQuantiser(metric)
     sample = _training_sample(stages)
-    centroids = _fit_centroids(_unit_subvectors(read(sample)), stages[sample])
+    centroids = quantiser.fit(read(sample), stages[sample])
     centroid_scales = centroids.abs().amax((2, 3), keepdim=True) / INT8_MAX
     int8_centroids = (centroids / centroid_scales.clamp_min(1e-30)).round().to(torch.int8)
     rounded_centroids = int8_centroids * centroid_scales
@@ -62,18 +69,70 @@ def fit_digits(read: Callable[[Tensor], Tensor], width: int, stages: Tensor) -> 
     scales = torch.empty(len(stages), 1)
     chunk_rows = max(1, BLOCK // 4 // width)
     for ids in torch.arange(len(stages)).split(chunk_rows):
-        rows = read(ids)
-        points = _unit_subvectors(rows)
-        padded_codes, residuals = _encode(points, stages[ids], rounded_centroids, FINAL_BEAM)
+        padded_codes, scales[ids, 0] = quantiser.encode(read(ids), stages[ids], rounded_centroids)
         has_stage = torch.arange(max_stages) < stages[ids, None]
         codes[starts[ids[0]] : starts[ids[-1] + 1]] = padded_codes[has_stage]
-        # The queries that a row wins point along it, so its scale is chosen to leave no error in that direction.
-        alignment = (points * (points - residuals)).sum((1, 2))
-        scales[ids, 0] = rows.norm(dim=1) / alignment.clamp_min(MIN_ALIGNMENT)
 
     run_starts = starts[::ROWS_PER_START]
     offsets = starts - run_starts.repeat_interleave(ROWS_PER_START)[: len(starts)]
     return Digits(codes, run_starts.int(), offsets.byte(), int8_centroids, centroid_scales.flatten(1)), scales
+
+
+class _DirectionQuantiser:
+    """Quantises the directions of `[n, width]` rows, and gives each a scale."""
+
+    def fit(self, rows: Tensor, stages: Tensor) -> Tensor:
+        """Return `[max stages, subspaces, 256, 16]` centroids."""
+        return _fit_centroids(_subvectors(F.normalize(rows)), stages)
+
+    def encode(self, rows: Tensor, stages: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `[n, max stages, subspaces]` codes and `[n]` scales."""
+        points = _subvectors(F.normalize(rows))
+        codes, residuals = _encode(points, stages, centroids, FINAL_BEAM)
+        # The queries that a row wins point along it, so its scale is chosen to leave no error in that direction.
+        alignment = (points * (points - residuals)).sum((1, 2))
+        return codes, rows.norm(dim=1) / alignment.clamp_min(MIN_ALIGNMENT)
+
+
+class _MetricQuantiser:
+    """Quantises rows a subspace at a time, and has the later subspaces make up for each one's error, as GPTQ does.
+
+    Its methods are those of `_DirectionQuantiser`.
+    """
+
+    def __init__(self, metric: Tensor) -> None:
+        padded = torch.block_diag(metric.double(), torch.eye(-len(metric) % SUBSPACE_WIDTH, dtype=torch.double))
+        factor = torch.linalg.cholesky(padded.inverse(), upper=True)
+        num_subspaces = len(factor) // SUBSPACE_WIDTH
+        blocks = factor.view(num_subspaces, SUBSPACE_WIDTH, num_subspaces, SUBSPACE_WIDTH)
+        diagonal_blocks = blocks.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+        self.feedback = factor.float().view(num_subspaces, SUBSPACE_WIDTH, -1)
+        """`[subspaces, 16, width]`: how a subspace's whitened error shifts the columns after it."""
+        self.whitening = diagonal_blocks.inverse().float()
+        """`[subspaces, 16, 16]`: after it, a subspace's error costs its squared length."""
+
+    def fit(self, rows: Tensor, stages: Tensor) -> Tensor:
+        # Centroids would memorise the few rows that have the last stages, and miss them once feedback has moved them.
+        stages = stages.clone()
+        stages[: min(DEEP_ROWS, len(rows) // 4)] = stages.max()
+        points = _subvectors(rows)
+        mean = points.mean(0)  # The centroids are seeded around zero.
+        whitened = torch.einsum("nsi,sij->nsj", points - mean, self.whitening).contiguous()
+        centroids = _fit_centroids(whitened, stages) @ self.whitening.inverse()
+        centroids[0] += mean[:, None]  # Every row has the first stage.
+        return centroids
+
+    def encode(self, rows: Tensor, stages: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
+        targets = _subvectors(rows).flatten(1).clone()
+        codes = []
+        for subspace, whitening in enumerate(self.whitening):
+            end = (subspace + 1) * SUBSPACE_WIDTH
+            points = targets[:, end - SUBSPACE_WIDTH : end] @ whitening
+            codebooks = centroids[:, subspace, None] @ whitening
+            subspace_codes, residuals = _encode(points[:, None], stages, codebooks, FINAL_BEAM)
+            targets[:, end:].addmm_(residuals[:, 0], self.feedback[subspace, :, end:], alpha=-1)
+            codes.append(subspace_codes)
+        return torch.cat(codes, dim=2), torch.ones(len(rows))
 
 
 def _training_sample(stages: Tensor) -> Tensor:
@@ -84,9 +143,9 @@ def _training_sample(stages: Tensor) -> Tensor:
     return order[torch.cat(positions).unique()]
 
 
-def _unit_subvectors(rows: Tensor) -> Tensor:
-    """Normalise `[n, width]` rows, and split them into `[n, subspaces, 16]`, padded with zeros."""
-    padded = F.pad(F.normalize(rows), (0, -rows.shape[1] % SUBSPACE_WIDTH))
+def _subvectors(rows: Tensor) -> Tensor:
+    """Split `[n, width]` rows into `[n, subspaces, 16]`, padded with zeros."""
+    padded = F.pad(rows, (0, -rows.shape[1] % SUBSPACE_WIDTH))
     return padded.view(len(rows), padded.shape[1] // SUBSPACE_WIDTH, SUBSPACE_WIDTH)
 
 
