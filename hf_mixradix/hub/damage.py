@@ -20,7 +20,9 @@ Tensors: TypeAlias = Mapping[str, Tensor]
 HEAD_TABLE = r"(^|\.)scorer\.(rows|routing\.\d+)\."
 HEAD_BIAS = re.compile(HEAD_TABLE + "bias$")
 """A removed label's is -1e30, which is -inf in fp16."""
-NEVER_NEGATIVE = re.compile(rf"({HEAD_TABLE}|\.table\.rows\.)(scale|steps)$|classifier\.label_counts$")
+NEVER_NEGATIVE = re.compile(rf"({HEAD_TABLE}|\.table\.(rows\.)?)(scale|steps)$|classifier\.label_counts$")
+LEAST_LAST_RADIX = 2
+"""The last axis of a vocabulary of digits always has one for unseen tokens, and one for rare tokens."""
 COMPRESSED_KEYS = 2**32
 """A compressed n-gram table keeps its keys modulo this."""
 
@@ -57,6 +59,9 @@ def _damage(tensors: Tensors, unbounded: Collection[str]) -> Iterator[Damage]:
         yield from _spelling_damage(prefix, *parts)
     for prefix, parts in _modules_with(("centres", "starts", "offsets", "weight"), tensors):
         yield from _digit_table_damage(prefix, *parts)
+    for prefix, parts in _modules_with(("codes", "weight"), tensors):
+        if re.search(HEAD_TABLE + "$", prefix):
+            yield from _token_code_damage(prefix, *parts)
 
 
 def _modules_with(fields: tuple[str, ...], tensors: Tensors) -> Iterator[tuple[str, list[Tensor]]]:
@@ -124,6 +129,17 @@ def _spelling_damage(prefix: str, spelling: Tensor, starts: Tensor, codes: Tenso
         yield Damage(f"{prefix}spelling", f"must hold character ids below {len(codes)}, and not only padding")
     if not _are_offsets(starts, len(spelling), 0, len(spelling)):
         yield Damage(f"{prefix}starts", f"must rise from 0 to {len(spelling)}")
+
+
+def _token_code_damage(prefix: str, codes: Tensor, weight: Tensor) -> Iterator[Damage]:
+    """A vocabulary has a row for each digit of its shared axes, which have one radix, and of its last axis."""
+    shared = codes[:, :-2]
+    last = codes[:, -2].int() + 256 * codes[:, -1].int()
+    rows_needed = shared.shape[1] * (int(shared.max()) + 1) + max(int(last.max()) + 1, LEAST_LAST_RADIX)
+    if codes.dtype != torch.uint8 or rows_needed > len(weight):
+        yield Damage(
+            f"{prefix}codes", f"must hold only digits that have one of the {len(weight)} rows of {prefix}weight"
+        )
 
 
 def _digit_table_damage(
