@@ -17,7 +17,7 @@ from .config import MixedRadixConfig
 from .encoder import Encoder
 from .hub_kernels import BackboneKernels
 from .keywords import Options, split_options
-from .token_embedding import TiedEmbedding
+from .token_embedding import DigitEmbedding, TiedEmbedding
 from .wrappers import unwrapped
 
 
@@ -71,8 +71,9 @@ class EncoderWithHead(Encoder, BackboneKernels):
         if output_layer is not None:
             # Without a live backbone, the weights load later.
             head.adopt(output_layer if backbone is not None and self.head_is_stored else None)
-        if config.vocabulary:
+        if config.vocabulary or config.embedding_reads_head:
             self.tie_vocabulary()
+        self._record_embedding()
         if config.tied_embedding:
             self._tied_weights_keys = {"classifier.scorer.rows.weight": f"backbone.{config.tied_embedding}"}
 
@@ -85,6 +86,26 @@ class EncoderWithHead(Encoder, BackboneKernels):
         """Make the backbone's input embedding read the head's table of digits."""
         embedding = cast(TiedEmbedding, self.backbone.get_input_embeddings())
         embedding.tie(self.head.tree.rows)
+
+    def untie_flat_table(self) -> None:
+        """Forget the ties between the head's rows and the backbone's weights, once a compressed table is both."""
+        self.config.tied_embedding = None
+        self._tied_weights_keys = {}
+        self.all_tied_weights_keys = self.get_expanded_tied_weights_keys(all_submodels=True)
+
+    def _record_embedding(self) -> None:
+        """Say in the config what has taken the place of the backbone's input embedding, if anything has."""
+        config = self.config
+        replacements = [module for module in self.backbone.modules() if isinstance(module, TiedEmbedding)]
+        own_sizes = [module.table.sizes for module in replacements if isinstance(module, DigitEmbedding)]
+        config.embedding_digit_sizes = own_sizes[0] if own_sizes else None
+        config.embedding_reads_head = bool(replacements) and not own_sizes
+        if config.embedding_reads_head and not config.output_layer:
+            raise ValueError(
+                "this backbone's token table belongs to a language model's head, so it takes no other head"
+            )
+        if replacements:
+            config.embedding_scale = replacements[0].scale
 
     def _attach_head(self, like: Tensor) -> MixedRadixClassificationHead:
         """Set `classifier` to a new head with the device and dtype of the weight `like`, and return it."""
@@ -186,6 +207,7 @@ class EncoderWithHead(Encoder, BackboneKernels):
             config.counts_labels = True
             head.keep_counts(1 if head.is_trained else 0)
         config.ngram_sizes = self.ngrams.sizes if self.ngrams else None
+        self._record_embedding()
         config.quantized = head.plan.options.quantized
         config.digit_sizes = head.plan.options.digit_sizes
         config.hard_negatives = head.plan.options.hard_negatives

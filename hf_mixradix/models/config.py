@@ -47,6 +47,10 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     """The name of the backbone's weight that is tied to the head's label rows."""
     embedding_scale: float = 1.0
     """What the stock input embedding multiplied its rows by, if a table of digits has taken its place."""
+    embedding_reads_head: bool = False
+    """Whether the input embedding reads the head's table, which is a vocabulary of digits or is compressed."""
+    embedding_digit_sizes: list[int] | None = None
+    """The `DigitRows.sizes` of a compressed input embedding that has its own table."""
     pooling: str | None = None
     """One of `POOLINGS`, or several joined by `+` to concatenate them. `none` predicts at every position."""
     prompt: dict[str, Any] | None = None

@@ -16,7 +16,7 @@ from ..backbones.ngrams.model import NgramModel
 from ..backbones.ngrams.table import NgramTable
 from .config import MixedRadixConfig
 from .output_layer import remove_output_layer
-from .token_embedding import remove_embedding
+from .token_embedding import add_digit_embedding, remove_embedding
 from .wrappers import unwrapped
 
 
@@ -43,7 +43,7 @@ class Encoder(PreTrainedModel):
         config = self.config
         output_layer = None
         if config.output_layer:
-            if config.vocabulary:
+            if config.vocabulary or config.embedding_reads_head:
                 remove_embedding(root, config.output_layer, config.embedding_scale)
             output_layer = remove_output_layer(root, config.output_layer)
             self.backbone = root
@@ -52,6 +52,8 @@ class Encoder(PreTrainedModel):
         else:
             self.backbone = cast(PreTrainedModel, inspection.encoder_of(root, self.modality))
             self._choose_pooling_and_width(root.config)
+        if config.embedding_digit_sizes is not None:
+            add_digit_embedding(self.backbone, config.embedding_digit_sizes, config.embedding_scale)
 
         names = inspection.input_names(self.backbone)
         self.main_input_name = next((name for name in names if name in inspection.INPUT_RANKS), "input_ids")

@@ -1,5 +1,6 @@
 """Taking the output layer out of a stock model, so that its `logits` are the features that the layer took."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -96,16 +97,25 @@ def remove_output_layer(model: PreTrainedModel, name: str) -> nn.Linear:
     layer = dict(model.named_modules()).get(name)
     if not isinstance(layer, nn.Linear):
         raise ValueError(f"output_layer is {name!r}, which is not a linear layer of {type(model).__name__}")
-    ties = model.get_expanded_tied_weights_keys()
+    forget_ties(model, [name])
     model.set_submodule(name, Removed(layer))
-    prefix = f"{name}."
-    model._tied_weights_keys = {
-        target: source
-        for target, source in ties.items()
-        if not (target.startswith(prefix) or source.startswith(prefix))
-    }
-    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
     return layer
+
+
+def forget_ties(model: nn.Module, names: Sequence[str]) -> None:
+    """Have a model, and each model within it, tie nothing to the weights of the submodules with these names."""
+    # Inner models come first, since an outer one gathers their ties.
+    for owner_name, owner in reversed(list(model.named_modules())):
+        owner_prefix = f"{owner_name}." if owner_name else ""
+        prefixes = tuple(f"{name.removeprefix(owner_prefix)}." for name in names if name.startswith(owner_prefix))
+        if not prefixes or not isinstance(owner, PreTrainedModel):
+            continue
+        owner._tied_weights_keys = {
+            target: source
+            for target, source in owner.get_expanded_tied_weights_keys().items()
+            if not (target.startswith(prefixes) or source.startswith(prefixes))
+        }
+        owner.all_tied_weights_keys = owner.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 @torch.no_grad()
