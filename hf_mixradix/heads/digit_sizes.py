@@ -6,6 +6,7 @@
 from typing import Protocol
 
 from ..codes.planner import whole_number
+from ..kernels.types import CENTROIDS, SUBSPACE_WIDTH
 
 # Chosen by hand.
 MAX_INT8_LABELS = 5000
@@ -14,6 +15,8 @@ DEFAULT_BITS = 4.0
 """The bits a weight that `compress` uses without held-out examples."""
 MAX_LOSS = 0.005
 """The accuracy that `compress` may lose on held-out examples."""
+MAX_PERPLEXITY_RISE = 0.02
+"""The share by which `compress` may raise a language model's perplexity."""
 ROUTING_BITS = 1.5
 """The most bits a weight for a routing level. It only chooses among groups, and each stage brings a codebook that may
 outweigh its few rows."""
@@ -23,8 +26,8 @@ MAX_STAGES = 16
 MIN_BITS = 0.5
 MAX_BITS = 6
 
-_CENTROIDS = 256
-"""In each codebook, so that a digit is one byte."""
+CENTROID_ROWS = CENTROIDS * SUBSPACE_WIDTH
+"""A stage's centroids take as many bytes as its digits do for this many rows."""
 _BYTES_BESIDE_DIGITS = 5.25
 """For each row: a scale and a bias of 2 bytes each, an offset of 1, and a 16th of a start of 4."""
 
@@ -86,5 +89,5 @@ def compressed_bytes(plan: TreeShape, bits: float = DEFAULT_BITS) -> int:
 
 def _digit_table_bytes(rows: int, width: int, bits: float, extra_stages: int) -> float:
     stages = 2 * bits + extra_stages  # A stage costs half a bit a weight.
-    codebook_bytes = _CENTROIDS * stages * width
+    codebook_bytes = CENTROIDS * stages * width
     return rows * (width * bits / 8 + _BYTES_BESIDE_DIGITS) + codebook_bytes

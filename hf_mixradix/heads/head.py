@@ -346,10 +346,16 @@ class MixedRadixClassificationHead(HeadProperties):
         else:
             self.quantize()
 
-    def check_compressible(self) -> None:
-        if not self.plan.has_rows or self.adopted:
+    def check_compressible(self, with_backbone: bool = False) -> None:
+        """`with_backbone`: a language model is compressing this head, and sees to any embedding that is tied to it."""
+        if self.plan.options.vocabulary:
             raise ValueError(
-                "quantize and compress are for trees with rows of their own, not for other kinds or converted models"
+                "a model with vocabulary='digits' has its table as digits already, so it cannot be compressed"
+            )
+        if not self.plan.has_rows or (self.adopted and not with_backbone):
+            raise ValueError(
+                "quantize and compress are for trees with rows of their own, not for other kinds or converted models; "
+                "of those, only a whole language model has compress"
             )
         self.plan.check_trainable()
 

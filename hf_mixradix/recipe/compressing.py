@@ -29,6 +29,8 @@ def compress_model(
     model.trained_with = {"bits for a label's weight": report.label_bits}
     if report.ngram_bits:
         model.trained_with["bits for an n-gram's weight"] = report.ngram_bits
+    if report.token_bits:
+        model.trained_with["bits for a token's weight"] = report.token_bits
     return report
 
 

@@ -195,6 +195,11 @@ def to_flat(model: MixedRadixModel, *, share: bool = False) -> PreTrainedModel:
         )
     if config.vocabulary:
         raise ValueError("no stock class can hold a vocabulary of digits; export this model to ONNX instead")
+    if head.plan.options.quantized:
+        raise ValueError(
+            "no stock class can hold a compressed token table; use the model that was saved before compress, or export "
+            "this one to ONNX"
+        )
     check_no_adapter(model)
     if len(model.removed_ids) and not config.bias:
         raise ValueError("this model has removed labels, which a stock output layer with no bias cannot leave out")
