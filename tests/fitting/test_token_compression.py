@@ -262,7 +262,8 @@ def test_a_classifier_is_measured_and_calibrated_as_it_is_served(tmp_path):
     expected = model(**helpers.tokenizer()(texts, return_tensors="pt")).logits.argmax(1).tolist()
     served = mr.pipeline("text-classification", model=str(tmp_path), device="cpu")
     assert [answer["label"] for answer in served(texts)] == [f"LABEL_{label}" for label in expected]
-    assert mr.Predictor(model).shortlists(texts, 1).labels[:, 0].tolist() == expected
+    answers = mr.Predictor(model).predict(texts)
+    assert [answer["predictions"][0]["label"] for answer in answers] == [f"LABEL_{label}" for label in expected]
 
 
 def test_the_command_reads_its_rows_again_with_the_new_table(tmp_path):
