@@ -74,6 +74,27 @@ class TestAgainstSets:
         assert_close(loss, expected, atol=1e-4, rtol=1e-4)
         assert_close(gradients(head, loss, features), gradients(head, expected, features), atol=1e-4, rtol=1e-3)
 
+    @pytest.mark.parametrize("smoothing", [0.0, 0.2])
+    def test_with_known_frequencies_the_sparse_gradient_is_a_flat_softmaxs_on_average(self, options, smoothing):
+        class_weights = torch.arange(COUNT) % 3 + 1.0
+        head = random_head(COUNT, label_smoothing=smoothing, class_weights=class_weights, **options)
+        tree = head.tree
+        features = torch.randn(4, 16)
+        labels = torch.tensor([0, 17, 17, COUNT - 1])
+        with torch.no_grad():
+            tree.rows.weight /= 10  # So that most of the probability lies outside the hard negatives.
+        expected = F.cross_entropy(head.logits(features), labels, class_weights, label_smoothing=smoothing)
+        tree.sample_by(1 / torch.arange(500.0, 500 + COUNT))
+        tree.rows.sparse = True
+        draws = []
+        for step in range(40):
+            tree.sampler.seed(step)
+            draws.append(head(features, labels).axis_losses[0])
+        found = torch.stack(draws).mean()
+        assert_close(found, expected, atol=0.02, rtol=0)
+        found_bias, expected_bias = (gradients(tree.rows, loss)[1] for loss in (found, expected))
+        assert (found_bias - expected_bias).abs().sum() < 0.15 * expected_bias.abs().sum()
+
     def test_evaluation_loss_and_exact_topk_use_every_label(self, options):
         head, features, labels = (
             random_head(COUNT, **options).eval(),

@@ -14,7 +14,8 @@ from ..limits import MAX_SCORES, check_size
 from ..scorer import Targets, cross_entropy
 from . import objective
 from .beam import candidates
-from .table import Table
+from .negatives import Sample
+from .table import UPDATED_ROWS, Table, largest
 from .weights import TreeWeights
 
 # Chosen by hand.
@@ -35,6 +36,8 @@ def tree_losses(tree: TreeWeights, features: Tensor, targets: Targets, log_probs
         losses = _full_losses(tree, features, targets, log_probs)
     elif tree.plan.multi_label:
         losses = _sampled_set_losses(tree, tree.queries(features), targets)
+    elif tree.trains_routing and tree.sampler is not None:
+        losses = _mined_losses(tree, tree.queries(features), targets)
     else:
         losses = _sampled_losses(tree, tree.queries(features), targets)
 
@@ -152,23 +155,44 @@ def _sampled_losses(tree: TreeWeights, queries: Tensor, targets: Targets) -> Ten
         routing_logits = []
         right_columns = (torch.zeros_like(targets.labels),)
 
-    shared = [logits for logits, _ in _shared_logits(tree, queries, scored)]
+    shared = [logits for logits, _ in _shared_logits(tree, queries, scored, sample_learns=not tree.trains_routing)]
     log_probs = torch.cat([tree.rows.score(queries, scored), *shared], dim=1).log_softmax(1)
     if tree.trains_routing or not targets.smoothing:
         return objective.level_losses(routing_logits, log_probs[:, : scored.shape[1]], scored, right_columns, targets)
     return cross_entropy(log_probs, right_columns[0], targets)[:, None]
 
 
-def _shared_logits(tree: TreeWeights, queries: Tensor, scored: Tensor) -> list[tuple[Tensor, Tensor | float]]:
-    """Return the `[n, m]` logits and the log-weights of the common labels and of a sample, without the `scored` ones.
+def _mined_losses(tree: TreeWeights, queries: Tensor, targets: Targets) -> Tensor:
+    """As `_sampled_losses`, with only the beam's hardest negatives, and a sample that learns in place of the others.
 
-    Where hard negatives teach the rows, the sample only estimates the rest of the normaliser, and can be fixed.
+    Every label that is scored then gets its whole gradient. Otherwise the labels outside an example's `UPDATED_ROWS`
+    are never lowered, and where examples are ambiguous the rare labels come to take most of the probability.
     """
-    sample_learns = not tree.trains_routing
+    digits = tree.layout.digits(targets.labels)
+    found = candidates(tree.placement, tree.tables[:-1], queries, objective.TRAINING_BEAM, include=digits)
+    with torch.no_grad():
+        wrong = found.labels.scatter(1, digits[:, -1:], -1)
+        hardest = largest(tree.rows.score(queries, wrong), min(UPDATED_ROWS - 1, wrong.shape[1]))
+    scored = torch.cat([targets.labels[:, None], wrong.gather(1, hardest)], dim=1)
+
+    own = (tree.rows.score(queries, scored), Sample(scored, 0.0))
+    label_losses = objective.sampled_cross_entropy([own, *_shared_logits(tree, queries, scored, True)], targets)
+    routing_losses = objective.routing_losses(found.routing, digits.unbind(1), targets)
+    return torch.stack([*routing_losses, label_losses], dim=1)
+
+
+def _shared_logits(
+    tree: TreeWeights, queries: Tensor, scored: Tensor, sample_learns: bool
+) -> list[tuple[Tensor, Sample]]:
+    """Return the `[n, m]` logits of a sample and of the common labels, without the `scored` ones, and their labels.
+
+    Args:
+        sample_learns: If not, the sample only estimates the rest of the normaliser, and is fixed.
+    """
     common, sample = tree.shared_negatives(anew=sample_learns)
-    parts = [(objective.sample_logits(tree.rows, queries, scored, sample, sample_learns), sample.log_weights)]
+    parts = [(objective.sample_logits(tree.rows, queries, scored, sample, sample_learns), sample)]
     if common is not None:
-        parts.append((objective.sample_logits(tree.rows, queries, scored, common, learns=True), common.log_weights))
+        parts.append((objective.sample_logits(tree.rows, queries, scored, common, learns=True), common))
     return parts
 
 
@@ -183,7 +207,8 @@ def _sampled_set_losses(tree: TreeWeights, queries: Tensor, targets: Targets) ->
     scored = torch.cat([hard_negatives, labels], dim=1)
     logits = tree.rows.score(queries, scored)
     hard_logits, positives = logits.split([hard_negatives.shape[1], labels.shape[1]], dim=1)
-    shared = _shared_logits(tree, queries, scored)
+    parts = _shared_logits(tree, queries, scored, sample_learns=not tree.trains_routing)
+    shared = [(logits, sample.log_weights) for logits, sample in parts]
     label_losses = objective.set_losses(tree.odds, positives, targets.weights, (hard_logits, 0.0), *shared)
     routing_losses = _routing_set_losses(tree, queries, found.routing, ids, targets.weights)
     return torch.stack([*routing_losses, label_losses], dim=1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...kernels.products import linear
 from ...kernels.reference import NO_LABEL, SCALE
 from ..layout import Layout
-from ..scorer import Targets, cross_entropy, level_shares
+from ..scorer import MIN_REAL_LOG_PROB, Targets, cross_entropy, level_shares
 from .beam import Candidates
 from .negatives import Sample
 from .odds import Odds
@@ -89,12 +89,40 @@ def level_losses(
         log_probs: `[n, m]`, of the `labels` that were scored.
         columns: For each level, `[n]`: which column is right.
     """
-    routing_weights = ROUTING_WEIGHT * targets.weights
-    losses = []
-    for logits, right_columns in zip(routing, columns, strict=False):
-        losses.append(routing_weights * F.cross_entropy(logits, right_columns, reduction="none"))
-    losses.append(cross_entropy(log_probs, columns[-1], targets, labels))
-    return torch.stack(losses, dim=1)
+    label_losses = cross_entropy(log_probs, columns[-1], targets, labels)
+    return torch.stack([*routing_losses(routing, columns, targets), label_losses], dim=1)
+
+
+def routing_losses(routing: Sequence[Tensor], right: Sequence[Tensor], targets: Targets) -> list[Tensor]:
+    """Return each routing level's `[n]` losses, from `[n, m]` logits and the `right` columns or their shares."""
+    weights = ROUTING_WEIGHT * targets.weights
+    levels = zip(routing, right, strict=False)
+    return [weights * F.cross_entropy(logits, level_right, reduction="none") for logits, level_right in levels]
+
+
+def sampled_cross_entropy(parts: Sequence[tuple[Tensor, Sample]], targets: Targets) -> Tensor:
+    """Estimate the `[n]` weighted losses of a softmax over all labels, with its smoothing.
+
+    Args:
+        parts: `[n, m]` logits as from `sample_logits`, each with its labels. The first logit is the right label's.
+    """
+    part_logits = [logits for logits, _ in parts]
+    log_probs = torch.cat(part_logits, dim=1).log_softmax(1)
+    losses = -log_probs[:, 0] * targets.weights
+    if not targets.smoothing:
+        return losses
+
+    summed_losses = torch.zeros_like(losses)
+    num_labels = torch.zeros_like(losses)
+    part_log_probs = log_probs.split([logits.shape[1] for logits in part_logits], dim=1)
+    for weighted_log_probs, (_, sample) in zip(part_log_probs, parts, strict=True):
+        is_real = weighted_log_probs > MIN_REAL_LOG_PROB
+        stands_for = is_real * math.e**sample.log_weights
+        weights = targets.weights[:, None] if targets.class_weights is None else targets.class_weights[sample.ids]
+        label_losses = (sample.log_weights - weighted_log_probs).where(is_real, 0)
+        summed_losses = summed_losses + (stands_for * weights * label_losses).sum(1)
+        num_labels = num_labels + stands_for.sum(1)
+    return torch.lerp(losses, summed_losses / num_labels, targets.smoothing)
 
 
 def exact_losses(log_probs: Tensor, layout: Layout, targets: Targets) -> Tensor:
@@ -121,12 +149,10 @@ def soft_losses(
     """
     label_losses = cross_entropy(log_probs, targets.labels, targets, slice(None))
     prefix_shares = level_shares(layout, shares)[:-1]
-    losses = []
     if routing:
-        for logits, right_shares in zip(routing, prefix_shares, strict=True):
-            losses.append(ROUTING_WEIGHT * targets.weights * F.cross_entropy(logits, right_shares, reduction="none"))
-        return torch.stack([*losses, label_losses], dim=1)
+        return torch.stack([*routing_losses(routing, prefix_shares, targets), label_losses], dim=1)
 
+    losses = []
     for probabilities, right_shares in zip(level_shares(layout, log_probs.exp()), prefix_shares, strict=False):
         prefix_log_probs = probabilities.clamp_min(MIN_PROBABILITY).log()
         losses.append(-targets.weights * (right_shares * prefix_log_probs).sum(1))
