@@ -35,6 +35,7 @@ from ..heads.label_sets import checked_sets
 from ..heads.labels import IGNORED, checked_labels, is_soft
 from ..heads.promises import Calibration
 from ..heads.scorer import TopK
+from ..heads.tree.centring import Centring
 from ..heads.watch import WeightWatcher, unchanged
 from ..hub.base_sample import Sample
 from ..hub.snapshot import ProcessorSnapshot
@@ -89,6 +90,8 @@ class MixedRadixNetwork(EncoderWithHead):
 
     training_returns_logits = False
     """Whether a training pass with labels scores every label too. `MixedRadixTrainer` sets it for a user's own loss."""
+    centring: Centring | None = None
+    """Centres the features of training batches. `MixedRadixTrainer` sets it while a classifier learns from scratch."""
     has_stock_divisor = True
     """Whether a tensor `num_items_in_batch` counts each entry of a soft label, as the stock Trainer's does."""
     hints_at_trainer = True
@@ -138,6 +141,8 @@ class MixedRadixNetwork(EncoderWithHead):
             targets = self.targets(labels)
             if self.has_stock_divisor and isinstance(num_items, Tensor) and self.are_soft(targets):
                 num_items = num_items / self.config.num_labels
+            if self.training and self.centring is not None:
+                features = self.centring(features, targets)
             texts = None
             if is_training_step and reduction == "mean" and self.reads_label_texts:
                 texts = self.text_features(inputs, self.checked_labels(labels, batch_shape))

@@ -4,10 +4,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from transformers import Trainer
 
-from ..heads.head import MixedRadixClassificationHead
 from ..tasks.base import MixedRadixModel
 from .arguments import option
 from .optimizer import ParamGroup, RowAdamW, head_learning_rate, ngram_learning_rate, ngram_tables, row_tables
+from .scratch import classifies_from_scratch
+
+# Tuned on Omniglot's validation images, at 16 x 16 pixels.
+SCRATCH_RATE_FACTOR = 2.5
+"""A small tree's rate is this much higher from scratch, where its rows start near zero and not from class means."""
 
 REPLACEABLE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
 """The values of `optim` that `RowAdamW` can stand in for."""
@@ -22,7 +26,7 @@ def adapt_optimizer(trainer: Trainer, model: MixedRadixModel, optimizer: Optimiz
         groups,
         [
             (ngram_weights, _ngram_rate(trainer, is_adam)),
-            (set(model.head.parameters()), _head_rate(trainer, model.head, is_adam)),
+            (set(model.head.parameters()), _head_rate(trainer, model, is_adam)),
         ],
     )
     if not _uses_row_updates(trainer, model):
@@ -40,14 +44,17 @@ def _ngram_rate(trainer: Trainer, is_adam: bool) -> float | None:
     return ngram_learning_rate(trainer.get_total_train_batch_size(trainer.args))
 
 
-def _head_rate(trainer: Trainer, head: MixedRadixClassificationHead, is_adam: bool) -> float | None:
+def _head_rate(trainer: Trainer, model: MixedRadixModel, is_adam: bool) -> float | None:
     """Return the head's learning rate, or None for the backbone's."""
+    head = model.head
     given = option(trainer.args, "head_learning_rate")
     if given is not None or not is_adam:
         return given
     if head.adopted:  # Rows taken over from a model's output layer are part of that model, and learn at its rate.
         return None
     rate = head_learning_rate(head, trainer.get_total_train_batch_size(trainer.args))
+    if not head.plan.routed and classifies_from_scratch(model):
+        return SCRATCH_RATE_FACTOR * rate
     if head.plan.has_rows:  # A tree normalises its features, so its rate does not depend on the backbone's.
         return rate
     return max(rate, trainer.args.learning_rate)

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..backbones.batches import Collator, is_read_once
-from ..backbones.inspection import is_pretrained
-from ..backbones.ngrams.model import NgramModel
 from ..fitting.hybrid import fit_hybrid_ngrams
+from ..fitting.sampling import count_labels
 from ..fitting.vocabulary import fit_vocabulary
 from ..heads.head import MixedRadixClassificationHead
 from ..tasks.base import MixedRadixModel
 from .arguments import option
 from .data import encoding_batch_size
+from .scratch import BatchCentring, backbone_trains_from_scratch
 from .wrappers import core_model
 
 # Chosen by hand.
@@ -23,7 +23,7 @@ MAX_WARMUP_STEPS = 500
 MAX_WARMUP_SCORES = 2**25
 """The most warm-up steps times labels, since an unplaced tree scores every label."""
 WARM_EXAMPLES_PER_LABEL = 4
-"""A tree whose warm-up saw this many keeps its rows: restarting them cost a point of accuracy on Omniglot."""
+"""A tree whose warm-up saw this many of the median label keeps its rows: restarting cost 2.7 points on Omniglot."""
 
 
 class _DelayedPlacement(NamedTuple):
@@ -45,6 +45,7 @@ class Placement(TrainerCallback):
         self._delayed: _DelayedPlacement | None = None
         self.beam_before_training = 0
         """The last beam width that was tuned before training changed the weights, or 0."""
+        trainer.add_callback(BatchCentring())  # A centre that is placed from untrained features is soon out of date.
 
     @property
     def _model(self) -> MixedRadixModel:
@@ -122,7 +123,20 @@ class Placement(TrainerCallback):
             return True
         # Rows that saw too few examples in the warm-up say less about their labels than class means do.
         examples_seen = warmup_steps * self._trainer.get_total_train_batch_size(self._trainer.args)
-        return examples_seen < WARM_EXAMPLES_PER_LABEL * head.num_labels
+        if examples_seen < WARM_EXAMPLES_PER_LABEL * head.num_labels:
+            return True
+        return examples_seen * self._median_label_share() < WARM_EXAMPLES_PER_LABEL
+
+    def _median_label_share(self) -> float:
+        """Return the share of the examples that have the median label, which is small where labels are skewed."""
+        dataset = self._trainer.train_dataset
+        assert dataset is not None
+        counts = count_labels(self._model, dataset)
+        num_examples = int(counts[-1])
+        if not num_examples:  # Only the collator knows the labels.
+            return 1 / self._model.head.num_labels
+        label_counts = counts[:-1]
+        return int(label_counts[label_counts > 0].median()) / num_examples
 
     def _place(self, restart: bool | None = None) -> None:
         trainer = self._trainer
@@ -158,14 +172,6 @@ def _default_warmup_steps(model: MixedRadixModel, max_steps: int, resuming: bool
     if resuming:  # Its labels are unplaced only if the run was interrupted during the warm-up.
         return steps
     head_is_new = not model.head.is_trained or model.head.adopted
-    if head_is_new and not again and _backbone_trains_from_scratch(model):
+    if head_is_new and not again and backbone_trains_from_scratch(model):
         return steps
     return 0
-
-
-def _backbone_trains_from_scratch(model: MixedRadixModel) -> bool:
-    backbone = model.backbone
-    # Even random n-gram embeddings keep similar texts close.
-    if isinstance(backbone, NgramModel) or is_pretrained(backbone):
-        return False
-    return any(parameter.requires_grad for parameter in backbone.parameters())

@@ -11,12 +11,13 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 import hf_mixradix as mr
-from tests.helpers import WORDS, arguments, comparable_state, rows, trainer
+from tests.helpers import WORDS, arguments, comparable_state, rows, tiny_model, trainer
 
 CASES = {
     "tree": {"num_labels": 30},
     "large tree": {"num_labels": 4000},
     "large tree, warm-up": {"num_labels": 4000, "radices": [8, 8, 70]},
+    "from scratch": {"num_labels": 30},
     "chained": {"num_labels": 30, "kind": "chained"},
     "independent": {"num_labels": 30, "kind": "independent", "class_weights": torch.arange(30) % 3 + 1},
     "n-grams": {"num_labels": 30},
@@ -48,6 +49,8 @@ def allow_fsdp_on_cpus():
 def make_model(folder, case):
     torch.manual_seed(0)
     model_class = mr.MixedRadixForSequenceClassification
+    if case == "from scratch":
+        return tiny_model(**CASES[case])
     if case != "n-grams":
         return model_class.from_pretrained(folder / "backbone", **CASES[case])
     characters = [chr(0x4E00 + index) for index in range(len(WORDS))]  # Each token id is read as a character.
