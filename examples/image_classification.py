@@ -22,6 +22,7 @@ from transformers import EvalPrediction, HfArgumentParser, ResNetConfig, ResNetM
 from hf_mixradix import Binning, MixedRadixForImageClassification, MixedRadixTrainer, MixedRadixTrainingArguments
 
 SIZE = 28
+EPOCHS = 6
 ANGLES = Binning(0, 360, 360, "circular")
 
 Example = dict[str, Tensor | str | int]
@@ -67,7 +68,7 @@ def set_up() -> tuple[MixedRadixTrainingArguments, argparse.Namespace, dict[str,
         learning_rate=3e-3,
         per_device_train_batch_size=128,
         per_device_eval_batch_size=256,
-        num_train_epochs=6,
+        num_train_epochs=EPOCHS,
         save_strategy="no",
     )
     args, options = parser.parse_args_into_dataclasses()
