@@ -88,8 +88,8 @@ def peer_trials(args: argparse.Namespace, file: Path, seed: int) -> tuple[dict[s
 
 def mean_row(trials: list[tuple[dict[str, float], dict[str, float]]]) -> Measurements:
     row: Measurements = {"seeds": len(trials)}
-    for column in trials[0][0]:
-        row[column] = statistics.fmean(first[column] for first, _ in trials)
+    for column in ("Recall@10", "NDCG@10", "CPU s", "table's trained weights", "table, MB"):
+        row[column] = statistics.fmean(first.get(column, math.nan) for first, _ in trials)
     row["Recall@10, refitted"] = statistics.fmean(refitted["Recall@10"] for _, refitted in trials)
     row["NDCG@10, refitted"] = statistics.fmean(refitted["NDCG@10"] for _, refitted in trials)
     return row

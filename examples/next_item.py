@@ -29,7 +29,7 @@ TRAINING = {
     "save_strategy": "no",
 }
 BACKBONE = {"n_inner": 128, "activation_function": "gelu", "embd_pdrop": 0.3, "resid_pdrop": 0.3, "attn_pdrop": 0.0}
-RECENCY = 0.7
+RECENCY = 0.8
 """In the loss, each of a user's items weighs this much of the one after it."""
 
 
