@@ -84,7 +84,7 @@ def takes_input(module: nn.Module) -> bool:
 def max_length(backbone: nn.Module) -> int | None:
     """Return how many tokens a text may have, or None if the backbone has no limit."""
     config = getattr(backbone, "config", None)
-    num_positions = getattr(config, "max_position_embeddings", None)
+    num_positions = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
     embeddings = getattr(backbone, "embeddings", None)
     position_embeddings = getattr(embeddings, "position_embeddings", None)
     padding_index = getattr(position_embeddings, "padding_idx", None)

@@ -1,5 +1,7 @@
 """Placing a model's labels, and starting an untrained head, from a sample of a data set."""
 
+from typing import cast
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,6 +17,7 @@ from .finishing import SEARCH_EXAMPLES
 from .hybrid import fit_hybrid_ngrams
 from .label_texts import LabelTexts, texts_as_examples
 from .sampling import labelled_sample
+from .sequences import SequenceCollator
 from .vocabulary import fit_vocabulary
 
 # Chosen by hand.
@@ -59,8 +62,10 @@ def place_labels(
         if isinstance(model.backbone, NgramModel):
             model.backbone.table.broadcast()
 
+    if model.can_generate() and data_collator is None:
+        data_collator = SequenceCollator(model)
     if model.can_generate() and not is_read_once(dataset):
-        has_started = fit_vocabulary(model, dataset, data_collator, vectors)
+        has_started = fit_vocabulary(model, dataset, cast(Collator, data_collator), vectors)
         if has_started or head.plan.options.vocabulary:
             return
     elif vectors is not None or head.plan.options.vocabulary:

@@ -1,6 +1,7 @@
 """Starting an untrained language model's vocabulary from its training sequences, and adding tokens later."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import cast
 
@@ -15,7 +16,7 @@ from ..codes.planner import whole_number
 from ..codes.vocabulary import encode, fit_codebooks, made_distinct
 from ..heads.options import MAX_DENSE_LABELS
 from ..heads.state import IndexState
-from ..heads.torch_utils import evaluating, without_autocast
+from ..heads.torch_utils import without_autocast
 from ..heads.tree.growing import larger_copy
 from ..heads.tree.negatives import smoothed_counts
 from ..heads.tree.vocabulary_table import FIRST_OWN, RARE, VocabularyTable
@@ -35,37 +36,38 @@ MAX_RANK = 256
 NOISE_SAMPLE = (4096, 256)
 NOISE_MARGIN = 1.2
 """That many rows and columns are random if their largest singular value is within this factor of a random matrix's."""
-UNTRAINED_LOSS = 0.9
-"""A model that has learnt nothing has at least this share of a uniform guess's loss."""
-PROBE_SHAPE = (4, 64)
-"""The most sequences and tokens that this loss is measured on."""
 
 
 @torch.no_grad()
 def fit_vocabulary(
-    model: MixedRadixNetwork, dataset: Examples, collator: Collator | None, vectors: Tensor | None = None
+    model: MixedRadixNetwork, dataset: Examples, collator: Collator, vectors: Tensor | None = None
 ) -> bool:
     """Do for a language model what its training tokens alone can, and return whether that started it.
 
-    An untrained vocabulary is started, a trained one of digits codes its new tokens, and any counts its negatives.
-    With several processes, call it on all of them.
+    An untrained vocabulary is started, one that was started earlier takes up its new tokens, and any counts its
+    negatives. With several processes, call it on all of them.
     """
     head = model.head
     has_digits = bool(head.plan.options.vocabulary)
-    may_start = _may_be_untrained(model)
-    starts = False
+    may_change = head.tree.rows.weight.requires_grad or vectors is not None
+    is_untrained = _is_untrained(model)
+    if has_digits and is_untrained and not may_change:
+        raise ValueError("this vocabulary of digits is frozen before it has been trained; train it without an adapter")
+    starts = is_untrained and may_change
     if has_digits or head.plan.routed:
-        corpus = read_corpus(model, dataset, collator, MAX_TOKENS if may_start or has_digits else MAX_TOKENS_TO_COUNT)
-        starts = may_start and (has_digits or _predicts_nothing(model, corpus))
+        from_scratch = starts or not head.plan.options.hard_negatives
+        corpus = read_corpus(model, dataset, collator, MAX_TOKENS if from_scratch else MAX_TOKENS_TO_COUNT)
         if starts:
             _start(model, corpus, vectors)
             drop_hard_negatives(model)
-        elif has_digits and vectors is None:
+        elif may_change and vectors is None and has_digits:
             _code_new_tokens(model, corpus)
+        elif may_change and vectors is None and from_scratch and not model.config.bias:
+            _raise_lowest_biases(model, corpus)
         head.tree.sample_by(smoothed_counts(corpus.counts))
     if vectors is not None and not starts:
         raise ValueError(f"vectors is for an untrained vocabulary: of digits, or of over {MAX_DENSE_LABELS:,} tokens")
-    if dist.is_initialized() and (starts or has_digits):
+    if dist.is_initialized() and not head.plan.options.hard_negatives:
         head.broadcast()
     return starts
 
@@ -80,36 +82,36 @@ def is_noise(table: Tensor) -> bool:
     return bool(torch.linalg.matrix_norm(sample, 2) <= NOISE_MARGIN * random_norm)
 
 
+def _looks_untrained(backbone: nn.Module, tables: Iterable[Tensor]) -> bool:
+    """Whether the `tables` are noise, and every normalisation's gains still equal: any step would have parted them."""
+    norms = (module for module in backbone.modules() if "norm" in type(module).__name__.lower())
+    gains = [gain for norm in norms for gain in norm.parameters()]
+    if not all(gain.min() == gain.max() for gain in gains):
+        return False
+    others = () if gains else (weight for weight in backbone.parameters() if weight.ndim == 2)
+    return all(map(is_noise, (*tables, *others)))
+
+
 def check_untrained(stock: PreTrainedModel) -> None:
-    if not is_noise(cast(Tensor, stock.get_input_embeddings().weight)):
+    layers = (stock.get_input_embeddings(), stock.get_output_embeddings())
+    if not _looks_untrained(stock, (cast(Tensor, layer.weight) for layer in layers if layer is not None)):
         raise ValueError(
             "vocabulary='digits' would discard this model's trained token table. To keep it in fewer bytes, load the "
             "model without vocabulary= and call compress(); to train from scratch, use from_config(its config)"
         )
 
 
-def _may_be_untrained(model: MixedRadixNetwork) -> bool:
-    """Whether the vocabulary can learn, and its weights show nothing that a start would lose."""
+def _is_untrained(model: MixedRadixNetwork) -> bool:
+    """Whether the weights show nothing that a start would lose."""
     head = model.head
     rows = head.tree.rows
-    if head.is_placed or not rows.weight.requires_grad:
+    if head.is_placed or head.plan.options.quantized:
         return False
     if head.plan.options.vocabulary:
         head.tree.state.refresh()
-        return not head.tree.state.is_trained
-    return head.plan.routed and not rows.bias.any() and is_noise(rows.weight)
-
-
-def _predicts_nothing(model: MixedRadixNetwork, corpus: Corpus) -> bool:
-    """Measure the loss on the start of a batch, since a trained backbone may well have a random table."""
-    num_sequences, length = PROBE_SHAPE
-    inputs = model.backbone_inputs(corpus.first_batch)
-    if "input_ids" not in inputs:
-        return False
-    ids = inputs["input_ids"][:num_sequences, :length]
-    with evaluating(model):
-        loss = model(input_ids=ids, labels=ids, top_k=1, return_dict=True).loss
-    return float(loss) >= UNTRAINED_LOSS * math.log(model.head.num_labels)
+        return not head.tree.state.is_trained and _looks_untrained(model.backbone, ())
+    tables = (rows.weight, cast(Tensor, model.get_input_embeddings().weight))
+    return head.plan.routed and not rows.bias.any() and _looks_untrained(model.backbone, tables)
 
 
 def drop_hard_negatives(model: MixedRadixNetwork) -> None:
@@ -153,7 +155,7 @@ def _input_rows(model: MixedRadixNetwork) -> Tensor:
     embedding = model.get_input_embeddings()
     if not isinstance(embedding, nn.Embedding) or embedding.weight.shape != output_rows.shape:
         return output_rows
-    return embedding.weight if embedding.weight.requires_grad and is_noise(embedding.weight) else output_rows
+    return embedding.weight if embedding.weight.requires_grad else output_rows
 
 
 def _log_shares(counts: Tensor) -> Tensor:
@@ -201,7 +203,8 @@ def _start_digits(table: VocabularyTable, tokens: Tensor, vectors: Tensor) -> No
 def _code_new_tokens(model: MixedRadixNetwork, corpus: Corpus) -> None:
     """Give digits and biases to the tokens that a trained vocabulary of digits meets for the first time.
 
-    Each starts at the mean of its known neighbours' rows. No other token's row changes.
+    Each starts at the mean of its known neighbours' rows, or with none at its own vector in this corpus. No other
+    token's row changes.
     """
     tree = model.head.tree
     table = cast(VocabularyTable, tree.rows)
@@ -223,6 +226,11 @@ def _code_new_tokens(model: MixedRadixNetwork, corpus: Corpus) -> None:
     num_shared = table.axes * table.radix
     with without_autocast(sums):
         vectors = sums / totals.clamp_min(1e-9)[:, None] - weight[num_shared + RARE]
+        if not totals.all():
+            occurring, own_vectors = _vectors_from_neighbours(corpus, weight.shape[1])
+            ascending, order = occurring.sort()
+            strangers = order[torch.searchsorted(ascending, tokens[totals == 0])]
+            vectors[totals == 0] = own_vectors[strangers] * weight[: table.radix].std()
         codes = encode(vectors, weight[:num_shared].view(table.axes, table.radix, -1))
     known_codes = table.codes.cpu()[is_known[:-1], : table.axes]
     codes = made_distinct(torch.cat([known_codes, codes]), table.radix)[len(known_codes) :]
@@ -230,6 +238,15 @@ def _code_new_tokens(model: MixedRadixNetwork, corpus: Corpus) -> None:
     with tree.state.editing():
         table.set_digits(tokens, codes, torch.full_like(tokens, RARE))
         table.bias[tokens] = biases.where(tree.live[tokens], table.bias[tokens])
+
+
+def _raise_lowest_biases(model: MixedRadixNetwork, corpus: Corpus) -> None:
+    """Give the tokens that earlier training never saw their biases in this corpus, since those are not trained."""
+    tree = model.head.tree
+    bias = tree.rows.bias
+    is_new = (bias == bias[tree.live].min()) & (corpus.counts > 0).to(bias.device)
+    if is_new.any() and bias.any():
+        bias.copy_(_log_shares(corpus.counts).to(bias).maximum(bias).where(is_new, bias))
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ The class only hooks into the stock methods. The work is done in this package's 
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -16,13 +17,14 @@ from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
-from transformers import DataCollator, Trainer, default_data_collator
+from transformers import DataCollator, Trainer
 from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, default_compute_objective
 from transformers.utils import ModelOutput
 
 from ..backbones.batches import Batch, Collator, Example
-from ..fitting.collator import LabelCollator, SequenceCollator, pad_token_id
+from ..fitting.collator import LabelCollator
 from ..fitting.metrics import AXIS_ACCURACY, has_meaningful_axes
+from ..fitting.sequences import SequenceCollator
 from ..hub.staging import staged
 from ..models.saving import write_card
 from ..tasks.base import MixedRadixModel
@@ -51,8 +53,9 @@ class MixedRadixTrainer(Trainer):
     @functools.wraps(Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.data_collator is default_data_collator and self.core.can_generate():
-            self.data_collator = cast(DataCollator, SequenceCollator(pad_token_id(self.core)))
+        given = inspect.signature(Trainer.__init__).bind(self, *args, **kwargs).arguments
+        if given.get("data_collator") is None and self.core.can_generate():
+            self.data_collator = cast(DataCollator, SequenceCollator(self.core))
         self._placement = Placement(self, self._raw_example_collator)
         self._epoch_seeding = EpochSeeding()
         self._axis_losses = AxisLosses()

@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -204,11 +205,51 @@ def test_a_trained_table_is_never_started_again_or_replaced(trained, tmp_path):
     assert_close(scores(converted), scores(model), atol=1e-4, rtol=0)
 
 
-def test_digits_refuse_a_trained_stock_model():
-    stock = tf.GPT2LMHeadModel(gpt2())
-    stock.lm_head.weight.data += 0.02 * torch.randn(16)  # Training moves the rare tokens' rows together.
+@pytest.mark.parametrize("part", ["lm_head", "model.embed_tokens", "model.norm"])
+def test_a_stock_model_that_has_learnt_anything_is_neither_started_nor_given_digits(part):
+    stock = tf.LlamaForCausalLM(llama())
+    stock.get_submodule(part).weight.data += 0.02 * torch.randn(16)  # Training moves rare tokens' rows together.
     with pytest.raises(ValueError, match="would discard"):
         mr.MixedRadixForCausalLM.from_backbone(stock, vocabulary="digits")
+    expected = scores(stock)
+    model = mr.MixedRadixForCausalLM.from_backbone(stock)
+    model.place_labels(sequences(4))
+    assert_close(scores(model), expected)
+
+
+def test_new_tokens_become_likely_unless_the_table_is_frozen(trained):
+    new = [[TOKENS - 1, TOKENS - 2]] * 20
+    model = copy.deepcopy(trained.model)
+    model.head.requires_grad_(False)
+    model.place_labels(new)
+    assert_close(scores(model), scores(trained.model))
+    model.head.requires_grad_(True)
+    model.place_labels(new)
+    assert model.head.tree.rows.bias[-2:].min() > math.log(0.3)
+
+
+def test_an_example_of_weight_zero_is_not_read():
+    kept = [{"input_ids": ids, "sample_weights": 1.0, "text": "unused"} for ids in sequences(40)]
+    models = [build("digits"), build("digits")]
+    models[0].place_labels(kept)
+    models[1].place_labels([*kept, {**kept[0], "input_ids": [TOKENS - 1] * 5, "sample_weights": 0.0}])
+    assert_close(scores(models[0]), scores(models[1]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("example", "message"),
+    [
+        ([], "at least one token"),
+        ((torch.arange(3),), "at least one token"),
+        ([1] * 17, "16 positions"),
+        ({"input_ids": [1, 2], "labels": 3}, "labels is 3"),
+        ({"input_ids": [1, 2], "labels": [2]}, "a label for each"),
+        ({"input_ids": [1, 2], "sample_weights": 1}, "give all the same"),
+    ],
+)
+def test_a_bad_example_is_named(example, message):
+    with pytest.raises(ValueError, match=message):
+        build("digits").place_labels([np.array([1, 2], np.uint16), example])
 
 
 @pytest.mark.parametrize("config", [gpt2(), llama()], ids=["LayerNorm", "RMSNorm"])

@@ -54,7 +54,7 @@ def _checked_sizes(sizes: Sequence[int], num_tokens: int) -> tuple[int, int, int
     num_own = whole_number("the own rows of vocabulary_sizes", sizes[2], 0, min(num_tokens, MAX_OWN_ROWS))
     if radix**axes < 2 * num_tokens:  # With less room, finding a free code for each would take long.
         raise ValueError(
-            f"vocabulary_sizes has {axes} axes of radix {radix}, which cannot tell {num_tokens:,} tokens apart; "
-            "raise one of them"
+            f"vocabulary_sizes has {axes} axes of radix {radix}, but must have twice as many codes as the "
+            f"{num_tokens:,} tokens; raise one of them"
         )
     return axes, radix, num_own
