@@ -47,6 +47,9 @@ def test_every_way_of_reading_gives_the_rows_that_the_digits_spell(count, width,
     assert_close(table.read(ids), expected)
     assert_close((table.read(None) * rows).sum(1), rows.square().sum(1), atol=0, rtol=2**-8)
     assert_close(table(rows[:2], slice(1, None, 2)), rows[:2] @ table.read(None)[1::2].T)
+    monkeypatch.setattr("hf_mixradix.heads.tree.digit_table.MIN_LOOKUP_ROWS", 1)
+    queries = torch.randn(2, 1, width) / count
+    assert_close(table(queries, slice(1, None, 2)), queries @ table.read(None)[1::2].T)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     assert_close(table.read(ids), expected)
 

@@ -32,6 +32,9 @@ BISECTION_STEPS = 16
 CPU_CHUNK_WEIGHTS = BLOCK // 16
 GPU_CHUNK_WEIGHTS = BLOCK * 16
 """How many weights `forward` decodes at once."""
+MAX_LOOKUP_QUERIES = 8
+MIN_LOOKUP_ROWS = 2048
+"""Within these, as in generating, a CPU adds up each digit's logit, which is quicker than decoding the rows."""
 
 STAGES_PER_BIT = SUBSPACE_WIDTH // 8
 """A stage takes one byte for each subspace."""
@@ -226,6 +229,13 @@ class DigitTable(DigitRows, Table):  # type: ignore[misc]  # Its `weight` is a b
         rows = range(len(self.bias))
         if ids is not None:
             rows = rows[ids]
+        is_few = queries.numel() <= MAX_LOOKUP_QUERIES * self.width and len(rows) >= MIN_LOOKUP_ROWS
+        if is_few and queries.is_cpu and not (queries.requires_grad or is_transformed()):
+            from ...kernels.cpu.tables import digit_products
+
+            chosen = slice(rows.start, rows.stop, rows.step)
+            products = digit_products(self.table_arrays(), queries.float().reshape(-1, self.width), rows)
+            return (products * self.scale[chosen, 0] + self.bias[chosen]).view(*queries.shape[:-1], -1)
         # In chunks, so that the rows are never all decoded, and are still in the cache when they are multiplied.
         chunk_weights = CPU_CHUNK_WEIGHTS if queries.is_cpu else GPU_CHUNK_WEIGHTS
         chunk_size = max(1, chunk_weights // self.width)

@@ -165,6 +165,45 @@ def read_digits(table: DigitArrays, ids: Tensor, scales: Tensor, width: int) -> 
     return rows
 
 
+def digit_products(table: DigitArrays, queries: Tensor, rows: range) -> Tensor:
+    """Return the `[n, rows]` products of fp32 `[n, width]` queries with unscaled rows, which are never decoded.
+
+    Each query is multiplied by every centroid once, and a row then adds one of those products for each of its digits.
+    """
+    _, num_subspaces, _, _ = table.centroids.shape
+    padded = np.zeros((len(queries), num_subspaces * SUBSPACE_WIDTH), float32)
+    padded[:, : queries.shape[1]] = view(queries)
+    products = torch.empty(len(queries), len(rows))
+    microseconds = products.numel() * queries.shape[1] / WEIGHTS_PER_MICROSECOND
+    in_threads(_digit_products, (padded, view(products)), table, rows.start, rows.step, microseconds=microseconds)
+    return products
+
+
+@compiled
+def _digit_products(queries: Array, out: Array, table: DigitArrays, first_row: int, step: int) -> None:
+    max_stages, num_subspaces, _, _ = table.centroids.shape
+    lookup = np.empty(max_stages * num_subspaces * CENTROIDS, float32)
+    digits = table.digits.reshape(-1)
+    for query in range(len(queries)):
+        for codebook in range(max_stages * num_subspaces):
+            stage, subspace = divmod(codebook, num_subspaces)
+            part = load(queries, query * queries.shape[1] + subspace * SUBSPACE_WIDTH)
+            part = part * table.centroid_scales[stage, subspace]
+            for entry in range(codebook * CENTROIDS, (codebook + 1) * CENTROIDS):
+                lookup[entry] = total(part * load_int8(table.centroids, entry * SUBSPACE_WIDTH))
+        for position in range(out.shape[1]):
+            start, stages = _stages_of(table, first_row + position * step)
+            out[query, position] = _sum_of_entries(lookup, digits, start * num_subspaces, stages * num_subspaces)
+
+
+@inlined
+def _sum_of_entries(lookup: Array, digits: Array, first_digit: int, num_codebooks: int) -> float32:
+    result = float32(0)
+    for codebook in range(num_codebooks):
+        result += lookup[np.uintp(codebook * CENTROIDS + digits[np.uintp(first_digit + codebook)])]
+    return result
+
+
 @compiled
 def _read_digits(ids: Array, scales: Array, out: Array, table: DigitArrays) -> None:
     row_count = len(table.offsets) - 1
