@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,11 @@ class TiedEmbedding(nn.Module):
 
     def tie(self, table: Table | DigitRows) -> None:
         vars(self)["table"] = table  # An assignment would make it a submodule.
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezing the embedding freezes the table, as it would a tied stock one."""
+        self.table.requires_grad_(requires_grad and self.table.weight.is_floating_point())
+        return self
 
     @property
     def num_embeddings(self) -> int:
