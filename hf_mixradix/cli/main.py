@@ -160,7 +160,7 @@ def update(
     type=FRACTION,
     help=f"The share of accuracy that may be lost on those rows. The default is {MAX_LOSS}.",
 )
-@click.option("--bits", type=click.FloatRange(0.5, 6), help="Choose the size: the mean for a label's weight.")
+@click.option("--bits", type=click.FloatRange(0.5, 6), help="Choose the size: the mean for a label or token weight.")
 @output_dir_option
 @overwrite_option
 def compress(
@@ -173,7 +173,7 @@ def compress(
     output_dir: Path,
     overwrite: bool,
 ) -> None:
-    """Write MODEL's label rows and n-grams as digits, in a fraction of the bytes."""
+    """Write MODEL's label rows, n-grams and token table as digits, in a fraction of the bytes."""
     if max_loss and (bits or not validation_files):
         raise click.UsageError("--max-loss chooses the size on a --validation-file, so give one, and no --bits")
     check_free(output_dir, overwrite)
