@@ -110,16 +110,13 @@ def main() -> None:
         with gzip.open(file, "rt", encoding="utf-8") as lines:
             sequences = [json.loads(line)["items"] for line in lines]
         rows = []
-        peer_seconds = math.nan
         if args.rectools_python:
             row = mean_row([peer_trials(args, file, seed) for seed in range(args.peer_seeds)])
-            peer_seconds = float(row["CPU s"])
             rows.append({"data": name, "system": PEER, **row})
         for system_name in args.systems:
             system = SYSTEMS[system_name]
             seeds = range(args.seeds)
             row = mean_row([(trial(system, sequences, 2, seed), trial(system, sequences, 1, seed)) for seed in seeds])
-            row["times as soon"] = peer_seconds / float(row["CPU s"])
             rows.append({"data": name, "system": system_name, **row})
         report(args, "next_item", ["data", "system"], rows)
 
