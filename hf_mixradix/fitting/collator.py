@@ -80,28 +80,6 @@ class _PadRight:
         return padded(examples, self.input_names, self.pad_token_id)
 
 
-@dataclass(frozen=True)
-class SequenceCollator:
-    """A language model's default: it pads on the right, and an example that has no labels is its own.
-
-    An example is a dict, or just a sequence of token ids.
-    """
-
-    pad_token_id: int
-
-    def __call__(self, items: list[Example | ArrayLike]) -> Batch:
-        examples = [item if isinstance(item, Mapping) else {"input_ids": item} for item in items]
-        if label_column(examples[0]) is None and "input_ids" in examples[0]:
-            examples = [{**example, "labels": _own_labels(example)} for example in examples]
-        return padded(examples, (*examples[0], "attention_mask"), self.pad_token_id)
-
-
-def _own_labels(example: Example) -> object:
-    if "attention_mask" not in example:
-        return example["input_ids"]
-    return torch.as_tensor(example["input_ids"]).where(torch.as_tensor(example["attention_mask"]).bool(), IGNORED)
-
-
 class LabelCollator:
     """Wraps a collator so that examples may give labels by name, and so that a wrong id is a ValueError on any device.
 

@@ -19,8 +19,9 @@ from ..heads.tree.tree import Tree
 from ..models.network import MixedRadixNetwork
 from ..models.token_embedding import remove_second_bias
 from . import embedding_compression as embeddings
-from .collator import LabelCollator, SequenceCollator, pad_token_id
+from .collator import LabelCollator
 from .compression_report import INT8_BITS, CompressionReport, stored_bytes
+from .sequences import SequenceCollator
 from .token_frequencies import counted_frequencies, guessed_frequencies
 
 # Chosen on distilgpt2, by its divergence on the texts of wikitext2 and melo_de.
@@ -197,12 +198,12 @@ def _held_out_batches(
     model: MixedRadixNetwork, held_out: Examples, collator: Collator | None, batch_size: int
 ) -> Iterator[Batch]:
     """Yield batches in a random order. They are not sorted by length, since only the first few are read."""
-    checking = LabelCollator(SequenceCollator(pad_token_id(model)) if collator is None else collator, model)
+    checking = LabelCollator(SequenceCollator(model) if collator is None else collator, model)
     waiting = []
     for example in shuffled_rows(held_out, MEASURED_TOKENS):
         if isinstance(example, str):
             raise ValueError("held_out holds texts, but needs their token ids; tokenize it first")
-        waiting.append(example if collator is not None or hasattr(example, "keys") else {"input_ids": example})
+        waiting.append(example)
         if len(waiting) == batch_size:
             yield from (batch() for batch in batches(waiting, checking, batch_size))
             waiting = []
