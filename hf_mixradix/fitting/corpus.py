@@ -48,7 +48,10 @@ def _tokens_and_labels(batch: Batch, vocabulary: int) -> tuple[Tensor, Tensor]:
     column = label_column(batch) or ("shift_labels" if "shift_labels" in batch else "input_ids")
     if column not in batch:
         raise ValueError(f"a batch has {', '.join(batch)}, but a language model needs input_ids or labels")
-    labels = checked_labels(torch.as_tensor(batch[column]).cpu(), None, (vocabulary,))
+    given = torch.as_tensor(batch[column]).cpu()
+    if given.is_floating_point() and given.ndim == 3:  # Soft labels count as their likeliest token.
+        given = given.argmax(2).where(given[..., 0] != IGNORED, IGNORED)
+    labels = checked_labels(given, None, (vocabulary,))
     inputs = torch.as_tensor(batch.get("input_ids", labels)).cpu()
     if labels.shape != inputs.shape:
         raise ValueError(f"{column} has shape {tuple(labels.shape)}, but input_ids has {tuple(inputs.shape)}")

@@ -201,7 +201,7 @@ def names_to_ids(labels: Any, label2id: LabelToId) -> object:
         raise ValueError(f"a label is missing (None); drop the example, or use {IGNORED} to skip it")
     if isinstance(labels, list | tuple) or _is_string_array(labels):
         # A language model has an id for each token, and a call for each would take as long as its training step.
-        return [label if type(label) is int else names_to_ids(label, label2id) for label in labels]
+        return [label if type(label) in (int, float) else names_to_ids(label, label2id) for label in labels]
     return labels
 
 

@@ -127,13 +127,15 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
             )
 
     def targets(self, labels: object) -> Tensor | None:
-        """Return each position's next token, for `[batch, length]` labels. The last position has none."""
+        """Return each position's next token, for `[batch, length]` labels or soft ones. The last has none."""
         if labels is None:
             return None
         if isinstance(labels, _ShiftedLabels):
             return labels.ids
-        next_tokens = torch.as_tensor(labels)[..., 1:]
-        return F.pad(next_tokens, (0, 1), value=IGNORED)
+        given = torch.as_tensor(labels)
+        if given.is_floating_point() and given.ndim == 3:
+            return F.pad(given[:, 1:], (0, 0, 0, 1), value=IGNORED)
+        return F.pad(given[..., 1:], (0, 1), value=IGNORED)
 
     def examples(self, batch: Batch, ngrams: bool = True) -> tuple[Tensor, Tensor | None]:
         """Return every position's features, with dummy labels: search must serve a position that has no label too."""

@@ -285,3 +285,16 @@ def test_the_search_of_many_digits_finds_the_exact_best(monkeypatch, first_token
     assert not found.exact
     assert (found.labels == exact.indices).float().mean() > 0.98
     assert_close(found.log_probs, exact.values, atol=0.3 if first_tokens < TOKENS else 0.02, rtol=0)
+
+
+def test_soft_labels_are_shifted_and_train_as_ids_do(tmp_path):
+    def one_hot(examples):
+        ids = torch.tensor([ids[:6] for ids in examples])
+        return {"input_ids": ids, "labels": F.one_hot(ids, 300).float()}
+
+    data = [[token % 300 for token in ids[:6]] for ids in sequences(16)]
+    models = [build("digits", gpt2(300)), build("digits", gpt2(300))]
+    for model, collator in zip(models, (None, one_hot), strict=True):
+        args = arguments(tmp_path, max_steps=2, learning_rate=0.01, adam_epsilon=1e-3)
+        mr.MixedRadixTrainer(model, args, collator, data).train()
+    assert_close(scores(models[0]), scores(models[1]), atol=1e-4, rtol=0)
