@@ -9,7 +9,10 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.utils import CONFIG_NAME
 
+from ..backbones.batches import Examples, is_read_once
+from ..fitting.sampling import count_labels
 from ..fitting.vocabulary import drop_hard_negatives
+from ..heads.tree.negatives import smoothed_counts
 from ..tasks.base import MixedRadixModel
 from .wrappers import core_model
 
@@ -41,6 +44,17 @@ def save_negatives(model: MixedRadixModel, checkpoint: Path) -> None:
     head = model.head
     if head.plan.has_rows and head.tree.sampler is not None:
         save_file({"frequencies": head.tree.sampler.frequencies}, checkpoint / FREQUENCIES_FILE)
+
+
+def count_negatives(model: MixedRadixModel, dataset: Examples | None) -> None:
+    """Count the labels of a classifier that was placed in an earlier run, since its saved form has no frequencies."""
+    head = model.head
+    if not head.plan.routed or not head.is_placed or head.tree.sampler is not None or model.can_generate():
+        return
+    if dataset is not None and not is_read_once(dataset):
+        counts = count_labels(model, dataset)[:-1]
+        if counts.any():  # Otherwise only the collator knows them.
+            head.tree.sample_by(smoothed_counts(counts))
 
 
 def restore_negatives(model: MixedRadixModel, checkpoint: Path) -> None:

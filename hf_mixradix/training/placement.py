@@ -13,7 +13,7 @@ from ..heads.head import MixedRadixClassificationHead
 from ..tasks.base import MixedRadixModel
 from .arguments import option
 from .data import encoding_batch_size
-from .scratch import BatchCentring, backbone_trains_from_scratch
+from .scratch import backbone_trains_from_scratch
 from .wrappers import core_model
 
 # Chosen by hand.
@@ -45,7 +45,6 @@ class Placement(TrainerCallback):
         self._delayed: _DelayedPlacement | None = None
         self.beam_before_training = 0
         """The last beam width that was tuned before training changed the weights, or 0."""
-        trainer.add_callback(BatchCentring())  # A centre that is placed from untrained features is soon out of date.
 
     @property
     def _model(self) -> MixedRadixModel:

@@ -34,13 +34,14 @@ from .data import EpochSeeding, check_evaluation_labels, loader_with_checked_lab
 from .evaluation import Evaluation, Predictions
 from .finishing import finish_training
 from .loss import RepeatMasker, loss_divisor, loss_settings
-from .negatives import NegativeSeeding, restore_negatives, save_negatives
+from .negatives import FREQUENCIES_FILE, NegativeSeeding, count_negatives, restore_negatives, save_negatives
 from .numerics import check_not_diverged, upcast_trainable_weights
 from .optimizer import set_sparse_gradients
 from .optimizer_setup import adapt_optimizer, row_optimizer
 from .parallelism import allow_ddp_after_evaluation, check_parallel_setup, shard_embeddings_once
 from .placement import Placement
 from .pushing import output_folder, push_checkpoint, queue_upload, write_trainer_card
+from .scratch import BatchCentring
 from .wrappers import core_model
 
 
@@ -60,7 +61,8 @@ class MixedRadixTrainer(Trainer):
         self._epoch_seeding = EpochSeeding()
         self._axis_losses = AxisLosses()
         self._card = CardRecorder()
-        for callback in (self._placement, self._epoch_seeding, self._axis_losses, self._card, NegativeSeeding()):
+        callbacks = (self._placement, self._epoch_seeding, self._axis_losses, self._card)
+        for callback in (*callbacks, BatchCentring(), NegativeSeeding()):
             self.add_callback(callback)
         self._evaluation = Evaluation(self)
         self.label_smoother = None  # It would need every logit; the head smooths instead.
@@ -148,6 +150,8 @@ class MixedRadixTrainer(Trainer):
             optimizer.use_sparse_gradients()
         check_evaluation_labels(self)
         self._placement.schedule(max_steps=values[-1], resuming=self._resuming)
+        if not self._resuming:
+            count_negatives(self.core, training_set(self))
         allow_ddp_after_evaluation(self)
         return values
 
@@ -320,6 +324,7 @@ class MixedRadixTrainer(Trainer):
                 write_card(self.core, staging, self.hub_model_id or str(folder))
                 if is_checkpoint:
                     save_negatives(self.core, staging)
+                    (folder / FREQUENCIES_FILE).unlink(missing_ok=True)  # It may be another model's.
                     mark_as_not_whole(folder)
         else:  # This process writes nothing, but may hold shards that the first one gathers.
             super().save_model(str(folder), _internal_call=True)

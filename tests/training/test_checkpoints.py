@@ -110,3 +110,18 @@ def test_the_card_gives_only_the_saved_weights_metrics(tmp_path, backbone, best,
         assert shown == [str(round(training.evaluate()["eval_loss"], 4))]
     else:
         assert shown == []
+
+
+def test_a_loaded_tree_counts_its_labels_again_and_leaves_no_counts_to_another_model(tmp_path):
+    options = {"max_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    trainer(tiny_model(num_labels=4000), tmp_path, rows(4000, 8), **options).train()
+    checkpoint = tmp_path / "checkpoint-1"
+    loaded = type(tiny_model(num_labels=3)).from_pretrained(checkpoint)
+    examples = rows(4000, 8, seed=1)
+    trainer(loaded, tmp_path, examples, **options).train()
+    frequencies = loaded.head.tree.sampler.frequencies
+    assert frequencies[examples[0]["labels"]] > frequencies.min()
+
+    assert (checkpoint / "label_frequencies.safetensors").exists()
+    trainer(tiny_model(num_labels=3), tmp_path, rows(3, 8), **options).train()
+    assert not (checkpoint / "label_frequencies.safetensors").exists()
