@@ -7,17 +7,12 @@ import math
 
 import numpy as np
 
+from ..fitting.repeats import MIN_TEXTS, STANDARD_ERRORS, has_copies, least_copies, occurrences
 from ..tables.examples import Examples
 from .splitting import MIN_EXAMPLES, Ids, Mask, text_hashes
 
 # Chosen by hand. They find no copies in banking77, onet, icd10cm, geonames or wordnet, nor in the long tails and heavy
 # repeats that `benchmarks.promises` draws from those.
-STANDARD_ERRORS = 3
-"""A count within this many of what chance would give is put down to chance."""
-MIN_TEXTS = 10
-"""Fewer texts show no pattern."""
-MIN_COPIED_SHARE = 0.02
-"""Fewer copies among the validation examples hardly raise the accuracy."""
 FLOOR_RATIO = 4
 """In a long tail, the lowest count is shared by fewer than this many times the labels that a somewhat higher one is."""
 FEW_REPEATED = 0.1
@@ -32,7 +27,7 @@ def originals(examples: Examples, hashes: Ids) -> Ids:
     copies = _copies_by_text(_label_numbers(examples), firsts, repeats)
     if copies.max() == 1:
         return np.arange(len(hashes))
-    return np.unique(firsts[texts] * len(texts) + _occurrences(hashes) // copies[texts], return_inverse=True)[1]
+    return np.unique(firsts[texts] * len(texts) + occurrences(hashes) // copies[texts], return_inverse=True)[1]
 
 
 def _label_numbers(examples: Examples) -> Ids:
@@ -40,14 +35,6 @@ def _label_numbers(examples: Examples) -> Ids:
     keys = (label if isinstance(label, str) else frozenset(label) for label in examples.labels)
     numbers: dict[object, int] = {}
     return np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.int64, len(examples))
-
-
-def _occurrences(hashes: Ids) -> Ids:
-    """Return, for each entry, how many equal ones come before it."""
-    order = np.argsort(hashes, kind="stable")
-    occurrences = np.empty_like(order)
-    occurrences[order] = np.arange(len(order)) - np.searchsorted(hashes[order], hashes[order])
-    return occurrences
 
 
 def _copies_by_text(labels: Ids, firsts: Ids, repeats: Ids) -> Ids:
@@ -97,7 +84,7 @@ def copied_to(validation: Examples, train: Examples) -> Mask:
     own = text_hashes(train)
     theirs = text_hashes(validation)
     is_copied = np.zeros(len(train), bool)
-    least = max(MIN_TEXTS, MIN_COPIED_SHARE * len(validation))
+    least = least_copies(len(validation))
     if np.isin(theirs, own).sum() < least:
         return is_copied
 
@@ -106,28 +93,8 @@ def copied_to(validation: Examples, train: Examples) -> Mask:
     own_sources, their_sources = np.split(originals(both, np.concatenate([own, theirs])), [len(train)])
     if np.isin(their_sources, own_sources).sum() >= least:
         is_copied |= np.isin(own_sources, their_sources)
-    if _lacks_new_texts(theirs, own, least) and not _repeats_itself_more(theirs, own):
+    if has_copies(theirs, own):
         ordered = np.sort(theirs)
         their_counts = np.searchsorted(ordered, own, "right") - np.searchsorted(ordered, own)
-        is_copied |= _occurrences(own) < their_counts
+        is_copied |= occurrences(own) < their_counts
     return is_copied
-
-
-def _lacks_new_texts(theirs: Ids, own: Ids, least: float) -> bool:
-    """Whether a sample has fewer new texts than the Good-Turing estimate: the share of `own` that come only once."""
-    chance = np.count_nonzero(np.unique(own, return_counts=True)[1] == 1) / len(own)
-    missing = chance * len(theirs) - np.count_nonzero(~np.isin(theirs, own))
-    # A text that comes twice adds two to the count or none, which can double the variance.
-    variance = 2 * len(theirs) * chance * (1 - chance) * (1 + len(theirs) / len(own))
-    return bool(missing > max(least, STANDARD_ERRORS * math.sqrt(variance)))
-
-
-def _repeats_itself_more(theirs: Ids, own: Ids) -> bool:
-    """Whether a sample has more repeats than as many of `own` do, as real traffic has beside a deduplicated file."""
-    size = min(len(theirs), len(own))
-    random = np.random.default_rng(0)
-    their_repeats, own_repeats = (size - len(np.unique(random.choice(each, size, False))) for each in (theirs, own))
-    is_repeated_file = np.gcd.reduce(np.unique(theirs, return_counts=True)[1]) > 1
-    return not is_repeated_file and their_repeats - own_repeats > STANDARD_ERRORS * math.sqrt(
-        their_repeats + own_repeats
-    )

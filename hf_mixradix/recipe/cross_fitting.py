@@ -18,6 +18,7 @@ from ..backbones.ngrams.model import NgramModel
 from ..fitting.calibration import Evidence, Fold
 from ..fitting.finishing import finish
 from ..fitting.metrics import Rankings
+from ..fitting.repeats import distinct_share
 from ..messages import say, worded
 from ..tables.examples import Examples
 from ..tasks.base import MixedRadixModel
@@ -28,7 +29,7 @@ from .first_model import first_model
 from .held_out import HeldOut
 from .hyperparameters import hyperparameters, is_fine_tuning
 from .options import FitOptions
-from .splitting import Ids, Mask, distinct_share, folds, text_hashes
+from .splitting import Ids, Mask, folds, text_hashes
 from .stages import (
     MAX_HYBRID_EXAMPLES,
     Candidates,

@@ -8,13 +8,14 @@ from torch import Tensor
 from ..fitting.encoded import EncodedExamples
 from ..fitting.finishing import held_out_fold
 from ..fitting.metrics import Rankings, rank_labels
+from ..fitting.repeats import distinct_share
 from ..heads.labels import IGNORED
 from ..messages import shows_bars, worded
 from ..serving.evaluation import LabelIds
 from ..tables.examples import Examples
 from ..tasks.base import MixedRadixModel
 from .dataset import ExampleDataset
-from .splitting import distinct_share, text_hashes
+from .splitting import text_hashes
 
 # Chosen by hand.
 ENCODING_BATCH_SIZE = 128

@@ -44,10 +44,6 @@ def text_hashes(examples: Examples) -> Ids:
     return np.fromiter(map(hash, keys), np.int64, len(examples))
 
 
-def distinct_share(hashes: Ids) -> float:
-    return len(np.unique(hashes)) / max(1, len(hashes))
-
-
 def count_repeated(examples: Examples, others: Examples) -> int:
     """Return how many of the examples repeat a text of `others`."""
     return int(np.isin(text_hashes(examples), text_hashes(others)).sum())

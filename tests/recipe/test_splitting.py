@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from hf_mixradix.recipe.splitting import distinct_share, folds, hold_out_texts, text_hashes
+from hf_mixradix.fitting.repeats import distinct_share
+from hf_mixradix.recipe.splitting import folds, hold_out_texts, text_hashes
 from hf_mixradix.tables.examples import Examples
 from hf_mixradix.tables.reading import Row
 
