@@ -17,6 +17,8 @@ FLOOR_RATIO = 4
 """In a long tail, the lowest count is shared by fewer than this many times the labels that a somewhat higher one is."""
 FEW_REPEATED = 0.1
 """Labels with a smaller share of repeated texts were not oversampled."""
+PEAK_RATIO = 2
+"""A count is a peak if it passes its bound by this factor. A list of all texts, joined to real traffic, stays below."""
 
 
 def originals(examples: Examples, hashes: Ids) -> Ids:
@@ -53,8 +55,24 @@ def _copies_by_text(labels: Ids, firsts: Ids, repeats: Ids) -> Ids:
     factors = np.zeros_like(sizes)
     np.gcd.at(factors, labels_of_texts, repeats)
     factors = np.where(text_counts >= MIN_TEXTS, factors, np.gcd.reduce(repeats))
+    copies = factors[labels_of_texts]
     is_oversampled = _is_at_floor(sizes) | _is_rare_and_repeated(text_counts, repeated_counts)
-    return np.where(is_oversampled[labels_of_texts], repeats, factors[labels_of_texts])
+    is_one_original = is_oversampled[labels_of_texts] | _is_at_peak(np.maximum(1, repeats // copies))
+    return np.where(is_one_original, repeats, copies)
+
+
+def _is_at_peak(repeats: Ids) -> Mask:
+    """Return the texts whose count is too common beside the counts next to it, as two is where two exports overlap.
+
+    If texts arrive independently, at whatever rates, the numbers `f[k]` of those that come `k` times follow a mixture
+    of Poisson distributions, for which `f[k] ** 2 <= (k + 1) / k * f[k - 1] * f[k + 1]`.
+    """
+    roots = np.sqrt(np.bincount(repeats, minlength=repeats.max() + 2))
+    margin = STANDARD_ERRORS / 2  # The root of a count has a standard error of a half.
+    least = np.maximum(0, roots - margin) ** 2
+    most = (roots + margin) ** 2
+    bounds = (repeats + 1) / repeats * most[repeats - 1] * most[repeats + 1]
+    return (repeats > 1) & (least[repeats] ** 2 > PEAK_RATIO * bounds)
 
 
 def _is_at_floor(sizes: Ids) -> Mask:
@@ -93,8 +111,12 @@ def copied_to(validation: Examples, train: Examples) -> Mask:
     own_sources, their_sources = np.split(originals(both, np.concatenate([own, theirs])), [len(train)])
     if np.isin(their_sources, own_sources).sum() >= least:
         is_copied |= np.isin(own_sources, their_sources)
-    if has_copies(theirs, own):
+
+    # Copies within the training examples would make any number of repeats look natural, so each original counts once.
+    sources = originals(train, own)
+    distinct = own[np.unique(sources, return_index=True)[1]]
+    if has_copies(theirs, distinct):
         ordered = np.sort(theirs)
-        their_counts = np.searchsorted(ordered, own, "right") - np.searchsorted(ordered, own)
-        is_copied |= occurrences(own) < their_counts
+        their_counts = np.searchsorted(ordered, distinct, "right") - np.searchsorted(ordered, distinct)
+        is_copied |= (occurrences(distinct) < their_counts)[sources]
     return is_copied

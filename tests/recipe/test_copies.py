@@ -80,3 +80,25 @@ def test_a_split_after_oversampling_has_copies():
     validation = rows[:100]
     copied = copied_to(examples(validation), examples(rows[100:]))
     assert copied.tolist() == [row in validation for row in rows[100:]]
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_exports_that_overlap_have_copies_in_any_order(times):
+    rows = distinct(range(5, 35))
+    joined = rows + random.Random(0).sample(rows, 150) * times
+    random.Random(1).shuffle(joined)
+    assert len(set(found(joined))) == len(rows)
+
+
+def test_a_list_of_all_texts_joined_to_traffic_has_no_copies():
+    rows = distinct(range(5, 200))
+    joined = rows + random.Random(0).choices(rows, k=len(rows))
+    assert len(set(found(joined))) == len(joined)
+
+
+def test_copies_within_training_do_not_hide_those_in_validation():
+    rows = distinct(range(5, 35))
+    random.Random(0).shuffle(rows)
+    train = rows[:400] * 2
+    copied = copied_to(examples(rows[250:]), examples(train))
+    assert copied.tolist() == [row in rows[250:] for row in train]
