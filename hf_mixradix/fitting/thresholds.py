@@ -16,6 +16,8 @@ MOST_TESTS = 200
 MAX_SHORTFALL = 0.5
 """No threshold is further than this below its precision. Sure repeats would otherwise carry mere guesses along."""
 THRESHOLD_DECIMALS = 6
+ROUNDING_MARGIN = 1e-4
+"""A threshold lies this share below a held-out score, so that rounding does not settle whether that input passes."""
 
 # Tuned on banking77, onet and icd10cm, each trained without about a tenth of its labels.
 MAX_RISK_RATIO = 5
@@ -104,7 +106,8 @@ def lowest_threshold(
     significance = 0.0
     lowest = None
     for size in sorted({*starts, *range(first, n, n // MOST_TESTS + 1), n}):
-        threshold = math.floor(scores[n - size] * 10**THRESHOLD_DECIMALS) / 10**THRESHOLD_DECIMALS
+        threshold = (1 - ROUNDING_MARGIN) * float(scores[n - size])
+        threshold = math.floor(threshold * 10**THRESHOLD_DECIMALS) / 10**THRESHOLD_DECIMALS
         threshold = max(threshold, floor)
         decided = n - int(torch.searchsorted(scores, threshold))
         errors = n - int(torch.searchsorted(wrong_scores, threshold))
