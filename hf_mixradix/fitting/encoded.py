@@ -16,6 +16,7 @@ from ..kernels.ngrams import SPACE
 from ..models.network import MixedRadixNetwork
 from .dataset_encoder import UNLIMITED, DatasetEncoder
 from .dataset_labels import check_class_names
+from .repeats import distinct_share
 
 TOKEN_INPUTS = ("input_ids", "attention_mask")
 
@@ -32,8 +33,8 @@ class EncodedExamples:
     """`[n, most]`, padded with -100. An id from `num_labels` up stands for a label that the model lacks."""
     hashes: Tensor
     """`[n]`, of their inputs. A model that labels each position has zeros."""
-    independence: float = 1.0
-    """The share of them that a promise counts as independent draws."""
+    independence: float
+    """The share of them that a promise counts as independent draws: an input counts once, however often it comes."""
 
     @classmethod
     def of(
@@ -61,7 +62,7 @@ class EncodedExamples:
         hashes = torch.cat([batch.pop("hashes") for batch in batches])[order]
         positions = order.argsort().split([len(next(iter(batch.values()))) for batch in batches])
         columns = None if labels is None else _as_columns(labels)
-        return cls(batches, list(positions), columns, hashes)
+        return cls(batches, list(positions), columns, hashes, distinct_share(hashes.numpy()))
 
     def __len__(self) -> int:
         return sum(map(len, self.positions))
@@ -99,7 +100,8 @@ class EncodedExamples:
         labels = joined_labels([self.required_labels("the first part"), other.required_labels("the second part")])
         positions = self.positions + [indices + len(self) for indices in other.positions]
         hashes = torch.cat([self.hashes, other.hashes])
-        return replace(self, batches=self.batches + other.batches, positions=positions, labels=labels, hashes=hashes)
+        independence = (self.independence * len(self) + other.independence * len(other)) / len(hashes)
+        return EncodedExamples(self.batches + other.batches, positions, labels, hashes, independence)
 
     @torch.no_grad()
     def features(self, model: MixedRadixNetwork) -> Tensor:

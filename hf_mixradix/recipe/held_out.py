@@ -53,7 +53,9 @@ class HeldOut:
         if self._encoded is None:
             inputs = ExampleDataset(self.examples, model, labelled=False)
             encoded = EncodedExamples.of(model, inputs, batch_size=ENCODING_BATCH_SIZE, progress=shows_bars())
-            self._encoded = replace(encoded, independence=distinct_share(text_hashes(self.examples)))
+            # Texts that differ only in case or closing punctuation may have different tokens.
+            independence = min(encoded.independence, distinct_share(text_hashes(self.examples)))
+            self._encoded = replace(encoded, independence=independence)
         return self._encoded.with_labels(self._label_ids(model, added))
 
     def known(self, model: MixedRadixModel) -> EncodedExamples:

@@ -139,6 +139,8 @@ def test_add_labels_learns_its_examples_as_update_does(trained):
 @pytest.mark.filterwarnings("ignore")
 def test_a_backbone_in_dynamic_int8_can_be_calibrated_again():
     model, examples = helpers.tiny_model(num_labels=5).eval(), helpers.rows(5, 200)
+    for index, example in enumerate(examples):  # A promise needs different inputs.
+        example["input_ids"].insert(-1, 60 + index % 20)
     model.place_labels(examples, progress=False)
     model.calibrate(examples)
     torch.ao.quantization.quantize_dynamic(model.backbone, {torch.nn.Linear}, inplace=True)

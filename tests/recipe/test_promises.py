@@ -240,3 +240,11 @@ def test_the_labels_of_other_rows_are_not_read(model):
 def test_a_rank_above_the_usual_width_of_few_labels_is_allowed():
     model = fit(*clean(20, seed=0), model="ngrams", rank=128, epochs=1)
     assert model.config.rank == 128
+
+
+@pytest.mark.parametrize("call", ["calibrate", "update", "compress"])
+def test_a_few_held_out_examples_promise_no_more_for_being_repeated(model, call):
+    held_out = rows(model, *clean(30, seed=2)) * 10
+    getattr(model, call)(held_out=held_out)
+    with pytest.raises(ValueError, match="at least 42 different held-out rows, and only 30"):
+        model.calibration.level(0.9)

@@ -24,7 +24,12 @@ def folder(tmp_path_factory):
     draw = random.Random(0)
     backbone, processor = mr.fit_ngrams(NAMES, hidden_size=32)
     model = mr.MixedRadixForSequenceClassification.from_backbone(backbone, label_names=NAMES).eval()
-    examples = [{**processor(f"{name} {draw.choice(NAMES)[:4]}"), "labels": name} for name in NAMES * 30]
+    # Unknown characters leave the features as they are, and make each text count as a draw of its own.
+    examples = [
+        {**processor(f"{name} {draw.choice(NAMES)[:4]} {'0' * count}"), "labels": name}
+        for count in range(30)
+        for name in NAMES
+    ]
     model.place_labels(examples, progress=False)
     model.calibrate(examples)
     path = tmp_path_factory.mktemp("ngrams")
