@@ -35,7 +35,8 @@ class Decider:
     Its decisions are those of exact scoring, whatever the search's settings, so every device and an export agree.
 
     A mask takes the labels that it forbids out of an input's best ones, and the rest keep their unmasked scores. The
-    thresholds were found without masks, and a share among a few allowed labels would pass them too easily.
+    thresholds were found without masks, and a share among a few allowed labels would pass them too easily. An input
+    backs off as it would without a mask, unless that allows no label below the ancestor, so only errors are taken out.
 
     Building one is cheap. It raises a ValueError if the model cannot promise the precision.
     """
@@ -63,7 +64,7 @@ class Decider:
 
     def __call__(self, features: Tensor, mask: LabelMask | None = None) -> list[Decision]:
         allowed = None if mask is None else label_mask(self.model, mask, len(features)).numpy()
-        return self._search(features, self.top_k, allowed)[1]
+        return self._decide(features, allowed)
 
     def with_topk(self, features: Tensor, k: int, mask: LabelMask | None = None) -> tuple[TopK, list[Decision]]:
         """Return the head's `topk` and the decisions. A label that is decided on is its input's first."""
@@ -72,7 +73,7 @@ class Decider:
             return type(top)(top.log_probs[:, :k], top.labels[:, :k]), decisions
 
         mask = label_mask(self.model, mask, len(features))
-        decisions = self._search(features, self.top_k, mask.numpy())[1]
+        decisions = self._decide(features, mask.numpy())
         # The allowed labels may lie below those that a decision looks at, so they need a search of their own.
         top = self.head.topk(features, k, mask=mask)
         first_labels = top.labels.numpy(force=True)[:, 0].tolist()
@@ -82,6 +83,18 @@ class Decider:
             again = self.head.topk(features[missed], k, full_scan=True, mask=their_masks)
             top.log_probs[missed], top.labels[missed] = again
         return top, decisions
+
+    def _decide(self, features: Tensor, allowed: Allowed | None) -> list[Decision]:
+        decisions = self._search(features, self.top_k, allowed)[1]
+        if allowed is None or not self.parents:
+            return decisions
+        key = ("descendants", self.model.config.code_book.digest)
+        below = self.head.scorer.state.cached(key, _labels_below, self.names, self.parents)
+        masks = np.broadcast_to(allowed, (len(decisions), allowed.shape[1]))
+        for index, decision in enumerate(decisions):
+            if isinstance(decision, str) and decision in below and not masks[index, below[decision]].any():
+                decisions[index] = None
+        return decisions
 
     def _agrees(self, first_label: int, decision: Decision) -> bool:
         if decision is None:
@@ -98,18 +111,23 @@ class Decider:
         if head.plan.has_rows:
             k = min(max(k, NORMALISER_K), head.num_labels)
         top = head.topk(features, k, full_scan=not self._beam_suffices())
-        ids, scores = self._candidates(features, top, allowed)
+        ids, scores = self._candidates(features, top)
         if top.exact or not head.plan.has_rows:  # Only a tree estimates the scores of the labels that it finds.
-            return top, self._decisions(ids, scores)
+            return top, self._decisions(ids, scores, allowed)
 
-        decisions = self._decisions(ids, SEARCH_ERROR[0] * scores)
-        hopeful = self._decisions(ids, SEARCH_ERROR[1] * scores)
+        least = SEARCH_ERROR[0] * scores
+        most = SEARCH_ERROR[1] * scores
+        decisions = self._decisions(ids, least, allowed)
+        hopeful = self._decisions(ids, most, allowed)
         unsure = [index for index, decision in enumerate(decisions) if decision != hopeful[index]]
+        if allowed is not None and self.parents:  # A forbidden label may give none at both ends, and back off between.
+            is_near = (least[:, 0] < self.level.threshold) & (self.level.threshold <= most[:, 0])
+            unsure = sorted({*unsure, *np.flatnonzero(is_near).tolist()})
         if unsure:
             exact = head.topk(features[unsure], k, exact=True)
             top.log_probs[unsure], top.labels[unsure] = exact
             their_masks = None if allowed is None else _masks_of(allowed, unsure)
-            exact_decisions = self._decisions(*self._candidates(features[unsure], exact, their_masks))
+            exact_decisions = self._decisions(*self._candidates(features[unsure], exact), their_masks)
             for index, decision in zip(unsure, exact_decisions, strict=True):
                 decisions[index] = decision
         return top, decisions
@@ -122,35 +140,46 @@ class Decider:
         head = self.head
         return not head.plan.has_rows and not self.parents and head.beam_width * self.level.threshold >= 1
 
-    def _candidates(self, features: Tensor, top: TopK, allowed: Allowed | None) -> tuple[Ids, Scores]:
-        """Return `[n, top_k]` labels and their probabilities, with 0 for a label that must not be decided on."""
+    def _candidates(self, features: Tensor, top: TopK) -> tuple[Ids, Scores]:
+        """Return `[n, top_k]` labels and their probabilities."""
         ids = top.labels.numpy(force=True)[:, : self.top_k]
         scores = np.exp(top.log_probs.numpy(force=True)[:, : self.top_k], dtype=np.float64)
         scores *= features.any(1, keepdim=True).numpy(force=True)  # A text with no known n-gram is never decided.
-        if allowed is not None:
-            scores *= _is_allowed(ids, allowed)
         return ids, scores
 
-    def _decisions(self, ids: Ids, scores: Scores) -> list[Decision]:
-        return list(map(self._decision, ids.tolist(), scores.tolist()))
+    def _decisions(self, ids: Ids, scores: Scores, allowed: Allowed | None) -> list[Decision]:
+        allowed_scores = scores if allowed is None else scores * _is_allowed(ids, allowed)
+        decisions = list(map(self._labels, ids.tolist(), allowed_scores.tolist()))
+        parent_threshold = self.level.parent_threshold
+        if self.parents and parent_threshold is not None:
+            # That threshold was found on the inputs that get no label without a mask, so only those back off.
+            for index in np.flatnonzero(scores[:, 0] < self.level.threshold).tolist():
+                decisions[index] = self._ancestor(ids[index].tolist(), scores[index].tolist(), parent_threshold)
+        return decisions
 
-    def _decision(self, ids: list[int], scores: list[float]) -> Decision:
-        """Decide for one input, from its best labels and their probabilities, best first."""
-        if not scores[0]:  # A mask may have taken the first label out.
-            ids = [label for label, score in zip(ids, scores, strict=True) if score]
-            scores = [score for score in scores if score]
-        if not ids:
+    def _labels(self, ids: list[int], scores: list[float]) -> Decision:
+        """Decide for one input, from its best labels and their probabilities, best first; 0 for a forbidden one."""
+        threshold = self.level.threshold
+        if scores[0] >= threshold and not self.multi_label:
+            return self.names[ids[0]]
+        passed = [self.names[label] for label, score in zip(ids, scores, strict=True) if score >= threshold]
+        if not passed:
             return None
-        level = self.level
-        if scores[0] >= level.threshold:
-            if not self.multi_label:
-                return self.names[ids[0]]
-            return [self.names[label] for label, score in zip(ids, scores, strict=True) if score >= level.threshold]
-        if not self.parents or level.parent_threshold is None:
-            return None
-        named = {self.names[label]: score for label, score in zip(ids, scores, strict=True)}
+        return passed if self.multi_label else passed[0]
+
+    def _ancestor(self, ids: list[int], scores: list[float], threshold: float) -> str | None:
+        named = {self.names[label]: score for label, score in zip(ids, scores, strict=True) if score}
         candidates = ancestor_scores(named, self.parents)
-        return next((name for name, score in candidates.items() if score >= level.parent_threshold), None)
+        return next((name for name, score in candidates.items() if score >= threshold), None)
+
+
+def _labels_below(names: Mapping[int, str], parents: Mapping[str, str]) -> dict[str, Ids]:
+    """Return, for each ancestor, the labels at or below it."""
+    below: dict[str, list[int]] = {parent: [] for parent in parents.values()}
+    for label, name in names.items():
+        for node in below.keys() & {name, *ancestors(name, parents)}:
+            below[node].append(label)
+    return {node: np.array(labels, np.int64) for node, labels in below.items()}
 
 
 def _how_to_calibrate() -> str:
