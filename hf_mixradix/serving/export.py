@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from ..backbones.ngrams.tokenizer import NgramTokenizer, leading_space
+from ..fitting.decisions import hierarchy_hash
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.tree.grouping import with_grouped_tables
 from ..hub.staging import holds_weights, staged
@@ -123,9 +124,12 @@ def _thresholds_json(model: MixedRadixModel) -> dict[str, object]:
     multi_label = model.head.plan.multi_label
     if calibration is None:
         return {"multi_label": multi_label, "levels": []}
+    levels = calibration.levels
+    if calibration.hierarchy not in (None, hierarchy_hash(model)):  # They were found for other parents.
+        levels = [level._replace(parent_threshold=None, parent_coverage=0.0) for level in levels]
     return {
         "multi_label": multi_label,
-        "levels": [level._asdict() for level in calibration.levels],
+        "levels": [level._asdict() for level in levels],
         "rows": calibration.rows,
         "confidence": calibration.confidence,
         "top_k": calibration.top_k,

@@ -6,6 +6,7 @@ import torch
 
 import hf_mixradix as mr
 from examples.onnx_decisions import Coder
+from hf_mixradix.serving.export import _thresholds_json
 from hf_mixradix.serving.predictor import Predictor
 from tests.cli.test_commands import command, write
 from tests.cli.test_predict import answers
@@ -39,6 +40,9 @@ def saved(request, tmp_path_factory):
         torch.manual_seed(0)
         backbone, processor = mr.fit_ngrams([text for text, _ in train])
         model = mr.MixedRadixForSequenceClassification.from_backbone(backbone, label_names=NAMES)
+        # Unknown letters leave the features as they are, and make each text count as a draw of its own.
+        texts = [text for text, _ in held]
+        held = [(f"{text} {'x' * texts[:index].count(text)}", label) for index, (text, label) in enumerate(held)]
     train, held = ([{**processor(text), "labels": label} for text, label in rows] for rows in (train, held))
     model.eval().place_labels(train, progress=False)
     model.config.label_texts, model.config.label_parents = TITLES, PARENTS
@@ -85,6 +89,32 @@ def test_titles_stand_beside_labels_and_parents(saved, tmp_path):
     assert all(row["decision_text"] == TITLES.get(row["decision"]) for row in rows)
     assert {row["decision"] for row in rows} & set(PARENTS.values())
     assert all(row["label_text_2"] == TITLES[row["label_2"]] for row in rows)
+
+
+@pytest.mark.parametrize("saved", ["ngrams"], indirect=True)
+def test_a_mask_only_takes_out_the_ancestors_below_which_it_allows_nothing(saved):
+    coder = Predictor(saved)
+    texts = new_texts()[4:]
+
+    def decisions(mask):
+        return [answer["decision"] for answer in coder.predict(texts, precision=0.8, back_off=True, mask=mask)]
+
+    unmasked = decisions(None)
+    assert set(unmasked) & set(PARENTS.values())
+    for mask in (NAMES[::2], NAMES[1::2], NAMES[:3], NAMES[7:]):
+        possible = {*mask, *(PARENTS[name] for name in mask)}
+        expected = [decision if decision in possible else None for decision in unmasked]
+        assert decisions(mask) == decisions([mask] * len(texts)) == expected
+
+
+@pytest.mark.parametrize("saved", ["ngrams"], indirect=True)
+def test_an_export_does_not_back_off_to_parents_that_have_changed(saved):
+    model = Predictor(saved).model
+    before = _thresholds_json(model)["levels"]
+    model.config.label_parents = {name: f"group {index % 6}" for index, name in enumerate(NAMES)}
+    after = _thresholds_json(model)["levels"]
+    assert any(level["parent_threshold"] for level in before)
+    assert after == [level | {"parent_threshold": None, "parent_coverage": 0.0} for level in before]
 
 
 def test_evaluate_checks_the_promises(saved, tmp_path):
