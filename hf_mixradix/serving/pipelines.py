@@ -81,6 +81,8 @@ class _MixedRadixPipeline(transformers.Pipeline):
     model: MixedRadixModel
 
     def _sanitize_parameters(self, *args: Any, **kwargs: Any) -> StageOptions:
+        if kwargs.keys() & {"precision", "back_off"}:  # The stock method would hand them to the tokenizer, unread.
+            raise ValueError("a pipeline makes no decisions; for precision and back_off, use Predictor.predict")
         has_mask_keyword = "mask" in kwargs
         mask: LabelMask | None = kwargs.pop("mask", None)
         preprocess, forward, postprocess = super()._sanitize_parameters(*args, **kwargs)  # type: ignore[safe-super]

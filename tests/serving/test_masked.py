@@ -73,3 +73,9 @@ def test_every_chunk_of_a_long_text_has_its_mask(strategy):
     tag = mr.pipeline("token-classification", model, tokenizer=tokenizer(), aggregation_strategy=strategy, device="cpu")
     found = tag(["w1 w2", "w3 " * 150, "w4"], mask=[["B-3"], ["B-7"], ["B-1"]], batch_size=2, stride=8)
     assert [{entity["entity_group"] for entity in text} for text in found] == [{"3"}, {"7"}, {"1"}]
+
+
+def test_a_pipeline_refuses_a_precision_that_it_would_not_keep():
+    classify = mr.pipeline("text-classification", tiny_model(label_names=NAMES), tokenizer=tokenizer(), device="cpu")
+    with pytest.raises(ValueError, match="use Predictor.predict"):
+        classify("w1", precision=0.9)
