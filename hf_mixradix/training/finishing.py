@@ -1,19 +1,37 @@
 """What a Trainer passes to `finish`: which data is held out, and which steps its arguments and its setup allow."""
 
+import itertools
 import logging
+from collections.abc import Iterable, Mapping
 
+import numpy as np
+import torch
+import xxhash
 from transformers import Trainer
 
-from ..backbones.batches import Collator, Examples, is_read_once, label_column, shuffled_rows
+from ..backbones.batches import Collator, Example, Examples, is_read_once, is_stream, label_column, shuffled_rows
 from ..fitting.calibration import can_calibrate
-from ..fitting.dataset_encoder import DatasetEncoder
-from ..fitting.finishing import LEAST_BEAM, blends_texts, encode_held_out, finish, has_search_to_tune
+from ..fitting.dataset_encoder import UNLIMITED, DatasetEncoder
+from ..fitting.dataset_labels import check_class_names
+from ..fitting.finishing import (
+    CALIBRATION_EXAMPLES,
+    LEAST_BEAM,
+    blends_texts,
+    encode_held_out,
+    finish,
+    has_search_to_tune,
+)
 from ..fitting.placing import place_trained_vocabulary
+from ..fitting.repeats import Hashes, has_copies
 from .arguments import option
 from .data import encoding_batch_size, evaluation_sets, training_set
 from .wrappers import core_model
 
 logger = logging.getLogger(__name__)
+
+# Chosen by hand.
+COMPARED_EXAMPLES = 2**17
+"""The evaluation set is compared with this many training examples, and with all only if those show copies."""
 
 
 def finish_training(trainer: Trainer, collator: Collator, beam_before_training: int, has_own_loss: bool) -> None:
@@ -47,6 +65,9 @@ def finish_training(trainer: Trainer, collator: Collator, beam_before_training: 
 
     held_out = None
     examples = _held_out_examples(trainer)
+    if calibrates and examples is not None and train is not None:
+        check_class_names(model, examples)  # A list of the examples no longer has their `ClassLabel`.
+        examples = _without_copies(examples, train)
     if examples is not None and (tunes_search or uses_labels):
         has_labels = _has_labels(examples, collator)
         if tunes_search or has_labels:
@@ -73,6 +94,48 @@ def _held_out_examples(trainer: Trainer) -> Examples | None:
         return None
     is_empty = next(shuffled_rows(examples, 1), None) is None
     return None if is_empty else examples
+
+
+def _without_copies(held_out: Examples, train: Examples) -> Examples | None:
+    """Leave out the examples that training saw, if they are more than chance explains. Return None if none is left.
+
+    Only tokens and features are compared, since images and sounds are slow to read, and often augmented.
+    """
+    if is_stream(held_out) or is_stream(train):
+        return held_out
+    if not all(_is_comparable(next(shuffled_rows(dataset, 1))) for dataset in (held_out, train)):
+        return held_out
+    sample = list(shuffled_rows(held_out, CALIBRATION_EXAMPLES))
+    hashes = _hashes(sample)
+    if not has_copies(hashes, _hashes(shuffled_rows(train, COMPARED_EXAMPLES))):
+        return held_out
+    is_seen = np.isin(hashes, _hashes(shuffled_rows(train, UNLIMITED)))
+    unseen = list(itertools.compress(sample, ~is_seen))
+    outcome = "The model is calibrated on the others" if unseen else "The model is not calibrated"
+    logger.warning(
+        f"{is_seen.sum():,} of {len(sample):,} examples of eval_dataset repeat a training example, more than chance "
+        f"explains, so its metrics are too high. {outcome}."
+    )
+    return unseen or None
+
+
+def _is_comparable(example: Example) -> bool:
+    return isinstance(example, Mapping) and ("input_ids" in example or "features" in example)
+
+
+def _hashes(examples: Iterable[Example]) -> Hashes:
+    return np.fromiter(map(_input_hash, examples), np.int64)
+
+
+def _input_hash(example: Example) -> int:
+    """Hash an example's tokens, without their padding; or else its features."""
+    if "input_ids" in example:
+        values = torch.as_tensor(example["input_ids"])
+        if "attention_mask" in example:
+            values = values[torch.as_tensor(example["attention_mask"]).bool()]
+    else:
+        values = torch.as_tensor(example["features"])
+    return xxhash.xxh3_64_intdigest(values.float().numpy(force=True).tobytes()) >> 1  # It fits an int64.
 
 
 def _has_labels(examples: Examples, collator: Collator) -> bool:

@@ -49,6 +49,11 @@ def test_a_promise_fails_no_more_often_than_its_confidence_allows(rows, precisio
     assert made > 140 if slope else made == broken
 
 
+def test_a_threshold_is_clear_of_the_score_that_set_it():
+    scores = torch.full((100,), 0.8000001, dtype=torch.float64)
+    assert 0.799 < lowest_threshold(scores, -torch.ones(100), 0.9, 0.95) < 0.8 - 1e-5
+
+
 @pytest.mark.parametrize(("labels", "sharpness", "noise"), [(20, 3.0, 1.8), (20, 0.1, 1.8), (6000, 3.0, 0.9)])
 def test_scores_become_probabilities_and_keep_their_order(labels, sharpness, noise):
     model, (batch, right) = placed(labels, sharpness), stacked(noisy_rows(6000, 2, labels, noise))
@@ -132,6 +137,23 @@ def test_the_trainer_calibrates_on_its_evaluation_rows(kind, tmp_path):
     assert models[0].calibration.rows == 30
     assert models[1].calibration is None
     assert_close(*(model.eval()(**helpers.batch(), top_k=3).top_labels for model in models))
+
+
+@pytest.mark.parametrize(("copies", "new", "calibrated_on"), [(40, 0, None), (40, 30, 30), (2, 30, 32)])
+def test_the_trainer_does_not_calibrate_on_copies_of_training_examples(copies, new, calibrated_on, tmp_path, caplog):
+    rows = [{"input_ids": [2, 5 + n % 10, 5 + n // 10, 3], "labels": n % 10} for n in range(90)]
+    padded = [row | {"input_ids": [*row["input_ids"], 0], "attention_mask": [1, 1, 1, 1, 0]} for row in rows]
+    model = helpers.tiny_model(num_labels=10)
+    helpers.trainer(model, tmp_path, rows[:60], padded[60 - copies : 60 + new], max_steps=1).train()
+    assert (model.calibration and model.calibration.rows) == calibrated_on
+    assert ("more than chance explains" in caplog.text) == (copies == 40)
+
+
+def test_the_trainer_counts_a_repeated_evaluation_example_once(tmp_path):
+    model = helpers.tiny_model(num_labels=9)
+    held_out = [{"input_ids": [2, 5 + label, 3], "labels": label} for label in range(9)]
+    helpers.trainer(model, tmp_path, helpers.rows(9, 40), held_out * 10, max_steps=1).train()
+    assert model.calibration.independence == 0.1
 
 
 @pytest.mark.parametrize("labels", [20, 6000])

@@ -97,7 +97,7 @@ def test_a_diverged_run_is_an_error_and_replaces_no_model(tmp_path, backbone, st
 def test_the_card_gives_only_the_saved_weights_metrics(tmp_path, backbone, best, calibrate):
     options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2, "max_steps": 6}
     options |= {"load_best_model_at_end": best, "metric_for_best_model": "loss", "greater_is_better": True}
-    training = trainer(load(backbone, num_labels=30), tmp_path, rows(30, 64), rows(30, 64), **options)
+    training = trainer(load(backbone, num_labels=30), tmp_path, rows(30, 64), rows(30, 64, 1), **options)
     training.args.calibrate = calibrate
     training.train()
     if not best:

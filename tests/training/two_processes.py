@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers as tf
@@ -111,7 +112,9 @@ def run(folder, case, resume=None, **options):
     )
     assert training.args.world_size == WORLD_SIZE
     training.evaluate()  # Evaluating first must not keep the model from being wrapped.
-    training.train(resume)
+    # The evaluation set is a part of the training set, and the processes are to calibrate on it all the same.
+    with mock.patch("hf_mixradix.training.finishing.has_copies", return_value=False):
+        training.train(resume)
     is_sharded = bool(options.get("fsdp"))
     wrapper = FSDPModule if is_sharded else DistributedDataParallel
     assert isinstance(training.model_wrapped, wrapper) == (WORLD_SIZE > 1)
