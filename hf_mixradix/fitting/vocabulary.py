@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from ..backbones.batches import Collator, Examples
 from ..codes.cooccurrence import cooccurrence_vectors, neighbours, steps
@@ -83,13 +84,15 @@ def is_noise(table: Tensor) -> bool:
 
 
 def _looks_untrained(backbone: nn.Module, tables: Iterable[Tensor]) -> bool:
-    """Whether the `tables` are noise, and every normalisation's gains still equal: any step would have parted them."""
+    """Whether every normalisation's gains are still equal, and the `tables` and the linear layers are noise.
+
+    Any step parts the gains, unless they were frozen, as under an adapter.
+    """
     norms = (module for module in backbone.modules() if "norm" in type(module).__name__.lower())
-    gains = [gain for norm in norms for gain in norm.parameters()]
-    if not all(gain.min() == gain.max() for gain in gains):
+    if not all(gain.min() == gain.max() for norm in norms for gain in norm.parameters()):
         return False
-    others = () if gains else (weight for weight in backbone.parameters() if weight.ndim == 2)
-    return all(map(is_noise, (*tables, *others)))
+    linear_weights = (module.weight for module in backbone.modules() if isinstance(module, nn.Linear | Conv1D))
+    return all(map(is_noise, (*tables, *linear_weights)))
 
 
 def check_untrained(stock: PreTrainedModel) -> None:

@@ -205,7 +205,7 @@ def test_a_trained_table_is_never_started_again_or_replaced(trained, tmp_path):
     assert_close(scores(converted), scores(model), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("part", ["lm_head", "model.embed_tokens", "model.norm"])
+@pytest.mark.parametrize("part", ["lm_head", "model.embed_tokens", "model.norm", "model.layers.0.mlp.up_proj"])
 def test_a_stock_model_that_has_learnt_anything_is_neither_started_nor_given_digits(part):
     stock = tf.LlamaForCausalLM(llama())
     stock.get_submodule(part).weight.data += 0.02 * torch.randn(16)  # Training moves rare tokens' rows together.
