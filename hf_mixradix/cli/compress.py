@@ -11,7 +11,11 @@ from .summary import THRESHOLDS_DROPPED, quality
 
 
 def compress_and_save(
-    predictor: Predictor, validation_table: InputTable | None, max_loss: float, bits: float | None, output_dir: Path
+    predictor: Predictor,
+    validation_table: InputTable | None,
+    max_loss: float | None,
+    bits: float | None,
+    output_dir: Path,
 ) -> str:
     model = model_of(predictor)
     validation = None if validation_table is None else examples_for(predictor, validation_table)

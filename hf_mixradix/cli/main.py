@@ -181,7 +181,7 @@ def compress(
     predictor = _load_predictor(model)
     from .compress import compress_and_save
 
-    click.echo(compress_and_save(predictor, validation, max_loss or MAX_LOSS, bits, output_dir))
+    click.echo(compress_and_save(predictor, validation, max_loss, bits, output_dir))
 
 
 @main.command()

@@ -65,6 +65,8 @@ def compress(
     """
     if model.classifier is not model.head or hasattr(model, "peft_config"):
         raise ValueError("a model under PEFT cannot be compressed before merge_and_unload")
+    if bits is not None and max_loss is not None:
+        raise ValueError("max_loss and bits each choose the size, so give only one of them")
     is_language_model = model.can_generate()
     if max_loss is None:
         max_loss = MAX_PERPLEXITY_RISE if is_language_model else MAX_LOSS

@@ -10,7 +10,7 @@ from .held_out import HeldOut, live_label_ids
 def compress_model(
     model: MixedRadixModel,
     validation: Examples | None,
-    max_loss: float,
+    max_loss: float | None,
     bits: float | None,
     usual_accuracy: float | None,
 ) -> CompressionReport:

@@ -139,6 +139,7 @@ def test_after_an_error_the_model_is_as_it_was(large, monkeypatch):
     for given, options, message in [
         (rows, {}, "even the largest size"),
         (rows[:50], {"max_loss": 5}, "max_loss is 5"),
+        (rows[:50], {"max_loss": 0.01, "bits": 2}, "only one of them"),
         (iter(rows), {}, "even the largest size"),
         ([{"input_ids": [1, 3]}], {}, "label"),
     ]:
