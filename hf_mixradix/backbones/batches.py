@@ -71,6 +71,11 @@ def row_count(dataset: object) -> int | None:
 
 def shuffled_rows(dataset: Examples, limit: int) -> Iterator[Example]:
     """Yield at most `limit` examples, in a fixed random order. A stream gives its first ones, in its own order."""
+    if isinstance(dataset, Mapping):
+        raise ValueError(
+            f"the examples are a mapping of {', '.join(map(str, dataset))}, but must be a list or a data set with an "
+            "item for each example; datasets.Dataset.from_dict makes one from columns"
+        )
     if is_stream(dataset):
         return itertools.islice(cast(Iterable[Example], dataset), limit)
     examples = cast(Sequence[Example], dataset)

@@ -243,7 +243,8 @@ class MixedRadixForCausalLM(MixedRadixModel, GenerationMixin):
         """Add tokens to a vocabulary of digits. They are given codes by the next training set that holds them."""
         if not self.config.vocabulary:
             raise ValueError(
-                "only a vocabulary of digits can grow; resize the stock model (to_flat gives it back), then convert it"
+                "only vocabulary='digits' can grow. Resize the stock model, and then convert or compress it; "
+                "to_flat gives the stock model back from one that is not compressed"
             )
         num_tokens = self.head.num_labels if new_num_tokens is None else new_num_tokens
         if pad_to_multiple_of:

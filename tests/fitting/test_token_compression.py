@@ -157,6 +157,7 @@ def test_after_an_error_a_language_model_is_as_it_was(monkeypatch):
     for given, options, message in [
         (None, {"max_loss": 1e-6}, "even the largest size"),
         (["a text"], {}, "tokenize it first"),
+        ({"input_ids": [[5, 6]]}, {}, "an item for each example"),
         ([{"text": "a text"}], {}, "preprocess it"),
         ([[5]], {}, "no token to predict"),
         ([], {}, "no token to predict"),
