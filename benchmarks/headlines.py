@@ -1,4 +1,4 @@
-"""The README's two tables, which draw on several results files and work out their ratios."""
+"""The README's tables, which draw on several results files and work out their ratios."""
 
 from .markdown import cell, markdown_table
 from .results import Row, Value, read_results, results_path
@@ -37,6 +37,24 @@ def accuracy_and_time(data: str, system: str) -> str:
     values = rows[0].values
     accuracy = values["P@1"] if "P@1" in values else values["top-1"]
     return f"{cell(accuracy)}%, {cell(values[BULK_TIME])} µs"
+
+
+def from_scratch() -> str:
+    grid = [["from scratch", "digits", "a row for each token", "peer"]]
+    cells = []
+    for system in ("digits", "rows", "stock"):
+        perplexity = figure("words", "test perplexity", system=system)
+        seconds = figure("words", "CPU s", system=system)
+        cells.append(f"{perplexity} in {seconds} s; {figure('words', 'table, MB', system=system)} MB")
+    grid.append(["the next of 27,201 words: perplexity", *cells[:2], f"stock Trainer: {cells[2]}"])
+    for data, count in {"beauty": "12,101", "sports": "18,357"}.items():
+        cells = []
+        for system in ("digits", "rows", "RecTools"):
+            (row,) = find_rows("next_item", data=data, system=system)
+            size = f"; {cell(row.values['table, MB'])} MB" if "table, MB" in row.values else ""
+            cells.append(f"{cell(row.values['Recall@10'])} in {cell(row.values['CPU s'])} s{size}")
+        grid.append([f"the next of {count} items of {data}: Recall@10", *cells[:2], f"RecTools's SASRec: {cells[2]}"])
+    return markdown_table(grid)
 
 
 def text_to_label() -> str:

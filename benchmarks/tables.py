@@ -13,10 +13,48 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MARKED_TABLE = re.compile(r"^<!-- table: (\S+) -->\n.*?^<!-- end of table -->$", re.DOTALL | re.MULTILINE)
 
-HEADLINES = {"headline-text": headlines.text_to_label, "headline-other": headlines.other_gains}
+HEADLINES = {
+    "headline-vocabulary": headlines.from_scratch,
+    "headline-text": headlines.text_to_label,
+    "headline-other": headlines.other_gains,
+}
 TEXT_COSTS = ["training, CPU s", "µs a text, in bulk", "µs for one text", "µs a text, file to file", "MB"]
+TABLE_SIZES = ["table's trained weights", "table, MB"]
 TABLES = {
     # docs/benchmarks.md
+    "words": Table(
+        "words",
+        labels=["system", "seeds"],
+        figures=["test perplexity", "range over seeds", "CPU s", "times as fast", *TABLE_SIZES],
+    ),
+    "next-item": Table(
+        "next_item",
+        labels=["data", "system", "seeds"],
+        figures=[
+            "Recall@10",
+            "NDCG@10",
+            "Recall@10, refitted",
+            "NDCG@10, refitted",
+            "CPU s",
+            *TABLE_SIZES,
+        ],
+    ),
+    "many-tokens": Table(
+        "many_tokens",
+        labels=["tokens"],
+        figures=[
+            "model, MB",
+            "peak memory in training, GB",
+            "before the first step, CPU s",
+            "a step, CPU ms",
+            "the best ten, ms",
+            "of the exact ten found, %",
+            "mean error of the top log-probability",
+            "of the ten in the right topic, %",
+            "from 64 tokens to the best ten unseen, ms",
+        ],
+        transposed=True,
+    ),
     "accuracy": Table(
         "accuracy",
         labels=["data", "head", "seeds"],
@@ -194,6 +232,18 @@ TABLES = {
         "update",
         labels=["data", "model"],
         figures=["top-1, all labels", "top-1, old labels", "top-1, new labels", "CPU s"],
+    ),
+    "token-tables-language": Table(
+        "token-tables-language",
+        labels=["backbone", "data"],
+        figures=["MB", "perplexity", "rise, %", "CPU ms a generated token", "CPU s to compress"],
+        pair="model",
+    ),
+    "token-tables-encoder": Table(
+        "token-tables-encoder",
+        labels=["backbone", "data"],
+        figures=["MB", "top-1", "cosine on melo_de, %", "cosine on melo_pl, %", "CPU s to compress"],
+        pair="model",
     ),
     # docs/labels.md
     "label-texts": Table(

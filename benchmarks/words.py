@@ -3,7 +3,7 @@
     OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 python -m benchmarks.words --data DATA
 
 All make one pass over the same words of `wiki_categories`, with the same backbone, batches and schedule.
-The second variable gives torch huge pages, without which the stock model spends half of its time on page faults.
+The second variable gives torch huge pages, which spare the stock model many page faults.
 """
 
 import collections
