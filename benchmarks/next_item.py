@@ -27,8 +27,8 @@ from .results import Measurements
 
 WORKER = Path(__file__).with_name("rectools_worker.py")
 PEER = "RecTools"
-PEER_SECONDS = {"beauty": 300, "sports": 450}
-"""By then the peer's validation recall has been flat for over a third of its run."""
+PEER_SECONDS = {"beauty": 420, "sports": 500}
+"""By then the peer's validation recall has stopped rising."""
 
 
 class System(NamedTuple):
