@@ -143,14 +143,14 @@ class Rankings:
     @property
     def accuracy(self) -> float:
         """The share of the labelled examples whose top label is right; 0 if there is none."""
-        return _mean(self.hits[self.is_labelled, 0])
+        return mean_or_zero(self.hits[self.is_labelled, 0])
 
     @property
     def exact_match(self) -> float:
         """The share of the examples whose chosen labels are exactly their right ones; 0 if there is none."""
         none_wrong = ~(self.chosen & ~self.hits).any(1)
         none_missed = (self.chosen & self.hits).sum(1) == (self.labels >= 0).sum(1)
-        return _mean(none_wrong & none_missed)
+        return mean_or_zero(none_wrong & none_missed)
 
     @property
     def top_scores(self) -> Tensor:
@@ -214,7 +214,7 @@ class Rankings:
             if self.multi_label:
                 both_sizes = int(tallies.support.sum() + tallies.chosen.sum())
                 metrics["micro_f1"] = 2 * int(tallies.true_positives.sum()) / both_sizes
-            metrics["macro_f1"] = _mean(tallies.f1)
+            metrics["macro_f1"] = mean_or_zero(tallies.f1)
         return metrics
 
     def _single_label_metrics(self, k: int) -> dict[str, float]:
@@ -232,9 +232,9 @@ class Rankings:
         ideal_gain = discounts.cumsum(0)[set_sizes.clamp_max(k) - 1]
         metrics = {
             "precision_at_1": self.accuracy,
-            f"precision_at_{k}": _mean(hits.sum(1) / k),
-            f"recall_at_{k}": _mean(hits.sum(1) / set_sizes),
-            f"ndcg_at_{k}": _mean(gain / ideal_gain),
+            f"precision_at_{k}": mean_or_zero(hits.sum(1) / k),
+            f"recall_at_{k}": mean_or_zero(hits.sum(1) / set_sizes),
+            f"ndcg_at_{k}": mean_or_zero(gain / ideal_gain),
         }
         # The propensity model has the factor log(training examples) - 1, which must be positive.
         if self.label_counts is not None and self.label_counts[-1] > math.e:
@@ -357,7 +357,7 @@ def _count_at_least(values: Tensor, thresholds: Tensor) -> Tensor:
     return (len(values) - torch.searchsorted(values.sort().values, thresholds)).double()
 
 
-def _mean(values: Tensor) -> float:
+def mean_or_zero(values: Tensor) -> float:
     return float(values.double().mean()) if len(values) else 0.0
 
 

@@ -33,6 +33,7 @@ from .splitting import Ids, Mask, folds, text_hashes
 from .stages import (
     MAX_HYBRID_EXAMPLES,
     Candidates,
+    Trained,
     better_candidate,
     for_frozen_stage,
     train_and_validate,
@@ -87,7 +88,7 @@ class _Refitter:
 
 def train_cross_fitted(
     model: MixedRadixModel, options: FitOptions, data: TrainingData, checkpoint_folder: Path | None, resume: bool
-) -> MixedRadixModel:
+) -> Trained:
     """Return a finished model. `model` is trained first, and only that run writes checkpoints."""
     fine_tunes = is_fine_tuning(model, options)
     hashes = text_hashes(data.train)
@@ -128,7 +129,7 @@ def train_cross_fitted(
     finish(model, None, train=refitter.training_set(model, everything), like=example, evidence=evidence)
     if data.copied is None:
         _record_novelty(model, data, masks, hashes, evidence.rankings())
-    return model
+    return Trained(model, first_fold, held_out.hits(example))
 
 
 def _folds(data: TrainingData, hashes: Ids, seed: int, single: bool) -> tuple[list[Mask], list[Examples]]:

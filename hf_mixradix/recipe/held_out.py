@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from ..fitting.encoded import EncodedExamples
 from ..fitting.finishing import held_out_fold
-from ..fitting.metrics import Rankings, rank_labels
+from ..fitting.metrics import Rankings, mean_or_zero, rank_labels
 from ..fitting.repeats import distinct_share
 from ..heads.labels import IGNORED
 from ..messages import shows_bars, worded
@@ -71,14 +72,19 @@ class HeldOut:
         encoded = self.encoded(model)
         return rank_labels(model.head, encoded.features(model), encoded.required_labels("held_out"))
 
-    def accuracy(self, model: MixedRadixModel) -> float:
-        """Return the share whose top label is right, or 0 if there is no example. Corrections count as they were."""
+    def hits(self, model: MixedRadixModel) -> Tensor:
+        """Return whether the top label is right, for each example that has a label. Corrections count as they were."""
         if not len(self):
-            return 0.0
+            return torch.zeros(0, dtype=torch.bool)
         if model.head.fitted.corrections is None:
-            return self.rankings(model).accuracy
-        encoded = self.encoded(model)
-        return held_out_fold(model, encoded, encoded.features(model)).rankings().accuracy
+            ranked = self.rankings(model)
+        else:
+            encoded = self.encoded(model)
+            ranked = held_out_fold(model, encoded, encoded.features(model)).rankings()
+        return ranked.hits[ranked.is_labelled, 0]
+
+    def accuracy(self, model: MixedRadixModel) -> float:
+        return mean_or_zero(self.hits(model))
 
     def check_unseen(self, accuracy: float, usual_accuracy: float | None) -> None:
         """Refuse these examples if a model's `accuracy` on them shows that it was trained on them."""

@@ -115,6 +115,11 @@ class FitOptions:
         if self.model == NGRAMS:
             self._check_suits_ngram_model()
 
+    @property
+    def asks_for_backbone(self) -> bool:
+        """Whether an option is set that makes sense only with one."""
+        return self.ngrams is not None or self.freeze_backbone
+
     def _check_suits_ngram_model(self) -> None:
         model = worded("model='ngrams'", "--model ngrams")
         if self.freeze_backbone:

@@ -7,9 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ..backbones.ngrams.model import NgramModel
 from ..fitting.finishing import finish
 from ..fitting.label_texts import LabelTexts
+from ..fitting.metrics import mean_or_zero
 from ..messages import say
 from ..tasks.base import MixedRadixModel
 from .data import TrainingData
@@ -22,6 +25,9 @@ from .trainer_run import TrainingSet, precomputed, run_trainer
 MIN_HELD_OUT_TO_COMPARE = 100
 """With fewer held-out examples, two models cannot be told apart."""
 
+MAX_FORGONE_GAIN = 0.01
+"""A dearer model that gains more accuracy than this is kept, however few examples show it."""
+
 MAX_HYBRID_EXAMPLES = 1_000_000
 """A limit on memory, which holds the backbone's features for all the training examples."""
 
@@ -30,6 +36,19 @@ class Candidates(NamedTuple):
     plain: MixedRadixModel
     hybrid: MixedRadixModel | None
     held_out: HeldOut
+
+
+class Trained(NamedTuple):
+    """A finished model, and how it was measured, so that another can be measured alike."""
+
+    model: MixedRadixModel
+    split: TrainingData
+    hits: Tensor
+    """`HeldOut.hits` of `split.held_out`, for this model or one like it that learnt only `split.train`."""
+
+    @property
+    def can_be_compared(self) -> bool:
+        return len(self.hits) >= MIN_HELD_OUT_TO_COMPARE
 
 
 def train_candidates(
@@ -85,25 +104,32 @@ def for_frozen_stage(options: FitOptions) -> FitOptions:
     return replace(options, freeze_backbone=True, epochs=None, batch_size=None, learning_rate=None)
 
 
+def is_worth_its_cost(hits: Tensor, cheaper_hits: Tensor) -> bool:
+    """Whether a model gains more than noise over a cheaper one, given which of the same examples each got right."""
+    differences = hits.float() - cheaper_hits.float()
+    standard_error = float(differences.norm())
+    return float(differences.sum()) > min(standard_error, MAX_FORGONE_GAIN * len(hits))
+
+
 def better_candidate(candidates: Candidates, options: FitOptions) -> MixedRadixModel:
     plain, hybrid, held_out = candidates
     if hybrid is None:
         return plain
-    plain_accuracy = held_out.accuracy(plain)
-    hybrid_accuracy = held_out.accuracy(hybrid)
-    keeps_hybrid = options.ngrams or hybrid_accuracy > plain_accuracy
+    plain_hits = held_out.hits(plain)
+    hybrid_hits = held_out.hits(hybrid)
+    keeps_hybrid = options.ngrams or is_worth_its_cost(hybrid_hits, plain_hits)
     if len(held_out):
-        kept = "with" if keeps_hybrid else "without"
-        say(f"{plain_accuracy:.1%} right without n-grams, and {hybrid_accuracy:.1%} with. Keeping the model {kept}.")
+        accuracies = f"{mean_or_zero(plain_hits):.1%} right without n-grams, and {mean_or_zero(hybrid_hits):.1%} with"
+        say(f"{accuracies}. Keeping the model {'with' if keeps_hybrid else 'without'}.")
     return hybrid if keeps_hybrid else plain
 
 
 def train_and_validate(
     model: MixedRadixModel, options: FitOptions, data: TrainingData, checkpoint_folder: Path | None, resume: bool
-) -> MixedRadixModel:
+) -> Trained:
     """Return the better candidate, calibrated on the validation set if there is one."""
     candidates = train_candidates(model, options, data, checkpoint_folder, resume)
     model = better_candidate(candidates, options)
     if len(data.held_out):
         finish(model, candidates.held_out.encoded(model), tune_search=False)
-    return model
+    return Trained(model, data, candidates.held_out.hits(model))

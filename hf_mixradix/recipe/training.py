@@ -13,11 +13,11 @@ from .cross_fitting import train_cross_fitted
 from .data import TrainingData
 from .first_model import first_model, is_saved_model
 from .hyperparameters import Hyperparameters, hyperparameters
-from .options import FitOptions
+from .options import NGRAMS, FitOptions
 from .splitting import MIN_EXAMPLES
 from .stages import train_and_validate
 from .tokens import warn_of_unknown_tokens
-from .trial import choose_model
+from .trial import choose_model, ngram_options, ngrams_do_as_well
 
 RESUMED_OPTIONS = ("seed", "max_length", "freeze_backbone", "kind", "rank", "ngrams")
 """Those that a resumed run must share with the interrupted one. The others show in its hyperparameters."""
@@ -46,8 +46,12 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
     if checkpoints is not None:
         folder = checkpoints.run_folder({**_run_identity(model, options, data), **settings, CHOSEN_MODEL: choice})
     train = train_cross_fitted if _can_cross_fit(options, data) else train_and_validate
-    model = train(model, options, data, folder, checkpoints is not None and checkpoints.resume)
+    trained = train(model, options, data, folder, checkpoints is not None and checkpoints.resume)
+    may_drop_backbone = choice not in (None, NGRAMS) and not options.asks_for_backbone
+    if may_drop_backbone and ngrams_do_as_well(trained, options):
+        return train_model(data, ngram_options(options))
 
+    model = trained.model
     model.trained_with = _card_details(model, options, data, settings)
     # The recipe's freezing must not carry over into a user's own training.
     model.backbone.requires_grad_(True)

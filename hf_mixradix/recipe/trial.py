@@ -1,4 +1,4 @@
-"""Choosing between n-grams and the default backbone when the user names no model, from a short trial of both."""
+"""Choosing between n-grams and a backbone when the user names no model: by a short trial, and again after training."""
 
 import zlib
 from dataclasses import replace
@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from transformers import AutoTokenizer, set_seed
 
 from ..codes.clustering import rank_among_equals
+from ..fitting.metrics import mean_or_zero
 from ..messages import say, worded
 from ..tables.examples import Examples
 from .data import TrainingData
 from .first_model import first_model
 from .options import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, FitOptions
 from .splitting import MIN_EXAMPLES, hold_out_texts
-from .stages import train_candidates
+from .stages import Trained, is_worth_its_cost, train_candidates
 from .tokens import unknown_share
 
 # Chosen by hand.
@@ -35,7 +36,7 @@ def choose_model(options: FitOptions, data: TrainingData) -> str:
     """Return the `model` for a run that names none."""
     if data.are_images:
         return DEFAULT_IMAGE_MODEL
-    if options.ngrams is not None or options.freeze_backbone:
+    if options.asks_for_backbone:
         return DEFAULT_MODEL
     if len(data.train) == 0 or (len(data.held_out) == 0 and len(data.train) < MIN_EXAMPLES):
         return _choose_by_vocabulary(data)
@@ -65,6 +66,25 @@ def _accuracies(options: FitOptions, data: TrainingData) -> list[float]:
     """Return the held-out accuracy of the plain model, and of the hybrid one if there is one."""
     plain, hybrid, held_out = train_candidates(first_model(options, data), options, data)
     return [held_out.accuracy(model) for model in (plain, hybrid) if model is not None]
+
+
+def ngram_options(options: FitOptions) -> FitOptions:
+    """Return the options for n-grams alone, without the user's settings that were meant for a backbone."""
+    return replace(options, model=NGRAMS, epochs=None, batch_size=None, learning_rate=None, max_length=None)
+
+
+def ngrams_do_as_well(trained: Trained, options: FitOptions) -> bool:
+    """Whether n-grams alone, on the same examples, come within noise of a model that has a backbone."""
+    if trained.split.are_images or not trained.can_be_compared:
+        return False
+    options = ngram_options(options)
+    set_seed(options.seed)
+    ngrams, _, held_out = train_candidates(first_model(options, trained.split), options, trained.split)
+    hits = held_out.hits(ngrams)
+    keeps_backbone = is_worth_its_cost(trained.hits, hits)
+    accuracies = f"{mean_or_zero(hits):.1%} right with n-grams alone, and {mean_or_zero(trained.hits):.1%} with"
+    say(f"{accuracies} the backbone. Keeping {'the backbone' if keeps_backbone else 'n-grams alone'}.")
+    return not keeps_backbone
 
 
 def _trial_data(data: TrainingData, seed: int) -> TrainingData:
