@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers as tf
 
 import hf_mixradix as mr
+from hf_mixradix.recipe import trial
 
 ROOT = Path(__file__).parent.parent
 KINDS = ["tree", "chained", "independent"]
@@ -109,6 +110,12 @@ def save_backbone(path):
     tf.BertModel(bert_config(initializer_range=0.2)).save_pretrained(path)
     tokenizer().save_pretrained(path)
     return str(path)
+
+
+def use_as_default(backbone, monkeypatch):
+    """Put a local folder in the place of the recipe's English backbone, and a missing one in the multilingual's."""
+    monkeypatch.setattr(trial, "DEFAULT_MODEL", backbone)
+    monkeypatch.setattr(trial, "MULTILINGUAL_MODEL", f"{backbone}/missing")
 
 
 def tiny_model(model_class=None, **options):

@@ -16,7 +16,7 @@ from ..backbones.ngrams.model import NgramModel
 from ..backbones.ngrams.table import NgramTable
 from .config import MixedRadixConfig
 from .output_layer import remove_output_layer
-from .token_embedding import add_digit_embedding, remove_embedding
+from .token_embedding import DigitEmbedding, add_digit_embedding, remove_embedding
 from .wrappers import unwrapped
 
 
@@ -205,7 +205,10 @@ class Encoder(PreTrainedModel):
         return self
 
     def freeze_unused(self) -> None:
-        """Freeze a pooler whose output is not used: DDP would wait for its gradient."""
+        """Freeze an unused pooler, and a compressed token table: DDP would wait for their gradients."""
         pooler = getattr(self.backbone, "pooler", None)
         if isinstance(pooler, nn.Module) and not self._uses_pooler:
             pooler.requires_grad_(False)
+        for module in self.backbone.modules():
+            if isinstance(module, DigitEmbedding):
+                module.requires_grad_(False)

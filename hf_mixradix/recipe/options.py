@@ -12,6 +12,7 @@ from ..heads.options import KINDS, option_help
 from ..messages import option_name, worded
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"
 NGRAMS = "ngrams"
 """The `model` that is built from the training texts, and needs no download."""
@@ -83,7 +84,8 @@ class FitOptions:
     model: str | None = _option(
         None,
         str,
-        f"A backbone or a saved model, by Hub id or folder; or ngrams. The default is ngrams or {DEFAULT_MODEL}.",
+        f"A backbone or a saved model, by Hub id or folder; or ngrams. The default is ngrams, {DEFAULT_MODEL}, "
+        f"or for other languages than English {MULTILINGUAL_MODEL}.",
     )
     ngrams: bool | None = _option(
         None, bool, "Whether the model reads n-grams as well as the backbone. The default is chosen on held-out data."

@@ -16,6 +16,7 @@ from .hyperparameters import Hyperparameters, hyperparameters
 from .options import NGRAMS, FitOptions
 from .splitting import MIN_EXAMPLES
 from .stages import train_and_validate
+from .token_table import compress_large_token_table
 from .tokens import warn_of_unknown_tokens
 from .trial import choose_model, ngram_options, ngrams_do_as_well
 
@@ -41,6 +42,8 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
     model = first_model(options, data)
     if isinstance(model.processing_class, PreTrainedTokenizerBase):
         warn_of_unknown_tokens(model.processing_class, data.train.texts)
+    if choice is not None:
+        compress_large_token_table(model, data.train)
     settings = hyperparameters(model, options, len(data.train))
     folder = None
     if checkpoints is not None:

@@ -1,6 +1,7 @@
 """Choosing between n-grams and a backbone when the user names no model: by a short trial, and again after training."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +11,14 @@ from transformers import AutoTokenizer, set_seed
 
 from ..codes.clustering import rank_among_equals
 from ..fitting.metrics import mean_or_zero
-from ..messages import say, worded
+from ..messages import say, warn, worded
 from ..tables.examples import Examples
 from .data import TrainingData
 from .first_model import first_model
-from .options import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, NGRAMS, FitOptions
+from .options import DEFAULT_IMAGE_MODEL, DEFAULT_MODEL, MULTILINGUAL_MODEL, NGRAMS, FitOptions
 from .splitting import MIN_EXAMPLES, hold_out_texts
 from .stages import Trained, is_worth_its_cost, train_candidates
-from .tokens import unknown_share
+from .tokens import reads_better, unknown_share
 
 # Chosen by hand.
 TRIAL_EXAMPLES = 6000
@@ -36,28 +37,36 @@ def choose_model(options: FitOptions, data: TrainingData) -> str:
     """Return the `model` for a run that names none."""
     if data.are_images:
         return DEFAULT_IMAGE_MODEL
-    if options.asks_for_backbone:
-        return DEFAULT_MODEL
-    if len(data.train) == 0 or (len(data.held_out) == 0 and len(data.train) < MIN_EXAMPLES):
-        return _choose_by_vocabulary(data)
-    return _choose_by_trial(options, _trial_data(data, options.seed))
-
-
-def _choose_by_vocabulary(data: TrainingData) -> str:
     texts = data.train.texts if len(data.train) else list((data.label_texts or {}).values())
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    return NGRAMS if unknown_share(tokenizer, texts) > UNREADABLE_SHARE else DEFAULT_MODEL
+    backbone = _backbone_for(texts)
+    if options.asks_for_backbone:
+        return backbone
+    if len(data.train) == 0 or (len(data.held_out) == 0 and len(data.train) < MIN_EXAMPLES):
+        is_unreadable = unknown_share(AutoTokenizer.from_pretrained(backbone), texts) > UNREADABLE_SHARE
+        return NGRAMS if is_unreadable else backbone
+    return _choose_by_trial(backbone, options, _trial_data(data, options.seed))
 
 
-def _choose_by_trial(options: FitOptions, data: TrainingData) -> str:
+def _backbone_for(texts: Sequence[str]) -> str:
+    """Return the multilingual backbone if its tokenizer reads the texts better than the English one's does."""
+    english = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    try:
+        multilingual = AutoTokenizer.from_pretrained(MULTILINGUAL_MODEL)
+    except OSError:  # A machine with no network may have been given the English backbone alone.
+        warn(f"{MULTILINGUAL_MODEL} cannot be loaded, so the texts are taken for English.")
+        return DEFAULT_MODEL
+    return MULTILINGUAL_MODEL if reads_better(multilingual, english, texts) else DEFAULT_MODEL
+
+
+def _choose_by_trial(backbone: str, options: FitOptions, data: TrainingData) -> str:
     size = f"{len(data.train):,} {worded('examples', 'rows')}"
-    say(f"Trying n-grams and {DEFAULT_MODEL} on {size}. {worded('Naming a model', '--model')} skips this.")
+    say(f"Trying n-grams and {backbone} on {size}. {worded('Naming a model', '--model')} skips this.")
     defaults = replace(options, epochs=None, batch_size=None, learning_rate=None, rank=None)
     set_seed(options.seed)
     (ngrams,) = _accuracies(replace(defaults, model=NGRAMS), data)
-    frozen, hybrid = _accuracies(replace(defaults, model=DEFAULT_MODEL, freeze_backbone=True, ngrams=True), data)
+    frozen, hybrid = _accuracies(replace(defaults, model=backbone, freeze_backbone=True, ngrams=True), data)
     is_backbone_useless = frozen < ngrams - FAR_BEHIND and hybrid < ngrams + SMALL_GAIN
-    choice = NGRAMS if is_backbone_useless else DEFAULT_MODEL
+    choice = NGRAMS if is_backbone_useless else backbone
     say(f"N-grams got {ngrams:.0%} right, the frozen backbone {frozen:.0%}, and both {hybrid:.0%}. Training {choice}.")
     return choice
 

@@ -12,11 +12,11 @@ from PIL import Image
 
 from hf_mixradix import MixedRadixTrainer, Predictor, fit
 from hf_mixradix.cli.main import train
-from hf_mixradix.recipe import stages, trial
+from hf_mixradix.recipe import stages
 from hf_mixradix.recipe.inputs import read_examples
 from hf_mixradix.recipe.options import OPTION_SPECS
 from tests.cli.test_commands import command, run_with_hub, write
-from tests.helpers import ROOT, save_backbone, text_of
+from tests.helpers import ROOT, save_backbone, text_of, use_as_default
 
 JOBS = ROOT / "examples/jobs"
 TEXTS = ["head chef", "pastry chef", "bus driver", "taxi driver"]
@@ -55,7 +55,7 @@ def test_fit_gives_the_commands_model_from_a_code_book_and_examples(tmp_path):
 
 
 def test_fit_gives_the_commands_model_through_the_trial_and_both_stages(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "DEFAULT_MODEL", save_backbone(tmp_path / "backbone"))
+    use_as_default(save_backbone(tmp_path / "backbone"), monkeypatch)
     monkeypatch.setattr(stages, "MIN_HELD_OUT_TO_COMPARE", 10)
     rows = [(f"{text_of(n % 4, 0)} w{61 + n % 29}", f"job {n % 4}") for n in range(140)]
     file = write(tmp_path / "rows.csv", [("text", "label"), *rows])
@@ -103,7 +103,7 @@ def test_fit_leaves_files_logging_and_random_state_as_they_were(tmp_path, monkey
 
 
 def test_messages_are_logged_in_pythons_terms(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(trial, "DEFAULT_MODEL", save_backbone(tmp_path))
+    use_as_default(save_backbone(tmp_path), monkeypatch)
     with caplog.at_level(logging.INFO, "hf_mixradix"):
         model = fit(TEXTS, LABELS, validation=(["head chef", "van driver", "nurse"], ["cook", "driver", "nurse"]))
     assert "1 of the 3 examples of validation repeat a training text" in caplog.text

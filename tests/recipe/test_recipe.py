@@ -6,14 +6,14 @@ import pytest
 import transformers as tf
 
 from hf_mixradix import MixedRadixForSequenceClassification, Predictor, evaluate, fit
-from hf_mixradix.recipe import stages, trial
+from hf_mixradix.recipe import stages
 from tests.cli.test_commands import best_labels, command, write
-from tests.helpers import WORDS, save_backbone, text_of
+from tests.helpers import WORDS, save_backbone, text_of, use_as_default
 
 
 @pytest.fixture
 def backbone(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "DEFAULT_MODEL", save_backbone(tmp_path / "backbone"))
+    use_as_default(save_backbone(tmp_path / "backbone"), monkeypatch)
     monkeypatch.setattr(stages, "MIN_HELD_OUT_TO_COMPARE", 10)
     return tmp_path / "backbone"
 
