@@ -8,7 +8,9 @@ from .common import MINILM
 Settings = dict[str, Any]
 
 MULTI_LABEL = ["tib", "wiki_categories"]
-SETS = ["banking77", "onet", "icd10cm", "geonames", *MULTI_LABEL]
+MELO = ["melo_de", "melo_pl"]
+"""These have no validation split, so no peer is tuned on them. A test title may have several right labels."""
+SETS = ["banking77", "onet", "icd10cm", "geonames", *MELO, *MULTI_LABEL]
 
 
 @dataclass

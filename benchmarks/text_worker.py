@@ -38,7 +38,7 @@ def read_split(data: Path, split: str) -> tuple[list[str], list[list[str]]]:
     with gzip.open(data / f"{split}.jsonl.gz", "rt", encoding="utf-8") as lines:
         examples = [json.loads(line) for line in lines]
     texts = [example["text"] for example in examples]
-    labels = [example["labels"] if "labels" in example else [example["label"]] for example in examples]
+    labels = [[row["label"]] if "label" in row else row.get("right", row.get("labels")) for row in examples]
     return texts, labels
 
 
@@ -267,7 +267,8 @@ class Ours(System):
     """`hf-mixradix train`, whose flags are the settings."""
 
     def train(self) -> None:
-        flags = {f"{split}-file": self.data / f"{split}.jsonl.gz" for split in ("train", "validation")}
+        files = {split: self.data / f"{split}.jsonl.gz" for split in ("train", "validation")}
+        flags = {f"{split}-file": file for split, file in files.items() if file.exists()}
         if self.multi_label:
             flags["label-file"] = self.data / "labels.jsonl.gz"
         flags |= {"output-dir": self.folder, **self.settings}
