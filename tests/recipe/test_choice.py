@@ -10,6 +10,8 @@ import transformers as tf
 from hf_mixradix import Predictor, fit
 from hf_mixradix.models.token_embedding import DigitEmbedding
 from hf_mixradix.recipe import stages, token_table, trial
+from hf_mixradix.recipe.held_out import HeldOut
+from hf_mixradix.recipe.options import DEFAULT_MODEL, MULTILINGUAL_MODEL, FitOptions
 from hf_mixradix.recipe.tokens import reads_better
 from tests.helpers import WORDS, bert_config, save_backbone, text_of, tokenizer, use_as_default
 
@@ -63,6 +65,14 @@ def test_a_backbone_that_sees_what_ngrams_cannot_is_kept(english, caplog):
         model = fit(texts, labels, validation=tuple(zip(*rows[200:], strict=True)), learning_rate=1e-2)
     assert "Keeping the backbone" in caplog.text
     assert model.fitted.metrics["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("is_multilingual", [False, True])
+def test_only_the_multilingual_backbone_keeps_ngrams_that_gain_nothing(monkeypatch, is_multilingual):
+    monkeypatch.setattr(HeldOut, "hits", lambda self, model: torch.ones(200, dtype=torch.bool))
+    options = FitOptions(model=MULTILINGUAL_MODEL if is_multilingual else DEFAULT_MODEL)
+    kept = stages.better_candidate(stages.Candidates("plain", "hybrid", HeldOut([])), options)
+    assert kept == ("hybrid" if is_multilingual else "plain")
 
 
 def test_a_tokenizer_reads_better_if_it_knows_more_or_splits_less():
