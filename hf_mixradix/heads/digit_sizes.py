@@ -6,7 +6,7 @@
 from typing import Protocol
 
 from ..codes.planner import whole_number
-from ..kernels.types import CENTROIDS, SUBSPACE_WIDTH
+from ..kernels.digit_format import CENTROIDS, SUBSPACE_WIDTH
 
 # Chosen by hand.
 MAX_INT8_LABELS = 5000

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from ..kernels.digit_format import ROWS_PER_START
 from ..kernels.ngrams import BUCKET_SIZE, KEYS, Vocabulary
-from ..kernels.types import ROWS_PER_START
 from .mapping import is_plain
 
 Tensors: TypeAlias = Mapping[str, Tensor]

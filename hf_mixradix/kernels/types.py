@@ -4,14 +4,6 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-# The saved format of a compressed table.
-CENTROIDS = 256
-"""The centroids of one stage in one subspace."""
-SUBSPACE_WIDTH = 16
-"""The columns of one subspace."""
-ROWS_PER_START = 16
-"""The rows that share one entry of `Digits.starts`."""
-
 
 class Rows(Protocol):
     """A table with a row and a bias for each label."""

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.bounds import sample_rows
-from ...kernels.types import SUBSPACE_WIDTH
+from ...kernels.digit_format import SUBSPACE_WIDTH
 from ..digit_sizes import ROUTING_BITS
 from .digit_table import DigitTable, allocate_stages
 from .table import Table

@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.devices import is_transformed
+from ...kernels.digit_format import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH
 from ...kernels.reference import BLOCK
-from ...kernels.types import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
+from ...kernels.types import Digits
 from ..digit_sizes import MAX_STAGES
 from .table import Table
 

@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from numpy import float32
 from torch import Tensor
 
+from ..digit_format import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH
 from ..reference import BLOCK
-from ..types import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
+from ..types import Digits
 from .compiling import Array, compiled, in_threads, not_inlined, view
 from .heap import replace_min
 from .simd import LANES, above, count_bits, first_bit, load, store, total

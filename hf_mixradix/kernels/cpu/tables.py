@@ -13,7 +13,8 @@ from numba.extending import overload
 from numpy import float32
 from torch import Tensor
 
-from ..types import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH, Digits
+from ..digit_format import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH
+from ..types import Digits
 from .compiling import CACHE_LINE, Array, Kernel, as_float32, compiled, dot, in_threads, inlined, view
 from .simd import Vector, first_bit, load, load_int8, prefetch, store, total
 
