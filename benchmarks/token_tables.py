@@ -138,7 +138,7 @@ def main() -> None:
     run = {"backbone": args.model.rpartition("/")[2], "size": "default" if args.bits is None else f"bits={args.bits:g}"}
     rows = [run | row for row in tables[args.table](args)]
     key = [column for column in ("backbone", "size", "data", "model") if column in rows[0]]
-    report(args, f"token-tables-{args.table}", key, rows)
+    report(args, f"token_tables-{args.table}", key, rows)
 
 
 if __name__ == "__main__":
