@@ -11,3 +11,9 @@ os.environ["USE_HUB_KERNELS"] = "NO"  # On a GPU, Transformers would download th
 def _seeded():
     transformers.utils.logging.disable_progress_bar()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def one_fold(monkeypatch):
+    """Cross-fitting trains one model to measure with, and not eight."""
+    monkeypatch.setattr("hf_mixradix.recipe.splitting.ENOUGH_MEASURED", 1)

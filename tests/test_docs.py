@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from benchmarks.tables import HEADLINES, MARKED_TABLE, TABLES, with_current_tables
 from hf_mixradix.cli.main import main
 from hf_mixradix.recipe import splitting
+from hf_mixradix.recipe.options import DEFAULT_MODEL, MULTILINGUAL_MODEL
 from tests.helpers import ROOT, save_backbone, text_of, tokenizer
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "model_cards/README.md"]
@@ -28,7 +29,8 @@ def runnable_snippets(page):
 
 def write_what_snippets_read():
     """Fill the working directory with small tables, and with tiny models under the real models' names."""
-    save_backbone("sentence-transformers/all-MiniLM-L6-v2")
+    save_backbone(DEFAULT_MODEL)
+    save_backbone(MULTILINGUAL_MODEL)
     config = tf.GPT2Config(
         vocab_size=100, n_positions=16, n_embd=8, n_layer=1, n_head=1, bos_token_id=2, eos_token_id=3
     )

@@ -15,6 +15,8 @@ from hf_mixradix.recipe.options import DEFAULT_MODEL, MULTILINGUAL_MODEL, FitOpt
 from hf_mixradix.recipe.tokens import reads_better
 from tests.helpers import WORDS, bert_config, save_backbone, text_of, tokenizer, use_as_default
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 THAI = ["กขค", "งจฉ", "ชซญ", "ฐฑฒ"]
 
 

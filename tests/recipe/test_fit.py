@@ -12,11 +12,13 @@ from PIL import Image
 
 from hf_mixradix import MixedRadixTrainer, Predictor, fit
 from hf_mixradix.cli.main import train
-from hf_mixradix.recipe import stages
+from hf_mixradix.recipe import stages, trial
 from hf_mixradix.recipe.inputs import read_examples
 from hf_mixradix.recipe.options import OPTION_SPECS
 from tests.cli.test_commands import command, run_with_hub, write
 from tests.helpers import ROOT, save_backbone, text_of, use_as_default
+
+pytestmark = pytest.mark.usefixtures("one_fold")
 
 JOBS = ROOT / "examples/jobs"
 TEXTS = ["head chef", "pastry chef", "bus driver", "taxi driver"]
@@ -57,6 +59,7 @@ def test_fit_gives_the_commands_model_from_a_code_book_and_examples(tmp_path):
 def test_fit_gives_the_commands_model_through_the_trial_and_both_stages(tmp_path, monkeypatch):
     use_as_default(save_backbone(tmp_path / "backbone"), monkeypatch)
     monkeypatch.setattr(stages, "MIN_HELD_OUT_TO_COMPARE", 10)
+    monkeypatch.setattr(trial, "is_worth_its_cost", lambda *hits: True)  # The backbone wins the last choice.
     rows = [(f"{text_of(n % 4, 0)} w{61 + n % 29}", f"job {n % 4}") for n in range(140)]
     file = write(tmp_path / "rows.csv", [("text", "label"), *rows])
     said = command("train", "--train-file", file, "--epochs", 1, "--output-dir", tmp_path / "out").output

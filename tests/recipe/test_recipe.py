@@ -37,7 +37,7 @@ def test_a_script_that_the_backbone_cannot_read_gets_ngrams_alone(backbone, tmp_
 
 
 @pytest.mark.parametrize("flags", [[], ["--freeze-backbone"]])
-def test_ngrams_join_a_backbone_that_they_help(backbone, tmp_path, flags):
+def test_ngrams_join_a_backbone_that_they_help(backbone, tmp_path, flags, one_fold):
     rng = random.Random(0)
     rows = [(noisy(n % 20, rng), f"job {n % 20}") for n in range(400)]
     model, said = trained(tmp_path, rows, "--model", backbone, "--learning-rate", 0, *flags)
@@ -126,7 +126,7 @@ def test_a_code_book_alone_trains_a_model(tmp_path):
     ]
 
 
-def test_rows_with_several_labels_train_a_multi_label_model(tmp_path):
+def test_rows_with_several_labels_train_a_multi_label_model(tmp_path, one_fold):
     rng, words = random.Random(0), ["apple", "brick", "cloud", "drum", "eagle", "flute"]
     sets = [rng.sample(words, n % 3) for n in range(300)]
     lines = (json.dumps({"text": " ".join([*labels, f"n{n}"]), "labels": labels}) for n, labels in enumerate(sets))
