@@ -18,7 +18,7 @@ MAX_TOKEN_RATIO = 1.1
 """A tokenizer that takes this many times as many tokens as another was not made for the texts' language."""
 
 
-def _sample(texts: Sequence[str]) -> list[str]:
+def _spaced_sample(texts: Sequence[str]) -> list[str]:
     stride = len(texts) // SAMPLE_TEXTS + 1
     return [texts[index] for index in range(0, len(texts), stride)]
 
@@ -32,7 +32,7 @@ def _tokens(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[int]:
 
 def unknown_share(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> float:
     """Return the share of unknown tokens, in an evenly spaced sample of the texts."""
-    tokens = _tokens(tokenizer, _sample(texts))
+    tokens = _tokens(tokenizer, _spaced_sample(texts))
     return tokens.count(tokenizer.unk_token_id) / max(1, len(tokens))
 
 
@@ -41,7 +41,7 @@ def reads_better(tokenizer: PreTrainedTokenizerBase, other: PreTrainedTokenizerB
     if unknown_share(other, texts) > unknown_share(tokenizer, texts) + MAX_UNKNOWN_SHARE:
         return True
     # A cased tokenizer splits capitals finely in any language, and truncation would hide a difference.
-    sample = [text[:SAMPLE_CHARACTERS].lower() for text in _sample(texts)]
+    sample = [text[:SAMPLE_CHARACTERS].lower() for text in _spaced_sample(texts)]
     return len(_tokens(other, sample)) > MAX_TOKEN_RATIO * len(_tokens(tokenizer, sample))
 
 
