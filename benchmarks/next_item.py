@@ -28,7 +28,7 @@ from .results import Measurements
 WORKER = Path(__file__).with_name("rectools_worker.py")
 PEER = "RecTools"
 PEER_SECONDS = {"beauty": 420, "sports": 500}
-"""By then the peer's validation recall has stopped rising."""
+"""By then the peer's validation recall is nearly flat."""
 
 
 class System(NamedTuple):

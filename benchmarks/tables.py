@@ -157,6 +157,12 @@ TABLES = {
         figures=["P@1", "PSP@5", *TEXT_COSTS],
         where={"data": ["tib", "wiki_categories"]},
     ),
+    "text-melo": Table(
+        "text",
+        labels=["data", "system"],
+        figures=["top-1", "top-5", "training, CPU s", "MB"],
+        where={"data": ["melo_de", "melo_pl"]},
+    ),
     "many-rows": Table("many_rows", labels=["examples"], figures=["file, MB", "model, MB", "peak memory, MB"]),
     # docs/actions.md
     "chain-speed": Table(
@@ -234,13 +240,13 @@ TABLES = {
         figures=["top-1, all labels", "top-1, old labels", "top-1, new labels", "CPU s"],
     ),
     "token-tables-language": Table(
-        "token-tables-language",
+        "token_tables-language",
         labels=["backbone", "data"],
         figures=["MB", "perplexity", "rise, %", "CPU ms a generated token", "CPU s to compress"],
         pair="model",
     ),
     "token-tables-encoder": Table(
-        "token-tables-encoder",
+        "token_tables-encoder",
         labels=["backbone", "data"],
         figures=["MB", "top-1", "cosine on melo_de, %", "cosine on melo_pl, %", "CPU s to compress"],
         pair="model",
