@@ -38,7 +38,7 @@ WINDOWS = {"wikitext2": 64, "banking77": 24, "melo_de": 24}
 GENERATED_TOKENS = 32
 TRAINING_EXAMPLES_PER_LABEL = 30
 EPOCHS = 10
-OTHER_LANGUAGES = ("melo_de", "melo_pl")
+OTHER_LANGUAGES = {"melo_de": "cosine on melo_de, %", "melo_pl": "cosine on melo_pl, %"}
 OTHER_TEXTS = 400
 
 
@@ -117,11 +117,11 @@ def encoder(args: argparse.Namespace) -> Iterator[Measurements]:
         reader = DatasetEncoder(model, batch_size=128, progress=False)
         top = model.head.topk(reader.features(tokenized(texts_of(test)))[0].to(args.device)).labels
         row["top-1"] = percent(top[:, 0].cpu() == labels)
-        for name in OTHER_LANGUAGES:
+        for name, column in OTHER_LANGUAGES.items():
             texts = texts_of(read_examples(args.data / name, "test"))
             found, _ = reader.features(tokenized(texts[at_most(OTHER_TEXTS, len(texts))]))
             cosines = F.cosine_similarity(found, original_features.setdefault(name, found))
-            row[f"cosine on {name}, %"] = 100 * float(cosines.mean())
+            row[column] = 100 * float(cosines.mean())
         yield {"data": args.set, **row}
 
 
