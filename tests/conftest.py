@@ -5,6 +5,7 @@ import torch
 import transformers
 
 os.environ["USE_HUB_KERNELS"] = "NO"  # On a GPU, Transformers would download them.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(autouse=True)

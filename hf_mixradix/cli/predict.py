@@ -27,7 +27,7 @@ def predict_file(
         _say_promise(calibration, decider.level, back_off)
 
     def predict(texts: list[str]) -> Predictions:
-        features = predictor.features(texts)
+        features = predictor.features(texts, decider)
         if decider is None:
             return Predictions(*predictor.shortlists(features, k), None)
         top, decisions = decider.with_topk(features, k)

@@ -84,6 +84,30 @@ class Decider:
             top.log_probs[missed], top.labels[missed] = again
         return top, decisions
 
+    def could_change(self, features: Tensor, error: float) -> list[int]:
+        """Return the inputs whose decision, under any mask, could change if each score's log-odds moved by `error`."""
+        ids, scores = self._candidates(features, self._search(features, self.top_k, None)[0])
+        least = _shifted(scores, -error)
+        most = _shifted(scores, error)
+        threshold = self.level.threshold
+        is_unsure = ((least < threshold) & (threshold <= most)).any(1)
+        could_swap = most[:, 1:] > least[:, :-1]
+        if not self.multi_label:
+            is_unsure |= (could_swap & (threshold <= most[:, 1:])).any(1)
+
+        parent_threshold = self.level.parent_threshold
+        if self.parents and parent_threshold is not None:
+            lowest, highest = _shifted(np.array([parent_threshold]), np.array([-error, error]))
+            for index in np.flatnonzero(~is_unsure & (scores[:, 0] < threshold)).tolist():
+                contenders = np.flatnonzero(most[index] > least[index, 0]).tolist()
+                ancestors_found = {
+                    self._ancestor(np.roll(ids[index], -first).tolist(), np.roll(scores[index], -first).tolist(), bound)
+                    for first in contenders
+                    for bound in (lowest, highest)
+                }
+                is_unsure[index] = len(ancestors_found) > 1
+        return np.flatnonzero(is_unsure).tolist()
+
     def _decide(self, features: Tensor, allowed: Allowed | None) -> list[Decision]:
         decisions = self._search(features, self.top_k, allowed)[1]
         if allowed is None or not self.parents:
@@ -171,6 +195,12 @@ class Decider:
         named = {self.names[label]: score for label, score in zip(ids, scores, strict=True) if score}
         candidates = ancestor_scores(named, self.parents)
         return next((name for name, score in candidates.items() if score >= threshold), None)
+
+
+def _shifted(probabilities: Scores, log_odds: float | Scores) -> Scores:
+    """Return the probabilities that have so much higher log-odds."""
+    raised = probabilities * np.exp(log_odds)
+    return raised / (raised + (1 - probabilities))
 
 
 def _labels_below(names: Mapping[int, str], parents: Mapping[str, str]) -> dict[str, Ids]:

@@ -20,6 +20,7 @@ from .calibration import Evidence, Fold, check_can_calibrate, check_not_learnt, 
 from .dataset_encoder import DatasetEncoder
 from .encoded import EncodedExamples
 from .hybrid import choose_mix
+from .int8 import check_int8, record_int8
 from .learnt import earlier_logits, without_contradicted
 from .metrics import rank_labels
 from .sampling import random_sample
@@ -50,6 +51,7 @@ def finish(
     learnt: Tensor | None = None,
     tune_search: bool = True,
     calibrate: bool = True,
+    int8: bool = False,
     confidence: float = CONFIDENCE,
     collator: Collator | None = None,
     batch_size: int = 32,
@@ -65,6 +67,7 @@ def finish(
             and finished, whose mix, blend and search it takes; and the folds that calibrate it.
         repeats, confidence: As for `calibrate`.
         learnt: `[n]`: which held-out examples repeat a correction that was just learnt and recorded.
+        int8: Check on `held_out` whether the backbone can be served in int8. A model that is, is always checked again.
         collator, batch_size: For reading `train`.
     """
     labels = None if held_out is None else held_out.labels
@@ -91,6 +94,8 @@ def finish(
     if evidence is not None:
         calibration = fit_calibration(model, evidence, confidence)
         model.record_metrics({**model.fitted.metrics, **evidence.rankings().metrics(calibration.levels)})
+        if held_out is not None and (int8 or model.head.fitted.int8 is not None):
+            record_int8(model, check_int8(model, held_out))
 
 
 def blends_texts(model: MixedRadixNetwork) -> bool:

@@ -68,6 +68,15 @@ class Corrections(NamedTuple):
         return np.frombuffer(base64.b64decode(self.table, validate=True), self.entry_type(self.top_k))
 
 
+class Int8Check(NamedTuple):
+    """Held-out examples showed no loss with the backbone's layers in int8. See `fitting.int8`."""
+
+    weights_hash: int
+    """Of those layers. The check holds as long as they are the same."""
+    error: float
+    """How far the rounding may move the log-odds of a score. It is measured again with each calibration."""
+
+
 @dataclass(frozen=True)
 class Fitted:
     """Each part is None or empty until it is fitted, and again once the weights that it describes have changed."""
@@ -76,11 +85,13 @@ class Fitted:
     """The texts stay in the rows whatever changes afterwards, so this stays too."""
     corrections: Corrections | None = field(default=None, repr=False)
     """They stay learnt, so this stays too."""
+    int8: Int8Check | None = None
+    """It names the weights that it is true of."""
 
     search: SearchSettings | None = None
     ood: OodWeights | None = None
     head_fingerprint: Fingerprint | None = None
-    """Of the head that every part but those two was fitted to."""
+    """Of the head that every part but those three was fitted to."""
 
     calibration: Calibration | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -98,7 +109,7 @@ class Fitted:
         return bool(self.search or self.ood or self.calibration or self.metrics)
 
     def after_head_change(self) -> "Fitted":
-        return Fitted(blend=self.blend, corrections=self.corrections)
+        return Fitted(blend=self.blend, corrections=self.corrections, int8=self.int8)
 
     def after_encoder_change(self) -> "Fitted":
         return replace(self, calibration=None, metrics={}, encoder_fingerprint=None)
@@ -118,7 +129,7 @@ class Fitted:
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Fitted":
         """Raise a ValueError, TypeError or KeyError if `saved` is not what `to_dict` gave."""
-        saved = {"corrections": None, **saved}
+        saved = {"corrections": None, "int8": None, **saved}
         parts = {name: kind(**saved[name]) for name, kind in _TUPLE_PARTS.items() if saved[name] is not None}
         if saved["calibration"] is not None:
             parts["calibration"] = Calibration.from_dict(saved["calibration"])
@@ -127,6 +138,7 @@ class Fitted:
             whole_number("beam_width", fitted.search.beam_width, 1)
             whole_number("early_stop", fitted.search.early_stop, 0, len(EARLY_STOP_MARGINS) - 1)
         _check_finite("ood", fitted.ood or ())
+        _check_finite("int8", fitted.int8 or ())
         if fitted.blend is not None:
             _check_finite("blend", [*fitted.blend.boost, *(fitted.blend.coefficients or ())])
         if fitted.corrections is not None:
@@ -141,6 +153,7 @@ _TUPLE_PARTS: dict[str, Any] = {
     "ood": OodWeights,
     "blend": Blend,
     "corrections": Corrections,
+    "int8": Int8Check,
     "head_fingerprint": Fingerprint,
     "encoder_fingerprint": Fingerprint,
 }

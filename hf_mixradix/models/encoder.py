@@ -11,6 +11,7 @@ from ..backbones.batch_norm import batch_norms
 from ..backbones.batches import Batch
 from ..backbones.embedding_steps import with_prompt
 from ..backbones.inspection import BackboneOutput
+from ..backbones.int8 import bert_layers
 from ..backbones.ngrams.hybrid import TokenNgrams
 from ..backbones.ngrams.model import NgramModel
 from ..backbones.ngrams.table import NgramTable
@@ -127,6 +128,13 @@ class Encoder(PreTrainedModel):
             modules += [self.beside, *self.ngrams.modules()]
         return modules
 
+    def layer_modules(self) -> list[nn.Module]:
+        """Return the modules of the backbone's layers, and their parents, if they can run in int8; or else none."""
+        layers = bert_layers(self.backbone)
+        if layers is None or self.is_per_position or self._uses_pooler or self.config.prompt:
+            return []
+        return [*layers.modules(), self.backbone, self]
+
     def encode(self, inputs: Batch) -> tuple[Tensor, BackboneOutput | None]:
         """Return the features that the head takes, and the backbone's output, which is None if it was not run.
 
@@ -150,9 +158,7 @@ class Encoder(PreTrainedModel):
 
         inputs = self._completed_inputs(inputs)
         output = self.backbone(**inputs)
-        features = self._pool(inputs, output)
-        if self.config.dense_layers:
-            features = self.dense(features)
+        features = self.pool(inputs, output)
         if features.shape[-1] != self.config.hidden_size:
             raise ValueError(
                 f"the backbone gives features of width {features.shape[-1]}, but the head was built for "
@@ -173,7 +179,8 @@ class Encoder(PreTrainedModel):
             inputs.setdefault("position_ids", (mask.long().cumsum(1) - 1).clamp_min(0))
         return inputs
 
-    def _pool(self, inputs: Batch, output: BackboneOutput) -> Tensor:
+    def pool(self, inputs: Batch, output: BackboneOutput) -> Tensor:
+        """Return the features of the backbone's output: pooled, and through any dense layers."""
         method = cast(str, self.config.pooling)
         mask = None
         if method not in ("pooler", "none"):
@@ -182,7 +189,8 @@ class Encoder(PreTrainedModel):
         skipped = 0
         if prompt and not prompt["pooled"]:
             skipped = prompt["after"] + len(prompt["ids"])
-        return pooling.pool(output, mask, method, skipped)
+        features = pooling.pool(output, mask, method, skipped)
+        return self.dense(features) if self.config.dense_layers else features
 
     def _pooling_mask(self, inputs: Batch, output: BackboneOutput) -> Tensor | None:
         """Return a `[batch, positions]` mask of the output's positions that are not padding, or None if unknown."""

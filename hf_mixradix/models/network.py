@@ -28,6 +28,7 @@ from transformers.utils import ModelOutput
 from ..backbones import pooling
 from ..backbones.batches import Batch, label_column
 from ..backbones.inspection import BackboneOutput
+from ..backbones.int8 import Int8Layers
 from ..heads.distribution import Mask
 from ..heads.fitted import Fitted
 from ..heads.head import HeadOutput
@@ -110,6 +111,7 @@ class MixedRadixNetwork(EncoderWithHead):
         self.trained_with: dict[str, object] = {}
         """The training settings that the model card shows. `MixedRadixTrainer` sets them."""
         self._encoder_watcher = WeightWatcher(self.encoder_modules, ignored=("names_check",))
+        self.int8_layers = Int8Layers(self.layer_modules)
 
     # The forward pass.
 

@@ -17,6 +17,7 @@ from transformers import set_seed
 from ..backbones.ngrams.model import NgramModel
 from ..fitting.calibration import Evidence, Fold
 from ..fitting.finishing import finish
+from ..fitting.int8 import check_int8, record_int8
 from ..fitting.metrics import Rankings
 from ..fitting.repeats import distinct_share
 from ..messages import say, worded
@@ -127,6 +128,8 @@ def train_cross_fitted(
         independence /= _design_effect(data.train, measured)
     evidence = Evidence(scored, independence=independence)
     finish(model, None, train=refitter.training_set(model, everything), like=example, evidence=evidence)
+    # The fold's model has the same backbone and, since calibration, the same temperature.
+    record_int8(model, check_int8(example, held_out.encoded(example)))
     if data.copied is None:
         _record_novelty(model, data, masks, hashes, evidence.rankings())
     return Trained(model, first_fold, held_out.hits(example))

@@ -133,5 +133,5 @@ def train_and_validate(
     candidates = train_candidates(model, options, data, checkpoint_folder, resume)
     model = better_candidate(candidates, options)
     if len(data.held_out):
-        finish(model, candidates.held_out.encoded(model), tune_search=False)
+        finish(model, candidates.held_out.encoded(model), tune_search=False, int8=True)
     return Trained(model, data, candidates.held_out.hits(model))

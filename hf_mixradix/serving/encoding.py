@@ -1,14 +1,18 @@
 """Running a model's backbone for prediction: without dropout, and without changing a model that others may be using."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
 from ..backbones.batches import Batch
 from ..backbones.ngrams.model import NgramModel
+from ..fitting.int8 import int8_check, pooled_in_int8
 from ..heads.torch_utils import without_training_mode
 from ..tasks import MODEL_CLASSES
 from ..tasks.base import MixedRadixModel
+
+Encode: TypeAlias = Callable[[MixedRadixModel, Batch], Tensor]
 
 
 def is_plain_ngram_model(model: MixedRadixModel) -> bool:
@@ -30,6 +34,17 @@ def encode_ngrams(model: MixedRadixModel, batch: Batch) -> Tensor:
 
 def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def estimate(model: MixedRadixModel, batch: Batch) -> Tensor:
+    """Do `encode`, with the backbone in int8 if it has passed that check."""
+    check = int8_check(model)
+    if check is None or _has_hooks(model.backbone):
+        return encode(model, batch)
+    if model.training:
+        model = without_training_mode(model)
+    inputs = model.backbone_inputs(batch)
+    return model.encode(inputs | {"features": pooled_in_int8(model, inputs, check.weights_hash)})[0]
 
 
 def encode(model: MixedRadixModel, batch: Batch) -> Tensor:

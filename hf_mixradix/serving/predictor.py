@@ -17,6 +17,7 @@ from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from ..codes.planner import whole_number
 from ..fitting.decisions import Decider, Decision
+from ..fitting.int8 import int8_check
 from ..fitting.masks import LabelMask, is_per_input, label_mask, masks_by_input
 from ..fitting.metrics import top_labels
 from ..heads.head import MixedRadixClassificationHead
@@ -26,7 +27,7 @@ from ..models.network import Processor
 from ..models.saving import source_processor
 from ..tasks import MODEL_CLASSES, MixedRadixConfig
 from ..tasks.base import MixedRadixModel
-from .encoding import encode, encode_ngrams, is_plain_ngram_model
+from .encoding import Encode, encode, encode_ngrams, estimate, is_plain_ngram_model
 from .inputs import RawInput, image_batches, prepared_copy, text_batches, tokenized
 
 RECORD_FILE = "training_data.json"
@@ -82,9 +83,13 @@ class Predictor:
             there is one. One in training mode predicts as in evaluation mode.
         processor: Its tokenizer, which is copied, or its image processor. The default is the one that it was trained
             or saved with.
+        int8: On a CPU, run the backbone in int8 if held-out examples showed no loss from that. The scores are then
+            close to the model's own, and the decisions are the same.
     """
 
-    def __init__(self, model: MixedRadixModel | str | os.PathLike[str], processor: Processor | None = None) -> None:
+    def __init__(
+        self, model: MixedRadixModel | str | os.PathLike[str], processor: Processor | None = None, int8: bool = True
+    ) -> None:
         if isinstance(model, str | os.PathLike):
             model = _load_on_accelerator(model)
         self.model = model
@@ -103,7 +108,9 @@ class Predictor:
         self.processor: Any = processor
         """A tokenizer, or if the model `reads_images`, an image processor."""
         self.record = _training_record(model)
-        self._encode = encode_ngrams if is_plain_ngram_model(model) else encode
+        self._encode: Encode = estimate if int8 else encode
+        if is_plain_ngram_model(model):
+            self._encode = encode_ngrams
 
     @property
     def texts(self) -> Mapping[str, str]:
@@ -188,21 +195,34 @@ class Predictor:
                 _check_strings(block)
             yield block
 
-    def features(self, inputs: Sequence[RawInput]) -> Tensor:
-        """Return `[n, hidden]` features. They are zero for a blank input, and for a text with no known n-gram."""
+    def features(self, inputs: Sequence[RawInput], decider: Decider | None = None) -> Tensor:
+        """Return `[n, hidden]` features. They are zero for a blank input, and for a text with no known n-gram.
+
+        Args:
+            decider: An input whose decision int8 could change is read again without it.
+        """
+        features = self._features(inputs, self._encode)
+        check = int8_check(self.model) if decider is not None and self._encode is estimate else None
+        if decider is not None and check is not None:
+            unsure = decider.could_change(features, check.error)
+            if unsure:
+                features[unsure] = self._features([inputs[index] for index in unsure], encode)
+        return features
+
+    def _features(self, inputs: Sequence[RawInput], read: Encode) -> Tensor:
         with torch.set_grad_enabled(False):
             if len(inputs) == 1 and not self.reads_images and not _is_blank(inputs[0]):  # It needs no sorting.
-                return self._encode(self.model, tokenized(self.processor, str(inputs[0]), as_tensors=True))
-            return self._features_in_batches(inputs)
+                return read(self.model, tokenized(self.processor, str(inputs[0]), as_tensors=True))
+            return self._features_in_batches(inputs, read)
 
-    def _features_in_batches(self, inputs: Sequence[RawInput]) -> Tensor:
+    def _features_in_batches(self, inputs: Sequence[RawInput], read: Encode) -> Tensor:
         model = self.model
         features = torch.zeros(len(inputs), model.head.hidden_size, device=model.device)
         readable = np.flatnonzero([not _is_blank(one) for one in inputs])
         if len(readable):
             batches: Any = image_batches if self.reads_images else text_batches
             for indices, batch in batches(self.processor, [inputs[index] for index in readable.tolist()]):
-                features[readable[indices]] = self._encode(model, batch)
+                features[readable[indices]] = read(model, batch)
         return features
 
     def shortlists(self, features: Tensor, top_k: int) -> Shortlists:
@@ -213,7 +233,7 @@ class Predictor:
     def _answers(
         self, inputs: Sequence[RawInput], top_k: int, decide: Decider | None, mask: Tensor | None
     ) -> list[Answer]:
-        features = self.features(inputs)
+        features = self.features(inputs, decide)
         # Where nothing wraps the head, this finds it a microsecond sooner than `model.head`.
         head = self.model._modules.get("classifier")
         if type(head) is not MixedRadixClassificationHead:
