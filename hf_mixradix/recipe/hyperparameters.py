@@ -13,8 +13,8 @@ MIN_STEPS = 30
 MIN_BATCH_SIZE = 8
 SMALL_DATASET = 20_000
 LARGE_DATASET = 100_000
-"""In examples. From the first size on a backbone trains for fewer epochs, and from the second n-grams do."""
-FINE_TUNING_EPOCHS = {"small": 4, "large": 2}
+"""In examples. From each size on a backbone trains for fewer epochs, and from the second n-grams do."""
+FINE_TUNING_EPOCHS = {"small": 4, "medium": 3, "large": 2}
 FINE_TUNING_MAX_BATCH_SIZE = 64
 FINE_TUNING_RATES = {"small": 1e-4, "large": 3e-5}
 LARGE_BACKBONE = 50_000_000
@@ -23,6 +23,10 @@ SHALLOW_EPOCHS = {"small": 6, "large": 4}
 SHALLOW_MAX_BATCH_SIZE = 256
 """Shallow training is that of n-grams, or of a head on a frozen backbone."""
 NGRAM_STEPS_PER_EPOCH = 100
+
+# Tuned on the validation examples of onet, where it and a third epoch gain most of a point.
+FULL_BATCH_RATE_FACTOR = 2
+"""A small backbone's rate is this much higher from `SMALL_DATASET` examples on, where its batches are the largest."""
 
 # Tuned on 400 to 4,000 examples of banking77, onet, icd10cm and wordnet: from this many on, batches of this size are as
 # accurate as smaller ones, and over twice as fast.
@@ -78,7 +82,7 @@ def hyperparameters(model: MixedRadixModel, options: FitOptions, num_examples: i
     )
 
     if fine_tunes:
-        chosen["learning_rate"] = _fine_tuning_rate(model, options)
+        chosen["learning_rate"] = _fine_tuning_rate(model, options, num_examples)
         chosen["train_sampling_strategy"] = "group_by_length" if model.modality == "text" else "random"
     else:
         chosen["ngram_learning_rate"] = options.learning_rate
@@ -89,7 +93,7 @@ def hyperparameters(model: MixedRadixModel, options: FitOptions, num_examples: i
 
 
 def _fine_tuning_schedule(num_examples: int) -> _Schedule:
-    size = "small" if num_examples < SMALL_DATASET else "large"
+    size = "small" if num_examples < SMALL_DATASET else "medium" if num_examples < LARGE_DATASET else "large"
     return _Schedule(FINE_TUNING_EPOCHS[size], math.sqrt(num_examples) / 2, FINE_TUNING_MAX_BATCH_SIZE)
 
 
@@ -104,12 +108,16 @@ def _shallow_schedule(model: MixedRadixModel, num_examples: int) -> _Schedule:
         if is_plain and num_examples >= NGRAM_EXAMPLES_FOR_LARGE_BATCHES:
             batch_size = max(batch_size, NGRAM_LARGE_BATCH_SIZE)
         return _Schedule(SHALLOW_EPOCHS[size], batch_size, SHALLOW_MAX_BATCH_SIZE)
-    size = "small" if num_examples < SMALL_DATASET else "large"
+    # A hybrid head learns each of its parts from only some of the examples.
+    size = "small" if num_examples < (LARGE_DATASET if model.config.ngrams else SMALL_DATASET) else "large"
     return _Schedule(SHALLOW_EPOCHS[size], math.sqrt(num_examples), SHALLOW_MAX_BATCH_SIZE)
 
 
-def _fine_tuning_rate(model: MixedRadixModel, options: FitOptions) -> float:
+def _fine_tuning_rate(model: MixedRadixModel, options: FitOptions, num_examples: int) -> float:
     if options.learning_rate is not None:
         return options.learning_rate
-    size = "small" if model.backbone.num_parameters() < LARGE_BACKBONE else "large"
-    return FINE_TUNING_RATES[size]
+    if model.backbone.num_parameters() >= LARGE_BACKBONE:
+        return FINE_TUNING_RATES["large"]
+    # Only texts were measured.
+    has_full_batches = num_examples >= SMALL_DATASET and model.modality == "text"
+    return FINE_TUNING_RATES["small"] * (FULL_BATCH_RATE_FACTOR if has_full_batches else 1)
