@@ -1,6 +1,7 @@
 """Tiny real models and data, and references that compute one label at a time."""
 
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -134,6 +135,17 @@ def rows(num_labels, count, seed=0):
     labels = torch.randint(num_labels, (count,), generator=generator).tolist()
     encoded = tokenizer()([text_of(label, index % 3) for index, label in enumerate(labels)])["input_ids"]
     return [{"input_ids": ids, "labels": label} for ids, label in zip(encoded, labels, strict=True)]
+
+
+def noisy_rows(count, seed):
+    """Texts and 12 labels. A third of the words are of any label, so some texts are clear and others are not."""
+    rng = random.Random(seed)
+    pairs = []
+    for _ in range(count):
+        label = rng.randrange(12)
+        words = [rng.choice([label, label, rng.randrange(12)]) for _ in range(rng.randint(1, 6))]
+        pairs.append((" ".join(f"w{word + 12 * rng.randrange(3)}" for word in words), f"job {label}"))
+    return tuple(zip(*pairs, strict=True))
 
 
 def batch(count=4):

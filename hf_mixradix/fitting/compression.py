@@ -5,10 +5,12 @@ import math
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..backbones.batches import Collator, Examples
+from ..backbones.int8 import bert_layers
+from ..backbones.int8_weights import store_in_int8
 from ..backbones.ngrams.compressed import CompressedNgrams
 from ..backbones.ngrams.model import NgramModel
 from ..heads.digit_sizes import CENTROID_ROWS, DEFAULT_BITS, MAX_LOSS, MAX_PERPLEXITY_RISE, checked_bits
@@ -52,7 +54,7 @@ def compress(
 ) -> CompressionReport:
     """Write the label rows, any n-grams and a large token table as digits, in place. The model can then only predict.
 
-    After an error the model is as it was.
+    The layers of a classifier's BERT are stored in int8. After an error the model is as it was.
 
     Args:
         held_out: Labelled examples that training did not see; for a language model, sequences of token ids. The size is
@@ -95,12 +97,13 @@ def _compress_classifier(
     if judge is not None and bits is None:
         grow_until_good(judge, trials, max_loss)
     parts = parts_of(trials)
+    has_new_token_table = parts.backbone is not None and _large_token_table(model) is not None
     report = CompressionReport(
         bytes_before=stored_bytes(model),
         bytes_after=0,
         label_bits=trials["head"].bits if model.head.plan.takes_digits else INT8_BITS,
         ngram_bits=None if parts.ngrams is None else trials["ngrams"].bits,
-        token_bits=None if parts.backbone is None else trials["backbone"].bits,
+        token_bits=trials["backbone"].bits if has_new_token_table else None,
     )
     if judge is not None:
         accuracy_after = judge.accuracy - judge.loss(parts).measured
@@ -129,9 +132,9 @@ def _first_trials(model: MixedRadixNetwork, judge: Judge | None, bits: float | N
         trials["ngrams"] = Trial(
             lambda bits: CompressedNgrams.of(table, bits), ngram_sizes, _weight_count(table.weight)
         )
-    tokens = _token_trial(model, None if judge is None else judge.held_out, bits)
-    if tokens is not None:
-        trials["backbone"] = tokens
+    backbone = _backbone_trial(model, None if judge is None else judge.held_out, bits)
+    if backbone is not None:
+        trials["backbone"] = backbone
     return trials
 
 
@@ -146,26 +149,47 @@ def _sizes_to_try(model: MixedRadixNetwork, judge: Judge | None, label_bits: flo
     return label_sizes if model.head.plan.takes_digits else label_sizes[-1:], ngram_sizes
 
 
-def _token_trial(model: MixedRadixNetwork, held_out: HeldOutReader | None, bits: float | None) -> Trial | None:
-    """Return a trial of backbones with a compressed token table; None if that would save little, or cannot be done."""
+def _backbone_trial(model: MixedRadixNetwork, held_out: HeldOutReader | None, bits: float | None) -> Trial | None:
+    """Return a trial of backbones with a token table of digits and layers in int8; None if neither can be done."""
+    stock = _large_token_table(model)
+    layers = None if model.config.int8_layers else bert_layers(model.backbone)
+    if stock is None and layers is None:
+        return None
+    if held_out is not None and not held_out.has_tokens:
+        logger.warning("The backbone stays as it is: held_out has features, and not the tokens that would judge it.")
+        return None
+    frequencies = None if stock is None else _token_frequencies(model, stock, held_out)
+
+    def compressed_backbone(bits: float) -> PreTrainedModel | None:
+        if bits == UNCOMPRESSED:
+            return None
+        if frequencies is None:
+            backbone = embeddings.backbone_copy(model)
+        else:
+            backbone = embeddings.with_digit_embedding(model, frequencies, bits)
+        if layers is not None:
+            store_in_int8(cast(nn.Module, backbone.encoder))
+        return backbone
+
+    sizes = [INT8_BITS] if stock is None else list(TOKEN_BITS)
+    weights = model.backbone.num_parameters() if stock is None else _weight_count(stock.weight)
+    return Trial(compressed_backbone, [*sizes, UNCOMPRESSED] if bits is None else [bits], weights)
+
+
+def _large_token_table(model: MixedRadixNetwork) -> nn.Embedding | None:
+    """Return the backbone's token table, unless digits would save little or cannot take its place."""
     stock = embeddings.stock_embedding(model)
     if stock is None or stock.weight.nbytes < MIN_TABLE_SHARE * stored_bytes(model.backbone):
         return None
-    if not embeddings.takes_digits(model, stock):
-        return None
-    if held_out is not None and not held_out.has_tokens:
-        logger.warning("The token table stays as it is: held_out has features, and not the tokens that would judge it.")
-        return None
+    return stock if embeddings.takes_digits(model, stock) else None
+
+
+def _token_frequencies(model: MixedRadixNetwork, stock: nn.Embedding, held_out: HeldOutReader | None) -> Tensor:
     embeddings.check_finite(stock.weight)
     frequencies = guessed_frequencies(model, stock.num_embeddings)
     if held_out is not None:
         frequencies += counted_frequencies(held_out.token_batches(), stock.num_embeddings)
-
-    def compressed_backbone(bits: float) -> PreTrainedModel | None:
-        return None if bits == UNCOMPRESSED else embeddings.with_digit_embedding(model, frequencies, bits)
-
-    sizes = [*TOKEN_BITS, UNCOMPRESSED] if bits is None else [bits]
-    return Trial(compressed_backbone, sizes, _weight_count(stock.weight))
+    return frequencies
 
 
 def _install(model: MixedRadixNetwork, parts: Parts) -> None:

@@ -33,6 +33,11 @@ def sharing_copy(module: Module, *kept: object) -> Module:
     return copy.deepcopy(module, {id(shared): shared for shared in (*module.parameters(), *module.buffers(), *kept)})
 
 
+def backbone_copy(model: MixedRadixNetwork) -> PreTrainedModel:
+    configs = [getattr(module, "config", None) for module in model.backbone.modules()]
+    return sharing_copy(model.backbone, *configs, getattr(model.backbone, "generation_config", None))
+
+
 @contextlib.contextmanager
 def using_backbone(model: MixedRadixNetwork, backbone: PreTrainedModel) -> Iterator[None]:
     original = model.backbone
@@ -97,8 +102,7 @@ def with_digit_embedding(model: MixedRadixNetwork, frequencies: Tensor, bits: fl
 @torch.no_grad()
 def with_embedding(model: MixedRadixNetwork, table: Table | DigitRows) -> PreTrainedModel:
     """Return a copy of the backbone whose input embedding reads a head's `Table`, or owns bare `DigitRows`."""
-    configs = [getattr(module, "config", None) for module in model.backbone.modules()]
-    backbone = sharing_copy(model.backbone, *configs, getattr(model.backbone, "generation_config", None))
+    backbone = backbone_copy(model)
     stock = cast(nn.Embedding, backbone.get_input_embeddings())
     embedding_class = TiedEmbedding if isinstance(table, Table) else DigitEmbedding
     embedding = embedding_class(stock, stock.weight, embedding_scale(backbone))

@@ -20,7 +20,9 @@ Tensors: TypeAlias = Mapping[str, Tensor]
 HEAD_TABLE = r"(^|\.)scorer\.(rows|routing\.\d+)\."
 HEAD_BIAS = re.compile(HEAD_TABLE + "bias$")
 """A removed label's is -1e30, which is -inf in fp16."""
-NEVER_NEGATIVE = re.compile(rf"({HEAD_TABLE}|\.table\.(rows\.)?)(scale|steps)$|classifier\.label_counts$")
+NEVER_NEGATIVE = re.compile(
+    rf"({HEAD_TABLE}|\.table\.(rows\.)?|\.encoder\.layer\..*\.)(scale|steps)$|classifier\.label_counts$"
+)
 LEAST_LAST_RADIX = 2
 """The last axis of a vocabulary of digits always has one for unseen tokens, and one for rare tokens."""
 COMPRESSED_KEYS = 2**32

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from ..backbones import inspection
 from ..backbones.batch_norm import batch_norms
 from ..backbones.embedding_steps import Dense
+from ..backbones.int8_weights import Int8Linear
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.state import IndexState
 from .config import MixedRadixConfig
@@ -94,11 +95,12 @@ class EncoderWithHead(Encoder, BackboneKernels):
         self.all_tied_weights_keys = self.get_expanded_tied_weights_keys(all_submodels=True)
 
     def _record_embedding(self) -> None:
-        """Say in the config what has taken the place of the backbone's input embedding, if anything has."""
+        """Say in the config what has taken the place of the backbone's input embedding and layers, if anything has."""
         config = self.config
         replacements = [module for module in self.backbone.modules() if isinstance(module, TiedEmbedding)]
         own_sizes = [module.table.sizes for module in replacements if isinstance(module, DigitEmbedding)]
         config.embedding_digit_sizes = own_sizes[0] if own_sizes else None
+        config.int8_layers = any(isinstance(module, Int8Linear) for module in self.backbone.modules())
         config.embedding_reads_head = bool(replacements) and not own_sizes
         if config.embedding_reads_head and not config.output_layer:
             raise ValueError(

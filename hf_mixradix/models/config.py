@@ -51,6 +51,8 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
     """Whether the input embedding reads the head's table, which is a vocabulary of digits or is compressed."""
     embedding_digit_sizes: list[int] | None = None
     """The `DigitRows.sizes` of a compressed input embedding that has its own table."""
+    int8_layers: bool = False
+    """Whether `compress` has stored the weights of the backbone's layers in int8."""
     pooling: str | None = None
     """One of `POOLINGS`, or several joined by `+` to concatenate them. `none` predicts at every position."""
     prompt: dict[str, Any] | None = None

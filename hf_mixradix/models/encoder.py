@@ -12,6 +12,7 @@ from ..backbones.batches import Batch
 from ..backbones.embedding_steps import with_prompt
 from ..backbones.inspection import BackboneOutput
 from ..backbones.int8 import bert_layers
+from ..backbones.int8_weights import store_in_int8
 from ..backbones.ngrams.hybrid import TokenNgrams
 from ..backbones.ngrams.model import NgramModel
 from ..backbones.ngrams.table import NgramTable
@@ -55,6 +56,8 @@ class Encoder(PreTrainedModel):
             self._choose_pooling_and_width(root.config)
         if config.embedding_digit_sizes is not None:
             add_digit_embedding(self.backbone, config.embedding_digit_sizes, config.embedding_scale)
+        if config.int8_layers:
+            store_in_int8(cast(nn.Module, self.backbone.encoder))
 
         names = inspection.input_names(self.backbone)
         self.main_input_name = next((name for name in names if name in inspection.INPUT_RANKS), "input_ids")

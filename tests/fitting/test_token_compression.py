@@ -294,7 +294,7 @@ def test_a_token_table_that_loses_too_much_or_cannot_be_judged_stays(monkeypatch
         model = copy.deepcopy(original)
         assert model.compress(held_out, max_loss=1e-4).token_bits is None
         assert_close(model.backbone.state_dict(), original.backbone.state_dict(), atol=0, rtol=0)
-    assert "The token table stays as it is" in caplog.text
+    assert "The backbone stays as it is" in caplog.text
 
 
 def test_models_that_share_a_backbone_stay_as_they_were_and_a_compressed_one_takes_new_heads(tmp_path):

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import random
 from dataclasses import replace
 
 import numpy as np
@@ -14,18 +13,7 @@ from hf_mixradix import MixedRadixForSequenceClassification, Predictor, fit
 from hf_mixradix.backbones import int8, int8_graph
 from hf_mixradix.fitting import int8 as checking
 from hf_mixradix.fitting.decisions import Decider
-from tests.helpers import bert_config, run_python, save_backbone
-
-
-def noisy_rows(count, seed):
-    rng = random.Random(seed)
-    rows = []
-    for _ in range(count):
-        label = rng.randrange(12)
-        words = [rng.choice([label, label, rng.randrange(12)]) for _ in range(rng.randint(1, 6))]
-        rows.append((" ".join(f"w{word + 12 * rng.randrange(3)}" for word in words), f"job {label}"))
-    return tuple(zip(*rows, strict=True))
-
+from tests.helpers import bert_config, noisy_rows, run_python, save_backbone
 
 TEXTS, LABELS = noisy_rows(400, seed=2)
 
@@ -123,6 +111,21 @@ def test_calibrating_again_turns_it_off_if_it_loses(model, monkeypatch):
     monkeypatch.setattr(checking, "pooled_in_int8", lambda model, inputs, _: model.pooled(inputs)[0].roll(1, 0))
     model.calibrate(held_out)
     assert model.fitted.int8 is None
+
+
+def test_compress_stores_the_layers_in_int8_and_they_load_and_serve(model, tmp_path):
+    tokenizer = model.processing_class
+    before = Predictor(model, int8=False).features(TEXTS)
+    held_out = [{**tokenizer(text), "label": label} for text, label in zip(TEXTS, LABELS, strict=True)]
+    report = model.compress(held_out, max_loss=0.02)
+    assert report.token_bits is None
+    model.save_pretrained(tmp_path)
+    loaded = Predictor(tmp_path)
+    matrices = [value for value in loaded.model.backbone.encoder.state_dict().values() if value.ndim == 2]
+    assert [matrix.dtype for matrix in matrices] == 6 * [torch.int8]
+    assert checking.int8_check(loaded.model) is not None
+    assert torch.equal(loaded.features(TEXTS), Predictor(model).features(TEXTS))
+    assert 0 < (Predictor(tmp_path, int8=False).features(TEXTS) - before).norm() < 0.02 * before.norm()
 
 
 def test_onnx_runtime_is_imported_only_when_needed_and_with_its_telemetry_off():
