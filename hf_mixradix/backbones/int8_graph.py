@@ -6,6 +6,7 @@ does after ONNX Runtime's own `quantize_dynamic`. The graph takes texts of one l
 
 import functools
 import os
+from typing import cast
 
 import numpy as np
 import torch
@@ -82,7 +83,7 @@ def int8_session(layers: list[BertLayer]) -> InferenceSession:
     graph = _Graph()
     states = INPUT
     for layer in layers:
-        context = _attention(graph, states, layer.attention.self)
+        context = _attention(graph, states, cast(BertSelfAttention, layer.attention.self))
         states = _residual(graph, context, states, layer.attention.output)
         widening = layer.intermediate.dense
         (inner,) = _products(graph, states, [widening], smoothed_for=widening)

@@ -15,10 +15,11 @@ from ..heads.tree.earlier import EarlierLogits
 from ..heads.tree.rescaling import Sample, rescale
 from ..messages import worded
 from ..models.network import MixedRadixNetwork
+from .cascade import can_cascade, cascaded, choose_margin, without_backbone
 from .decisions import ancestor_scores, hierarchy_hash
 from .encoded import EncodedExamples
 from .learnt import as_before, earlier_logits
-from .metrics import Rankings, decision_top_k, rank_labels
+from .metrics import BLOCK_SIZE, Rankings, decision_top_k, rank_labels
 from .thresholds import Outcomes, precision_level
 
 
@@ -48,6 +49,8 @@ class Evidence:
     """As for `calibrate`."""
     independence: float = 1.0
     """The share of all those that count as independent draws."""
+    cascade_margin: float | None = None
+    """That of the cascade whose features the folds hold."""
 
     def rankings(self, k: int | None = None, exact: bool = False) -> Rankings:
         return Rankings.concatenate([fold.rankings(k, exact) for fold in self.folds])
@@ -81,15 +84,37 @@ def check_not_learnt(model: MixedRadixNetwork, held_out: EncodedExamples, is_rep
 
 
 @torch.no_grad()
+def with_cascade(model: MixedRadixNetwork, evidence: Evidence) -> Evidence:
+    """Return the evidence as a cascade would serve it, if the model can have one that loses little."""
+    if not can_cascade(model):
+        return evidence
+    first_folds = [fold._replace(features=without_backbone(model, fold.features)) for fold in evidence.folds]
+    heads = [fold.head for fold in first_folds]
+    first_stages = [fold.features for fold in first_folds]
+    margin = choose_margin(heads, first_stages, Evidence(first_folds).rankings(), evidence.rankings())
+
+    def served(fold: Fold) -> Fold:
+        blocks = [cascaded(model, block, margin, fold.head) for block in fold.features.split(BLOCK_SIZE)]
+        return fold._replace(features=torch.cat(blocks))
+
+    repeats = None if evidence.repeats is None else served(evidence.repeats)
+    return replace(evidence, folds=list(map(served, evidence.folds)), repeats=repeats, cascade_margin=margin)
+
+
+@torch.no_grad()
 def fit_calibration(model: MixedRadixNetwork, evidence: Evidence, confidence: float) -> Calibration:
     """Rescale a tree, find the thresholds, and put them in the model's record."""
     check_can_calibrate(model, confidence)
     head = model.head
+    margin = evidence.cascade_margin
     if head.plan.has_rows:
+        row_norm = head.tree.median_row_norm
         samples = [Sample(fold.head.tree, fold.features, fold.labels, fold.earlier) for fold in evidence.folds]
         rescale(head.tree, samples)
         if dist.is_initialized():
             head.broadcast()
+        if margin is not None:  # The temperature has scaled every logit.
+            margin *= head.tree.median_row_norm / row_norm
 
     k = min(decision_top_k(head.plan.multi_label), head.num_labels)
     ranked = evidence.rankings(k, exact=True)
@@ -115,6 +140,7 @@ def fit_calibration(model: MixedRadixNetwork, evidence: Evidence, confidence: fl
         independence=evidence.independence,
         label_exposure=_label_exposure(ranked),
         hierarchy=None if backed_off is None else hierarchy_hash(model),
+        cascade_margin=margin,
     )
     model.record_fitted(replace(model.fitted, calibration=calibration))
     return calibration

@@ -15,6 +15,7 @@ from ..heads.torch_utils import without_training_mode
 from ..heads.tree.policy import NORMALISER_K
 from ..messages import option_name, worded
 from ..models.network import MixedRadixNetwork
+from .cascade import cascade_margin, cascaded
 from .masks import LabelMask, label_mask
 
 Decision = str | list[str] | None
@@ -90,7 +91,7 @@ class Decider:
         least = _shifted(scores, -error)
         most = _shifted(scores, error)
         threshold = self.level.threshold
-        is_unsure = ((least < threshold) & (threshold <= most)).any(1)
+        is_unsure = np.count_nonzero((least < threshold) & (threshold <= most), axis=1) > 0
         could_swap = most[:, 1:] > least[:, :-1]
         if not self.multi_label:
             is_unsure |= (could_swap & (threshold <= most[:, 1:])).any(1)
@@ -269,4 +270,4 @@ def decide(
     if any(module.training for module in model.modules()):
         model = without_training_mode(model)
     features, _ = model.encode(model.backbone_inputs(batch))
-    return decider(features, mask)
+    return decider(cascaded(model, features, cascade_margin(model)), mask)

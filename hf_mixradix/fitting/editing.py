@@ -278,6 +278,7 @@ def _grow_head(model: MixedRadixNetwork, examples: EncodedExamples | None) -> No
         text_rows = _text_rows(model, read, text_features, counts[read - first_new])
     grown = with_more_labels(head, features, labels, counts, text_rows)
     _count_new_labels(model, grown, counts)
+    grown.scorer.state.restore_fitted(replace(grown.scorer.state.record, has_added_labels=True))
     model.classifier = grown
     config.adopt(grown.plan.options)
     model.sync_config()

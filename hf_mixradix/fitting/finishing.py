@@ -16,7 +16,7 @@ from ..heads.settle import BeamReport, record_search
 from ..heads.state import IndexState
 from ..heads.tree.earlier import EarlierLogits
 from ..models.network import MixedRadixNetwork
-from .calibration import Evidence, Fold, check_can_calibrate, check_not_learnt, fit_calibration
+from .calibration import Evidence, Fold, check_can_calibrate, check_not_learnt, fit_calibration, with_cascade
 from .dataset_encoder import DatasetEncoder
 from .encoded import EncodedExamples
 from .hybrid import choose_mix
@@ -92,6 +92,7 @@ def finish(
         fold = held_out_fold(model, held_out, labelled[0], learnt)
         evidence = Evidence([fold], _fold_of_repeats(model, repeats), held_out.independence)
     if evidence is not None:
+        evidence = with_cascade(model, evidence)
         calibration = fit_calibration(model, evidence, confidence)
         model.record_metrics({**model.fitted.metrics, **evidence.rankings().metrics(calibration.levels)})
         if held_out is not None and (int8 or model.head.fitted.int8 is not None):

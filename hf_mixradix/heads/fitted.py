@@ -87,11 +87,13 @@ class Fitted:
     """They stay learnt, so this stays too."""
     int8: Int8Check | None = None
     """It names the weights that it is true of."""
+    has_added_labels: bool = False
+    """Whether labels were added after training."""
 
     search: SearchSettings | None = None
     ood: OodWeights | None = None
     head_fingerprint: Fingerprint | None = None
-    """Of the head that every part but those three was fitted to."""
+    """Of the head that every part but those above was fitted to."""
 
     calibration: Calibration | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -109,7 +111,7 @@ class Fitted:
         return bool(self.search or self.ood or self.calibration or self.metrics)
 
     def after_head_change(self) -> "Fitted":
-        return Fitted(blend=self.blend, corrections=self.corrections, int8=self.int8)
+        return Fitted(self.blend, self.corrections, self.int8, self.has_added_labels)
 
     def after_encoder_change(self) -> "Fitted":
         return replace(self, calibration=None, metrics={}, encoder_fingerprint=None)
@@ -119,7 +121,7 @@ class Fitted:
         return replace(self.after_head_change(), search=self.search)
 
     def to_dict(self) -> dict[str, Any]:
-        saved: dict[str, Any] = {"metrics": dict(self.metrics)}
+        saved: dict[str, Any] = {"metrics": dict(self.metrics), "has_added_labels": self.has_added_labels}
         for name in _TUPLE_PARTS:
             part = getattr(self, name)
             saved[name] = None if part is None else part._asdict()
@@ -133,7 +135,7 @@ class Fitted:
         parts = {name: kind(**saved[name]) for name, kind in _TUPLE_PARTS.items() if saved[name] is not None}
         if saved["calibration"] is not None:
             parts["calibration"] = Calibration.from_dict(saved["calibration"])
-        fitted = cls(metrics=dict(saved["metrics"]), **parts)
+        fitted = cls(metrics=dict(saved["metrics"]), has_added_labels=bool(saved.get("has_added_labels")), **parts)
         if fitted.search is not None:
             whole_number("beam_width", fitted.search.beam_width, 1)
             whole_number("early_stop", fitted.search.early_stop, 0, len(EARLY_STOP_MARGINS) - 1)

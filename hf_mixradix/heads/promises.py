@@ -50,6 +50,8 @@ class Calibration:
     """By label id, about how many of those examples' decisions its removal could change. Format 2 lacks it."""
     hierarchy: str | None = None
     """A hash of the labels' ancestors, for which the levels' `parent_threshold`s were found. Format 2 lacks it."""
+    cascade_margin: float | None = None
+    """A hybrid model's n-grams answer alone where their two best logits are this far apart. See `fitting.cascade`."""
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Calibration":
@@ -58,6 +60,8 @@ class Calibration:
         for level in levels:
             if not 0 < level.threshold <= 1 or not 0 < (level.parent_threshold or 1) < math.inf:
                 raise ValueError(f"the threshold for a precision of {level.precision} is no probability")
+        if not 0 < (saved.get("cascade_margin") or 1) < math.inf:
+            raise ValueError("cascade_margin must be a positive number")
         values = {each.name: saved[each.name] for each in fields(cls) if each.name in saved}
         return cls(**{**values, "levels": levels})
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..fitting.cascade import cascade_margin, cascaded
 from ..fitting.encoded import EncodedExamples
 from ..fitting.finishing import held_out_fold
 from ..fitting.metrics import Rankings, mean_or_zero, rank_labels
@@ -70,7 +71,7 @@ class HeldOut:
 
     def rankings(self, model: MixedRadixModel) -> Rankings:
         encoded = self.encoded(model)
-        return rank_labels(model.head, encoded.features(model), encoded.required_labels("held_out"))
+        return rank_labels(model.head, self._served(model), encoded.required_labels("held_out"))
 
     def hits(self, model: MixedRadixModel) -> Tensor:
         """Return whether the top label is right, for each example that has a label. Corrections count as they were."""
@@ -80,7 +81,7 @@ class HeldOut:
             ranked = self.rankings(model)
         else:
             encoded = self.encoded(model)
-            ranked = held_out_fold(model, encoded, encoded.features(model)).rankings()
+            ranked = held_out_fold(model, encoded, self._served(model)).rankings()
         return ranked.hits[ranked.is_labelled, 0]
 
     def accuracy(self, model: MixedRadixModel) -> float:
@@ -97,6 +98,9 @@ class HeldOut:
                 f"rows were {usual_accuracy:.1%}, so its rows look like training rows, on which no precision can be "
                 "promised; give rows that are new to it"
             )
+
+    def _served(self, model: MixedRadixModel) -> Tensor:
+        return cascaded(model, self.encoded(model).features(model), cascade_margin(model))
 
     def _label_ids(self, model: MixedRadixModel, added: Sequence[str]) -> Tensor:
         """Return `[n, most]` ids, padded with -100."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..backbones.ngrams.model import NgramModel
+from ..fitting.cascade import can_cascade
 from ..fitting.finishing import finish
 from ..fitting.label_texts import LabelTexts
 from ..fitting.metrics import mean_or_zero
@@ -30,6 +31,10 @@ MAX_FORGONE_GAIN = 0.01
 
 MAX_HYBRID_EXAMPLES = 1_000_000
 """A limit on memory, which holds the backbone's features for all the training examples."""
+
+# Tuned on the validation examples of onet, where it gains over a point.
+PART_DROPOUT = (0.4, 0.2)
+"""A tuned backbone knows its training examples, so the n-grams learn little unless they must often do without it."""
 
 
 class Candidates(NamedTuple):
@@ -94,6 +99,8 @@ def with_fresh_head(model: MixedRadixModel, options: FitOptions, ngrams: bool) -
     fresh = model.with_new_head(
         ngrams=ngrams, kind=options.kind, rank=options.rank, freeze_batch_norm=has_batch_norm or None
     )
+    if fresh.ngrams is not None and not fresh.head.plan.multi_label:
+        fresh.ngrams.part_dropout = PART_DROPOUT
     if model.reads_label_texts:
         fresh.label_text_cache = LabelTexts.of(model)  # Shared, so that the frozen backbone reads them once.
     return fresh
@@ -119,7 +126,10 @@ def better_candidate(candidates: Candidates, options: FitOptions) -> MixedRadixM
     hybrid_hits = held_out.hits(hybrid)
     # Without n-grams, that backbone loses 5 points on MELO's titles from another source. Held-out rows do not show it.
     needs_ngrams = options.ngrams or options.model == MULTILINGUAL_MODEL
-    keeps_hybrid = needs_ngrams or is_worth_its_cost(hybrid_hits, plain_hits)
+    if can_cascade(hybrid):  # It is then the quicker of the two.
+        keeps_hybrid = needs_ngrams or not is_worth_its_cost(plain_hits, hybrid_hits)
+    else:
+        keeps_hybrid = needs_ngrams or is_worth_its_cost(hybrid_hits, plain_hits)
     if len(held_out):
         accuracies = f"{mean_or_zero(plain_hits):.1%} right without n-grams, and {mean_or_zero(hybrid_hits):.1%} with"
         say(f"{accuracies}. Keeping the model {'with' if keeps_hybrid else 'without'}.")
@@ -132,6 +142,7 @@ def train_and_validate(
     """Return the better candidate, calibrated on the validation set if there is one."""
     candidates = train_candidates(model, options, data, checkpoint_folder, resume)
     model = better_candidate(candidates, options)
+    hits = candidates.held_out.hits(model)
     if len(data.held_out):
         finish(model, candidates.held_out.encoded(model), tune_search=False, int8=True)
-    return Trained(model, data, candidates.held_out.hits(model))
+    return Trained(model, data, hits)

@@ -56,7 +56,9 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
 
     model = trained.model
     model.trained_with = _card_details(model, options, data, settings)
-    # The recipe's freezing must not carry over into a user's own training.
+    # The recipe's freezing and dropout must not carry over into a user's own training.
+    if model.ngrams is not None:
+        model.ngrams.part_dropout = (0.0, 0.0)
     model.backbone.requires_grad_(True)
     model.freeze_unused()
     model.name_or_path = ""  # The files of the model that it started from no longer describe it.

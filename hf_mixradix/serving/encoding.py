@@ -1,5 +1,6 @@
 """Running a model's backbone for prediction: without dropout, and without changing a model that others may be using."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from ..backbones.batches import Batch
 from ..backbones.ngrams.model import NgramModel
+from ..fitting.cascade import encode_cascaded
 from ..fitting.int8 import int8_check, pooled_in_int8
 from ..heads.torch_utils import without_training_mode
 from ..tasks import MODEL_CLASSES
@@ -43,13 +45,12 @@ def estimate(model: MixedRadixModel, batch: Batch) -> Tensor:
         return encode(model, batch)
     if model.training:
         model = without_training_mode(model)
-    inputs = model.backbone_inputs(batch)
-    return model.encode(inputs | {"features": pooled_in_int8(model, inputs, check.weights_hash)})[0]
+    pooled = functools.partial(pooled_in_int8, model, weights_hash=check.weights_hash)
+    return encode_cascaded(model, model.backbone_inputs(batch), pooled)
 
 
 def encode(model: MixedRadixModel, batch: Batch) -> Tensor:
-    """Return a batch's fp32 `[n, hidden]` features as they are in evaluation mode, whatever the model's own mode."""
+    """Return a batch's fp32 `[n, hidden]` features as they are served, whatever the model's own mode."""
     if model.training:
         model = without_training_mode(model)
-    features, _ = model.encode(model.backbone_inputs(batch))
-    return features.float()
+    return encode_cascaded(model, model.backbone_inputs(batch)).float()

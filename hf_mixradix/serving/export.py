@@ -1,6 +1,7 @@
 """Exporting a backbone and its top-k search as one graph, with dynamic batch size and length."""
 
 import copy
+import functools
 import importlib.util
 import inspect
 import json
@@ -17,6 +18,7 @@ from torch.export import ExportedProgram
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from ..backbones.ngrams.tokenizer import NgramTokenizer, leading_space
+from ..fitting.cascade import cascaded
 from ..fitting.decisions import hierarchy_hash
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.tree.grouping import with_grouped_tables
@@ -84,7 +86,8 @@ def export_folder(
         if calibration is None:
             export_onnx(evaluating, staging / "model.onnx", example, top_k)
         else:
-            _write_onnx(evaluating, staging / "model.onnx", example, top_k, _rank_for_decisions)
+            rank = functools.partial(_rank_for_decisions, margin=calibration.cascade_margin)
+            _write_onnx(evaluating, staging / "model.onnx", example, top_k, rank)
         assert processor is not None  # `example_inputs` has refused that.
         processor.save_pretrained(staging)
         if isinstance(processor, TokenizersBackend):
@@ -155,9 +158,10 @@ def _rank_by_search(model: Exportable, inputs: Inputs, k: int) -> tuple[Tensor, 
     return output.top_log_probs, output.top_labels
 
 
-def _rank_for_decisions(model: MixedRadixModel, inputs: Inputs, k: int) -> tuple[Tensor, Tensor]:
+def _rank_for_decisions(model: MixedRadixModel, inputs: Inputs, k: int, margin: float | None) -> tuple[Tensor, Tensor]:
     """A tree scores every label: a fixed beam misses some probability, so it would pass thresholds too easily."""
     features, _ = model.encode(inputs)
+    features = cascaded(model, features, margin, exact=True)  # A graph runs its backbone on every text.
     log_probs, labels = model.head.topk(features, k, exact=model.head.plan.has_rows)
     has_no_features = features.abs().amax(1, keepdim=True) == 0
     return log_probs.masked_fill(has_no_features, -torch.inf), labels

@@ -69,12 +69,15 @@ def test_a_backbone_that_sees_what_ngrams_cannot_is_kept(english, caplog):
     assert model.fitted.metrics["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("is_multilingual", [False, True])
-def test_only_the_multilingual_backbone_keeps_ngrams_that_gain_nothing(monkeypatch, is_multilingual):
+@pytest.mark.parametrize(
+    ("backbone", "can_cascade", "expected"),
+    [(DEFAULT_MODEL, False, "plain"), (DEFAULT_MODEL, True, "hybrid"), (MULTILINGUAL_MODEL, False, "hybrid")],
+)
+def test_ngrams_that_gain_nothing_stay_for_speed_or_other_languages(monkeypatch, backbone, can_cascade, expected):
     monkeypatch.setattr(HeldOut, "hits", lambda self, model: torch.ones(200, dtype=torch.bool))
-    options = FitOptions(model=MULTILINGUAL_MODEL if is_multilingual else DEFAULT_MODEL)
-    kept = stages.better_candidate(stages.Candidates("plain", "hybrid", HeldOut([])), options)
-    assert kept == ("hybrid" if is_multilingual else "plain")
+    monkeypatch.setattr(stages, "can_cascade", lambda model: can_cascade)
+    candidates = stages.Candidates("plain", "hybrid", HeldOut([]))
+    assert stages.better_candidate(candidates, FitOptions(model=backbone)) == expected
 
 
 def test_a_tokenizer_reads_better_if_it_knows_more_or_splits_less():

@@ -68,6 +68,8 @@ class TokenNgrams(nn.Module):
         NgramConfig(vocab_size=characters, num_ngrams=rows, hidden_size=width)  # It checks the table's size.
         self.width = width
         self.dropout = dropout
+        self.part_dropout = (0.0, 0.0)
+        """The shares of the training examples that lose all their backbone features, and all their n-grams."""
         self.register_buffer("spelling", torch.zeros(spelt, dtype=torch.int32))
         self.register_buffer("starts", torch.zeros(tokens + 1, dtype=torch.int32))
         self.register_buffer("centre", torch.zeros(hidden_size))
@@ -103,9 +105,16 @@ class TokenNgrams(nn.Module):
         """
         character_ids = self.character_ids(input_ids, attention_mask)
         ngram_features = self.mix * F.normalize(self.table(character_ids, self.dropout))
-        backbone_features = F.normalize(features - self.centre)
-        backbone_features = F.dropout(backbone_features, BACKBONE_DROPOUT_RATIO * self.dropout, self.training)
+        backbone_features = self.backbone_part(features)
+        if self.training and any(self.part_dropout):
+            draws = torch.rand_like(features[:, :1])  # One draw for both, so that no example loses both.
+            backbone_features = backbone_features * (draws >= self.part_dropout[0])
+            ngram_features = ngram_features * (draws < 1 - self.part_dropout[1])
         return torch.cat([backbone_features, ngram_features], dim=1)
+
+    def backbone_part(self, features: Tensor) -> Tensor:
+        """Return the first `hidden_size` hybrid features, given the backbone's own."""
+        return F.dropout(F.normalize(features - self.centre), BACKBONE_DROPOUT_RATIO * self.dropout, self.training)
 
     def character_ids(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
         """Concatenate the characters of `[batch, length]` tokens into `[batch, characters]` ids, padded on the right.
