@@ -8,6 +8,7 @@ import pytest
 import torch
 from tokenizers import normalizers
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import TokenizersBackend
 
 from hf_mixradix import NgramTokenizer
 from hf_mixradix.kernels import ngrams
@@ -89,3 +90,15 @@ def test_words_keep_their_keys_where_scatter_add_has_32_bits_as_on_mps():
     with Narrow():
         _, word_keys = ngrams.ngram_keys(torch.full((1, 4096), 3), codes)
     assert word_keys[0, 0] == ngrams.KEYS - 4096
+
+
+@pytest.mark.parametrize("max_length", [1, 2, 7, 4096])
+def test_a_padded_batch_gets_the_backends_ids_before_and_after_its_characters_are_known(max_length):
+    characters = "aB .\0\té\u0301\u00adﬁİΣกุ่क़한北😀\U0001d400"
+    draw = random.Random(0)
+    tokenizer = NgramTokenizer.of_characters(characters[1:])
+    tokenizer.model_max_length = max_length
+    mixed = ["".join(draw.choices(characters, k=draw.randrange(10))) for _ in range(500)]
+    for texts in (mixed, mixed, [""] * 9, ["aB é"] * 9, ["\u00ad\u00ad"] * 9, ["ﬁﬁ"] * 9):
+        options = {"padding": True, "truncation": True}
+        assert tokenizer(texts, **options) == TokenizersBackend.__call__(tokenizer, texts, **options)

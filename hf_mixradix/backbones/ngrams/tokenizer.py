@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors
 from transformers import BatchEncoding, TokenizersBackend
 
@@ -34,6 +35,12 @@ PUNCTUATION = r"[.?\x{61f}!/'\p{Pd}\p{Pi}\p{Pf}]"
 
 A saved tokenizer has its own copy of both patterns.
 """
+PLAIN_CODE_POINTS = 2**16 - 1
+"""Only characters below this can be plain."""
+
+# Chosen by hand.
+MIN_TEXTS_AT_ONCE = 8
+"""Fewer texts are encoded one by one, which is then quicker than the calls to NumPy."""
 
 
 class _TranslationTable(dict[int, str]):
@@ -48,6 +55,62 @@ class _TranslationTable(dict[int, str]):
         encoded = "".join(chr(UNKNOWN if token_id is None else token_id) for token_id in ids)
         self[code_point] = encoded
         return encoded
+
+
+class _Encoder:
+    """Finds the ids that a backend would, sooner.
+
+    A *plain* character has one id wherever it stands. Texts of those alone are encoded together, by one lookup.
+    """
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self.translations = _TranslationTable(backend)
+        self.plain_ids = np.full(PLAIN_CODE_POINTS + 1, PAD, np.int32)
+        """By code point. It is `PAD` for a character that is not plain, or has not been seen yet."""
+        self.seen = {"\0"}  # NumPy pads a string with this.
+
+    def encode(self, text: str, max_length: int | None) -> str:
+        """Return a text's ids as a string of `chr(id)`, so that lookup and truncation are `str` methods."""
+        return (chr(SPACE) + _decomposed(text).translate(self.translations))[:max_length]
+
+    def padded(self, texts: list[str], max_length: int | None) -> NDArray[np.int64]:
+        """Return `[texts, longest]` ids."""
+        if len(texts) < MIN_TEXTS_AT_ONCE or max_length == 1:
+            return _code_points([self.encode(text, max_length) for text in texts]).astype(np.int64)
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        if max_length is not None and lengths.max() >= max_length:
+            lengths = np.minimum(lengths, max_length - 1)
+        plain = self.plain_ids.take(_code_points(texts, lengths.max()), mode="clip")
+
+        others = np.flatnonzero(np.count_nonzero(plain, axis=1) != lengths)
+        other_texts = [texts[index] for index in others.tolist()]
+        self._note_plain_characters("".join(other_texts))
+        encoded = [self.encode(text, max_length) for text in other_texts]
+        lengths[others] = [len(one) - 1 for one in encoded]
+
+        longest = lengths.max()
+        ids = np.full((len(texts), 1 + longest), PAD, np.int64)
+        ids[:, 0] = SPACE
+        ids[:, 1 : 1 + plain.shape[1]] = plain[:, :longest]
+        if encoded:
+            ids[others] = _code_points(encoded, 1 + longest)
+        return ids
+
+    def _note_plain_characters(self, characters: str) -> None:
+        for character in set(characters) - self.seen:
+            decomposed = _DECOMPOSITIONS[ord(character)]
+            base = decomposed[0]
+            ids = self.translations[ord(base)]
+            # A mark that is kept may change places with its neighbours.
+            keeps_mark = unicodedata.combining(base) or decomposed[1:].translate(self.translations)
+            if len(ids) == 1 and not keeps_mark and ord(character) < PLAIN_CODE_POINTS:
+                self.plain_ids[ord(character)] = ord(ids)
+            self.seen.add(character)
+
+
+def _code_points(texts: list[str], length: int = 0) -> NDArray[np.uint32]:
+    """Return `[texts, length]` code points, cut or padded with 0. The default length is the longest text's."""
+    return np.array(texts, f"U{length}").view(np.uint32).reshape(len(texts), -1)
 
 
 class _Decompositions(dict[int, str]):
@@ -106,28 +169,24 @@ class NgramTokenizer(TokenizersBackend):
         )
 
     @functools.cached_property
-    def _translation_table(self) -> _TranslationTable:
-        return _TranslationTable(self.backend_tokenizer)
+    def _encoder(self) -> _Encoder:
+        return _Encoder(self.backend_tokenizer)
 
     def __call__(self, text: Any = None, *args: Any, **options: Any) -> BatchEncoding:
         texts = [text] if isinstance(text, str) else text
         if args or not self._has_fast_path(texts, **options):
             return super().__call__(text, *args, **options)
 
-        # Each text's ids are held as a string of `chr(id)`, so that lookup, truncation and padding are `str` methods.
-        table = self._translation_table
+        encoder = self._encoder
         max_length = self.model_max_length if options.get("truncation") else None
-        encoded = [(chr(SPACE) + _decomposed(one).translate(table))[:max_length] for one in texts]
-        if options.get("padding"):
-            longest = max(map(len, encoded))
-            encoded = [ids.ljust(longest, chr(PAD)) for ids in encoded]
-
         tensor_type = options.get("return_tensors")
         if tensor_type is None:
-            lists = [list(map(ord, ids)) for ids in encoded]
+            if options.get("padding"):
+                lists = encoder.padded(texts, max_length).tolist()
+            else:
+                lists = [list(map(ord, encoder.encode(one, max_length))) for one in texts]
             return BatchEncoding({"input_ids": lists[0] if isinstance(text, str) else lists})
-        buffer = "".join(encoded).encode("utf-32-le", "surrogatepass")
-        array = np.frombuffer(buffer, "<u4").astype(np.int64).reshape(len(encoded), -1)
+        array = encoder.padded(texts, max_length)
         return BatchEncoding({"input_ids": torch.from_numpy(array) if tensor_type == "pt" else array})
 
     def _has_fast_path(
