@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -247,25 +246,24 @@ class Predictor:
         return [{"decision": decision, "predictions": predictions} for decision, predictions in pairs]
 
     def _named_shortlists(self, features: Tensor, top: TopK) -> list[list[Prediction]]:
-        """Do `shortlists` and `described` in plain Python. For one text, that is quicker than any call on an array."""
-        log_probs, labels = top
-        has_features = np.logical_or.reduce(features.numpy(force=True), 1)
+        """Do `shortlists` and `described`, through one flat list, which gives the garbage collector less to do."""
+        scores = np.exp(top.log_probs.numpy(force=True), dtype=np.float64)
+        has_features = np.logical_or.reduce(features.numpy(force=True), 1, keepdims=True)
+        is_listed = (scores > 0) & has_features
 
         config = self.model.config
         label_names = config.names
         names = label_names.names if label_names else config.labels_by_id
         texts = config.code_book.texts
-        shortlists: list[list[Prediction]] = []
-        for ids, logs, is_readable in zip(labels.tolist(), log_probs.tolist(), has_features.tolist(), strict=True):
-            scored = zip(ids, map(math.exp, logs), strict=True)
-            if not is_readable:
-                shortlists.append([])
-            elif texts:
-                named = [(names[label], p) for label, p in scored if p > 0]
-                shortlists.append([{"label": name, "label_text": texts.get(name, ""), "score": p} for name, p in named])
-            else:
-                shortlists.append([{"label": names[label], "score": p} for label, p in scored if p > 0])
-        return shortlists
+        ids = top.labels.numpy(force=True)[is_listed].tolist()
+        scored = zip(map(names.__getitem__, ids), scores[is_listed].tolist(), strict=True)
+        listed: list[Prediction]
+        if texts:
+            listed = [{"label": name, "label_text": texts.get(name, ""), "score": score} for name, score in scored]
+        else:
+            listed = [{"label": name, "score": score} for name, score in scored]
+        ends = itertools.accumulate(np.add.reduce(is_listed, 1).tolist(), initial=0)
+        return [listed[start:end] for start, end in itertools.pairwise(ends)]
 
 
 def _load_on_accelerator(source: str | os.PathLike[str]) -> MixedRadixModel:
