@@ -23,6 +23,15 @@ def test_chosen_logits_match_the_reference(n, m, width):
     assert_close(found, reference.chosen_logits(queries, weight, bias, ids), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("n", "m", "width"), [(0, 5, 3), (1, 1, 1), (7, 37, 19), (30, 6, 64)])
+def test_query_gradients_match_the_reference(n, m, width):
+    weight = torch.randn(50, width)
+    ids = torch.randint(-20, 50, (n, m)).clamp_min(-1)
+    grad = torch.randn(n, m) * (ids >= 0)
+    expected = (grad.unsqueeze(2) * weight[ids]).sum(1)
+    assert_close(cpu_rows.query_gradients(weight, ids, grad), expected, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(("n", "m", "width"), [(1, 1, 1), (7, 13, 19), (300, 64, 64)])
 def test_row_gradients_match_the_reference(n, m, width, sparse):

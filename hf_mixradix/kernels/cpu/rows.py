@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..reference import NO_LABEL, TINY, RowStep, sparse_rows
 from .compiling import Array, compiled, dot, in_threads, inlined, view
-from .tables import prefetch_row
+from .tables import add_rows, prefetch_row
 
 # Chosen by hand.
 PREFETCH_DISTANCE = 4
@@ -93,7 +93,7 @@ def update_rows(weights: Tensor, rows: Tensor | None, values: Tensor, step: RowS
     rms = np.sqrt((moments[ids] + step.floor * moments[-1]) / bias_correction)
     step_sizes = (step.sign * rate / (rms + step.eps)).astype(float32)
     decay_factor = float32(1 - rate * step.decay)
-    in_threads(_add_rows, (ids, grad, step_sizes), view(weights), decay_factor, microseconds=microseconds)
+    in_threads(_step_rows, (ids, grad, step_sizes), view(weights), decay_factor, microseconds=microseconds)
 
 
 @compiled
@@ -166,15 +166,16 @@ def _chosen_logits(run_order: Array, queries: Array, ids: Array, logits: Array, 
 
 @compiled
 def _query_gradients(grad: Array, ids: Array, query_grad: Array, weight: Array) -> None:
-    m = ids.shape[1]
+    rows = np.empty(ids.shape[1], np.int32)
+    factors = np.empty(ids.shape[1], float32)
     for example in range(len(ids)):
-        for index in range(m):
-            _prefetch(weight, ids[example, min(index + PREFETCH_DISTANCE, m - 1)])
+        count = 0
+        for index in range(ids.shape[1]):
             row = ids[example, index]
-            factor = grad[example, index]
-            if 0 <= row < len(weight):
-                for column in range(weight.shape[1]):
-                    query_grad[example, column] += factor * weight[row, column]
+            rows[count] = row
+            factors[count] = grad[example, index]
+            count += (row >= 0) & (row < len(weight))
+        add_rows(weight, rows[:count], factors, query_grad, example)
 
 
 @compiled
@@ -201,7 +202,7 @@ def _mean_squares(values: Array, mean_squares: Array) -> None:
 
 
 @compiled
-def _add_rows(rows: Array, grad: Array, step_sizes: Array, weights: Array, decay_factor: float32) -> None:
+def _step_rows(rows: Array, grad: Array, step_sizes: Array, weights: Array, decay_factor: float32) -> None:
     for index in range(len(rows)):
         _prefetch(weights, rows[min(index + PREFETCH_DISTANCE, len(rows) - 1)])
         row = rows[index]

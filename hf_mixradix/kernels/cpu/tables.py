@@ -15,12 +15,14 @@ from torch import Tensor
 
 from ..digit_format import CENTROIDS, ROWS_PER_START, SUBSPACE_WIDTH
 from ..types import Digits
-from .compiling import CACHE_LINE, Array, Kernel, as_float32, compiled, dot, in_threads, inlined, view
-from .simd import Vector, first_bit, load, load_int8, prefetch, store, total
+from .compiling import CACHE_LINE, Array, Kernel, compiled, dot, in_threads, inlined, view
+from .simd import LANES, Vector, first_bit, load, load_int8, prefetch, store, total
 
 # Chosen by hand.
 WEIGHTS_PER_MICROSECOND = 5000
 """Roughly how fast one thread decodes rows."""
+ROWS_AHEAD = 8
+"""How many rows of a sum are on their way to the cache."""
 
 _DISPATCH_OPTIONS: Any = {"forceinline": True, "_nrt": False}  # Numba's annotation leaves out `_nrt`.
 
@@ -128,9 +130,47 @@ def _add_digits(table: DigitArrays, row: int, factor: float32, sums: Array, vect
 
 
 @inlined
-def _add_dense(matrix: Array, row: int, factor: float32, sums: Array, vector: int) -> None:
-    for column in range(matrix.shape[1]):
-        sums[vector, column] += factor * as_float32(matrix[row, column])
+def _add_dense_rows(matrix: Array, rows: Array, factors: Array, sums: Array, vector: int) -> None:
+    """Add four fp32 rows (a to d) at a time, and meanwhile prefetch the four that are `ROWS_AHEAD`."""
+    width = matrix.shape[1]
+    whole_vectors = width - width % LANES
+    for first in range(0, len(rows), 4):
+        a, b, c, d = _four_starts(rows, first, width)
+        next_a, next_b, next_c, next_d = _four_starts(rows, first + ROWS_AHEAD, width)
+        factor_a = factors[first]
+        factor_b = factors[first + 1] if first + 1 < len(rows) else float32(0)
+        factor_c = factors[first + 2] if first + 2 < len(rows) else float32(0)
+        factor_d = factors[first + 3] if first + 3 < len(rows) else float32(0)
+        for column in range(0, whole_vectors, LANES):
+            prefetch(matrix, next_a + column)
+            prefetch(matrix, next_b + column)
+            prefetch(matrix, next_c + column)
+            prefetch(matrix, next_d + column)
+            at = vector * width + column
+            partial = load(sums, at) + load(matrix, a + column) * factor_a + load(matrix, b + column) * factor_b
+            store(sums, at, partial + load(matrix, c + column) * factor_c + load(matrix, d + column) * factor_d)
+    for column in range(whole_vectors, width):
+        for index in range(len(rows)):
+            sums[vector, column] += factors[index] * matrix[rows[index], column]
+
+
+@inlined
+def _four_starts(rows: Array, first: int, width: int) -> tuple[int, int, int, int]:
+    """Return the flat indices at which `rows[first : first + 4]` start. The last row stands for any past the end."""
+    last = len(rows) - 1
+    return (
+        rows[np.uintp(min(first, last))] * width,
+        rows[np.uintp(min(first + 1, last))] * width,
+        rows[np.uintp(min(first + 2, last))] * width,
+        rows[np.uintp(min(first + 3, last))] * width,
+    )
+
+
+@inlined
+def _add_digit_rows(table: DigitArrays, rows: Array, factors: Array, sums: Array, vector: int) -> None:
+    for index in range(len(rows)):
+        _prefetch_digits(table, rows[min(index + ROWS_AHEAD, len(rows) - 1)])
+        _add_digits(table, rows[index], factors[index], sums, vector)
 
 
 @inlined
@@ -152,8 +192,8 @@ def _prefetch_dense(matrix: Array, row: int) -> None:
 
 row_dot = by_table_type(dot, _dot_digits)
 """`row_dot(table, row, vectors, vector)` returns `table[row] @ vectors[vector]`."""
-add_row = by_table_type(_add_dense, _add_digits)
-"""`add_row(table, row, factor, sums, vector)` does `sums[vector] += factor * table[row]`."""
+add_rows = by_table_type(_add_dense_rows, _add_digit_rows)
+"""`add_rows(table, rows, factors, sums, vector)` does `sums[vector] += factors @ table[rows]`."""
 prefetch_row = by_table_type(_prefetch_dense, _prefetch_digits)
 """`prefetch_row(table, row)` starts to bring a row into the cache."""
 
