@@ -40,6 +40,8 @@ BEST_FIRST_NODES = 8
 """The adaptive search's first rounds visit about this many of the likeliest nodes, which raises the threshold."""
 MANY_GROUPS = 512
 """Beyond this many, scattered reads are slow, and a query gets a full scan at half of `FULL_SCAN_SHARE`."""
+TILES_AHEAD = 3
+"""How many tiles are on their way to the cache."""
 
 # Chosen on an n-gram model of icd10cm, with its test texts and with single words from them.
 CLEAR_LEAD = 3.0
@@ -47,6 +49,9 @@ CLEAR_LEAD = 3.0
 groups, whose directions say little of it, so an early stop misses them."""
 MAX_BYTES_FOR_VAGUE = 2**22
 """Only in a four-bit copy of up to this size do vague inputs lose their early stop. Elsewhere it costs too much."""
+
+Cursor = tuple[int, int]
+"""A node's place in `Workspace.chosen_nodes`, and a tile's place among its children."""
 
 
 @inlined
@@ -136,6 +141,24 @@ def note_visited(example: int, scored_tiles: int, work: Workspace) -> None:
         visited_lanes[work.node_tiles[position]] = ~_unvisited_lanes(work.nodes, position)
 
 
+@inlined
+def _prefetch_tile(cursor: Cursor, count: int, work: Workspace, index: SearchIndex) -> Cursor:
+    """Prefetch a child of one of the first `count` chosen nodes, and return the next cursor."""
+    place, child = cursor
+    if place >= count:
+        return cursor
+    position, lane = divmod(work.chosen_nodes[place], LANES)
+    tile = index.child_spans[work.node_tiles[position], lane, 0] + child
+    tile_bytes = index.tiles.strides[0]
+    for byte in range(0, tile_bytes, CACHE_LINE):
+        prefetch(index.tiles, tile * tile_bytes + byte)
+    first_term = (tile - len(index.node_terms)) * index.label_terms.shape[1]
+    for term in range(FIRST_OUTLIER):
+        prefetch(index.label_terms, (first_term + term) * LANES)
+    is_last = tile + 1 >= index.child_spans[work.node_tiles[position], lane, 1]
+    return place + is_last, 0 if is_last else child + 1
+
+
 @not_inlined
 def adaptive_search(
     example: int, mask: Array, early_stop_margin: float, work: Workspace, weights: WeightArrays, index: SearchIndex
@@ -148,7 +171,6 @@ def adaptive_search(
     state = work.state[example]
     k = work.top_logits.shape[1]
     first_label_tile = len(index.node_terms)
-    tile_bytes = index.tiles.strides[0]
 
     for tile in range(index.root_tiles):
         node_tiles[tile] = tile
@@ -186,24 +208,18 @@ def adaptive_search(
             note_visited(example, scored_tiles, work)
             return False
 
+        cursor = (0, 0)
+        for _ in range(TILES_AHEAD):
+            cursor = _prefetch_tile(cursor, count, work, index)
         for i in range(count):
             position, lane = divmod(chosen[i], LANES)
-            next_node = chosen[min(i + 1, count - 1)]
             first_child = spans[node_tiles[position], lane, 0]
             children_end = spans[node_tiles[position], lane, 1]
             # A node that has been visited is not chosen again, and its estimate stays out of the normaliser.
             nodes[position, NODE_BOUND, lane] = NO_SCORE
             nodes[position, NODE_LOG_MASS, lane] = NO_SCORE
             for tile in range(first_child, children_end):
-                next_tile = tile + 1
-                if next_tile >= children_end:
-                    next_tile = spans[node_tiles[next_node // LANES], next_node % LANES, 0]
-                for byte in range(0, tile_bytes, CACHE_LINE):
-                    prefetch(index.tiles, next_tile * tile_bytes + byte)
-                next_terms = (next_tile - first_label_tile) * index.label_terms.shape[1]
-                for term in range(FIRST_OUTLIER):
-                    prefetch(index.label_terms, (next_terms + term) * LANES)
-
+                cursor = _prefetch_tile(cursor, count, work, index)
                 products = tile_products(index.tiles, tile, work.int8_queries, (example,))[0]
                 if tile < first_label_tile:  # The groups of a region.
                     _score_nodes(products, tile, state, early_stop_margin, index.node_terms, nodes, scored_tiles)

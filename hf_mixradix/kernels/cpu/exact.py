@@ -20,7 +20,7 @@ from .simd import LANES, exp, load, store, total
 from .tables import DigitArrays, by_table_type, row_dot, table_arrays
 
 # Chosen by hand.
-BATCH_SIZE = 16
+BATCH_SIZE = 32
 """The examples that share each read of the rows."""
 PRODUCTS_PER_MICROSECOND = 50_000
 """Roughly how fast one thread multiplies."""

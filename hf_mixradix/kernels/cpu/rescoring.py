@@ -42,7 +42,7 @@ from .search_data import (
     WeightArrays,
     Workspace,
 )
-from .simd import LANES, Vector, above, exp, first_bit, keep_lanes, load, load_bfloat16, store, total
+from .simd import LANES, Vector, above, exp, first_bit, keep_lanes, load, load_bfloat16, prefetch, store, total
 from .tables import prefetch_row, row_dot
 
 # Chosen by hand.
@@ -151,10 +151,15 @@ def rescore(example: int, work: Workspace, weights: WeightArrays, index: SearchI
                 # The next sweep must pass over it.
                 candidates[candidate, 0] = -np.inf
                 candidates[candidate, 1] = -np.inf
-                prefetch_row(weights.rows, index.labels[divmod(slot, LANES)])
+                prefetch(index.labels, slot)
+                prefetch(index.probe_logits, 2 * slot)
             elif is_last_sweep and upper_bound > NO_SCORE:
                 add_to_normaliser(approximate, work.state[example])
 
+        for position in range(listed):
+            label = index.labels[divmod(work.scratch_ids[0, position], LANES)]
+            prefetch(weights.bias, label)
+            prefetch_row(weights.rows, label)
         for position in range(listed):
             tile, lane = divmod(work.scratch_ids[0, position], LANES)
             label = index.labels[tile, lane]
