@@ -90,10 +90,9 @@ def settle(scorer: Scorer, features: Tensor, agreement: float | None, least: int
     if isinstance(scorer, Tree):
         # Early stopping applies only to the adaptive CPU search.
         can_stop_early = features.is_cpu and scorer.method(comparison.k) is Method.ADAPTIVE and not scorer.chosen_beam
-        is_single_label = not scorer.plan.multi_label  # Other scores would move too far.
         if not comparison.is_good(result):
             result = _search_with(comparison, settings._replace(full_scan=True))
-        elif can_stop_early and is_single_label and agreement is None and has_enough:
+        elif can_stop_early and agreement is None and has_enough:
             result = _stop_as_early_as_is_safe(comparison, settings, result)
     found = (result.labels[:, 0] == comparison.labels[:, 0]).cpu().double().mean()
     return BeamReport(settings.beam_width, float(found), isinstance(scorer, Tree) and scorer.uses_full_scan)

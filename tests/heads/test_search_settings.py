@@ -108,6 +108,14 @@ def test_a_vague_input_is_searched_without_the_early_stop():
     assert not torch.equal(early.log_probs, careful.log_probs)
 
 
+def test_a_multi_label_head_settles_on_an_early_stop_that_keeps_its_scores():
+    model, features = with_threshold(COUNT, problem_type="multi_label_classification")
+    head = model.head
+    head.settle_beam(features.repeat(2, 1))
+    assert head.fitted.search.early_stop > 0
+    assert_close(head.topk(features, 5).log_probs, head.topk(features, 5, exact=True).log_probs, atol=0.02, rtol=0)
+
+
 def test_a_multi_label_score_is_the_same_for_every_k():
     model, features = with_threshold(COUNT, problem_type="multi_label_classification")
     head = model.head

@@ -26,7 +26,7 @@ GPU_FULL_SCAN_LABELS_WHILE_STALE = 2**18
 
 # Chosen on n-gram models of tib and icd10cm.
 NORMALISER_K = 10
-"""A search for this many labels never stops early, and scores enough of them exactly for a close normaliser."""
+"""A search for this many labels scores enough of them exactly for a close normaliser."""
 
 # Chosen on wordnet and on 120,000 synthetic labels at width 384, and on a million at width 64.
 CASCADE_MIN_K = 40

@@ -275,7 +275,8 @@ class Tree(TreeWeights):
         state = self.state
         scan = method is Method.FULL_SCAN
         settings = state.current.search
-        margin = EARLY_STOP_MARGINS[settings.early_stop] if settings and k <= MIN_K else 0.0
+        settled_k = NORMALISER_K if self.plan.multi_label else MIN_K
+        margin = EARLY_STOP_MARGINS[settings.early_stop] if settings and k <= settled_k else 0.0
         is_masked = mask is not None or excluded is not None
         with_unmasked = is_masked and (self.plan.multi_label or state.current.ood is not None)
         result = self._index(method, features).search(features, k, scan, mask, margin, with_unmasked, excluded)
@@ -320,7 +321,7 @@ class Tree(TreeWeights):
         from ...kernels.cpu.prefilter import IndexedSearch
 
         typical_query = self.centre.new_zeros(self.plan.width) if is_normalised else self.centre
-        # Other rows usually get a full scan, and a multi-label head never stops early.
+        # Other rows usually get a full scan, and a multi-label head visits too many groups to gain by it.
         reassign = is_normalised and not self.plan.multi_label
         return IndexedSearch(rows, self.placement.even_groups(), typical_query.float(), weights, reassign)
 
