@@ -41,6 +41,20 @@ FEATURES = {
     "wiki_categories": COUNTS | {"chars": []},
 }
 
+MULTI_LABEL_CHANGES: list[Settings] = [
+    *({"Cp": positive, "Cn": negative} for positive, negative in ((1, 1), (4, 0.5), (8, 1), (16, 2), (2, 0.25))),
+    *({"post_processor": name} for name in ("l1-hinge", "l2-hinge", "sigmoid")),
+    *({"words": lengths} for lengths in ([[1, 1]], [[1, 1], [2, 2]])),
+    {"binary": True},
+    {"min_df": 2},
+    *({"bias": bias} for bias in (0.3, 3)),
+    *({"threshold": threshold} for threshold in (0.05, 0.2)),
+    *({"max_leaf_size": size} for size in (30, 400)),
+    {"nr_splits": 64},
+    {"negative_sampling_scheme": "tfn+man"},
+]
+"""They are tried on a part of the examples, and the best settings then learn all."""
+
 PECOS: dict[str, list[Settings]] = {
     "banking77": [COUNTS, {"Cp": 2, "Cn": 2}, {"words": [[1, 1]]}, {"binary": True}],
     "onet": [
@@ -55,11 +69,24 @@ PECOS: dict[str, list[Settings]] = {
     ],
     "icd10cm": [FEATURES["icd10cm"] | {"Cp": 16, "Cn": 4}],
     "geonames": [FEATURES["geonames"] | {"Cp": 16, "Cn": 2}],
-    "tib": [FEATURES["tib"] | {"Cp": 2, "Cn": 1}],
-    "wiki_categories": [FEATURES["wiki_categories"] | {"Cp": 4, "Cn": 1}],
+    "tib": [
+        FEATURES["tib"] | {"Cp": 2, "Cn": 1, "stride": 5},
+        *({"chars": lengths} for lengths in ([], [[3, 3]], [[5, 5]], [[3, 5]])),
+        *MULTI_LABEL_CHANGES,
+        {"stride": 1},
+    ],
+    "wiki_categories": [
+        FEATURES["wiki_categories"] | {"Cp": 4, "Cn": 1, "stride": 8},
+        *({"chars": lengths} for lengths in ([[4, 4]], [[5, 5]])),
+        *({"words": lengths} for lengths in ([[1, 3]], [[1, 2], [3, 3]])),
+        *MULTI_LABEL_CHANGES,
+        {"stride": 1},
+    ],
 }
 # Character trigrams alone cost PECOS little accuracy and save it much time, so a claim of speed must meet these too.
 QUICK_PECOS = {name: [PECOS[name][0] | {"chars": [[3, 3]]}] for name in ("onet", "icd10cm")}
+QUICK_PECOS["tib"] = [FEATURES["tib"] | {"Cp": 2, "Cn": 1}]
+QUICK_PECOS["wiki_categories"] = [FEATURES["wiki_categories"] | {"Cp": 4, "Cn": 1}]
 
 ONE_TREE = {"n_trees": 1, "linear_c": 2}
 OMIKUJI: dict[str, list[Settings]] = {

@@ -66,12 +66,18 @@ class System:
         raise NotImplementedError
 
     def training_examples(self) -> tuple[list[str], list[list[int]]]:
-        """Return the texts and their label ids, and save the labels' names with the model."""
-        texts, labels = read_split(self.data, "train")
+        """Return the texts and their label ids, and save the labels' names with the model.
+
+        The setting `stride` keeps one example in so many, and only their labels, which makes tuning quicker.
+        """
+        stride = self.settings.get("stride", 1)
+        texts, labels = (column[::stride] for column in read_split(self.data, "train"))
         if self.multi_label:
-            label_texts, own_labels = read_split(self.data, "labels")
-            texts += label_texts
-            labels += own_labels
+            seen = {name for names in labels for name in names}
+            for text, (name,) in zip(*read_split(self.data, "labels"), strict=True):
+                if stride == 1 or name in seen:
+                    texts.append(text)
+                    labels.append([name])
         ids = {name: index for index, name in enumerate(sorted({name for names in labels for name in names}))}
         (self.folder / "labels.json").write_text(json.dumps(list(ids)))
         return texts, [sorted({ids[name] for name in names}) for names in labels]
