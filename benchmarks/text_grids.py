@@ -51,7 +51,6 @@ MULTI_LABEL_CHANGES: list[Settings] = [
     *({"threshold": threshold} for threshold in (0.05, 0.2)),
     *({"max_leaf_size": size} for size in (30, 400)),
     {"nr_splits": 64},
-    {"negative_sampling_scheme": "tfn+man"},
 ]
 """They are tried on a part of the examples, and the best settings then learn all."""
 
