@@ -1,15 +1,16 @@
-"""The labels' texts and parents, which are saved in a file of their own."""
+"""The labels' texts and parents, and people's rulings, which are saved in a file of their own."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
 from ..codes.taxonomy import find_cycle
 from ..hub.files import find_file
+from .rulings import AS_READ, StoredRulings, folded, key_of, with_new_names
 
 BOOK_FILE = "label_texts.json"
 BOOK_KEYS = ("code_book", "label_texts", "label_parents")
@@ -25,6 +26,40 @@ class CodeBook:
 
     texts: dict[str, str] = field(default_factory=dict)
     parents: dict[str, str] = field(default_factory=dict)
+    rulings: StoredRulings = field(default_factory=dict)
+    contested_titles: list[str] | None = None
+    """The keys of the titles that people have coded otherwise. If that is not known, no title is a ruling."""
+
+    @cached_property
+    def groups(self) -> frozenset[str]:
+        return frozenset(self.parents.values())
+
+    @cached_property
+    def has_rulings(self) -> bool:
+        return bool(self.rulings) or self.contested_titles is not None
+
+    @cached_property
+    def has_token_rulings(self) -> bool:
+        return any(kind == AS_READ for kind, *_ in self.rulings.values())
+
+    @cached_property
+    def names_by_title(self) -> dict[str, list[str]]:
+        """The names that have each folded text."""
+        names: dict[str, list[str]] = {}
+        for name, text in self.texts.items():
+            names.setdefault(folded(text), []).append(name)
+        return names
+
+    @cached_property
+    def _contested(self) -> frozenset[str]:
+        return frozenset(self.contested_titles or ())
+
+    def is_contested(self, name: str) -> bool:
+        return key_of(folded(self.texts[name])) in self._contested
+
+    def with_rulings_moved(self, new_names: Mapping[str, str | None]) -> "CodeBook":
+        """Return a book whose rulings for some names go to others, or with None lapse."""
+        return replace(self, rulings=with_new_names(self.rulings, new_names))
 
     def updated(
         self, names: Iterable[str], texts: LabelEntries | None = None, parents: LabelEntries | None = None
@@ -43,7 +78,7 @@ class CodeBook:
         cycle = find_cycle(merged_parents)
         if cycle:
             raise ValueError(f"label_parents has a circle, {cycle}; give the top one the parent None")
-        return CodeBook(merged_texts, merged_parents)
+        return replace(self, texts=merged_texts, parents=merged_parents)
 
     def renamed(self, new_names: Mapping[str, str]) -> "CodeBook":
         """Return the same entries under `new_names`, which maps old names to new ones."""
@@ -53,7 +88,7 @@ class CodeBook:
 
         texts = {rename(name): text for name, text in self.texts.items()}
         parents = {rename(name): rename(parent) for name, parent in self.parents.items()}
-        return CodeBook(texts, parents)
+        return replace(self.with_rulings_moved(new_names), texts=texts, parents=parents)
 
     @classmethod
     def load(cls, source: str, digest: str, **hub_options: Any) -> Self:
@@ -74,14 +109,21 @@ class CodeBook:
     def digest(self) -> str:
         return hashlib.sha256(self.to_bytes()).hexdigest()
 
-    def to_dict(self) -> dict[str, dict[str, str]]:
-        return {"texts": self.texts, "parents": self.parents}
+    def to_dict(self) -> dict[str, object]:
+        """Leave out the fields that format 2 lacks while they are unused, so that its digests still hold."""
+        entries: dict[str, object] = {"texts": self.texts, "parents": self.parents}
+        if self.has_rulings:
+            entries |= {"rulings": self.rulings, "contested_titles": self.contested_titles}
+        return entries
 
     def to_bytes(self) -> bytes:
         return json.dumps(self.to_dict(), indent=0, ensure_ascii=False).encode()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+
+EMPTY_BOOK = CodeBook()
 
 
 def read_only(entries: dict[str, str]) -> Mapping[str, str] | None:

@@ -15,7 +15,7 @@ from ..heads.head import resolve_taxonomy
 from ..heads.options import MULTI_LABEL, OPTION_NAMES, PROBLEM_TYPES, HeadOptions, plan_head
 from ..hub.adapters import register_peft_defaults
 from .backbone_config import read_backbone_config
-from .code_book import BOOK_FILE, BOOK_KEYS, CodeBook, LabelEntries, read_only
+from .code_book import BOOK_FILE, BOOK_KEYS, EMPTY_BOOK, CodeBook, LabelEntries, read_only
 from .names import LABEL_KEYS, NAMES_FILE, IdToLabel, LabelNames, LabelToId, ReadOnlyLabels, label_mapping
 
 FORMAT_VERSION = 3
@@ -290,11 +290,11 @@ class MixedRadixConfig(PreTrainedConfig, HeadOptions):
         """The texts and parents, read on first use if only config.json has been loaded."""
         if self._is_book_unread:
             self.load_names(str(self.name_or_path))
-        return getattr(self, "_book", None) or CodeBook()
+        return getattr(self, "_book", None) or EMPTY_BOOK
 
     @code_book.setter
     def code_book(self, book: CodeBook) -> None:
-        is_empty = not (book.texts or book.parents)
+        is_empty = not (book.texts or book.parents or book.rulings)
         self._book = None if is_empty else book
         self.label_texts_sha256 = None if is_empty else book.digest
 
