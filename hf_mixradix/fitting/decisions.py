@@ -17,6 +17,7 @@ from ..messages import option_name, worded
 from ..models.network import MixedRadixNetwork
 from .cascade import cascade_margin, cascaded
 from .masks import LabelMask, label_mask
+from .rulings import Rulings, rulings_of_tokens, under_mask
 
 Decision = str | list[str] | None
 """A label or its ancestor; a multi-label model's labels; or None, which leaves the input to people."""
@@ -84,6 +85,15 @@ class Decider:
             again = self.head.topk(features[missed], k, full_scan=True, mask=their_masks)
             top.log_probs[missed], top.labels[missed] = again
         return top, decisions
+
+    def obey(self, rulings: Rulings, decisions: list[Decision]) -> None:
+        """Put the rulings in place of their inputs' decisions."""
+        for index, ruling in rulings.items():
+            names = [self.names[label] for label in ruling.labels]
+            if names:
+                decisions[index] = names if self.multi_label else names[0]
+            else:
+                decisions[index] = ruling.group if self.parents else None
 
     def could_change(self, features: Tensor, error: float) -> list[int]:
         """Return the inputs whose decision, under any mask, could change if each score's log-odds moved by `error`."""
@@ -260,6 +270,8 @@ def decide(
 ) -> list[Decision]:
     """Return each input's label, or for a multi-label model its labels; None where `precision` would not hold.
 
+    A text that has a ruling, as the tokenizer reads it, gets that.
+
     Args:
         batch: Model inputs, as a tokenizer or a processor gives them.
         back_off: Where no label is sure enough, give its deepest ancestor that is.
@@ -267,7 +279,11 @@ def decide(
             or None, for each input. It only rules labels out: a score is not raised by it.
     """
     decider = Decider(model, precision, back_off)
+    rulings = rulings_of_tokens(model, batch.get("input_ids"))
     if any(module.training for module in model.modules()):
         model = without_training_mode(model)
     features, _ = model.encode(model.backbone_inputs(batch))
-    return decider(cascaded(model, features, cascade_margin(model)), mask)
+    allowed = None if mask is None else label_mask(model, mask, len(features))
+    decisions = decider(cascaded(model, features, cascade_margin(model)), allowed)
+    decider.obey(under_mask(rulings, allowed), decisions)
+    return decisions

@@ -27,6 +27,7 @@ from .encoded import EncodedExamples
 from .finishing import encode_held_out, finish
 from .label_texts import SAMPLE_SIZE, LabelTexts, unit_queries
 from .learnt import with_corrections
+from .rulings import record_token_rulings
 from .thresholds import after_removal
 
 
@@ -49,14 +50,14 @@ def add_labels(
             `update` learns them. A text model reads the text, or else the name, of a label that has no example.
         label_texts, label_parents: Lists in the order of `names`, or mappings by name.
     """
-    _check_editable(model)
+    check_editable(model)
     first_new = model.head.num_labels
-    with _adding_names(model, names, label_texts, label_parents):
-        examples = _encoded(model, dataset, data_collator, batch_size)
+    with adding_names(model, names, label_texts, label_parents):
+        examples = encoded_examples(model, dataset, data_collator, batch_size)
         if examples is not None:
             examples = examples.select((examples.required_labels("dataset") >= first_new).any(1))
         corrected = _corrections_after(model, examples)
-        _grow_head(model, examples)
+        grow_head(model, examples)
     _record_corrections(model, corrected)
     if examples is not None and len(examples) and _can_be_taught(model) and model.head.is_trained:
         teach(model, examples, first_new, keep_old_rows=True)
@@ -70,6 +71,7 @@ def update(
     add: Sequence[str] = (),
     remove: Sequence[str] = (),
     held_out: Examples | EncodedExamples | None = None,
+    rule: bool = True,
     batch_size: int = 32,
 ) -> None:
     """Learn from corrected examples, and add and remove labels, without the training set.
@@ -80,16 +82,17 @@ def update(
         held_out: A fair sample of labelled inputs, on which the search is tuned and the model calibrated afterwards.
             Those that repeat a correction are scored as they were before it. Without them, corrections and new labels
             cost the model its thresholds.
+        rule: Also make each corrected text a ruling, as `rule` does, for every text that has its tokens.
     """
-    _check_editable(model)
+    check_editable(model)
     if corrections is not None and row_count(corrections) is None:
         corrections = list(itertools.islice(cast(Iterable[Example], corrections), _most_examples(model)))
     if corrections is not None and row_count(corrections) != 0:
         _check_corrections(model, corrections)
     first_new = model.head.num_labels
-    with _adding_names(model, add):
+    with adding_names(model, add):
         removed = _removable_ids(model, remove)
-        examples = _encoded(model, corrections, data_collator, batch_size)
+        examples = encoded_examples(model, corrections, data_collator, batch_size)
         if examples is not None:
             check_not_removed(examples.required_labels("corrections"), removed, model.config.labels_by_id)
         encoded = is_repeat = repeats = None
@@ -101,12 +104,14 @@ def update(
                 repeats = encoded.select(is_repeat)
             check_not_learnt(model, encoded, is_repeat)
         corrected = _corrections_after(model, examples, repeats)
-        _grow_head(model, examples)
+        grow_head(model, examples)
     _record_corrections(model, corrected)
     if len(removed):
         remove_labels(model, removed.tolist())
     if examples is not None:
         teach(model, examples, first_new, keep_old_rows=False)
+        if rule:
+            record_token_rulings(model, examples)
         model.head_is_stored = False
     if encoded is not None:
         finish(model, encoded, learnt=is_repeat)
@@ -116,9 +121,10 @@ def update(
 def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
     """Stop a tree from ever predicting these labels. Every id and name stays, and `add_labels` brings one back.
 
-    A calibrated model keeps the precisions that still hold if every decision that this could change goes wrong.
+    Their rulings lapse. A calibrated model keeps the precisions that still hold if every decision that this could
+    change goes wrong.
     """
-    _check_editable(model)
+    check_editable(model)
     tree = model.head.tree
     ids = _removable_ids(model, names).to(model.head.device)
     ids = ids[tree.live[ids]]
@@ -126,6 +132,8 @@ def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
         return
     biases = dict(zip(map(str, ids.tolist()), tree.rows.bias[ids].tolist(), strict=True))
     model.config.removed_biases = (model.config.removed_biases or {}) | biases
+    lapsed = dict.fromkeys(model.config.labels_by_id[label] for label in ids.tolist())
+    model.config.code_book = model.config.code_book.with_rulings_moved(lapsed)
     tree.state.invalidate()  # What holds now is recorded again below, so no uncounted write may go unnoticed.
     fitted = model.fitted
     tree.set_live(tree.live.index_fill(0, ids, False))
@@ -135,7 +143,7 @@ def remove_labels(model: MixedRadixNetwork, names: Sequence[str | int]) -> None:
     model.record_fitted(replace(model.fitted, ood=ood, calibration=calibration))
 
 
-def _check_editable(model: MixedRadixNetwork) -> None:
+def check_editable(model: MixedRadixNetwork) -> None:
     if model.can_generate() or model.classifier is not model.head:
         raise ValueError("labels cannot be added or removed in a language model, or under PEFT before merge_and_unload")
 
@@ -190,7 +198,7 @@ def _named(model: MixedRadixNetwork, collator: Collator | None) -> Collator | No
     return None if collator is None else LabelCollator(collator, model)
 
 
-def _encoded(
+def encoded_examples(
     model: MixedRadixNetwork, dataset: Examples | None, collator: Collator | None, batch_size: int
 ) -> EncodedExamples | None:
     if dataset is None or row_count(dataset) == 0:
@@ -200,7 +208,7 @@ def _encoded(
 
 
 @contextlib.contextmanager
-def _adding_names(
+def adding_names(
     model: MixedRadixNetwork,
     names: Sequence[str],
     texts: LabelEntries | None = None,
@@ -252,7 +260,7 @@ def _revive(model: MixedRadixNetwork, ids: Tensor) -> None:
 
 
 @torch.no_grad()
-def _grow_head(model: MixedRadixNetwork, examples: EncodedExamples | None) -> None:
+def grow_head(model: MixedRadixNetwork, examples: EncodedExamples | None) -> None:
     """Give the head a row for each label that the config has gained, from its examples and its text."""
     config, head = model.config, model.head
     first_new = head.num_labels

@@ -95,6 +95,14 @@ class EncodedExamples:
         labels = None if self.labels is None else self.labels[kept]
         return replace(self, batches=batches, positions=positions, labels=labels, hashes=self.hashes[kept])
 
+    def sample(self, kept: Tensor) -> "EncodedExamples":
+        """Do `select`, and count the independent draws among those that are left."""
+        if kept.all():
+            return self
+        selected = self.select(kept)
+        gain = distinct_share(selected.hashes.numpy()) / distinct_share(self.hashes.numpy())
+        return replace(selected, independence=min(1.0, gain * self.independence))
+
     def followed_by(self, other: "EncodedExamples") -> "EncodedExamples":
         """Return these labelled examples, and then the other's."""
         labels = joined_labels([self.required_labels("the first part"), other.required_labels("the second part")])

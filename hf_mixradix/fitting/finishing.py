@@ -23,6 +23,7 @@ from .hybrid import choose_mix
 from .int8 import check_int8, record_int8
 from .learnt import earlier_logits, without_contradicted
 from .metrics import rank_labels
+from .rulings import not_ruled
 from .sampling import random_sample
 from .text_blending import blend_texts
 
@@ -89,8 +90,10 @@ def finish(
         else:
             _tune_search(encoder, features, train, least_beam)
     if calibrate and held_out is not None and labelled is not None:
-        fold = held_out_fold(model, held_out, labelled[0], learnt)
-        evidence = Evidence([fold], _fold_of_repeats(model, repeats), held_out.independence)
+        kept = not_ruled(model, held_out)
+        unruled = held_out.sample(kept)
+        fold = held_out_fold(model, unruled, labelled[0][kept], None if learnt is None else learnt[kept])
+        evidence = Evidence([fold], _fold_of_repeats(model, repeats), unruled.independence)
     if evidence is not None:
         evidence = with_cascade(model, evidence)
         calibration = fit_calibration(model, evidence, confidence)

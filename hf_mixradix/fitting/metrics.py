@@ -111,6 +111,13 @@ class Rankings:
             axis_hits=torch.cat(axis_hits) if axis_hits else None,
         )
 
+    def select(self, kept: Tensor) -> "Rankings":
+        """Return the rankings of the examples at which an `[n]` mask is true."""
+        axis_hits = None if self.axis_hits is None else self.axis_hits[kept]
+        return replace(
+            self, top=self.top[kept], scores=self.scores[kept], labels=self.labels[kept], axis_hits=axis_hits
+        )
+
     def __len__(self) -> int:
         return len(self.top)
 
