@@ -13,7 +13,7 @@ from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..fitting import compression, decisions, editing, finishing, placing, precomputing
+from ..fitting import compression, decisions, editing, finishing, placing, precomputing, recoding, rulings
 from ..fitting.label_texts import LabelTexts
 from ..heads.migrations import OLD_STATUS_SIZE
 from ..hub.adapters import DESCRIPTION, SavedAdapter, check_all_loaded
@@ -72,6 +72,8 @@ class MixedRadixModel(MixedRadixNetwork):
     add_labels = editing.add_labels
     remove_labels = editing.remove_labels
     update = editing.update
+    rule = rulings.rule
+    recode = recoding.recode
     compress = compression.compress
 
     def __init__(self, config: MixedRadixConfig, backbone: PreTrainedModel | None = None) -> None:
