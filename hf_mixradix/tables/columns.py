@@ -15,6 +15,10 @@ USUAL_NAMES = {
 """The column names from which each role is guessed when nothing else names it."""
 _ID_NAME = re.compile(r"(.* )?(u?u?id|index|key|no\.?|number|row)|#|unnamed.*")
 
+DECISION = "decision"
+MODEL_DECISION = "model_decision"
+"""A spreadsheet's copy of `decision`, which shows later what people entered or changed there."""
+
 # Limits on error messages.
 SHOWN_COLUMNS = 20
 SHOWN_NAME_LENGTH = 40
@@ -43,6 +47,10 @@ class Columns:
     """The column names that the model was trained with."""
     others: bool = False
     """Whether the remaining columns are wanted too. Columnar formats skip them otherwise."""
+    lenient: bool = False
+    """Whether the user's names were meant for another file, and so count only if this one has them too."""
+    takes_decisions: bool = False
+    """Whether the labels of a file that `predict` wrote are in its `decision`, unless the user names a column."""
 
     @property
     def needs_labels(self) -> bool:
@@ -64,14 +72,14 @@ class Columns:
         The user's choice is the only one tried, if there is one. Otherwise the order is: the remembered names, the
         role's own name and, with `guess`, its `USUAL_NAMES`.
         """
-        asked = _names_for(self.asked, role)
+        asked = self._chosen(role, header)
         if asked:
             return _match_all(asked, header)
 
         remembered = _names_for(self.remembered, role)
         matches = _match_all(remembered, header)
         # One column cannot replace several that were joined, except the `text` that `predict` writes, which holds all.
-        needs_several = len(remembered) > 1 and not _is_predict_output(header)
+        needs_several = len(remembered) > 1 and not is_predict_output(header)
         if matches or needs_several:
             return matches
 
@@ -81,6 +89,15 @@ class Columns:
 
         guesses = [index for index, name in enumerate(header) if fold_name(name) in USUAL_NAMES[role]]
         return [guesses] if guesses else []
+
+    def _chosen(self, role: str, header: Sequence[str]) -> list[str]:
+        """Return the names that settle a role's columns in this file, if any do."""
+        names = _names_for(self.asked, role)
+        if self.lenient and not self.by_number and not _match_all(names, header):
+            return []
+        if not names and self.takes_decisions and is_predict_output(header) and DECISION in header:
+            return ["text" if role == "text" else DECISION]
+        return names
 
     def count_roles(self, row: Sequence[str], guess: bool = True) -> int:
         """Return how many of the two roles would have a column if `row` were the header."""
@@ -112,7 +129,7 @@ class Columns:
 
         found: dict[str, list[int]] = {}
         for role in self.asked:
-            names = _names_for(self.asked, role)
+            names = self._chosen(role, header)
             if names:
                 found[role] = [chooser.by_name_or_number(role, name) for name in names]
             else:
@@ -129,7 +146,8 @@ class Columns:
         return found
 
     def _check_labels_are_not_predictions(self, header: Sequence[str], where: str) -> None:
-        if self.needs_labels and not self.asked["label"] and _is_predict_output(header):
+        has_flat_answers = is_predict_output(header) and "predictions" not in header
+        if self.needs_labels and not self._chosen("label", header) and has_flat_answers:
             raise ValueError(
                 f"{where} holds a model's answers, so its label column is not the truth; name the column of right "
                 "labels with --label-column, such as decision once people have filled it in"
@@ -137,7 +155,7 @@ class Columns:
 
     def _check_joined_columns_are_present(self, header: Sequence[str], where: str) -> None:
         remembered = _names_for(self.remembered, "text")
-        if len(remembered) > 1 and not self.asked["text"] and not self.candidates("text", header):
+        if len(remembered) > 1 and not self._chosen("text", header) and not self.candidates("text", header):
             raise ValueError(
                 f"{where}: the model was trained on the columns {', '.join(map(repr, remembered))}; "
                 "add what is missing, or name others with --text-column"
@@ -207,7 +225,9 @@ def _match_all(names: Sequence[str], header: Sequence[str]) -> list[list[int]]:
     return matches if all(matches) else []
 
 
-def _is_predict_output(header: Sequence[str]) -> bool:
-    """Whether this is the header of a spreadsheet that `predict` wrote."""
+def is_predict_output(header: Sequence[str]) -> bool:
+    """Whether this is the header of a file that `predict` wrote."""
+    if {"text", DECISION, "predictions"}.issubset(header) or {"text", DECISION, MODEL_DECISION}.issubset(header):
+        return True
     has_prediction = {"text", "label", "score"}.issubset(header)
-    return has_prediction and any(name in header for name in ("decision", "label_2", "input_label"))
+    return has_prediction and any(name in header for name in (DECISION, "label_2", "input_label"))

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Generic, TypeVar, overload
 
@@ -116,6 +116,24 @@ class Examples:
     def filter(self, kept: NDArray[np.bool_]) -> "Examples":
         """Return the examples at which `kept` is true. Unlike `take`, this does not first join the table's chunks."""
         return replace(self, table=self.table.filter(kept))
+
+    def has_label_in(self, names: Collection[str]) -> NDArray[np.bool_]:
+        """Return, for each example, whether it has one of these labels."""
+        names = set(names)
+        found = (label in names if isinstance(label, str) else not names.isdisjoint(label) for label in self.labels)
+        return np.fromiter(found, bool, len(self))
+
+    def without(self, names: Collection[str]) -> "Examples":
+        """Return the examples that have none of these labels."""
+        return self.filter(~self.has_label_in(names)) if names else self
+
+    def with_labels(self, labels: Sequence[Label]) -> "Examples":
+        return replace(self, table=self.table.set_column(1, "label", _label_array(list(labels), self.multi_label)))
+
+    def followed_by(self, other: "Examples") -> "Examples":
+        import pyarrow as pa
+
+        return replace(self, table=pa.concat_tables([self.table, other.table]))
 
     def digest(self) -> str:
         """Return a SHA-256 of the texts and labels, in order."""

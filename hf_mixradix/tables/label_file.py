@@ -55,6 +55,11 @@ class LabelFile(NamedTuple):
         """The codes that are no code's parent. They are labels even with no example; a parent needs examples."""
         return self.texts.keys() - self.parents.values()
 
+    @property
+    def every_parent(self) -> dict[str, str | None]:
+        """Each code's parent, or None: this replaces what an earlier book said of it."""
+        return {code: self.parents.get(code) for code in self.texts}
+
     def keeping_titles(self, earlier: Mapping[str, str]) -> "LabelFile":
         """Return the book with the `earlier` text of each code that has none but itself, as in a book of parents."""
         texts = {code: earlier.get(code, text) if text == code else text for code, text in self.texts.items()}

@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
@@ -47,9 +47,19 @@ class InputTable:
     """The rows of one file or several, of folders of images, or of standard input for the path `-`.
 
     Iterating reads each file in turn, and tells the user which columns and how many rows were used. See `checked_rows`.
+
+    Args:
+        sift: Given each file's source and name, it returns the part that is to be read.
     """
 
-    def __init__(self, paths: Path | Sequence[Path], columns: Columns, reading: Reading = Reading()) -> None:  # noqa: B008
+    def __init__(
+        self,
+        paths: Path | Sequence[Path],
+        columns: Columns,
+        reading: Reading = Reading(),  # noqa: B008
+        sift: Callable[[Source, str], Source] = lambda source, _: source,
+    ) -> None:
+        self.sift = sift
         self.paths = [paths] if isinstance(paths, Path) else list(paths)
         _check_read_together(self.paths)
         self.path = self.paths[0]
@@ -79,7 +89,7 @@ class InputTable:
             raise ValueError(f"--label-separator is {separator!r}, but the model has one label a row; leave it out")
         columns = replace(self.columns, remembered=names)
         reading = replace(self.reading, multi_label=multi_label, label_separator=separator or None)
-        return InputTable(self.paths, columns, reading)
+        return InputTable(self.paths, columns, reading, self.sift)
 
     @property
     def to_remember(self) -> Mapping[str, list[str]]:
@@ -95,7 +105,7 @@ class InputTable:
             return
         with open_source(self.path, self.columns, self.reading, self.name) as source:
             self.source = source
-            yield from checked_rows(source, self.name, self.columns.needs_labels, self.reading)
+            yield from checked_rows(self.sift(source, self.name), self.name, self.columns.needs_labels, self.reading)
 
     def _rows_of_several(self) -> Iterator[Row]:
         """Yield the rows with their `raw` cells by name, since each file may have its own columns and types."""
@@ -108,7 +118,7 @@ class InputTable:
                 if path == self.path:
                     self.source = source._replace(header=header, types={})
                     columns = replace(columns, remembered=columns.remembered or source.names)
-                for row in checked_rows(source, name, columns.needs_labels, reading):
+                for row in checked_rows(self.sift(source, name), name, columns.needs_labels, reading):
                     if isinstance(row.label, list):
                         reading = replace(reading, multi_label=True)
                     if columns.others:

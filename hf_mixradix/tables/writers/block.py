@@ -34,6 +34,8 @@ class Block(NamedTuple):
     """`[rows, k]` label ids, best first. A row with fewer predictions is padded with -1."""
     scores: NDArray[np.float64]
     """`[rows, k]` probabilities."""
+    notes: Mapping[str, Sequence[object]]
+    """The columns that `OutputColumns.notes` names."""
 
     def plain_columns(self) -> dict[str, Sequence[object]]:
         """Return the columns that come before the predictions, in order."""
@@ -42,7 +44,7 @@ class Block(NamedTuple):
             columns["text"] = self.texts
         if self.decisions is not None:
             columns["decision"] = self.decisions
-        return columns
+        return columns | dict(self.notes)
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,13 @@ class OutputColumns:
     label_texts: Mapping[str, str]
     """By label name. Empty if the model has none."""
     k: int
-    """The most predictions that a row has."""
+    """The most predictions that a row has. With 0, there is no column for them."""
     multi_label: bool
     has_text: bool
     """False for images."""
     has_decision: bool
+    notes: Sequence[str] = ()
+    """Further columns, which follow the decision. They hold texts; but `score` numbers, and `explanation` lists."""
 
     @functools.cached_property
     def label_fields(self) -> list[str]:
@@ -70,7 +74,7 @@ class OutputColumns:
         """The predictions' columns in a spreadsheet: `label`, `score`, `label_2`, `score_2` and so on."""
         fields = [*self.label_fields, "score"]
         later_ranks = [f"{field}_{rank}" for rank in range(2, self.k + 1) for field in fields]
-        return fields + later_ranks
+        return fields + later_ranks if self.k else []
 
 
 def spooled(

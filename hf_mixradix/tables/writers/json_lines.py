@@ -24,7 +24,10 @@ def write_json_lines(blocks: Iterable[Block], columns: OutputColumns, file: Text
     for block in blocks:
         openings = ["{"] * len(block.labels)
         members = [_members(name, cells) for name, cells in block.plain_columns().items()]
-        endings = _endings(block, columns.k, prediction_start)
+        if columns.k:
+            endings = _endings(block, columns.k, prediction_start)
+        else:
+            endings = [member.removesuffix(", ") + "}\n" for member in members.pop()]
         lines = map("".join, zip(openings, *members, endings, strict=True))
         file.write("".join(lines))
 

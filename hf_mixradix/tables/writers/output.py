@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...messages import progress
+from ..columns import MODEL_DECISION
 from ..files import replacing, replacing_path
+from ..formats.source import Source
 from ..reading import InputTable, Row
 from .block import Block, Decision, OutputColumns
 from .input_columns import InputColumns
@@ -32,6 +34,7 @@ class Predictions(NamedTuple):
     labels: NDArray[np.int64]
     scores: NDArray[np.float64]
     decisions: Sequence[Decision] | None = None
+    notes: Mapping[str, Sequence[object]] = {}
 
 
 @dataclass
@@ -88,15 +91,24 @@ def write_predictions(
     return counts
 
 
+def write_annotated(source: Source, rows: Sequence[Row], notes: Mapping[str, Sequence[object]], path: Path) -> None:
+    """Write the rows' own columns and then the `notes`, with no predictions."""
+    inputs = InputColumns(source, notes)
+    columns = OutputColumns(lambda _: {}, {}, 0, False, has_text=False, has_decision=False, notes=list(notes))
+    no_labels = np.zeros((len(rows), 0), np.int64)
+    block = Block(inputs.gather([row.raw for row in rows]), None, None, no_labels, no_labels.astype(float), notes)
+    _write([block], columns, inputs, path)
+
+
 def _reserved_names(columns: OutputColumns, path: Path | None) -> set[str]:
     """Return the column names that the output needs for itself."""
     is_flat = path is not None and path.suffix.lower() in _FLAT_SUFFIXES
-    names = {"text"}
+    names = {"text", *columns.notes}
     names.update(columns.flat_names if is_flat else ["predictions"])
     if columns.has_decision:
         names.add("decision")
         if is_flat:
-            names.add("decision_text")
+            names |= {"decision_text", MODEL_DECISION}
     return names
 
 
@@ -113,11 +125,12 @@ def _make_block(
         pairs = zip(texts, original_texts, strict=True)
         texts = [original if not text and isinstance(original, str) else text for text, original in pairs]
 
-    scores = _round_scores(predictions.scores)
-    return Block(input_cells, texts if has_text else None, predictions.decisions, predictions.labels, scores)
+    scores = round_scores(predictions.scores)
+    shown_texts = texts if has_text else None
+    return Block(input_cells, shown_texts, predictions.decisions, predictions.labels, scores, predictions.notes)
 
 
-def _round_scores(scores: NDArray[np.float64]) -> NDArray[np.float64]:
+def round_scores(scores: NDArray[np.float64]) -> NDArray[np.float64]:
     exponents = np.floor(np.log10(scores.clip(min=_TINY_SCORE)))
     scale = 10 ** (SCORE_DIGITS - 1 - exponents)
     return (scores * scale).round() / scale

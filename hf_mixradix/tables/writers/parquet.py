@@ -11,13 +11,15 @@ import pyarrow.parquet
 from .block import Block, OutputColumns, cell_text, spooled
 
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
+_OTHER_TYPES = {"score": pa.float64(), "explanation": pa.list_(pa.string())}
+"""The notes that are no texts."""
 
 
 def write_parquet(
     blocks: Iterable[Block], columns: OutputColumns, declared_types: Mapping[str, pa.DataType], path: Path
 ) -> None:
     """Write at least one block. An input column that is not in `declared_types` gets a type that fits all its cells."""
-    types = {"text": pa.string()}
+    types = {name: _OTHER_TYPES.get(name, pa.string()) for name in ("text", *columns.notes)}
     if columns.has_decision:
         types["decision"] = pa.list_(pa.string()) if columns.multi_label else pa.string()
     describe_label = functools.cache(columns.describe_label)
@@ -37,7 +39,8 @@ def write_parquet(
 
     def to_table(block: Block) -> pa.Table:
         arrays = {name: _to_array(cells, types[name]) for name, cells in block.plain_columns().items()}
-        arrays["predictions"] = _predictions_array(block, columns.label_fields, describe_label)
+        if columns.k:
+            arrays["predictions"] = _predictions_array(block, columns.label_fields, describe_label)
         return pa.table(arrays)
 
     # `spooled` shows every block to both functions before it yields the first.

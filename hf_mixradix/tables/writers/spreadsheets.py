@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...messages import say
+from ..columns import MODEL_DECISION
 from ..formats.source import JsonNumber
 from .block import Block, OutputColumns, cell_text, spooled
 
@@ -81,13 +82,16 @@ def _flat_rows(
         return convert(columns.describe_label(label)[name])
 
     for index, block in enumerate(blocks):
-        plain_columns = block.plain_columns()
+        plain_columns = block._replace(notes={}).plain_columns()
         if block.decisions is not None and columns.label_texts and not columns.multi_label:
             plain_columns["decision_text"] = [
                 columns.label_texts.get(decision) if isinstance(decision, str) else None for decision in block.decisions
             ]
+        for name, notes in block.notes.items():
+            plain_columns[name] = [", ".join(note) if isinstance(note, list) else note for note in notes]
+        last_columns = {} if block.decisions is None else {MODEL_DECISION: block.decisions}
         if index == 0:
-            yield [convert(name) for name in (*plain_columns, *columns.flat_names)]
+            yield [convert(name) for name in (*plain_columns, *columns.flat_names, *last_columns)]
 
         cells_by_column: list[Iterable[object]] = [map(convert, cells) for cells in plain_columns.values()]
         labels_by_rank = block.labels.T.tolist()  # [k, rows]
@@ -96,6 +100,7 @@ def _flat_rows(
             for name in columns.label_fields:
                 cells_by_column.append(map(label_field, itertools.repeat(name), labels))
             cells_by_column.append([None if label < 0 else score for label, score in zip(labels, scores, strict=True)])
+        cells_by_column += [map(convert, cells) for cells in last_columns.values()]
         yield from zip(*cells_by_column, strict=True)
 
 
@@ -106,6 +111,12 @@ def _csv_value(cell: object) -> object:
     # Most cells are ASCII strings, which `cell_text` would only return, more slowly.
     text = cell if type(cell) is str and cell.isascii() else cell_text(cell)
     return f"'{text}" if _FORMULA_START.match(text) else text
+
+
+def without_csv_guard(cell: object) -> object:
+    """Take off the ' that a CSV file's cell got, if it did."""
+    is_guarded = isinstance(cell, str) and cell.startswith("'") and _FORMULA_START.match(cell[1:])
+    return str(cell)[1:] if is_guarded else cell
 
 
 def _xlsx_value(cell: object) -> object:
@@ -161,9 +172,10 @@ def _add_sheet(workbook: "Workbook", title: str, header: Sequence[object], rows:
     sheet.freeze_panes = "A2"
     for number, name in enumerate(header, 1):
         column = sheet.column_dimensions[get_column_letter(number)]
-        column.width = TEXT_COLUMN_WIDTH if "text" in str(name) else OTHER_COLUMN_WIDTH
+        column.width = TEXT_COLUMN_WIDTH if "text" in str(name) or name == "explanation" else OTHER_COLUMN_WIDTH
         # People type codes into the empty cells of `decision`, and those must keep their leading zeros.
         column.number_format = _TEXT_FORMAT if name == "decision" else "General"
+        column.hidden = name == MODEL_DECISION
 
     def text_cell(text: str) -> object:
         cell = WriteOnlyCell(sheet, text)
