@@ -4,9 +4,11 @@ python examples/onnx_decisions.py FOLDER --precision 0.95 < texts.txt
 """
 
 import argparse
+import hashlib
 import itertools
 import json
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,11 @@ Decision = str | list[str] | None
 """A label, or the labels of a multi-label model. None sends the text to a person."""
 
 
+def ruling_key(text: str) -> str:
+    folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return hashlib.sha256(folded.encode()).hexdigest()[:16]
+
+
 class Coder:
     """Labels the texts that it can at the given precision. With `back_off`, it may answer with a label's ancestor."""
 
@@ -30,6 +37,7 @@ class Coder:
         labels = json.loads((folder / "labels.json").read_bytes())
         self.names = labels["names"]
         self.parents = labels["parents"]
+        self.rulings = labels["rulings"]
         self.back_off = back_off
 
         thresholds = json.loads((folder / "thresholds.json").read_bytes())
@@ -48,8 +56,31 @@ class Coder:
         all_ids, all_scores = self.top_labels([text if text.strip() else "." for text in texts])
         decisions = []
         for text, ids, scores in zip(texts, all_ids, all_scores, strict=True):
-            decisions.append(self.decision(ids, scores) if text.strip() else None)
+            ruling = self.ruling(text)
+            if ruling:
+                decisions.append(self.ruled_decision(ruling[1:]))
+            else:
+                decisions.append(self.decision(ids, scores) if text.strip() else None)
         return decisions
+
+    def ruling(self, text: str) -> list[str] | None:
+        """Return the kind of a text's ruling, and then its labels. One that was given as tokens goes first."""
+        if not self.rulings:
+            return None
+        encoding = self.tokenizer.encode(text, add_special_tokens=False)
+        if self.tokenizer.token_to_id(getattr(self.tokenizer.model, "unk_token", None) or "") not in encoding.ids:
+            as_read = self.rulings.get("read:" + ruling_key(self.tokenizer.decode(encoding.ids)))
+            if as_read and as_read[0] == "as read":
+                return as_read
+        return self.rulings.get(ruling_key(text))
+
+    def ruled_decision(self, names: list[str]) -> Decision:
+        if not names:
+            return None
+        if self.multi_label:
+            return names
+        is_group = names[0] in self.parents.values() and names[0] not in self.names
+        return None if is_group and not self.back_off else names[0]
 
     def top_labels(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """Return `[texts, top_k]` label ids, best first, and their probabilities."""

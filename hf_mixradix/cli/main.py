@@ -214,6 +214,7 @@ def evaluate(
     "--precision", type=FRACTION, help="Add a decision where this share of them is sure to be right, such as 0.95."
 )
 @click.option("--back-off", is_flag=True, help="Where no label is sure enough, decide on its deepest parent that is.")
+@click.option("--explain", is_flag=True, help="Add the words that count most for each row's first label.")
 @overwrite_option
 def predict(
     model: str,
@@ -224,6 +225,7 @@ def predict(
     top_k: int,
     precision: float | None,
     back_off: bool,
+    explain: bool,
     overwrite: bool,
 ) -> None:
     """Write MODEL's best labels beside each row of a file, in order."""
@@ -236,7 +238,7 @@ def predict(
     from .predict import predict_file
 
     table = InputTable(input_files, dataclasses.replace(columns, others=True), reading)
-    predict_file(predictor, table, output_file, top_k, precision, back_off)
+    predict_file(predictor, table, output_file, top_k, precision, back_off, explain)
 
 
 @main.command()

@@ -1,9 +1,9 @@
 """The `predict` command: it joins a `Predictor` to the table writers, and reports on the decisions."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..fitting.decisions import Decider
-from ..fitting.metrics import labels_and_scores
 from ..heads.promises import Calibration, PrecisionLevel
 from ..messages import say
 from ..serving.predictor import ROWS_AT_ONCE, Predictor
@@ -14,7 +14,13 @@ from .predictor import check_texts, table_for
 
 
 def predict_file(
-    predictor: Predictor, table: InputTable, output: Path | None, top_k: int, precision: float | None, back_off: bool
+    predictor: Predictor,
+    table: InputTable,
+    output: Path | None,
+    top_k: int,
+    precision: float | None,
+    back_off: bool,
+    explain: bool,
 ) -> None:
     """Write each row of `table` with its `top_k` best labels and, if a `precision` is given, its decision."""
     table = table_for(predictor, table)
@@ -26,13 +32,17 @@ def predict_file(
         assert calibration is not None  # The Decider refuses a model without one.
         _say_promise(calibration, decider.level, back_off)
 
+    has_rulings = predictor.model.config.code_book.has_rulings
+
     def predict(texts: list[str]) -> Predictions:
-        features = predictor.features(texts, decider)
-        if decider is None:
-            return Predictions(*predictor.shortlists(features, k), None)
-        top, decisions = decider.with_topk(features, k)
-        labels, scores = labels_and_scores(features, top)
-        return Predictions(labels.numpy(), scores.numpy(), decisions)
+        found = predictor.shortlists(texts, k, decider)
+        notes: dict[str, Sequence[object]] = {}
+        if has_rulings:
+            kinds = {index: ruling.kind for index, ruling in found.rulings.items()}
+            notes["ruling"] = [kinds.get(index) for index in range(len(texts))]
+        if explain:
+            notes["explanation"] = predictor.explanations(texts, found)
+        return Predictions(found.labels, found.scores, found.decisions, notes)
 
     batches = InputBatches(table, ROWS_AT_ONCE)
     check_texts(predictor, [row.text for row in batches.first])
@@ -43,6 +53,7 @@ def predict_file(
         multi_label=predictor.multi_label,
         has_text=not predictor.reads_images,
         has_decision=decider is not None,
+        notes=list(predict([]).notes),
     )
     counts = write_predictions(batches, predict, columns, output)
     if decider is not None and counts.written:

@@ -20,11 +20,13 @@ from transformers import PreTrainedTokenizerBase, TokenizersBackend
 from ..backbones.ngrams.tokenizer import NgramTokenizer, leading_space
 from ..fitting.cascade import cascaded
 from ..fitting.decisions import hierarchy_hash
+from ..fitting.rulings import title_label
 from ..heads.head import MixedRadixClassificationHead
 from ..heads.tree.grouping import with_grouped_tables
 from ..hub.staging import holds_weights, staged
 from ..models.hub_kernels import without_hub_kernels
 from ..models.network import Processor
+from ..models.rulings import TITLE, StoredRulings, key_of
 from ..models.saving import source_processor
 from ..tasks.base import MixedRadixModel
 from .inputs import prepared_copy
@@ -119,7 +121,17 @@ def _labels_json(model: MixedRadixModel) -> dict[str, object]:
         "names": config.label_names,
         "texts": dict(config.label_texts or {}),
         "parents": dict(config.label_parents or {}),
+        "rulings": _title_rulings(model) | config.code_book.rulings,
     }
+
+
+def _title_rulings(model: MixedRadixModel) -> StoredRulings:
+    book = model.config.code_book
+    if book.contested_titles is None:
+        return {}
+    labels = {title: title_label(model, owners) for title, owners in book.names_by_title.items()}
+    names = model.config.labels_by_id
+    return {key_of(title): [TITLE, names[label]] for title, label in labels.items() if label is not None}
 
 
 def _thresholds_json(model: MixedRadixModel) -> dict[str, object]:

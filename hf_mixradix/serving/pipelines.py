@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 from transformers.pipelines import PIPELINE_REGISTRY, get_task
 from transformers.pipelines.token_classification import AggregationStrategy
@@ -20,6 +21,7 @@ from transformers.utils import ModelOutput
 from ..backbones.batches import Batch
 from ..backbones.ngrams.model import NgramModel
 from ..fitting.masks import LabelMask, is_per_input, label_mask, masks_by_input
+from ..fitting.rulings import rulings_of_tokens, under_mask
 from ..heads.torch_utils import without_training_mode
 from ..models.config import MixedRadixConfig
 from ..tasks.base import MixedRadixModel
@@ -203,12 +205,36 @@ class _WholeInputPipeline(_MixedRadixPipeline):
         return [entry for entry in answer if entry["label"] not in excluded]
 
 
-class TextPipeline(_WholeInputPipeline, transformers.TextClassificationPipeline):  # type: ignore[misc]
+class TextPipeline(_WholeInputPipeline, transformers.TextClassificationPipeline):
     default_k = 1
 
     def preprocess(self, given: object, **options: Any) -> Any:  # type: ignore[override]
         with _tokenizing:
             return super().preprocess(given, **options)
+
+    def _forward(self, model_inputs: Batch, **options: Any) -> Outputs:  # type: ignore[override]
+        outputs = super()._forward(model_inputs, **options)
+        if not _is_mixed_radix(self.model):
+            return outputs
+        input_ids = model_inputs["input_ids"]
+        rulings = under_mask(rulings_of_tokens(self.model, input_ids), options.get("mask"))
+        if not rulings:
+            return outputs
+        ruled = [torch.tensor(rulings[index].labels if index in rulings else []) for index in range(len(input_ids))]
+        return {**outputs, "ruled": pad_sequence([ids.long() for ids in ruled], batch_first=True, padding_value=-1)}
+
+    def postprocess(self, model_outputs: Outputs, **options: Any) -> Any:  # type: ignore[override]
+        """Put any ruled labels first, as `Predictor` does."""
+        answer = super().postprocess(model_outputs, **options)
+        ids = model_outputs["ruled"][0].tolist() if "ruled" in model_outputs else []
+        names = [self.model.config.id2label[label] for label in ids if label >= 0]
+        if not names:
+            return answer
+        ruled = [{"label": name, "score": 1.0} for name in names]
+        if not isinstance(answer, list):
+            return ruled[0]
+        others = [] if self.model.head.plan.multi_label else [one for one in answer if one["label"] not in names]
+        return (ruled + others)[: options.get("top_k")]
 
 
 class ImagePipeline(_WholeInputPipeline, transformers.ImageClassificationPipeline):  # type: ignore[misc]

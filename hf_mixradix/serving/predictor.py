@@ -18,15 +18,15 @@ from ..codes.planner import whole_number
 from ..fitting.decisions import Decider, Decision
 from ..fitting.int8 import int8_check
 from ..fitting.masks import LabelMask, is_per_input, label_mask, masks_by_input
-from ..fitting.metrics import top_labels
+from ..fitting.rulings import Rulings, put_first, rulings_of_texts, under_mask
 from ..heads.head import MixedRadixClassificationHead
-from ..heads.scorer import TopK
 from ..hub.files import find_file
 from ..models.network import Processor
 from ..models.saving import source_processor
 from ..tasks import MODEL_CLASSES, MixedRadixConfig
 from ..tasks.base import MixedRadixModel
 from .encoding import Encode, encode, encode_ngrams, estimate, is_plain_ngram_model
+from .explaining import explanations
 from .inputs import RawInput, image_batches, prepared_copy, text_batches, tokenized
 
 RECORD_FILE = "training_data.json"
@@ -48,6 +48,8 @@ class Prediction(TypedDict):
 
 class Answer(TypedDict):
     decision: NotRequired[Decision]
+    ruling: NotRequired[str]
+    explanation: NotRequired[list[str]]
     predictions: list[Prediction]
 
 
@@ -56,6 +58,8 @@ class Shortlists(NamedTuple):
     """`[n, k]` ids, best first. They end in -1 where there are fewer, as for an input that the model cannot read."""
     scores: NDArray[np.float64]
     """Their probabilities."""
+    decisions: list[Decision] | None
+    rulings: Rulings
 
 
 def load_model(source: str | os.PathLike[str]) -> MixedRadixModel:
@@ -130,6 +134,7 @@ class Predictor:
         precision: float | None = None,
         back_off: bool = False,
         mask: LabelMask | None = None,
+        explain: bool = False,
     ) -> Answer: ...
 
     @overload
@@ -140,6 +145,7 @@ class Predictor:
         precision: float | None = None,
         back_off: bool = False,
         mask: LabelMask | None = None,
+        explain: bool = False,
     ) -> list[Answer]: ...
 
     def predict(
@@ -149,8 +155,11 @@ class Predictor:
         precision: float | None = None,
         back_off: bool = False,
         mask: LabelMask | None = None,
+        explain: bool = False,
     ) -> Answer | list[Answer]:
         """Return `{"predictions": [{"label": ..., "score": ...}, ...]}` for one text, or a list of those for a list.
+
+        An answer that people have fixed has the key `ruling`: "correction", "title" or "never".
 
         Args:
             inputs: Texts; or for an image model, paths or PIL images.
@@ -158,18 +167,19 @@ class Predictor:
             mask: The labels that are allowed, as their names or as a boolean for each label; or a list with such a
                 mask, or None, for each input. A single-label model's scores are then shares among those labels, but
                 its decisions go by the unmasked scores.
+            explain: Adds each text's `explanation`: the words that count most for its first label.
         """
         if back_off and precision is None:
             raise ValueError("back_off changes only decisions, so give a precision too")
         decide = None if precision is None else Decider(self.model, precision, back_off)
         if isinstance(inputs, str) or (self.reads_images and not isinstance(inputs, Iterable)):
             allowed = None if mask is None else label_mask(self.model, mask, 1)
-            return self._answers([inputs], top_k, decide, allowed)[0]
+            return self._answers([inputs], top_k, decide, allowed, explain)[0]
         if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):
             raise ValueError(f"inputs is a {type(inputs).__name__}, but must be a list, or one column of it")
         answers = []
         for block, allowed in self._masked_blocks(inputs, mask):
-            answers += self._answers(block, top_k, decide, allowed)
+            answers += self._answers(block, top_k, decide, allowed, explain)
         return answers
 
     def _masked_blocks(
@@ -224,39 +234,69 @@ class Predictor:
                 features[readable[indices]] = read(model, batch)
         return features
 
-    def shortlists(self, features: Tensor, top_k: int) -> Shortlists:
-        """Return the best labels for `[n, hidden]` features, as arrays."""
-        labels, scores = top_labels(self.model.head, features, whole_number("top_k", top_k, 1))
-        return Shortlists(labels.numpy(), scores.numpy())
-
-    def _answers(
-        self, inputs: Sequence[RawInput], top_k: int, decide: Decider | None, mask: Tensor | None
-    ) -> list[Answer]:
-        features = self.features(inputs, decide)
+    def shortlists(
+        self, inputs: Sequence[RawInput], top_k: int, decider: Decider | None = None, mask: Tensor | None = None
+    ) -> Shortlists:
+        """Return the answers for a block of inputs as arrays, under a `[1 or n, labels]` mask."""
+        features = self.features(inputs, decider)
         # Where nothing wraps the head, this finds it a microsecond sooner than `model.head`.
         head = self.model._modules.get("classifier")
         if type(head) is not MixedRadixClassificationHead:
             head = self.model.head
         k = min(whole_number("top_k", top_k, 1), head.num_labels)
-        if decide is None:
-            shortlists = self._named_shortlists(features, head.topk(features, k, mask=mask))
-            return [{"predictions": predictions} for predictions in shortlists]
-        top, decisions = decide.with_topk(features, k, mask)
-        pairs = zip(decisions, self._named_shortlists(features, top), strict=True)
-        return [{"decision": decision, "predictions": predictions} for decision, predictions in pairs]
-
-    def _named_shortlists(self, features: Tensor, top: TopK) -> list[list[Prediction]]:
-        """Do `shortlists` and `described`, through one flat list, which gives the garbage collector less to do."""
+        if decider is None:
+            top, decisions = head.topk(features, k, mask=mask), None
+        else:
+            top, decisions = decider.with_topk(features, k, mask)
         scores = np.exp(top.log_probs.numpy(force=True), dtype=np.float64)
-        has_features = np.logical_or.reduce(features.numpy(force=True), 1, keepdims=True)
-        is_listed = (scores > 0) & has_features
+        scores *= np.logical_or.reduce(features.numpy(force=True), 1, keepdims=True)
+        labels = np.where(scores > 0, top.labels.numpy(force=True), -1)
 
+        rulings = self.rulings(inputs)
+        if rulings:
+            rulings = under_mask(rulings, mask)
+            put_first(rulings, labels, scores, self.multi_label)
+            if decider is not None and decisions is not None:
+                decider.obey(rulings, decisions)
+        return Shortlists(labels, scores, decisions, rulings)
+
+    def rulings(self, inputs: Sequence[RawInput]) -> Rulings:
+        return {} if self.reads_images else rulings_of_texts(self.model, cast(Sequence[str], inputs))
+
+    def explanations(self, inputs: Sequence[RawInput], found: Shortlists) -> list[list[str]]:
+        """Return the words that count most for each text's first label. One that a ruling gave has none."""
+        if self.reads_images:
+            raise ValueError(f"an explanation names words, but {self.name} reads images")
+        labels = found.labels[:, 0].copy()
+        labels[[index for index, ruling in found.rulings.items() if ruling.labels]] = -1
+        return explanations(self.features, self.model.head, cast(Sequence[str], inputs), labels.tolist())
+
+    def _answers(
+        self, inputs: Sequence[RawInput], top_k: int, decider: Decider | None, mask: Tensor | None, explain: bool
+    ) -> list[Answer]:
+        found = self.shortlists(inputs, top_k, decider, mask)
+        answers: list[Answer]
+        if found.decisions is None:
+            answers = [{"predictions": predictions} for predictions in self._named(found)]
+        else:
+            pairs = zip(found.decisions, self._named(found), strict=True)
+            answers = [{"decision": decision, "predictions": predictions} for decision, predictions in pairs]
+        for index, ruling in found.rulings.items():
+            answers[index]["ruling"] = ruling.kind
+        if explain:
+            for answer, words in zip(answers, self.explanations(inputs, found), strict=True):
+                answer["explanation"] = words
+        return answers
+
+    def _named(self, found: Shortlists) -> list[list[Prediction]]:
+        """Do `described` through one flat list, which gives the garbage collector less to do."""
         config = self.model.config
         label_names = config.names
         names = label_names.names if label_names else config.labels_by_id
         texts = config.code_book.texts
-        ids = top.labels.numpy(force=True)[is_listed].tolist()
-        scored = zip(map(names.__getitem__, ids), scores[is_listed].tolist(), strict=True)
+        is_listed = found.scores > 0
+        ids = found.labels[is_listed].tolist()
+        scored = zip(map(names.__getitem__, ids), found.scores[is_listed].tolist(), strict=True)
         listed: list[Prediction]
         if texts:
             listed = [{"label": name, "label_text": texts.get(name, ""), "score": score} for name, score in scored]
