@@ -24,8 +24,11 @@ def evaluate_file(predictor: Predictor, table: InputTable, report: Path | None) 
     check_texts(predictor, examples.texts)
     label_ids = _label_ids(predictor)
     results = evaluate(predictor, examples.texts, examples.labels, label_ids)
-    if results.unseen:
-        unseen = results.unseen[0]
+    grouped = len(examples) - len(results.rankings)
+    if grouped:
+        say(f"{grouped:,} rows are coded only to a group, and count only in the accuracy at each level.")
+    if results.metrics["unseen_label_rows"]:
+        unseen = min(results.unseen, key=predictor.model.config.code_book.groups.__contains__)
         if predictor.multi_label:
             effect = "have a label that the model lacks"
         else:

@@ -1,17 +1,22 @@
-"""Measuring a predictor on labelled inputs. A label that the model lacks counts as wrong."""
+"""Measuring a predictor on labelled inputs. A label that the model lacks counts as wrong.
+
+An input that is coded only to a group counts at the levels of the code book down to that, and in no other metric.
+"""
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..fitting.metrics import PromiseCheck, Rankings, rank_labels
+from ..fitting.rulings import obeying
 from ..heads.labels import IGNORED
 from ..heads.promises import Calibration
 from .inputs import RawInput
+from .levels import LevelAccuracy, level_accuracies
 from .predictor import Predictor
 
 LabelNames = str | Iterable[str]
@@ -29,8 +34,9 @@ class Results:
     """The right labels that the model lacks. Their ids follow the model's own."""
     calibration: Calibration | None
     """The model's, when it was evaluated."""
-    sample: Tensor
-    """The `[examples, hidden]` features of the first block of inputs, for timing the search."""
+    ruled_rows: int
+    levels: list[LevelAccuracy]
+    """Empty unless the model's labels have parents."""
 
     def name(self, label: int) -> str:
         """Return the name of a label id, which may be that of an unseen label."""
@@ -47,7 +53,10 @@ class Results:
     @cached_property
     def metrics(self) -> dict[str, float]:
         sizes = {"rows": len(self.rankings), "unseen_label_rows": int(self.rankings.has_unseen_label.sum())}
-        return sizes | self.rankings.metrics(self.calibration.levels if self.calibration else ())
+        if self.predictor.model.config.code_book.has_rulings:
+            sizes["ruled_rows"] = self.ruled_rows
+        by_level = {f"level_{one.level}_accuracy": one.accuracy for one in self.levels}
+        return sizes | self.rankings.metrics(self.calibration.levels if self.calibration else ()) | by_level
 
 
 class LabelIds:
@@ -104,10 +113,27 @@ def evaluate(
     remaining_labels = iter(labels)
 
     blocks: list[Rankings] = []
+    ruled_rows = 0
     for block in predictor.blocks(inputs):
         right = label_ids.padded(itertools.islice(remaining_labels, len(block)))
-        features = predictor.features(block)
-        if not blocks:
-            sample = features
-        blocks.append(rank_labels(model.head, features, right))
-    return Results(predictor, inputs, Rankings.concatenate(blocks), list(label_ids.unseen), model.calibration, sample)
+        rulings = predictor.rulings(block)
+        ruled_rows += len(rulings)
+        blocks.append(obeying(rank_labels(model.head, predictor.features(block), right), rulings))
+    rankings = Rankings.concatenate(blocks)
+    results = Results(predictor, inputs, rankings, list(label_ids.unseen), model.calibration, ruled_rows, [])
+    return _by_levels(results) if model.config.code_book.parents else results
+
+
+def _by_levels(results: Results) -> Results:
+    """Add the accuracy at each level, and then leave out the inputs that are coded only to a group."""
+    rankings = results.rankings
+    book = results.predictor.model.config.code_book
+    first = [results.name(label) if label >= 0 else None for label in rankings.top[:, 0].tolist()]
+    right = [tuple(results.name(label) for label in own if label >= 0) for own in rankings.labels.tolist()]
+    results = replace(results, levels=level_accuracies(zip(first, right, strict=True), book.parents))
+    groups = book.groups.intersection(results.unseen)
+    is_coded = [groups.isdisjoint(names) for names in right]
+    if rankings.multi_label or not any(is_coded):
+        return results
+    inputs = list(itertools.compress(results.inputs, is_coded))
+    return replace(results, inputs=inputs, rankings=rankings.select(torch.tensor(is_coded)))

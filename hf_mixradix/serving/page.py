@@ -63,9 +63,9 @@ def paragraph(text: str, lead: bool = False) -> str:
     return f"<p{attributes}>{html.escape(text)}</p>\n"
 
 
-def heading(title: str, note: str, rank: int = 2) -> str:
-    """Return an `<h2>`, or a heading of another rank, with a paragraph under it."""
-    return f"<h{rank}>{html.escape(title)}</h{rank}>" + paragraph(note)
+def heading(title: str, note: str) -> str:
+    """Return an `<h2>` with a paragraph under it."""
+    return f"<h2>{html.escape(title)}</h2>" + paragraph(note)
 
 
 def table(header: Sequence[str], rows: Iterable[TableRow], stacked: bool = False) -> str:

@@ -1,20 +1,15 @@
-"""An HTML page about `evaluate`'s results: first what a team's lead needs, and then the head's own tables."""
+"""An HTML page about `evaluate`'s results: how much can be coded, and where the model goes wrong."""
 
-import functools
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
 
 import torch
 from torch import Tensor
 
 from ..fitting.metrics import METRIC_K, NO_LABEL, POSITIVE_THRESHOLD, REPORTED_PRECISIONS
-from ..heads.head import MixedRadixClassificationHead
-from ..heads.scorer import TopK
-from ..heads.torch_utils import without_autocast
 from .evaluation import Results
-from .page import TableRow, TitledLabel, curve, heading, page, paragraph, table
+from .page import TitledLabel, curve, heading, page, paragraph, table
 
 # The page's layout. Chosen by hand.
 TABLE_ROWS = 12
@@ -35,12 +30,6 @@ FREQUENCY_BANDS = {
     "21 to 100": (21, 100),
     "over 100": (101, torch.iinfo(torch.int64).max),
 }
-TIMED_BEAMS = (1, 4, 16, 64)
-TIMED_BATCH_SIZE = 64
-PREFIX_TABLES = 3
-PREFIX_ROWS = 6
-LABELS_PER_PREFIX = 4
-LABEL_CHARACTERS = 60
 
 METRIC_DESCRIPTIONS = {
     "accuracy": "Accuracy: the first label is right",
@@ -62,9 +51,10 @@ def report_page(results: Results, title: str = "Evaluation") -> str:
         *_headline(results),
         *_coverage_section(results),
         *_accuracy_section(results),
+        *_levels_section(results),
         *_weakest_labels_section(results),
         *_confusions_section(results),
-        *_head_section(results),
+        *_frequency_section(results),
     ]
     return page(title, parts)
 
@@ -134,10 +124,21 @@ def _accuracy_section(results: Results) -> Iterator[str]:
         note += f"F1 takes the labels whose probability is above {POSITIVE_THRESHOLD}. "
     if metrics["unseen_label_rows"]:
         note += f"{metrics['unseen_label_rows']:,} row(s) have a label that the model lacks, which counts as an error."
+    if results.ruled_rows:
+        note += f" {results.ruled_rows:,} row(s) have a ruling, such as a correction or a code's own title."
     yield heading("Accuracy", note)
     k = min(METRIC_K, results.rankings.num_labels)
     described = [(name.format(k=k), words.format(k=k)) for name, words in METRIC_DESCRIPTIONS.items()]
     yield table(["measure", "value"], [(words, metrics[name]) for name, words in described if name in metrics])
+
+
+def _levels_section(results: Results) -> Iterator[str]:
+    if results.levels:
+        yield heading(
+            "Accuracy at each level of the code book",
+            "Level 1 has the broadest groups. A row counts at each level down to that of its own code.",
+        )
+        yield table(["level", "rows", "right"], results.levels)
 
 
 def _weakest_labels_section(results: Results) -> Iterator[str]:
@@ -198,28 +199,7 @@ def _quote(results: Results, example: int) -> str:
     return f"image {example + 1}"
 
 
-def _head_section(results: Results) -> Iterator[str]:
-    head = results.predictor.model.head
-    yield heading("Inside the model", f"It has a {head.kind} head with radices {' x '.join(map(str, head.radices))}.")
-    yield from _by_frequency(results)
-
-    axes = list(reversed(range(len(head.radices))))
-    if "axis_0_accuracy" in results.metrics:
-        yield heading("By axis", "In the order predicted. A tree's axis is right if the axes above it are too.", 3)
-        accuracies = [(axis, head.radices[axis], results.metrics[f"axis_{axis}_accuracy"]) for axis in axes]
-        yield table(["axis", "radix", "accuracy"], accuracies)
-    yield from _by_beam(results)
-
-    labels = results.rankings.labels
-    known = labels[(labels >= 0) & (labels < head.num_labels)]
-    if not len(known):
-        return
-    for axis in axes[:-1][:PREFIX_TABLES]:
-        yield heading(f"Labels that share a prefix down to axis {axis}", "The prefixes with the most rows here.", 3)
-        yield table(["prefix", "rows", "labels here", "commonest"], _prefix_rows(results, known, axis), stacked=True)
-
-
-def _by_frequency(results: Results) -> Iterator[str]:
+def _frequency_section(results: Results) -> Iterator[str]:
     """Recall by how many examples a label had in training, or if that is not recorded, how many it has here."""
     tallies = results.rankings.by_label
     num_labels = results.rankings.num_labels
@@ -230,7 +210,7 @@ def _by_frequency(results: Results) -> Iterator[str]:
     else:
         source = "this file"
         frequencies = tallies.support
-    yield heading("By label frequency", f"Labels by their rows in {source}.", 3)
+    yield heading("Rare and common labels", f"Labels by their rows in {source}.")
 
     rows = []
     for band, (low, high) in FREQUENCY_BANDS.items():
@@ -239,60 +219,3 @@ def _by_frequency(results: Results) -> Iterator[str]:
         if support:
             rows.append((band, int(inside.sum()), support, int(tallies.true_positives[inside].sum()) / support))
     yield table(["rows for each label", "labels here", "rows here", "recall"], rows)
-
-
-def _by_beam(results: Results) -> Iterator[str]:
-    """The accuracy and the time of each way to search."""
-    features = results.sample
-    labels = results.rankings.labels[: len(features)]
-    yield heading(
-        "By beam width",
-        f"The head alone, on the first {len(features):,} rows in batches of {TIMED_BATCH_SIZE}. Only beams that save "
-        "time are shown.",
-        3,
-    )
-    rows = []
-    for name, search in _searches(results.predictor.model.head).items():
-        search(features[:1])  # The first call may build the index.
-        start = time.perf_counter()
-        top = torch.cat([search(batch).labels.cpu() for batch in features.split(TIMED_BATCH_SIZE)])
-        microseconds = (time.perf_counter() - start) * 1e6 / len(top)
-        rows.append((name, float((top == labels).any(1).double().mean()), round(microseconds)))
-    yield table(["beam", "first label right", "microseconds a row"], rows)
-
-
-def _searches(head: MixedRadixClassificationHead) -> dict[str, Callable[[Tensor], TopK]]:
-    """Return functions from features to the top label, by name. None changes the head, which may be serving."""
-
-    @torch.no_grad()
-    def fixed_beam(features: Tensor, beam: int) -> TopK:
-        with without_autocast(features):
-            return head.scorer.beam_topk(features.to(head.scorer.dtype), 1, beam)
-
-    searches: dict[str, Callable[[Tensor], TopK]] = {"as saved (in use)": head.topk}
-    if head.index_state == "fresh":
-        for beam in TIMED_BEAMS:
-            if head.plan.search_pays(beam) and beam < head.num_labels:
-                searches[str(beam)] = functools.partial(fixed_beam, beam=beam)
-    searches["every label"] = functools.partial(head.topk, exact=True)
-    return searches
-
-
-def _prefix_rows(results: Results, labels: Tensor, axis: int) -> Iterator[TableRow]:
-    """Yield the prefixes down to `axis` that most of the `[n]` labels fall under, with their commonest labels."""
-    head = results.predictor.model.head
-    ids, support = labels.unique(return_counts=True)
-    leading_digits = head.digits(ids.to(head.device))[:, axis:].flip(1).cpu()
-    prefixes, prefix_indices = leading_digits.unique(dim=0, return_inverse=True)
-    prefix_support = prefix_indices.bincount(support)
-    for index in _largest_first(prefix_support)[:PREFIX_ROWS].tolist():
-        inside = prefix_indices == index
-        members = ids[inside][_largest_first(support[inside])]
-        commonest = [_one_line(_titled(results, label)) for label in members[:LABELS_PER_PREFIX].tolist()]
-        prefix = ".".join(map(str, prefixes[index].tolist()))
-        yield prefix, int(prefix_support[index]), len(members), commonest
-
-
-def _one_line(label: TitledLabel) -> str:
-    line = f"{label.name} {label.title}" if label.has_title else label.name
-    return line[:LABEL_CHARACTERS].strip()
