@@ -40,10 +40,15 @@ def training_quality(model: MixedRadixModel, data: TrainingData) -> str:
 
 def _accuracy(model: MixedRadixModel, held_out: Examples) -> str:
     right = "right with its top label" if held_out.multi_label else "right"
-    text = f"{model.fitted.accuracy or 0:.1%} {right} on {len(held_out):,} held-out rows"
+    rows = len(held_out)
+    if model.config.code_book.has_rulings and model.calibration is not None:
+        rows = model.calibration.rows
+    text = f"{model.fitted.accuracy or 0:.1%} {right} on {rows:,} held-out rows"
+    if rows < len(held_out):
+        text += ", with no help from rulings"
     counts = held_out.counts()
     labels = live_label_ids(model).keys()
-    unknown = sum(counts[label] for label in counts.keys() - labels)
+    unknown = sum(counts[label] for label in counts.keys() - labels - model.config.code_book.groups)
     if unknown and not held_out.multi_label:
         text += f", of which {unknown:,} have a label that the model lacks and count as wrong"
     unmeasured = len(labels - counts.keys())

@@ -35,5 +35,5 @@ def train_and_save(
     checkpoints.remove(spared=options.model)
     if repo_id:
         upload(output_dir, repo_id, allow_patterns=saved_files, commit_message="Upload model")
-    sizes = f"{len(data.label_names):,} labels from {len(data.train):,} rows"
+    sizes = f"{len(data.label_names):,} labels from {len(data.train) + len(data.grouped or ()):,} rows"
     return f"Saved {output_dir}: {sizes}; {training_quality(model, data)}"

@@ -4,6 +4,7 @@ from ..fitting.compression import CompressionReport
 from ..messages import worded
 from ..tables.examples import Examples
 from ..tasks.base import MixedRadixModel
+from .data import fully_coded
 from .held_out import HeldOut, live_label_ids
 
 
@@ -38,6 +39,6 @@ def _checked_held_out(model: MixedRadixModel, validation: Examples, usual_accura
     if validation.counts().keys().isdisjoint(live_label_ids(model)):
         name = worded("validation", "--validation-file")
         raise ValueError(f"no row of {name} has one of the model's labels, so no loss can be measured")
-    held_out = HeldOut(validation)
+    held_out = HeldOut(fully_coded(validation, model.config.label2id, model.config.code_book.parents))
     held_out.check_unseen(held_out.accuracy(model), usual_accuracy)
     return held_out

@@ -20,6 +20,7 @@ from ..fitting.finishing import finish
 from ..fitting.int8 import check_int8, record_int8
 from ..fitting.metrics import Rankings
 from ..fitting.repeats import distinct_share
+from ..fitting.rulings import rulings_of_texts
 from ..messages import say, worded
 from ..tables.examples import Examples
 from ..tasks.base import MixedRadixModel
@@ -30,7 +31,7 @@ from .first_model import first_model
 from .held_out import HeldOut
 from .hyperparameters import hyperparameters, is_fine_tuning
 from .options import FitOptions
-from .splitting import Ids, Mask, folds, text_hashes
+from .splitting import MIN_EXAMPLES, Ids, Mask, folds, text_hashes
 from .stages import (
     MAX_HYBRID_EXAMPLES,
     Candidates,
@@ -55,7 +56,7 @@ MAX_TIED = 8
 """The outcomes of a label with more examples count as independent."""
 
 
-class _Refitter:
+class Refitter:
     """Trains what is cheap to train again, on any part of the examples: n-grams, or a head on a frozen backbone."""
 
     def __init__(self, model: MixedRadixModel, options: FitOptions, data: TrainingData, with_tokens: bool) -> None:
@@ -93,8 +94,11 @@ def train_cross_fitted(
     """Return a finished model. `model` is trained first, and only that run writes checkpoints."""
     fine_tunes = is_fine_tuning(model, options)
     hashes = text_hashes(data.train)
-    masks, measured = _folds(data, hashes, options.seed, single=fine_tunes)
-    first_fold = replace(data, train=data.train.filter(~masks[0]), held_out=measured[0])
+    # A guessed label may have come from a measured example, so no fold's model learns it.
+    is_coded = np.arange(len(data.train)) < len(data.train) - data.guessed
+    masks, measured = _folds(model, data, is_coded, hashes, options)
+    learnt = [is_coded & ~mask for mask in masks]
+    first_fold = replace(data, train=data.train.filter(learnt[0]), held_out=measured[0], guessed=0)
     if fine_tunes and len(data.train) > MAX_HYBRID_EXAMPLES:  # Their features would not fit, and a fold is little lost.
         return train_and_validate(model, options, first_fold, checkpoint_folder, resume)
     may_be_hybrid = tries_hybrid(model, options, first_fold)
@@ -102,23 +106,23 @@ def train_cross_fitted(
     if fine_tunes:
         inputs = ExampleDataset(first_fold.train, model)
         run_trainer(model, options, inputs, None, "Training", checkpoint_folder, resume)
-        refitter = _Refitter(model, for_frozen_stage(options), data, may_be_hybrid)
+        refitter = Refitter(model, for_frozen_stage(options), data, may_be_hybrid)
     else:
-        refitter = _Refitter(model, options, data, may_be_hybrid)
+        refitter = Refitter(model, options, data, may_be_hybrid)
         inputs_or_features = refitter.training_set(model, everything)
         run_trainer(model, options, inputs_or_features, None, "Training", checkpoint_folder, resume)
 
     count = sum(map(len, measured))
     say(f"Measuring on {count:,} {worded('examples', 'rows')}, with {len(masks)} model(s) that have not seen them.")
     held_out = HeldOut(first_fold.held_out)
-    plain = refitter.trained(~masks[0], False, "Measuring", held_out)
-    hybrid = refitter.trained(~masks[0], True, "Measuring with n-grams", held_out) if may_be_hybrid else None
+    plain = refitter.trained(learnt[0], False, "Measuring", held_out)
+    hybrid = refitter.trained(learnt[0], True, "Measuring with n-grams", held_out) if may_be_hybrid else None
     example = better_candidate(Candidates(plain, hybrid, held_out), options)
     is_hybrid = example is hybrid
     scored = [_fold_of(example, held_out)]
-    for mask, examples in zip(masks[1:], measured[1:], strict=True):
-        fold_model = refitter.trained(~mask, is_hybrid, "Measuring")
-        finish(fold_model, None, train=refitter.training_set(fold_model, ~mask), like=example)
+    for kept, examples in zip(learnt[1:], measured[1:], strict=True):
+        fold_model = refitter.trained(kept, is_hybrid, "Measuring")
+        finish(fold_model, None, train=refitter.training_set(fold_model, kept), like=example)
         scored.append(_fold_of(fold_model, HeldOut(examples)))
 
     if fine_tunes or is_hybrid:
@@ -135,12 +139,23 @@ def train_cross_fitted(
     return Trained(model, first_fold, held_out.hits(example))
 
 
-def _folds(data: TrainingData, hashes: Ids, seed: int, single: bool) -> tuple[list[Mask], list[Examples]]:
-    """Return, for each fold, the training examples that its model lacks, and the examples that measure it."""
+def _folds(
+    model: MixedRadixModel, data: TrainingData, is_coded: Mask, hashes: Ids, options: FitOptions
+) -> tuple[list[Mask], list[Examples]]:
+    """Return, for each fold, the training examples that it holds out, and the examples that measure it."""
     if data.copied is not None:
-        return [data.copied], [data.held_out]
-    sources = originals(data.train, hashes)  # An example is held out together with its copies.
-    masks = [mask[sources] for mask in folds(int(sources.max()) + 1, seed, single)]
+        return [np.pad(data.copied, (0, data.guessed))], [data.held_out]
+    # Rulings will answer some texts, so those must not vouch for the model.
+    can_measure = is_coded.copy()
+    can_measure[list(rulings_of_texts(model, data.train.texts))] = False
+    if can_measure.sum() < MIN_EXAMPLES:
+        can_measure = is_coded
+    sources = originals(data.train.filter(can_measure), hashes[can_measure])  # Copies are held out together.
+    masks = []
+    for fold in folds(int(sources.max()) + 1, options.seed, single=is_fine_tuning(model, options)):
+        mask = can_measure.copy()
+        mask[can_measure] = fold[sources]
+        masks.append(mask)
     return masks, [data.train.filter(mask) for mask in masks]
 
 

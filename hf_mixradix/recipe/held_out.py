@@ -11,6 +11,7 @@ from ..fitting.encoded import EncodedExamples
 from ..fitting.finishing import held_out_fold
 from ..fitting.metrics import Rankings, mean_or_zero, rank_labels
 from ..fitting.repeats import distinct_share
+from ..fitting.rulings import Rulings, obeying, rulings_of_texts
 from ..heads.labels import IGNORED
 from ..messages import shows_bars, worded
 from ..serving.evaluation import LabelIds
@@ -72,6 +73,13 @@ class HeldOut:
     def rankings(self, model: MixedRadixModel) -> Rankings:
         encoded = self.encoded(model)
         return rank_labels(model.head, self._served(model), encoded.required_labels("held_out"))
+
+    def rulings(self, model: MixedRadixModel) -> Rulings:
+        return rulings_of_texts(model, self.examples.texts)
+
+    def answers(self, model: MixedRadixModel) -> Rankings:
+        """Return the rankings that users get, in which rulings go first."""
+        return obeying(self.rankings(model), self.rulings(model))
 
     def hits(self, model: MixedRadixModel) -> Tensor:
         """Return whether the top label is right, for each example that has a label. Corrections count as they were."""

@@ -6,12 +6,14 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedTokenizerBase, set_seed
 
+from ..fitting.rulings import rule_titles
 from ..messages import option_name, worded
 from ..tasks.base import MixedRadixModel
 from .checkpoints import CHOSEN_MODEL, Checkpoints
 from .cross_fitting import train_cross_fitted
 from .data import TrainingData
 from .first_model import first_model, is_saved_model
+from .groups import with_guessed_labels
 from .hyperparameters import Hyperparameters, hyperparameters
 from .options import NGRAMS, FitOptions
 from .splitting import MIN_EXAMPLES
@@ -38,8 +40,11 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
         name = worded("validation", "--validation-file")
         raise ValueError(f"{name} has copies of training rows, which a saved model may have learnt; give new ones")
 
+    given = data
+    data = with_guessed_labels(given, options.seed)
     set_seed(options.seed)
     model = first_model(options, data)
+    rule_titles(model, ((row.text, row.label) for rows in given.coded for row in rows))
     if isinstance(model.processing_class, PreTrainedTokenizerBase):
         warn_of_unknown_tokens(model.processing_class, data.train.texts)
     if choice is not None:
@@ -47,12 +52,12 @@ def train_model(data: TrainingData, options: FitOptions, checkpoints: Checkpoint
     settings = hyperparameters(model, options, len(data.train))
     folder = None
     if checkpoints is not None:
-        folder = checkpoints.run_folder({**_run_identity(model, options, data), **settings, CHOSEN_MODEL: choice})
-    train = train_cross_fitted if _can_cross_fit(options, data) else train_and_validate
+        folder = checkpoints.run_folder({**_run_identity(model, options, given), **settings, CHOSEN_MODEL: choice})
+    train = train_cross_fitted if _can_cross_fit(options, given) else train_and_validate
     trained = train(model, options, data, folder, checkpoints is not None and checkpoints.resume)
     may_drop_backbone = choice not in (None, NGRAMS) and not options.asks_for_backbone
     if may_drop_backbone and ngrams_do_as_well(trained, options):
-        return train_model(data, ngram_options(options))
+        return train_model(given, ngram_options(options))
 
     model = trained.model
     model.trained_with = _card_details(model, options, data, settings)
