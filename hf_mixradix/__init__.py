@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .codes.radix import MixedRadix as MixedRadix
     from .heads.digits.embedding import MixedRadixEmbedding as MixedRadixEmbedding
     from .heads.head import MixedRadixClassificationHead as MixedRadixClassificationHead
+    from .recipe.auditing import audit as audit
     from .recipe.fit import fit as fit
     from .serving.evaluation import evaluate as evaluate
     from .serving.export import export_folder as export_folder
@@ -60,6 +61,7 @@ _NAMES_BY_MODULE = {
         "MixedRadixForSequenceClassification",
         "MixedRadixForTokenClassification",
     ),
+    "recipe.auditing": ("audit",),
     "recipe.fit": ("fit",),
     "serving.pipelines": ("pipeline",),
     "serving.predictor": ("Predictor",),

@@ -1,6 +1,7 @@
 """The commands and their options. Each imports its work when it runs, so that help and usage errors need no torch."""
 
 import dataclasses
+import functools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,10 +12,13 @@ from .. import __version__
 from ..heads.digit_sizes import MAX_LOSS
 from ..messages import warn
 from ..recipe.options import FitOptions
+from ..tables.answers import entered_rows, refuse_decisions
 from ..tables.columns import Columns
+from ..tables.examples import Examples
 from ..tables.files import check_free, check_output
 from ..tables.formats.source import Reading
 from ..tables.reading import InputTable
+from ..tables.revision import read_revision
 from .code_book import CodeBookFiles, code_book_options
 from .group import CommandGroup
 from .options import (
@@ -55,8 +59,13 @@ def _load_predictor(source: str) -> "Predictor":
         return Predictor(source)
 
 
-def _optional_table(files: Paths, columns: Columns, reading: Reading) -> InputTable | None:
-    return InputTable(files, columns, reading) if files else None
+def _validation_table(files: Paths, columns: Columns, reading: Reading) -> InputTable | None:
+    return InputTable(files, dataclasses.replace(columns, others=True), reading, refuse_decisions) if files else None
+
+
+def _check_suffix(output_file: Path | None) -> None:
+    if output_file and output_file.suffix.lower() not in OUTPUT_SUFFIXES:
+        raise ValueError(f"--output-file is {output_file}, but must end in {LISTED_SUFFIXES}")
 
 
 @click.group(cls=CommandGroup, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -118,12 +127,44 @@ def train(
 
 
 @main.command()
+@files_option("train", INPUT_HELP, required=True)
+@click.option("--output-file", type=OUTPUT_FILE, required=True, help=f"A {LISTED_SUFFIXES} file.")
+@table_options(labelled=True)
+@code_book_options
+@click.option("--model", help="A backbone to read the texts beside n-grams, which finds more and takes longer.")
+@overwrite_option
+def audit(
+    train_files: Paths,
+    output_file: Path,
+    columns: Columns,
+    reading: Reading,
+    code_book: CodeBookFiles | None,
+    model: str | None,
+    overwrite: bool,
+) -> None:
+    """Write a training file's rows with a suggested label, the most doubtful first."""
+    check_output(output_file, train_files, overwrite)
+    _check_suffix(output_file)
+    table = InputTable(train_files, dataclasses.replace(columns, others=True), reading)
+    rows = list(table)
+    examples = dataclasses.replace(Examples.of(rows), are_images=table.path.is_dir())
+    label_file = code_book.read(examples.counts().keys()) if code_book else None
+    if label_file:
+        label_file.check_has(examples.counts().keys(), "the training rows")
+    with loading():
+        from .audit import audit_rows
+
+    click.echo(audit_rows(table, rows, examples, label_file, FitOptions(model=model), output_file))
+
+
+@main.command()
 @click.argument("model")
-@files_option("train", f"Corrected rows, and those of new codes. {INPUT_HELP}")
+@files_option("train", f"Corrected rows, or a filled-in file of predict. {INPUT_HELP}")
 @files_option("validation", "A fair sample of other rows, for new thresholds.")
 @table_options(labelled=True)
 @code_book_options
 @click.option("--retire", metavar="LABEL", multiple=True, help="Never predict this label again. It can be repeated.")
+@click.option("--recode", type=INPUT_FILE, help="A revision's table, with the columns old and new.")
 @output_dir_option
 @overwrite_option
 def update(
@@ -134,21 +175,28 @@ def update(
     reading: Reading,
     code_book: CodeBookFiles | None,
     retire: tuple[str, ...],
+    recode: Path | None,
     output_dir: Path,
     overwrite: bool,
 ) -> None:
-    """Teach MODEL corrections, new codes and retired ones, without its training file."""
-    if not (train_files or validation_files or code_book or retire):
-        raise click.UsageError("give --train-file, --label-file, --retire or --validation-file")
+    """Teach MODEL corrections, new codes, retired and revised ones, without its training file."""
+    if not (train_files or validation_files or code_book or retire or recode):
+        raise click.UsageError("give --train-file, --label-file, --retire, --recode or --validation-file")
     check_free(output_dir, overwrite)
-    corrections = _optional_table(train_files, columns, reading)
-    validation = _optional_table(validation_files, columns, reading)
+    revision = read_revision(recode, reading.encoding) if recode else []
+    validation = _validation_table(validation_files, dataclasses.replace(columns, lenient=bool(train_files)), reading)
     predictor = _load_predictor(model)
     config = predictor.model.config
-    label_file = code_book.read(config.label2id.keys()).keeping_titles(config.code_book.texts) if code_book else None
+    corrections = None
+    if train_files:
+        sift = functools.partial(entered_rows, parents=config.code_book.parents)
+        columns = dataclasses.replace(columns, others=True, takes_decisions=True)
+        corrections = InputTable(train_files, columns, reading, sift)
+    codes = config.label2id.keys() - {old for old, _ in revision} | {new for _, new in revision}
+    label_file = code_book.read(codes).keeping_titles(config.code_book.texts) if code_book else None
     from .update import update_and_save
 
-    click.echo(update_and_save(predictor, corrections, validation, label_file, retire, output_dir))
+    click.echo(update_and_save(predictor, corrections, validation, label_file, retire, revision, output_dir))
 
 
 @main.command()
@@ -177,7 +225,7 @@ def compress(
     if max_loss and (bits or not validation_files):
         raise click.UsageError("--max-loss chooses the size on a --validation-file, so give one, and no --bits")
     check_free(output_dir, overwrite)
-    validation = _optional_table(validation_files, columns, reading)
+    validation = _validation_table(validation_files, columns, reading)
     predictor = _load_predictor(model)
     from .compress import compress_and_save
 
@@ -232,8 +280,7 @@ def predict(
     check_output(output_file, input_files, overwrite)
     if back_off and precision is None:
         raise click.UsageError("--back-off changes only decisions, so give --precision too")
-    if output_file and output_file.suffix.lower() not in OUTPUT_SUFFIXES:
-        raise ValueError(f"--output-file is {output_file}, but must end in {LISTED_SUFFIXES}")
+    _check_suffix(output_file)
     predictor = _load_predictor(model)
     from .predict import predict_file
 

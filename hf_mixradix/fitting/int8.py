@@ -18,7 +18,7 @@ from ..models.network import MixedRadixNetwork
 from .encoded import EncodedExamples
 from .metrics import Rankings, rank_labels
 
-# Chosen by hand. `benchmarks.int8` measures the outcome.
+# Chosen by hand. `benchmarks.default_speed` measures the outcome.
 MIN_EXAMPLES = 100
 MAX_EXAMPLES = 2048
 MAX_EXPECTED_LOSS = 0.002

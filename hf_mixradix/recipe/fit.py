@@ -53,10 +53,10 @@ def fit(
     fit_options = FitOptions.from_keywords(options, others=fit.__kwdefaults__ or ())
     if resume and checkpoint_dir is None:
         raise ValueError("resume=True needs the checkpoint_dir of the interrupted run")
-    data = _training_data(texts, labels, validation, label_texts, label_parents)
+    data = checked_data(texts, labels, validation, label_texts, label_parents)
 
     checkpoints = None if checkpoint_dir is None else Checkpoints(Path(checkpoint_dir), resume)
-    with _restoring_random_state():
+    with restoring_random_state():
         model = train_model(data, fit_options, checkpoints)
     if checkpoints is not None:
         checkpoints.remove(spared=fit_options.model)
@@ -71,7 +71,7 @@ if fit.__doc__:  # `python -OO` strips it.
     )
 
 
-def _training_data(
+def checked_data(
     texts: object, labels: object, validation: object, label_texts: object, label_parents: object
 ) -> TrainingData:
     given = read_examples(texts, labels)
@@ -96,7 +96,7 @@ def _training_data(
 
 
 @contextlib.contextmanager
-def _restoring_random_state() -> Iterator[None]:
+def restoring_random_state() -> Iterator[None]:
     """Undo the seeding of the global generators, which would otherwise make the caller's next draws repeat."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
