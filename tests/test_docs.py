@@ -5,13 +5,14 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pandas
 import pytest
 import transformers as tf
 from click.testing import CliRunner
 
 from benchmarks.tables import HEADLINES, MARKED_TABLE, TABLES, with_current_tables
 from hf_mixradix.cli.main import main
-from hf_mixradix.recipe import splitting
+from hf_mixradix.recipe import auditing, splitting
 from hf_mixradix.recipe.options import DEFAULT_MODEL, MULTILINGUAL_MODEL
 from tests.helpers import ROOT, save_backbone, text_of, tokenizer
 
@@ -53,7 +54,8 @@ def run_command(line):
 @pytest.mark.parametrize("page", list(filter(runnable_snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(splitting, "ENOUGH_MEASURED", 500)  # Two folds, and not eight.
+    monkeypatch.setattr(splitting, "ENOUGH_MEASURED", 1)  # One fold, and not eight.
+    monkeypatch.setattr(auditing, "FOLDS", 2)
     write_what_snippets_read()
     namespace = {}
     for language, code in runnable_snippets(page):
@@ -61,6 +63,29 @@ def test_snippets_run(page, tmp_path, monkeypatch):
             exec(compile(code, page.name, "exec"), namespace)
         for line in COMMAND.findall(code):
             run_command(line)
+    if page.name == "tutorial.md":
+        check_the_tutorials_months()
+
+
+def check_the_tutorials_months():
+    def ruled(month):
+        table = pandas.read_excel(f"{month}.xlsx", dtype=str, keep_default_na=False)
+        return {row.text: (row.decision, row.ruling) for row in table.itertuples() if row.ruling}
+
+    assert ruled("february") == {
+        "PASTRY  CHEF": ("0120", "correction"),
+        "Drone operator": ("0460", "correction"),
+        "Driver": ("04", "correction"),
+        "n/a": ("", "never"),
+        "Carpenters": ("0330", "title"),
+    }
+    assert ruled("march") == {
+        "Pastry chef": ("0125", "correction"),
+        "research fellow": ("0550", "correction"),
+        "N/A": ("", "never"),
+        "Tram drivers": ("0422", "title"),
+        "Drone operator": ("0460", "correction"),
+    }
 
 
 def anchors(page):
