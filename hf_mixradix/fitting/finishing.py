@@ -172,6 +172,7 @@ def _fold_of(
     (kept,) = _subsample(CALIBRATION_EXAMPLES, kept)
     features = features[kept]
     labels = labels[kept]
+    labels = labels.masked_fill(torch.isin(labels, model.removed_ids.cpu()), model.head.num_labels)  # It lacks those.
     if not len(labels):
         raise ValueError(f"every label of {argument} is {IGNORED}, so there is nothing to calibrate on")
     if not features.isfinite().all():
