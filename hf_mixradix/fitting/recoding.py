@@ -17,6 +17,7 @@ from ..models.network import MixedRadixNetwork
 from .editing import adding_names, check_editable, encoded_examples, grow_head, remove_labels
 from .encoded import EncodedExamples
 from .label_texts import LabelTexts, unit_queries
+from .rulings import is_never
 
 # Chosen by hand. `benchmarks.monthly` measures the outcome on onet.
 SPLIT_TILT = 0.5
@@ -56,7 +57,7 @@ def recode(
     removed = set(model.removed_ids.tolist())
     ids = {name: label for label, name in model.config.labels_by_id.items() if label not in removed}
     targets = _targets(table, ids, model.config.code_book)
-    groups = {old: targets.pop(old)[0] for old in targets.keys() - ids.keys()}
+    groups = {old: targets.pop(old) for old in targets.keys() - ids.keys()}
     sources: Codes = {}
     for old, new_codes in targets.items():
         for new in new_codes:
@@ -66,7 +67,13 @@ def recode(
         check_can_grow(model.head)
 
     heirs = _heirs(sources)
-    book = _recoded_book(model.config.code_book, targets, sources, groups).updated((), label_texts, label_parents)
+    earlier = model.config.code_book
+    book = _recoded_book(earlier, targets, sources, groups)
+    for new in sources:
+        if new in book.groups and new not in ids and new not in (label_parents or ()):
+            raise ValueError(f"the new code {new!r} is a group of other labels; give a code with none below it")
+    book = book.updated((), label_texts, label_parents)
+    book = book.following_groups(earlier, {name: targets.get(name, [name]) for name in ids})
     names = [heirs.get(name) if label not in removed else None for label, name in model.config.labels_by_id.items()]
     model.config.label_names = LabelNames(_filled(names, model.config.labels_by_id.values(), sources), distinct=False)
     model.config.code_book = book
@@ -81,18 +88,21 @@ def recode(
 
 
 def _targets(table: Iterable[tuple[str, str]], ids: Mapping[str, int], book: CodeBook) -> Codes:
-    """Return the new codes of each label that the revision touches, and of each group that it renames."""
+    """Return the new codes of each label or group that the revision touches."""
     targets: Codes = {}
-    for old, new in dict.fromkeys(table.items() if isinstance(table, Mapping) else map(tuple, table)):
-        if not (isinstance(old, str) and isinstance(new, str) and new):
-            raise ValueError(f"table holds {(old, new)!r:.60}, but each pair must be two codes, as strings")
+    for pair in table.items() if isinstance(table, Mapping) else table:
+        if isinstance(pair, str) or len(pair) != 2 or not all(isinstance(code, str) and code for code in pair):
+            raise ValueError(f"table holds {pair!r:.60}, but must hold pairs of an old and a new code, as strings")
+        old, new = pair
+        if is_never(new):
+            raise ValueError(f"{old!r} is recoded to {new!r}, which is no code; retire the label instead")
         if old not in ids and old not in book.groups:
             raise ValueError(f"the model has no label {old!r} to recode; its own are spelt like {min(ids)!r}")
-        targets.setdefault(old, []).append(new)
+        targets[old] = list(dict.fromkeys([*targets.get(old, ()), new]))
     for new in [new for old, new_codes in targets.items() if old in ids for new in new_codes]:
         if new in ids:
             targets.setdefault(new, [new])
-    return {old: new_codes for old, new_codes in targets.items() if old in ids or len(new_codes) == 1}
+    return targets
 
 
 def _heirs(sources: Codes) -> dict[str, str]:
@@ -117,7 +127,7 @@ def _filled(heirs: list[str | None], old_names: Iterable[str], taken: Iterable[s
     return names
 
 
-def _recoded_book(book: CodeBook, targets: Codes, sources: Codes, groups: dict[str, str]) -> CodeBook:
+def _recoded_book(book: CodeBook, targets: Codes, sources: Codes, groups: Codes) -> CodeBook:
     """A new code gets the parent of its first source, and its text too unless that was split."""
     texts = {name: text for name, text in book.texts.items() if name not in targets and name not in sources}
     parents = {name: parent for name, parent in book.parents.items() if name not in targets and name not in sources}
@@ -129,13 +139,16 @@ def _recoded_book(book: CodeBook, targets: Codes, sources: Codes, groups: dict[s
             parents[new] = book.parents[first]
 
     def renamed(name: str) -> str:
-        return groups.get(name, name)
+        return groups.get(name, [name])[0]
 
     # A group's new code may be a label's old one, so only what is no new label is renamed.
     texts = {name if name in sources else renamed(name): text for name, text in texts.items()}
     parents = {name if name in sources else renamed(name): renamed(parent) for name, parent in parents.items()}
+    # Only a new book can say which part of a split group each label is in.
+    unknown = {new for new_codes in groups.values() if len(new_codes) > 1 for new in new_codes}
+    parents = {name: parent for name, parent in parents.items() if parent not in unknown}
     moves = {old: new_codes[0] if len(new_codes) == 1 else None for old, new_codes in targets.items()}
-    return replace(book.with_rulings_moved(moves | groups), texts=texts, parents=parents)
+    return replace(book.with_rulings_moved(moves), texts=texts, parents=parents)
 
 
 def _set_rows(

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
-from ..codes.taxonomy import find_cycle
+from ..codes.taxonomy import ancestors, find_cycle
 from ..hub.files import find_file
 from .rulings import AS_READ, StoredRulings, folded, key_of, with_new_names
 
@@ -60,6 +61,27 @@ class CodeBook:
     def with_rulings_moved(self, new_names: Mapping[str, str | None]) -> "CodeBook":
         """Return a book whose rulings for some names go to others, or with None lapse."""
         return replace(self, rulings=with_new_names(self.rulings, new_names))
+
+    def following_groups(self, earlier: "CodeBook", new_codes: Mapping[str, Sequence[str]]) -> "CodeBook":
+        """Move each ruling for a group of an `earlier` book to where most of its labels now are, or let it lapse.
+
+        Args:
+            new_codes: For each label of that book, its codes in this one.
+        """
+        ruled = {name for _, *names in earlier.rulings.values() for name in names}
+        found: dict[str, list[str | None]] = {name: [] for name in ruled & earlier.groups - new_codes.keys()}
+        for old, codes in new_codes.items() if found else ():
+            for depth, group in enumerate(ancestors(old, earlier.parents)[::-1]):
+                if group in found:
+                    paths = (ancestors(code, self.parents)[::-1] for code in codes)
+                    found[group] += [group if group in path else next(iter(path[depth:]), None) for path in paths]
+        moves: dict[str, str | None] = {}
+        for group, places in found.items():
+            commonest = Counter(places).most_common(1)
+            moves[group] = next((place for place, count in commonest if 2 * count > len(places)), None)
+        was_for_group = {key: entry for key, entry in earlier.rulings.items() if moves.keys() & entry[1:]}
+        others = {key: entry for key, entry in self.rulings.items() if key not in was_for_group}
+        return replace(self, rulings=others | with_new_names(was_for_group, moves))
 
     def updated(
         self, names: Iterable[str], texts: LabelEntries | None = None, parents: LabelEntries | None = None

@@ -56,6 +56,8 @@ class Results:
         if self.predictor.model.config.code_book.has_rulings:
             sizes["ruled_rows"] = self.ruled_rows
         by_level = {f"level_{one.level}_accuracy": one.accuracy for one in self.levels}
+        if not len(self.rankings):
+            return sizes | by_level
         return sizes | self.rankings.metrics(self.calibration.levels if self.calibration else ()) | by_level
 
 
@@ -130,10 +132,11 @@ def _by_levels(results: Results) -> Results:
     book = results.predictor.model.config.code_book
     first = [results.name(label) if label >= 0 else None for label in rankings.top[:, 0].tolist()]
     right = [tuple(results.name(label) for label in own if label >= 0) for own in rankings.labels.tolist()]
-    results = replace(results, levels=level_accuracies(zip(first, right, strict=True), book.parents))
     groups = book.groups.intersection(results.unseen)
+    unknown = set(results.unseen) - groups - book.parents.keys()
+    results = replace(results, levels=level_accuracies(zip(first, right, strict=True), book.parents, unknown))
     is_coded = [groups.isdisjoint(names) for names in right]
-    if rankings.multi_label or not any(is_coded):
+    if rankings.multi_label:
         return results
     inputs = list(itertools.compress(results.inputs, is_coded))
     return replace(results, inputs=inputs, rankings=rankings.select(torch.tensor(is_coded)))

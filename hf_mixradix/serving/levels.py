@@ -1,7 +1,7 @@
 """Accuracy at each level of a code book, from its broadest groups down."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from ..codes.taxonomy import ancestors
@@ -16,12 +16,17 @@ class LevelAccuracy(NamedTuple):
 
 
 def level_accuracies(
-    answers: Iterable[tuple[str | None, tuple[str, ...]]], parents: Mapping[str, str]
+    answers: Iterable[tuple[str | None, tuple[str, ...]]], parents: Mapping[str, str], unknown: Collection[str]
 ) -> list[LevelAccuracy]:
-    """Measure pairs of a first label and the right codes. It is right at a level if it shares one's node there."""
+    """Measure pairs of a first label and the right codes. It is right at a level if it shares one's node there.
+
+    Args:
+        unknown: Codes that have no place in the book. They are wrong at every level.
+    """
+    depth = 1 + max(len(ancestors(name, parents)) for name in parents)
 
     def path(name: str) -> list[str]:
-        return [name, *ancestors(name, parents)][::-1]
+        return [name] * depth if name in unknown else [name, *ancestors(name, parents)][::-1]
 
     rows: Counter[int] = Counter()
     hits: Counter[int] = Counter()

@@ -47,6 +47,8 @@ METRIC_DESCRIPTIONS = {
 
 def report_page(results: Results, title: str = "Evaluation") -> str:
     """Return one self-contained HTML page. It quotes some of the inputs, so it is as private as they are."""
+    if not len(results.rankings):  # Every row is coded only to a group.
+        return page(title, list(_levels_section(results)))
     parts = [
         *_headline(results),
         *_coverage_section(results),

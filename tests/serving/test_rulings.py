@@ -172,6 +172,29 @@ def test_a_revision_renames_merges_and_splits(model):
         model.recode([("c4", "c9")])
 
 
+def test_a_ruling_for_a_group_follows_its_labels(model):
+    def decided():
+        return list(model.config.code_book.rulings.values())[:1]
+
+    model.rule(["worker"], ["g1"])
+    model.recode([], label_parents={name: f"g{1 - index // 4}" for index, name in enumerate(NAMES)})
+    assert decided() == [["correction", "g0"]]
+    model.recode([("g0", "h")])
+    assert decided() == [["correction", "h"]]
+    model.recode([("h", "i"), ("h", "j")])
+    assert decided() == []
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [([("c0", "g0")], "is a group"), ([("c0", "never decide")], "no code"), (["old", "new"], "must hold pairs")],
+)
+def test_a_bad_revision_is_refused(model, table, message):
+    with pytest.raises(ValueError, match=message):
+        model.recode(table)
+    assert model.config.label_names == NAMES
+
+
 def test_accuracy_at_each_level_counts_a_row_down_to_its_own_code(model):
     results = mr.evaluate(mr.Predictor(model), ["baker 1", "baker 2", "baker 3", "judge 4"], ["c0", "c1", "c7", "g1"])
     wanted = {"rows": 3, "unseen_label_rows": 0, "level_1_accuracy": 3 / 4, "level_2_accuracy": 1 / 3}
@@ -179,6 +202,10 @@ def test_accuracy_at_each_level_counts_a_row_down_to_its_own_code(model):
     page = mr.report_page(results).lower()
     assert "each level" in page
     assert not [word for word in ("radi", "axis", "beam") if word in page.partition("</style>")[2]]
+    assert mr.evaluate(mr.Predictor(model), ["baker", "baker"], ["c0", "c9"]).metrics["level_2_accuracy"] == 0.5
+    grouped = mr.evaluate(mr.Predictor(model), ["baker"], ["g0"])
+    assert (grouped.metrics["level_1_accuracy"], "accuracy" in grouped.metrics) == (1, False)
+    assert "each level" in mr.report_page(grouped)
 
 
 @pytest.mark.parametrize("kind", ["ngrams", "bert", "multi-label"])
