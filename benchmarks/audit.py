@@ -49,8 +49,8 @@ def cleanlab_orders(ids: NDArray[np.int64], probabilities: NDArray[np.float32]) 
 
 def measure(texts: list[str], right: list[str], given: list[str], model: str) -> Measurements:
     data = checked_data(texts, given, None, None, None)
-    blocks = list(out_of_fold(data, FitOptions(model=model)))
-    doubts = doubts_of(data, iter(blocks))
+    blocks = list(out_of_fold(data.train, data, FitOptions(model=model)))
+    doubts = doubts_of(data.train, data, iter(blocks))
     probabilities = np.empty((len(texts), len(data.label_names)), np.float32)
     for block in blocks:
         probabilities[block.indices] = block.log_probs.exp().numpy()

@@ -25,11 +25,9 @@ def audit_rows(
     output: Path,
 ) -> str:
     quiet_libraries()
-    texts = None
-    if code_book:
-        texts = {code: code_book.texts[code] for code in code_book.leaves | examples.counts().keys()}
-    data = training_data(examples, label_texts=texts)
-    doubts = doubts_of(data, out_of_fold(data, options))
+    texts = code_book.texts if code_book else None
+    data = training_data(examples, label_texts=texts, label_parents=code_book.parents if code_book else None)
+    doubts = doubts_of(examples, data, out_of_fold(examples, data, options))
 
     order = np.argsort(-doubts.scores, kind="stable")
     suggestions = [doubts.suggestions[index] for index in order]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +12,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import set_seed
 
+from ..codes.taxonomy import ancestors
 from ..fitting.finishing import finish
 from ..messages import option_name, worded
+from ..tables.examples import Examples
 from .copies import originals
 from .cross_fitting import Refitter
 from .data import TrainingData
 from .first_model import first_model, is_saved_model
 from .fit import Labels, Texts, checked_data, restoring_random_state
 from .held_out import HeldOut
+from .inputs import read_examples
 from .options import NGRAMS, FitOptions
 from .splitting import MIN_EXAMPLES, Ids, text_hashes
 
@@ -51,50 +55,65 @@ def audit(
     labels: Labels,
     *,
     label_texts: Mapping[str, str] | None = None,
+    label_parents: Mapping[str, str | None] | None = None,
     model: str | None = None,
     seed: int = FitOptions.seed,
 ) -> Doubts:
     """Score how likely each label is to be wrong, and suggest one, as `hf-mixradix audit` does.
 
     Args:
-        texts, labels, label_texts: As for `fit`, with one label a text.
+        texts, labels, label_texts, label_parents: As for `fit`, with one label a text.
         model: A backbone to read the texts beside n-grams, which finds more and takes longer. It is not fine-tuned.
     """
-    data = checked_data(texts, labels, None, label_texts, None)
+    examples = read_examples(texts, labels).examples
+    inputs = map(Path, examples.texts) if examples.are_images else examples.texts
+    data = checked_data(list(inputs), list(examples.labels), None, label_texts, label_parents)
     with restoring_random_state():
-        return doubts_of(data, out_of_fold(data, FitOptions(model=model, seed=seed)))
+        return doubts_of(examples, data, out_of_fold(examples, data, FitOptions(model=model, seed=seed)))
 
 
-def doubts_of(data: TrainingData, blocks: Iterator[ScoredBlock]) -> Doubts:
-    """Weigh each label's probability against the chance that a slip gave that label."""
+def doubts_of(examples: Examples, data: TrainingData, blocks: Iterator[ScoredBlock]) -> Doubts:
+    """Weigh the probability of each example's label, or of its group, against the chance that a slip gave that."""
     names = data.label_names
-    ids = {name: label for label, name in enumerate(names)}
+    members = {name: [label] for label, name in enumerate(names)}
+    groups = examples.counts().keys() - members.keys()
+    for label, name in enumerate(names):
+        for group in groups.intersection(ancestors(name, data.label_parents or {})):
+            members.setdefault(group, []).append(label)
     log_slip = math.log(WRONG_SHARE / (1 - WRONG_SHARE) / len(names))
-    doubts = Doubts([None] * len(data.train), np.zeros(len(data.train)))
+    doubts = Doubts([None] * len(examples), np.zeros(len(examples)))
     for indices, log_probs, is_readable in blocks:
-        own = torch.tensor([ids[str(label)] for label in data.train.take(indices).labels])
-        doubts.scores[indices] = (log_slip - log_probs.gather(1, own[:, None])[:, 0].double()).sigmoid().numpy()
+        own = [members[str(code)] for code in examples.take(indices).labels]
+        means = [
+            np.logaddexp.reduce(row[ids]) - math.log(len(ids)) for row, ids in zip(log_probs.numpy(), own, strict=True)
+        ]
+        doubts.scores[indices] = (log_slip - torch.tensor(means, dtype=torch.float64)).sigmoid().numpy()
         for index, label in zip(indices[is_readable.numpy()], log_probs.argmax(1)[is_readable].tolist(), strict=True):
             doubts.suggestions[index] = names[label]
     return doubts
 
 
-def out_of_fold(data: TrainingData, options: FitOptions) -> Iterator[ScoredBlock]:
-    """Score every example with a calibrated model that was trained on the other folds."""
+def out_of_fold(examples: Examples, data: TrainingData, options: FitOptions) -> Iterator[ScoredBlock]:
+    """Score every example with a calibrated model that was trained on the other folds.
+
+    Args:
+        data: Made from the examples. Those that it has as `grouped` are scored, and not learnt.
+    """
     _check(data, options)
     has_backbone = options.model not in (None, NGRAMS)
     options = replace(options, model=options.model or NGRAMS, freeze_backbone=has_backbone)
     is_hybrid = has_backbone and not data.are_images
     set_seed(options.seed)
     refitter = Refitter(first_model(options, data), options, data, is_hybrid)
-    sources = originals(data.train, text_hashes(data.train))  # Copies are held out together.
+    is_coded = examples.has_label_in(data.label_names)
+    sources = originals(examples, text_hashes(examples))  # Copies are held out together.
     folds = np.random.default_rng(options.seed).permutation(sources.max() + 1)[sources] % FOLDS
     block_size = max(1, MAX_LOGITS // len(data.label_names))
     for fold in range(FOLDS):
-        held_out = HeldOut(data.train.filter(folds == fold))
-        model = refitter.trained(folds != fold, is_hybrid, f"Fold {fold + 1} of {FOLDS}", held_out)
+        held_out = HeldOut(examples.filter(folds == fold))
+        model = refitter.trained(folds[is_coded] != fold, is_hybrid, f"Fold {fold + 1} of {FOLDS}", held_out)
         encoded = held_out.encoded(model)
-        finish(model, encoded, tune_search=False)
+        finish(model, encoded.select(torch.from_numpy(is_coded[folds == fold])), tune_search=False)
         all_indices = torch.from_numpy(np.flatnonzero(folds == fold))
         blocks = zip(all_indices.split(block_size), encoded.features(model).split(block_size), strict=True)
         for indices, features in blocks:
