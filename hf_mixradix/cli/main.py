@@ -189,7 +189,7 @@ def update(
     config = predictor.model.config
     corrections = None
     if train_files:
-        sift = functools.partial(entered_rows, parents=config.code_book.parents)
+        sift = functools.partial(entered_rows, texts=config.code_book.texts, parents=config.code_book.parents)
         columns = dataclasses.replace(columns, others=True, takes_decisions=True)
         corrections = InputTable(train_files, columns, reading, sift)
     codes = config.label2id.keys() - {old for old, _ in revision} | {new for _, new in revision}

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from ..models.rulings import READ_PREFIX
 from ..recipe.saving import save_model
 from ..recipe.updating import ChangedRow, Comparison, listed_labels, recode_model, update_model
 from ..serving.predictor import Predictor
 from ..tables.examples import Examples
 from ..tables.label_file import LabelFile
 from ..tables.reading import SHOWN_ROWS, InputTable, plain_label
+from ..tasks.base import MixedRadixModel
 from .predictor import examples_for, file_name, model_of, usual_accuracy
 from .summary import THRESHOLDS_DROPPED, quality
 
@@ -27,6 +29,7 @@ def update_and_save(
     validation = examples_for(predictor, validation_table)
     retired = [plain_label(name) for name in retired]
     was_calibrated = model.calibration is not None
+    ruled = _ruled_texts(model)
     if revision:
         recode_model(model, revision, corrections, code_book)
     report = update_model(model, corrections, validation, code_book, retired, usual_accuracy(predictor))
@@ -37,6 +40,9 @@ def update_and_save(
         lines.append(f"Added {listed_labels(report.added)}.")
     if report.retired:
         lines.append(f"Retired {listed_labels(report.retired)}.")
+    lapsed = len(ruled - _ruled_texts(model))
+    if lapsed:
+        lines.append(f"{lapsed:,} ruling(s) lapsed, as their codes are gone or split.")
     if report.corrections:
         lines.append(f"Of the {len(report.learnt):,} corrections, {_shares(report.corrections, '.0%')}.")
     if report.validation:
@@ -47,6 +53,10 @@ def update_and_save(
     elif was_calibrated and model.calibration is None:
         lines.append(THRESHOLDS_DROPPED)
     return "\n".join(lines)
+
+
+def _ruled_texts(model: MixedRadixModel) -> set[str]:
+    return {key for key in model.config.code_book.rulings if not key.startswith(READ_PREFIX)}
 
 
 def _shares(comparison: Comparison, style: str) -> str:

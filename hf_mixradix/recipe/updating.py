@@ -1,5 +1,6 @@
 """Updating a model from corrections and a new code book: checking that they agree, learning them, and measuring."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from ..codes.taxonomy import ancestors
 from ..fitting.metrics import Rankings
 from ..fitting.rulings import Rulings, can_rule, is_never, record_rulings
 from ..messages import say, worded
-from ..models.rulings import folded
+from ..models.rulings import NEVER_DECIDE, folded
 from ..tables.examples import Examples, Label
 from ..tables.label_file import LabelFile
 from ..tasks.base import MixedRadixModel
@@ -58,12 +59,17 @@ def recode_model(
     """Follow a revision's pairs of old and new codes. The corrections and the code book are in the new ones."""
     live = live_label_ids(model)
     known = [(old, new) for old, new in table if old in live or old in model.config.code_book.groups]
-    if not any(old in live for old, _ in known):
+    if not known:
         raise ValueError(f"no old code of --recode is one of the model's labels, which are spelt like {min(live)!r}")
     unknown = sorted({old for old, _ in set(table) - set(known)})
     if unknown:
         say(f"Passing over {listed_labels(unknown)} of --recode, which the model lacks.")
     new_codes = {new for old, new in known if old in live}
+    abolished = sorted({old for old, _ in known}.intersection(corrections.counts()) - {new for _, new in known})
+    if abolished:
+        raise ValueError(
+            f"the corrections have {listed_labels(abolished)}, which --recode replaces; update with them first"
+        )
     texts = parents = None
     if code_book:
         code_book.check_has(new_codes, "--recode")
@@ -89,6 +95,7 @@ def update_model(
     book = model.config.code_book
     if code_book:
         book = book.updated((), code_book.texts, code_book.every_parent)
+        book = book.following_groups(model.config.code_book, {name: [name] for name in live_label_ids(model)})
     corrections = _newest(corrections)
     groups = set() if corrections.multi_label else book.groups - model.config.label2id.keys()
     labelled = corrections.without({name for name in corrections.counts() if name in groups or is_never(name)})
@@ -238,12 +245,39 @@ def _check_code_book(
                 f"the model's code book lacks {listed_labels(added)}; "
                 f"mend the rows, or give the new {worded('code_book', '--label-file')}"
             )
+        _check_not_misspelt(model, added)
         return
     code_book.check_has(corrected_labels.intersection(added), "the corrections")
+    parents = sorted(live_label_ids(model).keys() & set(code_book.parents.values()) - model.config.code_book.groups)
+    if parents:
+        say(f"{code_book.name} has codes below {listed_labels(parents)}, which stay labels unless you --recode them.")
     unlisted = sorted(live_label_ids(model).keys() - code_book.texts.keys() - set(retired))
     if unlisted:
         retire = worded("retire", "--retire")
         say(f"{code_book.name} lacks {listed_labels(unlisted)}, which the model keeps unless you {retire} them.")
+
+
+def _check_not_misspelt(model: MixedRadixModel, added: list[str]) -> None:
+    """Refuse a new label that is an old one without its zeros or case, a mistyped list of them, or "never"."""
+    if not added:
+        return
+    known = {_spelling(name): name for name in [*live_label_ids(model), NEVER_DECIDE]}
+    for name in added:
+        parts = re.split(r"[,;|]", name) if model.head.plan.multi_label else []
+        is_never_misspelt = re.fullmatch(r"never( decid\w*)?", folded(name))
+        spellings = map(_spelling, [NEVER_DECIDE if is_never_misspelt else name, *parts])
+        meant = next((known[spelling] for spelling in spellings if spelling in known), None)
+        if meant is not None:
+            raise ValueError(
+                f"the corrections have the label {name!r}, which looks like a slip for {meant!r}; mend those rows, "
+                "or if it is a new code, list it in a --label-file"
+            )
+
+
+def _spelling(name: str) -> str:
+    """Return a label without what a spreadsheet or a typist changes: its case, quotation marks and outer zeros."""
+    bare = folded(name).strip("[]'\" \u201c\u201d\u2018\u2019")
+    return bare.strip("0").removesuffix(".") if re.fullmatch(r"\d+\.\d+", bare) else bare.lstrip("0")
 
 
 def _check_validation(validation: Examples, final_labels: set[str]) -> None:

@@ -10,8 +10,12 @@ from .reading import as_text, plain_label
 from .writers.spreadsheets import without_csv_guard
 
 
-def entered_rows(source: Source, name: str, parents: Mapping[str, str]) -> Source:
-    """Return a labelled source without the rows that no person coded. Any other file's rows all stay."""
+def entered_rows(source: Source, name: str, texts: Mapping[str, str], parents: Mapping[str, str]) -> Source:
+    """Return a labelled source without the rows that no person coded. Any other file's rows all stay.
+
+    Args:
+        texts, parents: Those of the model's labels.
+    """
     if not is_predict_output(source.header):
         return source
     if source.names.get("label") == ["label"] and "predictions" not in source.header:
@@ -19,7 +23,7 @@ def entered_rows(source: Source, name: str, parents: Mapping[str, str]) -> Sourc
             f"the column 'label' of {name} holds the model's own answers; have people fill in {DECISION!r}, "
             "or a column of their own that --label-column names"
         )
-    return source._replace(records=_entered(source, name, parents))
+    return source._replace(records=_entered(source, name, texts, parents))
 
 
 def refuse_decisions(source: Source, name: str) -> Source:
@@ -31,14 +35,18 @@ def refuse_decisions(source: Source, name: str) -> Source:
     return source
 
 
-def _entered(source: Source, name: str, parents: Mapping[str, str]) -> Iterator[Record]:
+def _entered(source: Source, name: str, texts: Mapping[str, str], parents: Mapping[str, str]) -> Iterator[Record]:
     is_decision = source.names.get("label") == [DECISION]
+    titles = set(texts.values())
     empty = unchanged = 0
     for number, cells, raw in source.records:
         if cells is None or isinstance(cells, Fault):
             yield number, cells, raw
             continue
         row = raw if isinstance(raw, dict) else dict(zip(source.header, raw, strict=False))
+        code, title = _code(row.get("label")), row.get("label_text")
+        if isinstance(code, str) and isinstance(title, str) and title in titles and texts.get(code, title) != title:
+            raise ValueError(f"in {name}, {code!r} is {title!r}, which has another code now; recode its rows too")
         if not _code(cells[-1]):
             empty += 1
         elif is_decision and _code(cells[-1]) in _possible_decisions(row, MODEL_DECISION in source.header, parents):

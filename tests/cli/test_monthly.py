@@ -121,6 +121,41 @@ def test_a_revision_that_does_not_fit_is_refused(folder, tmp_path, rows, message
     assert message in command("update", folder / "m", *flags, "--output-dir", tmp_path / "next", code=1).output
 
 
+def test_a_workbook_in_the_old_codes_is_refused(folder, tmp_path):
+    path = tmp_path / "coded.csv"
+    command("predict", folder / "m", "--input-file", folder / "held.csv", "--output-file", path, "--precision", 0.9)
+    swap = write(tmp_path / "swap.csv", [("old", "new"), ("c0", "c1"), ("c1", "c0"), ("c2", "d2")])
+    command("update", folder / "m", "--recode", swap, "--output-dir", tmp_path / "next")
+    flags = "--output-dir", tmp_path / "no"
+    assert "another code now" in command("update", tmp_path / "next", "--train-file", path, *flags, code=1).output
+    files = "--recode", swap, "--train-file", write(tmp_path / "a.csv", [HEADER, ("pilot", "c2")])
+    assert "--recode replaces" in command("update", folder / "m", *files, *flags, code=1).output
+
+
+@pytest.fixture(scope="module")
+def several(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("several")
+    for name, seed in ("train", 0), ("held", 1):
+        rows = [(text, f"0{label[1]};1.10") for text, label in zip(*drawn(200, seed), strict=True)]
+        write(folder / f"{name}.csv", [HEADER, *rows])
+    files = "--train-file", folder / "train.csv", "--validation-file", folder / "held.csv"
+    command("train", *files, "--label-separator", ";", "--model", "ngrams", "--output-dir", folder / "m")
+    return folder
+
+
+@pytest.mark.parametrize("label", ["3", "1.1", "01, 02", "[\u201c01\u201d, \u201c02\u201d]", "Never", "never decided"])
+def test_a_slip_does_not_become_a_label(several, tmp_path, label):
+    flags = "--train-file", write(tmp_path / "a.csv", [HEADER, ("baker", label)]), "--output-dir", tmp_path / "no"
+    assert "looks like a slip" in command("update", several / "m", *flags, code=1).output
+
+
+def test_validation_rows_of_a_retired_label_leave_the_scores_alone(several, tmp_path):
+    flags = "--retire", "03", "--validation-file", several / "held.csv", "--output-dir", tmp_path
+    command("update", several / "m", *flags)
+    listed = mr.Predictor(tmp_path).predict("baker 1")["predictions"]
+    assert [one["label"] for one in listed if one["score"] > 0.9] == ["00", "1.10"]
+
+
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
 def test_an_audit_puts_the_changed_labels_first(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(auditing, "FOLDS", 2)
@@ -144,8 +179,10 @@ def test_an_audit_puts_the_changed_labels_first(tmp_path, monkeypatch, suffix):
 def test_an_audit_in_python_keeps_the_order_and_refuses_what_it_cannot_judge(monkeypatch):
     monkeypatch.setattr(auditing, "FOLDS", 2)
     texts, labels = drawn(100, 0)
-    doubts = mr.audit([*texts, WORDS[0]], [*labels, "c5"])
-    assert (doubts.scores.argmax(), doubts.suggestions[-1]) == (100, "c0")
+    labels[:20] = [PARENTS[name] for name in labels[:20]]
+    doubts = mr.audit([WORDS[1], *texts, WORDS[0]], ["g1", *labels, "c5"], label_parents=PARENTS)
+    assert (set(doubts.scores.argsort()[-2:]), doubts.suggestions[-1]) == ({0, 101}, "c0")
+    assert set(doubts.suggestions) == set(NAMES)
     with pytest.raises(ValueError, match="at least 50"):
         mr.audit(texts[:20], labels[:20])
     with pytest.raises(ValueError, match="one label each"):
