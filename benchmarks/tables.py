@@ -239,6 +239,25 @@ TABLES = {
         labels=["data", "model"],
         figures=["top-1, all labels", "top-1, old labels", "top-1, new labels", "CPU s"],
     ),
+    # docs/corrections.md
+    "monthly-corrections": Table(
+        "monthly-corrections", labels=["corrections"], figures=["obeyed, %", "top-1 before", "top-1 after"]
+    ),
+    "monthly-groups": Table("monthly-groups", labels=["those rows"], figures=["top-1", "group right"]),
+    "monthly-revision": Table(
+        "monthly-revision", labels=["model"], figures=["top-1", "of merged codes", "of split codes"]
+    ),
+    "monthly-explanations": Table(
+        "monthly-explanations",
+        labels=["model", "texts"],
+        figures=["mean score", "without the first word named", "without another"],
+    ),
+    "audit": Table(
+        "audit",
+        labels=["data", "model", "changed to"],
+        figures=["audit", "cleanlab's quality scores", "cleanlab's issues", "suggestion right"],
+    ),
+    # docs/compression.md
     "token-tables-language": Table(
         "token_tables-language",
         labels=["backbone", "data"],
