@@ -17,10 +17,18 @@ def find_cycle(parents: Mapping[str, str]) -> str | None:
     return None
 
 
+def check_no_cycle(parents: Mapping[str, str]) -> None:
+    cycle = find_cycle(parents)
+    if cycle:
+        raise ValueError(f"label_parents has a circle, {cycle}; give the top one the parent None")
+
+
 def ancestors(name: str, parents: Mapping[str, str]) -> list[str]:
     """Return a label's parent, that one's parent, and so on up to the root."""
     found = []
     while name in parents:
         name = parents[name]
         found.append(name)
+        if len(found) > len(parents):
+            check_no_cycle(parents)
     return found

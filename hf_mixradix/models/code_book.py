@@ -9,7 +9,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
-from ..codes.taxonomy import ancestors, find_cycle
+from ..codes.taxonomy import ancestors, check_no_cycle
 from ..hub.files import find_file
 from .rulings import AS_READ, StoredRulings, folded, key_of, with_new_names
 
@@ -97,9 +97,7 @@ class CodeBook:
                 )
         merged_texts = _merged("label_texts", self.texts, texts, names)
         merged_parents = _merged("label_parents", self.parents, parents, names)
-        cycle = find_cycle(merged_parents)
-        if cycle:
-            raise ValueError(f"label_parents has a circle, {cycle}; give the top one the parent None")
+        check_no_cycle(merged_parents)
         return replace(self, texts=merged_texts, parents=merged_parents)
 
     def renamed(self, new_names: Mapping[str, str]) -> "CodeBook":
