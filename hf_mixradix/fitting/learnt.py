@@ -38,6 +38,11 @@ def with_corrections(model: MixedRadixNetwork, parts: list[EncodedExamples]) -> 
     return Corrections.of(entries[firsts])
 
 
+def common_copies(hashes: Tensor) -> int:
+    """Return how many times the inputs were all copied alike: 2 for a file that was joined to itself."""
+    return int(np.gcd.reduce(hashes.unique(return_counts=True)[1].numpy()))
+
+
 def earlier_logits(
     model: MixedRadixNetwork, hashes: Tensor, every_repeat: Tensor | None = None
 ) -> EarlierLogits | None:
@@ -54,8 +59,7 @@ def earlier_logits(
         return None
     entries = recorded.entries()
     entries = entries[np.searchsorted(entries["hash"], hashes.numpy()).clip(max=len(entries) - 1)]
-    copies = int(np.gcd.reduce(hashes.unique(return_counts=True)[1].numpy()))
-    counts = rank_among_equals(hashes) < copies
+    counts = rank_among_equals(hashes) < common_copies(hashes)
     if every_repeat is not None:
         counts |= every_repeat
     is_learnt = counts & torch.from_numpy(entries["hash"] == hashes.numpy())

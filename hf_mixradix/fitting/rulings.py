@@ -4,6 +4,7 @@ A correction is one, and so is a code book's title. They are found by a text, or
 """
 
 import copy
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -20,6 +21,7 @@ from ..models.network import MixedRadixNetwork
 from ..models.rulings import AS_READ, CORRECTION, NEVER, NEVER_DECIDE, READ_PREFIX, TITLE, folded, key_of
 from ..models.saving import source_processor
 from .encoded import EncodedExamples
+from .learnt import common_copies
 from .metrics import NO_LABEL, Rankings
 
 RuledLabel = str | Sequence[str]
@@ -152,15 +154,17 @@ def not_ruled(model: MixedRadixNetwork, examples: EncodedExamples) -> Tensor:
     """Return `[n]`: the held-out examples that may calibrate a model, which rulings will keep the others from.
 
     A corrected text counts once, since leaving out the rows that the model got wrong would flatter it too.
+    If every example was copied alike, it counts as often as the others.
     """
     kept = torch.ones(len(examples), dtype=torch.bool)
     if not model.config.code_book.has_rulings:
         return kept
     readings = _readings_of_examples(model, examples)
-    counted = set()
+    copies = common_copies(examples.hashes)
+    seen: Counter[str] = Counter()
     for index, ruling in _look_up_readings(model, readings).items():
-        kept[index] = ruling.kind != TITLE and readings[index] not in counted
-        counted.add(readings[index])
+        kept[index] = ruling.kind != TITLE and seen[readings[index]] < copies
+        seen[readings[index]] += 1
     return kept if kept.any() else ~kept
 
 

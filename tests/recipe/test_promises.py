@@ -155,11 +155,11 @@ def test_corrections_do_not_vouch_in_a_later_calibration(model, tmp_path):
     assert all(check.precision >= check.promised for check in arriving.promises)
 
 
-def test_a_corrected_text_that_recurs_counts_as_learnt(model):
+def test_a_corrected_text_that_recurs_counts_once(model):
     texts, _ = clean(1, seed=2, topics=[0])
     model.update(rows(model, texts, ["topic 1"]))
     model.calibrate(rows(model, texts * 50, ["topic 1"] * 50) + rows(model, *clean(50, seed=3, topics=range(2, 12))))
-    assert model.fitted.metrics["accuracy"] == pytest.approx(0.99)
+    assert model.fitted.metrics["accuracy"] == pytest.approx(50 / 51)
 
 
 def test_corrections_of_several_labels_do_not_vouch():
