@@ -159,14 +159,6 @@ def test_a_training_model_whose_forward_was_replaced_is_put_in_evaluation_mode()
     assert not model.training
 
 
-def test_the_report_times_fixed_beams_without_setting_one(monkeypatch):
-    model = tiny_model(num_labels=7001, radices=[8, 7, 130]).eval()
-    model.head.place_labels(clustered(7001, 32), torch.arange(7001))
-    results = mr.evaluate(mr.Predictor(model, tokenizer()), ["w1", "w2"], ["LABEL_1", "LABEL_2"])
-    monkeypatch.setattr(type(model.head), "beam_width", property(type(model.head).beam_width.fget))
-    assert '<td data-name="beam">4</td>' in mr.report_page(results)
-
-
 def test_a_decision_is_never_a_label_that_the_mask_forbids(folder):
     masks = [NAMES[:2], NAMES[1:], None]
     answers = mr.Predictor(folder).predict(["head chef"] * 3, precision=0.9, mask=masks)

@@ -105,7 +105,7 @@ def test_metrics_and_report_match_brute_force(options):
     assert not options or max(map(len, chosen)) > 10
 
     page = report_page(results, "<title>")
-    titles = ["How much can be coded", "Accuracy", "Weakest labels", "Commonest confusions", "Inside the model"]
+    titles = ["How much can be coded", "Accuracy", "Weakest labels", "Commonest confusions", "Rare and common labels"]
     assert [title.partition(",")[0] for title in re.findall("<h2>(.*?)</h2>", page)] == titles
     tags = Tags(page).found
     assert (tags["polyline"], tags["title"], tags["i"] + tags["img"] + tags["script"]) == (1, 1, 0)

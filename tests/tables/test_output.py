@@ -57,8 +57,8 @@ def test_rows_are_counted_and_scores_keep_five_significant_digits(batches, capsy
 def test_the_suffix_chooses_the_format_in_any_case(batches, tmp_path):
     write_predictions(batches, predict, COLUMNS, tmp_path / "out.CSV")
     header, *rows = csv.reader((tmp_path / "out.CSV").read_text("utf-8-sig").splitlines())
-    assert header == ["input_decision", "text", "decision", "label", "score", "label_2", "score_2"]
-    assert rows[1] == ["b", "pilot", "", "nurse", "3.3333e-10", "", ""]
+    assert header == ["input_decision", "text", "decision", "label", "score", "label_2", "score_2", "model_decision"]
+    assert rows[1] == ["b", "pilot", "", "nurse", "3.3333e-10", "", "", ""]
 
 
 def test_an_unknown_suffix_is_refused(batches, tmp_path):
