@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,3 +19,12 @@ def _seeded():
 def one_fold(monkeypatch):
     """Cross-fitting trains one model to measure with, and not eight."""
     monkeypatch.setattr("hf_mixradix.recipe.splitting.ENOUGH_MEASURED", 1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _less_garbage_collection():
+    """Exporting and compiling make many objects, so garbage collection would keep walking all that was imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    yield
+    gc.unfreeze()

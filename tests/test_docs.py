@@ -46,7 +46,7 @@ def write_what_snippets_read():
 def run_command(line):
     words = shlex.split(line, comments=True)
     if words[0] == "demo":
-        words += ["--tokens", "1", "--steps", "2"]
+        words += ["--tokens", "1", "--steps", "2", "--names", "50"]
     result = CliRunner().invoke(main, words)
     assert result.exit_code == 0, (line, result.output, result.exception)
 

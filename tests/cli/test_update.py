@@ -15,7 +15,9 @@ JOBS = helpers.ROOT / "examples/jobs"
 def old(tmp_path_factory):
     folder = tmp_path_factory.mktemp("update") / "old"
     files = "--train-file", JOBS / "jobs.csv", "--label-file", JOBS / "codes.csv"
-    command("train", *files, "--model", "ngrams", "--epochs", 2, "--output-dir", folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(splitting, "ENOUGH_MEASURED", 1)  # One fold, and not eight.
+        command("train", *files, "--model", "ngrams", "--epochs", 2, "--output-dir", folder)
     return folder
 
 
