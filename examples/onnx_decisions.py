@@ -7,9 +7,12 @@ import argparse
 import hashlib
 import itertools
 import json
+import os
 import sys
 import unicodedata
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Otherwise ONNX Runtime reports its use to Microsoft.
 
 import numpy as np
 import onnxruntime
