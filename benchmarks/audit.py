@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hf_mixradix.recipe.auditing import doubts_of, out_of_fold
 from hf_mixradix.recipe.fit import checked_data
-from hf_mixradix.recipe.options import FitOptions
+from hf_mixradix.recipe.options import DEFAULT_MODEL, FitOptions
 
 from .common import parser, report
 from .features import labels_of, read_examples, texts_of
@@ -65,7 +65,7 @@ def measure(texts: list[str], right: list[str], given: list[str], model: str) ->
 def main() -> None:
     arguments = parser(__doc__, data=True)
     arguments.add_argument("--sets", nargs="+", default=list(FAMILIES), choices=list(FAMILIES))
-    arguments.add_argument("--model", default="ngrams")
+    arguments.add_argument("--model", default=DEFAULT_MODEL)
     args = arguments.parse_args()
     rows = []
     for name in args.sets:

@@ -131,7 +131,7 @@ def train(
 @click.option("--output-file", type=OUTPUT_FILE, required=True, help=f"A {LISTED_SUFFIXES} file.")
 @table_options(labelled=True)
 @code_book_options
-@click.option("--model", help="A backbone to read the texts beside n-grams, which finds more and takes longer.")
+@click.option("--model", help="The frozen backbone beside n-grams. 'ngrams' alone is quicker, and finds less.")
 @overwrite_option
 def audit(
     train_files: Paths,

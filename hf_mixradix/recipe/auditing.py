@@ -25,6 +25,7 @@ from .held_out import HeldOut
 from .inputs import read_examples
 from .options import NGRAMS, FitOptions
 from .splitting import MIN_EXAMPLES, Ids, text_hashes
+from .trial import choose_model
 
 # Chosen by hand.
 FOLDS = 5
@@ -63,7 +64,8 @@ def audit(
 
     Args:
         texts, labels, label_texts, label_parents: As for `fit`, with one label a text.
-        model: A backbone to read the texts beside n-grams, which finds more and takes longer. It is not fine-tuned.
+        model: The frozen backbone that reads the texts beside n-grams; by default one for their language. "ngrams"
+            is quicker and needs no download, but finds less.
     """
     examples = read_examples(texts, labels).examples
     inputs = map(Path, examples.texts) if examples.are_images else examples.texts
@@ -100,9 +102,9 @@ def out_of_fold(examples: Examples, data: TrainingData, options: FitOptions) -> 
         data: Made from the examples. Those that it has as `grouped` are scored, and not learnt.
     """
     _check(data, options)
-    has_backbone = options.model not in (None, NGRAMS)
-    options = replace(options, model=options.model or NGRAMS, freeze_backbone=has_backbone)
-    is_hybrid = has_backbone and not data.are_images
+    options = replace(options, freeze_backbone=options.model != NGRAMS)
+    options = replace(options, model=options.model or choose_model(options, data))
+    is_hybrid = options.freeze_backbone and not data.are_images
     set_seed(options.seed)
     refitter = Refitter(first_model(options, data), options, data, is_hybrid)
     is_coded = examples.has_label_in(data.label_names)

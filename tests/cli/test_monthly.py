@@ -164,7 +164,7 @@ def test_an_audit_puts_the_changed_labels_first(tmp_path, monkeypatch, suffix):
     given = [NAMES[NAMES.index(name) - 1] if index in changed else name for index, name in enumerate(right)]
     path = write(tmp_path / "a.csv", [("score", "title", "code"), *zip(range(120), texts, given, strict=True)])
     output = tmp_path / f"doubts.{suffix}"
-    command("audit", "--train-file", path, "--output-file", output)
+    command("audit", "--train-file", path, "--model", "ngrams", "--output-file", output)
     if suffix == "csv":
         rows = list(csv.DictReader(output.read_text("utf-8-sig").splitlines()))
     elif suffix == "jsonl":
@@ -180,7 +180,7 @@ def test_an_audit_in_python_keeps_the_order_and_refuses_what_it_cannot_judge(mon
     monkeypatch.setattr(auditing, "FOLDS", 2)
     texts, labels = drawn(100, 0)
     labels[:20] = [PARENTS[name] for name in labels[:20]]
-    doubts = mr.audit([WORDS[1], *texts, WORDS[0]], ["g1", *labels, "c5"], label_parents=PARENTS)
+    doubts = mr.audit([WORDS[1], *texts, WORDS[0]], ["g1", *labels, "c5"], label_parents=PARENTS, model="ngrams")
     assert (set(doubts.scores.argsort()[-2:]), doubts.suggestions[-1]) == ({0, 101}, "c0")
     assert set(doubts.suggestions) == set(NAMES)
     with pytest.raises(ValueError, match="at least 50"):
