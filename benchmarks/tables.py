@@ -19,6 +19,7 @@ HEADLINES = {
     "headline-other": headlines.other_gains,
 }
 TEXT_COSTS = ["training, CPU s", "µs a text, in bulk", "µs for one text", "µs a text, file to file", "MB"]
+MAIN_SYSTEMS = ["default", "ngrams", "pecos", "pecos-quick"]
 TABLE_SIZES = ["table's trained weights", "table, MB"]
 TABLES = {
     # docs/benchmarks.md
@@ -149,13 +150,19 @@ TABLES = {
         "text",
         labels=["data", "system"],
         figures=["top-1", "top-5", *TEXT_COSTS],
-        where={"data": ["banking77", "onet", "icd10cm", "geonames"]},
+        where={"data": ["banking77", "onet", "icd10cm", "geonames"], "system": MAIN_SYSTEMS},
     ),
     "text-multi-label": Table(
         "text",
         labels=["data", "system"],
         figures=["P@1", "PSP@5", *TEXT_COSTS],
-        where={"data": ["tib", "wiki_categories"]},
+        where={"data": ["tib", "wiki_categories"], "system": MAIN_SYSTEMS},
+    ),
+    "text-other-systems": Table(
+        "text",
+        labels=["data", "system"],
+        figures=["top-1", "top-5", "P@1", "PSP@5", "training, CPU s", "µs a text, in bulk", "µs for one text", "MB"],
+        where={"system": ["ngrams-quick", "frozen", "omikuji", "fasttext", "fasttext-quantized", "stock"]},
     ),
     "text-melo": Table(
         "text",
@@ -164,6 +171,21 @@ TABLES = {
         where={"data": ["melo_de", "melo_pl"]},
     ),
     "many-rows": Table("many_rows", labels=["examples"], figures=["file, MB", "model, MB", "peak memory, MB"]),
+    # docs/speed.md
+    "default-speed": Table(
+        "default_speed",
+        labels=["data", "system"],
+        figures=[
+            "top-1",
+            "top-5",
+            "µs a text, in bulk",
+            "times as fast in bulk",
+            "µs for one text",
+            "times as fast for one",
+            "MB",
+            "decisions unlike fp32's",
+        ],
+    ),
     # docs/actions.md
     "chain-speed": Table(
         "chain_speed",
