@@ -106,6 +106,10 @@ def state_megabytes(module: nn.Module) -> float:
     return sum(tensor.nbytes for tensor in module.state_dict().values()) / 1e6
 
 
+def folder_megabytes(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.iterdir() if path.is_file()) / 1e6
+
+
 def report(
     args: argparse.Namespace, name: str, key: Sequence[str], measured: Sequence[Measurements], launcher: str = "python"
 ) -> None:

@@ -22,7 +22,7 @@ from torch import Tensor
 from hf_mixradix import MixedRadixClassificationHead, MixedRadixForSequenceClassification, Predictor, fit_ngrams
 
 from .accuracy import TrainedHeads
-from .common import cycling, hit_rates, milliseconds, parser, report, state_megabytes
+from .common import cycling, folder_megabytes, hit_rates, milliseconds, parser, report, state_megabytes
 from .features import Example, read_examples, texts_of
 from .results import Measurements
 from .synthetic import Labels
@@ -44,10 +44,6 @@ def at_most(limit: int, length: int) -> slice:
 def read_some(folder: Path, split: str) -> list[Example]:
     examples = read_examples(folder, split)
     return examples[at_most(MAX_EXAMPLES, len(examples))]
-
-
-def folder_megabytes(folder: Path) -> float:
-    return sum(path.stat().st_size for path in folder.iterdir() if path.is_file()) / 1e6
 
 
 def true_labels(example: Example) -> list[str]:

@@ -1,12 +1,11 @@
 """What int8, the cascade and `compress` do to a default model's time and accuracy, beside ONNX Runtime's own int8.
 
 It takes a model that `hf-mixradix train` made. The stock model has the same tuned backbone, with the head's rows for it
-as a flat layer. ONNX Runtime fuses and quantizes it, and it gets texts in batches of one length, as our layers do.
+as a flat layer. ONNX Runtime quantizes it, and it gets the same batches as our layers do.
 """
 
 import copy
 import functools
-import itertools
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from hf_mixradix import Predictor
-from hf_mixradix.backbones.int8 import TOKENS_PER_RUN
+from hf_mixradix.backbones.int8 import runs_of_one_length
 from hf_mixradix.backbones.int8_graph import InferenceSession, SessionOptions
 from hf_mixradix.tasks.base import MixedRadixModel
 
-from .common import milliseconds, parser, report
+from .common import folder_megabytes, milliseconds, parser, report
 from .features import labels_of, read_examples, texts_of
 from .results import Measurements
 from .text import hit_rate
@@ -69,12 +68,11 @@ def stock_in_int8(predictor: Predictor, folder: Path) -> Predict:
     def predict(texts: list[str]) -> list[list[str]]:
         ids = predictor.processor(texts, truncation=True)["input_ids"]
         answers: list[list[str]] = [[] for _ in texts]
-        order = sorted(range(len(ids)), key=lambda index: len(ids[index]))
-        for length, group in itertools.groupby(order, lambda index: len(ids[index])):
-            while batch := list(itertools.islice(group, max(1, TOKENS_PER_RUN // length))):
-                (top,) = session.run(None, {"input_ids": np.array([ids[index] for index in batch])})
-                for index, labels in zip(batch, top.tolist(), strict=True):
-                    answers[index] = [names[label] for label in labels]
+        for run in runs_of_one_length(np.array(list(map(len, ids)))):
+            batch = run.tolist()
+            (top,) = session.run(None, {"input_ids": np.array([ids[index] for index in batch])})
+            for index, labels in zip(batch, top.tolist(), strict=True):
+                answers[index] = [names[label] for label in labels]
         return answers
 
     return predict
@@ -98,10 +96,6 @@ def microseconds(systems: dict[str, Predict], texts: list[str], count: int) -> d
 
     timed = {name: functools.partial(call, predict) for name, predict in systems.items()}
     return {name: 1000 * time / count for name, time in milliseconds(timed, seconds=3, average=True).items()}
-
-
-def megabytes(folder: Path) -> float:
-    return sum(path.stat().st_size for path in folder.iterdir()) / 1e6
 
 
 def main() -> None:
@@ -131,7 +125,7 @@ def main() -> None:
         "default, compressed": functools.partial(best_labels, Predictor(args.compressed)),
         "stock, ONNX Runtime's int8": stock,
     }
-    sizes = {"default": megabytes(args.model), "default, compressed": megabytes(args.compressed)}
+    sizes = {"default": folder_megabytes(args.model), "default, compressed": folder_megabytes(args.compressed)}
     bulk = microseconds(systems, texts, BULK)
     alone = microseconds(systems, texts, 1)
 

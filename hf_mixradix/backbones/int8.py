@@ -82,7 +82,7 @@ class Int8Layers:
             length = lengths[texts[0]]
             (states[texts, :length],) = session.run(None, {INPUT: inputs[texts, :length]})
 
-        runs = _runs_of_one_length(lengths)
+        runs = runs_of_one_length(lengths)
         threads = min(torch.get_num_threads(), len(runs))
         if threads <= 1:
             list(map(run, runs))
@@ -112,7 +112,7 @@ def _are_plain(layers: nn.Module) -> bool:
     return True
 
 
-def _runs_of_one_length(lengths: NDArray[np.int64]) -> list[NDArray[np.intp]]:
+def runs_of_one_length(lengths: NDArray[np.int64]) -> list[NDArray[np.intp]]:
     """Return the indices of the texts that each call of the session takes."""
     runs = []
     for length in set(lengths.tolist()) - {0}:
