@@ -25,7 +25,7 @@ from .held_out import HeldOut
 from .inputs import read_examples
 from .options import NGRAMS, FitOptions
 from .splitting import MIN_EXAMPLES, Ids, text_hashes
-from .trial import choose_model
+from .trial import default_backbone
 
 # Chosen by hand.
 FOLDS = 5
@@ -102,9 +102,9 @@ def out_of_fold(examples: Examples, data: TrainingData, options: FitOptions) -> 
         data: Made from the examples. Those that it has as `grouped` are scored, and not learnt.
     """
     _check(data, options)
-    options = replace(options, freeze_backbone=options.model != NGRAMS)
-    options = replace(options, model=options.model or choose_model(options, data))
-    is_hybrid = options.freeze_backbone and not data.are_images
+    has_backbone = options.model != NGRAMS
+    options = replace(options, model=options.model or default_backbone(data), freeze_backbone=has_backbone)
+    is_hybrid = has_backbone and not data.are_images
     set_seed(options.seed)
     refitter = Refitter(first_model(options, data), options, data, is_hybrid)
     is_coded = examples.has_label_in(data.label_names)

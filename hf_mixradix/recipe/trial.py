@@ -35,27 +35,30 @@ UNREADABLE_SHARE = 0.2
 
 def choose_model(options: FitOptions, data: TrainingData) -> str:
     """Return the `model` for a run that names none."""
-    if data.are_images:
-        return DEFAULT_IMAGE_MODEL
-    texts = data.train.texts if len(data.train) else list((data.label_texts or {}).values())
-    backbone = _backbone_for(texts)
-    if options.asks_for_backbone:
+    backbone = default_backbone(data)
+    if data.are_images or options.asks_for_backbone:
         return backbone
     if len(data.train) == 0 or (len(data.held_out) == 0 and len(data.train) < MIN_EXAMPLES):
-        is_unreadable = unknown_share(AutoTokenizer.from_pretrained(backbone), texts) > UNREADABLE_SHARE
+        is_unreadable = unknown_share(AutoTokenizer.from_pretrained(backbone), _texts_of(data)) > UNREADABLE_SHARE
         return NGRAMS if is_unreadable else backbone
     return _choose_by_trial(backbone, options, _trial_data(data, options.seed))
 
 
-def _backbone_for(texts: Sequence[str]) -> str:
-    """Return the multilingual backbone if its tokenizer reads the texts better than the English one's does."""
+def _texts_of(data: TrainingData) -> Sequence[str]:
+    return data.train.texts if len(data.train) else list((data.label_texts or {}).values())
+
+
+def default_backbone(data: TrainingData) -> str:
+    """Return the backbone for images or for English; or the multilingual one, if it reads the texts better."""
+    if data.are_images:
+        return DEFAULT_IMAGE_MODEL
     english = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     try:
         multilingual = AutoTokenizer.from_pretrained(MULTILINGUAL_MODEL)
     except OSError:  # A machine with no network may have been given the English backbone alone.
         warn(f"{MULTILINGUAL_MODEL} cannot be loaded, so the texts are taken for English.")
         return DEFAULT_MODEL
-    return MULTILINGUAL_MODEL if reads_better(multilingual, english, texts) else DEFAULT_MODEL
+    return MULTILINGUAL_MODEL if reads_better(multilingual, english, _texts_of(data)) else DEFAULT_MODEL
 
 
 def _choose_by_trial(backbone: str, options: FitOptions, data: TrainingData) -> str:
