@@ -29,6 +29,6 @@ def ancestors(name: str, parents: Mapping[str, str]) -> list[str]:
     while name in parents:
         name = parents[name]
         found.append(name)
-        if len(found) > len(parents):
+        if len(found) > len(parents):  # Some name has come twice.
             check_no_cycle(parents)
     return found
